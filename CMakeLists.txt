@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.24)
+project(devguard LANGUAGES C CXX)
+
+option(DEVGUARD_PYTHON "Build the Python module and the preload library" ON)
+option(DEVGUARD_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+string(APPEND CMAKE_CXX_FLAGS " -ffunction-sections -fdata-sections")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/dependencies.cmake)
+
+# Parsing pybind11 and abseil once for each file would take four times as long.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# GCC 12 reports overlaps in std::string that are not there.
+add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+include_directories(${PROJECT_SOURCE_DIR})
+
+file(GLOB core_sources CONFIGURE_DEPENDS guard/core/*.cc)
+add_library(devguard_core STATIC ${core_sources})
+target_link_libraries(devguard_core
+  PUBLIC absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector
+         absl::span absl::statusor absl::str_format absl::strings
+  PRIVATE nlohmann_json::nlohmann_json)
+
+file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc)
+add_library(devguard_cupti STATIC ${cupti_sources})
+target_link_libraries(devguard_cupti PUBLIC devguard_core cupti_headers ${CMAKE_DL_LIBS})
+
+if(DEVGUARD_PYTHON)
+  include(cmake/package.cmake)
+endif()
+
+if(DEVGUARD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/core)
+endif()

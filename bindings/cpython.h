@@ -1,0 +1,71 @@
+// CPython's frame layout, which changes with each version. Only frames.cc includes this.
+#ifndef DEVGUARD_BINDINGS_CPYTHON_H_
+#define DEVGUARD_BINDINGS_CPYTHON_H_
+
+#define Py_BUILD_CORE
+#include <Python.h>
+#include <internal/pycore_code.h>
+#include <internal/pycore_frame.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#endif
+
+#ifdef Py_GIL_DISABLED
+#error "devguard needs a Python with the GIL"
+#endif
+
+namespace devguard::cpython {
+
+using RawFrame = _PyInterpreterFrame;
+
+inline RawFrame* Complete(RawFrame* frame) {
+  while (frame != nullptr && _PyFrame_IsIncomplete(frame)) frame = frame->previous;
+  return frame;
+}
+
+inline RawFrame* Innermost(PyThreadState* thread) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return Complete(thread->current_frame);
+#else
+  return Complete(thread->cframe->current_frame);
+#endif
+}
+
+inline RawFrame* Caller(RawFrame* frame) { return Complete(frame->previous); }
+
+inline PyCodeObject* Code(RawFrame* frame) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return _PyFrame_GetCode(frame);
+#else
+  return frame->f_code;
+#endif
+}
+
+// In code units of two bytes.
+inline int Instruction(RawFrame* frame) { return _PyInterpreterFrame_LASTI(frame); }
+
+// Variables come first, then the value stack. Borrowed, and null if empty.
+inline PyObject* Slot(RawFrame* frame, int index) {
+#if PY_VERSION_HEX >= 0x030E0000
+  const _PyStackRef slot = frame->localsplus[index];
+  return PyStackRef_IsNull(slot) ? nullptr : PyStackRef_AsPyObjectBorrow(slot);
+#else
+  return frame->localsplus[index];
+#endif
+}
+
+inline bool IsCellVariable(PyCodeObject* code, int index) {
+  return (_PyLocals_GetKind(code->co_localspluskinds, index) & (CO_FAST_CELL | CO_FAST_FREE)) != 0;
+}
+
+inline bool IsTemporary(PyObject* object) {
+#if PY_VERSION_HEX >= 0x030E0000
+  return PyUnstable_Object_IsUniqueReferencedTemporary(object) != 0;
+#else
+  return Py_REFCNT(object) == 1;
+#endif
+}
+
+}  // namespace devguard::cpython
+
+#endif  // DEVGUARD_BINDINGS_CPYTHON_H_

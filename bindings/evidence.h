@@ -1,0 +1,27 @@
+// Asks the Python layer what the user's source and objects show. Needs the GIL. If that fails,
+// the evidence is empty and hints fall back to a pattern.
+#ifndef DEVGUARD_BINDINGS_EVIDENCE_H_
+#define DEVGUARD_BINDINGS_EVIDENCE_H_
+
+#include "bindings/python_layer.h"
+#include "bindings/trampolines.h"
+#include "guard/core/evidence.h"
+
+namespace devguard {
+
+struct Suspect {
+  py::object value = py::none();  // None if torch derived it from an argument.
+  Call::Position position;
+  void* storage = nullptr;
+};
+
+StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor, Device destination);
+
+HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
+
+// The statement at the site, or empty.
+std::string SourceAtSite(const Stack& stack);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_EVIDENCE_H_

@@ -1,0 +1,85 @@
+#include "bindings/incident.h"
+
+#include "absl/strings/str_cat.h"
+#include "bindings/handlers.h"
+#include "bindings/reporting.h"
+
+namespace devguard {
+
+Incident::Incident(Rule rule, PyObject* error_type)
+    : rule_(rule),
+      stack_(Stack::Capture()),
+      site_(Runtime::Get().sites().spot(stack_.spot).site),
+      scope_(CurrentScope()) {
+  situation_.mode = scope_.mode();
+  situation_.handled = IsHandled(stack_, error_type);
+  situation_.suppressed =
+      scope_.allowed[static_cast<size_t>(rule)] || Runtime::Get().options().Suppresses(rule, site().file);
+  decision_ = Decide(situation_);
+}
+
+void Incident::Obstruct(Obstacle obstacle) {
+  if (obstacle == Obstacle::kNone) return;
+  situation_.obstacle = obstacle;
+  decision_ = Decide(situation_);
+}
+
+bool Incident::is_first() const {
+  return decision_.record && !Runtime::Get().findings().Contains(Key(Action::kMigrated));
+}
+
+void Incident::PrepareRepair(Explainer explain) {
+  if (is_first()) explanation_ = explain();
+}
+
+bool Incident::Store(Action action, int64_t bytes) {
+  FindingStore& findings = Runtime::Get().findings();
+  if (findings.Repeat(Key(action), bytes) || !explanation_) return false;
+  if (!findings.Add(Key(action), site(), *explanation_, bytes)) return false;
+  // The process may be killed before it can write anything at exit.
+  SaveReport();
+  return true;
+}
+
+void Incident::Repaired(const std::string& outcome, int64_t bytes) {
+  if (!decision_.record) return;
+  if (explanation_) explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
+  if (!Store(Action::kMigrated, bytes) || !explanation_) return;
+  const Inside inside;
+  const py::object warn = PythonFunction("errors", "warn");
+  try {
+    warn(FormatFinding(rule_, site(), *explanation_), site().file, site().line);
+  } catch (py::error_already_set& raised) {
+    if (!raised.matches(PyExc_Warning)) throw;
+    raised.restore();
+    throw Interruption(Error::Take());
+  }
+}
+
+PyObject* Incident::Raise(const Error& error, Explainer explain) {
+  if (!decision_.annotate) return error.Restore();
+  // A program that handles the error may raise it a million times, and must not slow down.
+  static auto* const handled_notes = new absl::flat_hash_map<std::pair<Rule, SpotId>, std::string>;
+  const std::pair key(rule_, stack_.spot);
+  if (const auto known = handled_notes->find(key); situation_.handled && known != handled_notes->end()) {
+    error.AddNote(std::string(known->second));
+    return error.Restore();
+  }
+
+  if (!explanation_) explanation_ = explain();
+  if (situation_.mode == Mode::kMigrate && situation_.obstacle != Obstacle::kNone) {
+    explanation_->outcome = absl::StrCat("Not migrated: ", Reason(situation_.obstacle), ".");
+  }
+  const std::string note = FormatFinding(rule_, site(), *explanation_);
+  error.AddNote(note);
+  if (situation_.handled) (*handled_notes)[key] = note;
+  if (decision_.record) {
+    Store(*decision_.record, 0);
+    if (situation_.mode == Mode::kStrict && !IsExpected(stack_, error.type())) {
+      scope_.raised ? scope_.raised->push_back(note) : Runtime::Get().CountStrictFailure();
+    }
+  }
+  return error.Restore();
+}
+
+}  // namespace devguard

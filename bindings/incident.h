@@ -1,0 +1,57 @@
+// One occurrence of a fault, from the policy's decision to the finding. Needs the GIL.
+#ifndef DEVGUARD_BINDINGS_INCIDENT_H_
+#define DEVGUARD_BINDINGS_INCIDENT_H_
+
+#include "absl/functional/function_ref.h"
+#include "bindings/frames.h"
+#include "bindings/python_layer.h"
+#include "bindings/scopes.h"
+#include "guard/core/findings.h"
+
+namespace devguard {
+
+class Incident {
+ public:
+  using Explainer = absl::FunctionRef<Explanation()>;
+
+  // `error_type` is what the framework raises for it.
+  Incident(Rule rule, PyObject* error_type);
+
+  const Stack& stack() const { return stack_; }
+  bool repair() const { return decision_.repair; }
+
+  // Whether a repair would be this line's first finding.
+  bool is_first() const;
+
+  // Takes repair off the table, unless the obstacle is kNone.
+  void Obstruct(Obstacle obstacle);
+
+  // Call before the repair, while everything is still where the program left it.
+  void PrepareRepair(Explainer explain);
+
+  // Counts the repair, and warns if it is the line's first.
+  void Repaired(const std::string& outcome, int64_t bytes);
+
+  // Raises `error` again, with the hint as a note if the policy wants one. Returns null.
+  PyObject* Raise(const Error& error, Explainer explain);
+
+ private:
+  FindingStore::Key Key(Action action) const { return {rule_, action, site_}; }
+  const Site& site() const { return Runtime::Get().sites().site(site_); }
+  bool Store(Action action, int64_t bytes);
+
+  Rule rule_;
+  Stack stack_;
+  SiteId site_;
+  Scope scope_;
+  Situation situation_;
+  Decision decision_;
+  std::optional<Explanation> explanation_;
+};
+
+// Hooks skip all work when this is false.
+inline bool Guarding() { return CurrentScope().mode() != Mode::kOff; }
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_INCIDENT_H_

@@ -1,0 +1,114 @@
+#include "bindings/install.h"
+
+#include <algorithm>
+
+#include "absl/strings/strip.h"
+#include "bindings/host_read.h"
+#include "bindings/mixed_devices.h"
+#include "bindings/scopes.h"
+#include "bindings/tensors.h"
+#include "bindings/tracking.h"
+#include "guard/core/placement.h"
+
+namespace devguard {
+namespace {
+
+using Names = std::initializer_list<absl::string_view>;
+
+bool Among(Names names, absl::string_view name) { return std::find(names.begin(), names.end(), name) != names.end(); }
+
+Handler HandlerFor(absl::string_view name) {
+  if (name == "numpy") return GuardNumpy;
+  const bool arithmetic = Among({"__add__", "__sub__", "__mul__", "__truediv__", "__div__", "__mod__", "__matmul__",
+                                 "__iadd__", "__isub__", "__imul__", "__idiv__", "__imod__"}, name);
+  return arithmetic ? GuardArithmetic : GuardOperator;
+}
+
+// These take one tensor and return none, so they can neither mix devices nor have an origin.
+bool NeedsNoHook(absl::string_view name) {
+  return Among({"item", "size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "tolist", "is_floating_point",
+                "is_complex", "element_size", "__bool__", "__float__", "__int__", "__index__"}, name);
+}
+
+void HookOperators(py::handle namespace_dict) {
+  for (py::handle member : namespace_dict.attr("values")()) {
+    const py::object function = Py_IS_TYPE(member.ptr(), &PyStaticMethod_Type) ? member.attr("__func__") : py::reinterpret_borrow<py::object>(member);
+    PyMethodDef* definition = DefinitionOf(function.ptr());
+    if (definition == nullptr || NeedsNoHook(definition->ml_name)) continue;
+    Hook& hook = HookDefinition(*definition, definition->ml_name, HandlerFor(definition->ml_name));
+    hook.copies = Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, hook.name);
+    hook.look_first = hook.listwise = IsListwise(hook.name);
+  }
+}
+
+// Each torch.ops function is a pybind11 object with a definition of its own.
+void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
+  PyMethodDef* definition = DefinitionOf(function.ptr());
+  if (definition == nullptr) return;
+  const bool listwise = absl::ConsumePrefix(&qualified_name, "aten::") && IsListwise(qualified_name);
+  Hook& hook = HookDefinition(*definition, listwise ? "torch.ops, listwise" : "torch.ops", GuardOperator);
+  hook.look_first |= hook.listwise = listwise;
+}
+
+// Takes the operator's name, and returns a tuple that starts with its function.
+PyObject* AfterOpsLookup(const Call& call) {
+  PyObject* result = call.Run();
+  if (result != nullptr && PyTuple_Check(result) && !call.positional().empty()) {
+    Contain(Part::kGuard, [&] {
+      HookOpsFunction(PyTuple_GET_ITEM(result, 0), py::cast<std::string>(call.positional().front()));
+    });
+  }
+  return result;
+}
+
+void HookRequired(py::handle owner, const char* name, Handler handler) {
+  PyMethodDef* definition = DefinitionOf(owner.attr(name).ptr());
+  if (definition == nullptr) throw std::runtime_error(std::string(name) + " is not a C function in this torch");
+  HookDefinition(*definition, name, handler);
+}
+
+void HookTorchOps(py::handle torch_c) {
+  HookRequired(torch_c, "_jit_get_operation", AfterOpsLookup);
+  HookRequired(torch_c, "_get_operation_overload", AfterOpsLookup);
+  for (const py::handle known : PythonFunction("torch_ops", "resolved_functions")()) {
+    const auto [name, function] = known.cast<std::pair<std::string, py::handle>>();
+    HookOpsFunction(function, name);
+  }
+}
+
+// Constructors get an origin and nothing else.
+PyObject* TrackOnly(const Call& call) {
+  PyObject* result = call.Run();
+  if (result != nullptr) Track(call, result);
+  return result;
+}
+
+void HookTensorSlots(py::handle torch_module) {
+  HookSlot(torch.tensor_base, [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_as_mapping->mp_subscript); },
+           Hook::kOne, "__getitem__", GuardOperator);
+  HookSlot(torch.tensor_base, [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript); },
+           Hook::kSetItem, "__setitem__", GuardOperator);
+  const SlotFinder constructor = [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_new); };
+  HookSlot(torch.tensor_base, constructor, Hook::kTupleAndDict, "Tensor", TrackOnly);
+  for (const py::handle legacy : torch_module.attr("_tensor_classes")) {
+    HookSlot(reinterpret_cast<PyTypeObject*>(legacy.ptr()), constructor, Hook::kTupleAndDict, "legacy constructor", TrackOnly);
+  }
+}
+
+}  // namespace
+
+void InstallHooks(const std::string& library) {
+  const Inside inside;
+  LoadTorch(library);
+  StartTracking();
+  const py::module_ module = py::module_::import("torch");
+  const py::object torch_c = module.attr("_C");
+  for (const char* name : {"TensorBase", "_VariableFunctionsClass", "_nn", "_linalg", "_fft", "_special", "_sparse"}) {
+    HookOperators(torch_c.attr(name).attr("__dict__"));
+  }
+  HookTensorSlots(module);
+  HookTorchOps(torch_c);
+  HookRequired(torch_c.attr("_ImperativeEngine"), "run_backward", GuardBackward);
+}
+
+}  // namespace devguard

@@ -1,0 +1,50 @@
+#include "bindings/lasting_state.h"
+
+#include <pybind11/stl.h>
+
+#include "absl/container/flat_hash_set.h"
+#include "bindings/tensors.h"
+#include "bindings/tracking.h"
+
+namespace devguard {
+
+LastingState::LastingState(const Stack& stack, const std::vector<PyObject*>& strays) {
+  if (strays.empty()) return;
+  const Inside inside;
+  survey_ = PythonFunction("state", "Survey")(ToPython(stack), std::vector<py::handle>(strays.begin(), strays.end()));
+  left_out_ = survey_.attr("left_out").cast<bool>();
+}
+
+LastingState::Moved LastingState::MoveTo(Device device, SpotId spot) {
+  if (!survey_) return {};
+  // A parameter and its optimizer state go together or not at all.
+  const auto groups = survey_.attr("groups").cast<std::vector<std::vector<py::handle>>>();
+  std::vector<py::handle> tensors;
+  std::vector<void*> impls;
+  std::vector<Origin> origins;
+  absl::flat_hash_set<void*> seen;
+  Moved moved;
+  for (const auto& group : groups) {
+    const auto movable = [](py::handle tensor) { return torch.api.can_relocate(Unwrap(tensor.ptr())); };
+    if (!std::all_of(group.begin(), group.end(), movable)) continue;
+    for (const py::handle tensor : group) {
+      void* impl = Unwrap(tensor.ptr());
+      if (!seen.insert(impl).second) continue;
+      const TensorFacts facts = torch.api.describe(impl);
+      const Origin* origin = FindOrigin(facts.place.storage);
+      tensors.push_back(tensor);
+      impls.push_back(impl);
+      origins.push_back(origin == nullptr ? Origin{} : *origin);
+      moved.bytes += facts.bytes;
+    }
+  }
+  ErrorText error{};
+  if (impls.empty() || !torch.api.relocate(impls.data(), impls.size(), device, &error)) return {};
+  moved.tensors = tensors.size();
+  for (size_t i = 0; i < tensors.size(); ++i) TrackRelocation(&origins[i], Device{}, tensors[i].ptr(), spot);
+  const Inside inside;
+  survey_.attr("settle")();
+  return moved;
+}
+
+}  // namespace devguard

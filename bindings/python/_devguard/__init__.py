@@ -1,0 +1,1 @@
+"""devguard's implementation. Unlike `devguard`, importing this package arms nothing."""

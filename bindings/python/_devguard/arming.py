@@ -1,0 +1,127 @@
+"""Brings the guard up: options at once, and hooks when torch has been imported."""
+
+import atexit
+import os
+import site
+import sys
+import sysconfig
+import threading
+
+from _devguard import _native, claim, compiler, import_watch, settings
+from _devguard.errors import DeviceError, OptionError
+
+_lock = threading.RLock()
+_started = False
+_torch_ready = False
+_hooked = False
+_simulated = 0
+_failure = ""
+
+
+def start() -> None:
+    """Read the options and wait for torch. Only the first call does anything."""
+    global _started
+    with _lock:
+        if _started:
+            return
+        _apply(settings.resolve(settings.ambient()))
+        _started = True
+        atexit.register(_native.finish)
+        _native.watch_exit()
+        os.register_at_fork(before=lambda: claim.claim(_native.Options()))
+    import_watch.after("torch", _on_torch)
+
+
+def start_preloaded() -> None:
+    """As `start`, for a program that knows nothing of devguard and so gets no traceback."""
+    try:
+        start()
+    except OptionError as error:
+        print(error, file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def configure(**options: object) -> None:
+    """Set options for the whole process: all of them, or none if one is wrong."""
+    with _lock:
+        resolved = settings.resolve(("configure()", name, value) for name, value in options.items())
+        if _torch_ready and resolved.simulate != _native.Options().simulate:
+            _check_simulator_change(resolved.simulate)
+        _apply(resolved)
+        arm()
+
+
+def arm(strict: bool = False) -> None:
+    """Install whatever the options, or a strict scope, need and is not yet there."""
+    global _failure
+    options = _native.Options()
+    strict = strict or options.mode == "strict"
+    with _lock:
+        if _torch_ready and not _failure:
+            try:
+                _install(options, hooks=strict or options.mode != "off")
+            except Exception as error:
+                _failure = str(error)
+                if not strict:
+                    _native.fail_guard(_failure)
+    if _failure and strict:
+        _native.count_strict_failure()
+        raise DeviceError(f"devguard: strict mode cannot run unguarded: {_failure}")
+
+
+def _apply(options: _native.Options) -> None:
+    options.apply()
+    claim.claim(options)
+
+
+def _on_torch() -> None:
+    global _torch_ready
+    _torch_ready = True
+    arm()
+
+
+def _gpus_to_simulate(simulate: int) -> int:
+    if simulate != _native.SIMULATE_AUTO:
+        return simulate
+    from _devguard import simulator
+
+    return _simulated or int(not simulator.real_gpu_present())
+
+
+def _check_simulator_change(simulate: int) -> None:
+    wanted = _gpus_to_simulate(simulate)
+    if wanted != _simulated and (_simulated or sys.modules["torch"].cuda.is_initialized()):
+        raise OptionError(
+            "devguard: 'simulate' cannot change once a real or simulated GPU has started. "
+            "Set DEVGUARD_SIMULATE, or call configure() earlier."
+        )
+
+
+def _install(options: _native.Options, hooks: bool) -> None:
+    global _hooked, _simulated
+    gpus = 0 if _simulated else _gpus_to_simulate(options.simulate)
+    hooks = hooks and not _hooked
+    parts = ["torch"] * hooks + ["simulator"] * (gpus > 0)
+    if not parts:
+        return
+    libraries = compiler.build(parts, options.cache)
+    _native.watch_frames(*_code_layout())
+    if gpus:
+        from _devguard import simulator
+
+        simulator.install(libraries["simulator"], gpus, _native.simulator_sink())
+        _simulated = gpus
+    if hooks:
+        _native.install_hooks(os.fsencode(libraries["torch"]))
+        _hooked = True
+        if not _simulated:
+            _native.watch_cuda_transfers()
+
+
+def _code_layout() -> tuple[list[bytes], list[bytes]]:
+    own = os.path.dirname(__file__)
+    framework = [*sys.modules["torch"].__path__, own, os.path.join(os.path.dirname(own), "devguard")]
+    paths = sysconfig.get_paths()
+    libraries = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    libraries += site.getsitepackages()
+    return list(map(os.fsencode, framework)), list(map(os.fsencode, libraries))

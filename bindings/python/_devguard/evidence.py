@@ -1,0 +1,86 @@
+"""The records that guard/core/evidence.h declares and documents."""
+
+import enum
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Piece:
+    begin: int
+    end: int
+    primary: bool
+
+
+@dataclass
+class Excerpt:
+    file: str
+    line: int
+    last_line: int
+    text: str
+
+
+@dataclass
+class SourceCall:
+    excerpt: Excerpt
+    whole: Piece
+    function: str
+    receiver: Piece | None
+    arguments: list[Piece]
+    keywords: list[str]
+    device: str
+
+
+@dataclass
+class SourceAssignment:
+    excerpt: Excerpt
+    target: str
+    value: Piece
+    in_constructor: bool
+    device: str
+
+
+class Holder(enum.IntEnum):
+    UNKNOWN = 0
+    VARIABLE = enum.auto()
+    TENSOR_LIST = enum.auto()
+    TENSOR_TUPLE = enum.auto()
+    TENSOR_DICT = enum.auto()
+    MODULE_STATE = enum.auto()
+    LOOSE_PARAMETER = enum.auto()
+    PLAIN_ATTRIBUTE = enum.auto()
+    PLAIN_LIST = enum.auto()
+    PLAIN_DICT = enum.auto()
+    PARAMETER_LIST = enum.auto()
+    PARAMETER_DICT = enum.auto()
+
+
+@dataclass
+class StrayEvidence:
+    statement: Excerpt | None = None
+    before: Excerpt | None = None
+    operand: Piece | None = None
+    holder: Holder = Holder.UNKNOWN
+    name: str = ""
+    reference: str = ""
+    anchor: str = ""
+    device: str = ""
+    nn: str = "torch.nn"
+    assignment: SourceAssignment | None = None
+    placed: SourceCall | None = None
+    discarded: SourceCall | None = None
+
+
+@dataclass
+class HostValue:
+    whole: Piece
+    tensor: Piece
+    sequence: bool
+    detach: bool
+    dtype: str
+
+
+@dataclass
+class HostReadEvidence:
+    statement: Excerpt | None = None
+    name: str = ""
+    values: list[HostValue] = field(default_factory=list)

@@ -1,0 +1,58 @@
+"""The body of the `sitecustomize` module that libdevguard.so adds to a starting interpreter.
+
+It runs in every Python process, so it loads nothing more until torch is imported.
+"""
+
+import os
+import sys
+from _frozen_importlib import module_from_spec
+from _frozen_importlib_external import EXTENSION_SUFFIXES, PathFinder
+
+_PACKAGE = os.path.dirname(__file__)
+
+
+def _load(name: str, path: list[str] | None) -> bool:
+    spec = PathFinder.find_spec(name, path)
+    if spec is None or spec.loader is None:
+        return False
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return True
+
+
+def _start() -> None:
+    try:
+        from _devguard import arming
+    except ImportError as error:
+        version = "{}.{}".format(*sys.version_info)
+        print(
+            f"devguard: not guarding this program, because {error}. "
+            f"Install torch-devguard for Python {version}.",
+            file=sys.stderr,
+        )
+        if os.environ.get("DEVGUARD_MODE", "").strip().lower() == "strict":
+            raise SystemExit(1) from None
+        return
+    arming.start_preloaded()
+
+
+def _watch() -> None:
+    # The interpreter's own installation wins, so that `import devguard` matches it.
+    if not _load("_devguard", None):
+        _load("_devguard", [os.path.dirname(_PACKAGE)])
+    from _devguard import import_watch
+
+    import_watch.before("torch", _start)
+    # A launcher that never imports torch still owns the report's name, or its children would
+    # overwrite each other.
+    native = os.path.join(sys.modules["_devguard"].__path__[0], "_native" + EXTENSION_SUFFIXES[0])
+    if os.environ.get("DEVGUARD_REPORT") and os.path.exists(native):
+        from _devguard import claim
+
+        claim.claim_pattern(os.environ["DEVGUARD_REPORT"])
+
+
+try:
+    _watch()
+finally:
+    _load("sitecustomize", None)

@@ -1,0 +1,77 @@
+"""Reads options from pyproject.toml and the environment. The C++ table gives them their meaning."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from _devguard import _native
+from _devguard.errors import OptionError
+
+PREFIX = "DEVGUARD_"
+MAX_FILE_BYTES = 1_000_000
+
+Setting = tuple[str, str, object]  # Where it comes from, its name, its value.
+
+
+def _text(value: object) -> bytes:
+    if value is None:
+        return b""
+    if isinstance(value, list | tuple | set | frozenset):
+        return b",".join(map(_text, value))
+    return os.fsencode(value if isinstance(value, os.PathLike) else str(value))
+
+
+def _from_file() -> Iterator[Setting]:
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        return
+    candidates = (folder / "pyproject.toml" for folder in (here, *here.parents))
+    path = next((file for file in candidates if os.path.isfile(file)), None)
+    if path is None or not os.access(path, os.R_OK):
+        return
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    # Other tools' broken or huge settings are no reason to stop a program.
+    if b"devguard" not in content.lower().replace(b"\0", b"") and len(content) <= MAX_FILE_BYTES:
+        return
+    if len(content) > MAX_FILE_BYTES:
+        raise OptionError(f"devguard: {path} is over the limit of {MAX_FILE_BYTES} bytes.")
+    import tomllib
+
+    try:
+        tools = tomllib.loads(content.decode("utf-8-sig")).get("tool", {})
+    except ValueError as error:
+        raise OptionError(f"devguard: {path} is not valid TOML in UTF-8: {error}") from None
+    for tool, table in tools.items() if isinstance(tools, dict) else ():
+        if tool.strip().lower() != "devguard":
+            continue
+        if not isinstance(table, dict):
+            raise OptionError(f"devguard: {path}: write the options under [tool.devguard].")
+        for name, value in table.items():
+            yield str(path), name, value
+
+
+def _from_environment() -> Iterator[Setting]:
+    for variable, value in os.environ.items():
+        if variable.upper().startswith(PREFIX):
+            yield variable, variable[len(PREFIX) :], value
+
+
+def ambient() -> list[Setting]:
+    """The settings that need no code, weakest first."""
+    return [*_from_file(), *_from_environment()]
+
+
+def resolve(settings: Iterable[Setting]) -> _native.Options:
+    """The options in force with these on top. Nothing changes until they are applied."""
+    options = _native.Options()
+    try:
+        for source, name, value in settings:
+            where = f"{source}: "
+            options.set(os.fsencode(name), _text(value))
+        where = ""
+        options.check()
+    except ValueError as error:
+        raise OptionError(f"devguard: {where}{error}") from None
+    return options

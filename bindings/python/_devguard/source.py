@@ -1,0 +1,152 @@
+"""Finds the user's statements and expressions, and quotes them."""
+
+import ast
+import functools
+import itertools
+import linecache
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from _devguard.evidence import Excerpt, Piece
+from _devguard.objects import Frame
+
+MAX_SOURCE_CHARACTERS = 2_000_000
+
+Spot = tuple[str, int, int, int, int]  # File, line, end line, column, end column.
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+_PRIMARY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
+
+
+def _start(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return node.end_lineno, node.end_col_offset
+
+
+class Source:
+    def __init__(self, file: str, lines: tuple[str, ...]) -> None:
+        self.file = file
+        self.lines = [line.rstrip("\r\n").encode(errors="replace") for line in lines]
+        with warnings.catch_warnings(action="ignore"):
+            self.tree = ast.parse("".join(lines))
+        self.parents = {c: node for node in ast.walk(self.tree) for c in ast.iter_child_nodes(node)}
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        yield node
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def scope(self, node: ast.AST) -> ast.AST:
+        return next(n for n in self.ancestors(node) if isinstance(n, Function | ast.Module))
+
+    def walk_scope(self, scope: ast.AST) -> Iterator[ast.AST]:
+        return (node for node in ast.walk(scope) if self.scope(node) is scope)
+
+    def node_at(self, spot: Spot) -> ast.AST | None:
+        _, line, end_line, column, end_column = spot
+        if column < 0:
+            return None
+        around = [
+            node
+            for node in self.parents
+            if isinstance(node, ast.expr | ast.stmt)
+            and _start(node) <= (line, column)
+            and (end_line, end_column) <= _end(node)
+        ]
+        # The walk was breadth first, so the last is the innermost. An expression that does not
+        # end where the instruction does means that the file has changed.
+        node = around[-1] if around else None
+        return node if isinstance(node, ast.stmt) or (node and _end(node) == spot[2::2]) else None
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(file: str, lines: tuple[str, ...]) -> Source | None:
+    try:
+        return Source(file, lines) if sum(map(len, lines)) <= MAX_SOURCE_CHARACTERS else None
+    except (SyntaxError, ValueError):
+        return None
+
+
+def load(file: str) -> Source | None:
+    return _parse(file, tuple(linecache.getlines(file)))
+
+
+class Statement:
+    """The lines of a simple statement, or of a compound one's header, around one node."""
+
+    def __init__(self, source: Source, node: ast.AST) -> None:
+        self.source, self.focus = source, node
+        self.node = next(n for n in source.ancestors(node) if isinstance(n, ast.stmt))
+        self.line = self.node.lineno
+        ends = [_end(part)[0] for part in self.expressions()]
+        last = max(ends, default=self.line) if hasattr(self.node, "body") else _end(self.node)[0]
+        lines = source.lines[self.line - 1 : last]
+        self._margin = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
+        self._lines = [line.removeprefix(self._margin) for line in lines]
+        self.excerpt = Excerpt(source.file, self.line, last, b"\n".join(self._lines).decode())
+
+    def expressions(self) -> list[ast.expr]:
+        """In source order, each before those inside it."""
+        nested = ast.stmt | ast.ExceptHandler | ast.match_case
+        parts = [c for c in ast.iter_child_nodes(self.node) if not isinstance(c, nested)]
+        found = [n for part in parts for n in ast.walk(part) if isinstance(n, ast.expr)]
+        return sorted(found, key=_start)
+
+    @property
+    def starts_line(self) -> bool:
+        """Whether a line inserted above it runs just before it."""
+        return self.node.col_offset == len(self._margin) and not self._lines[0].startswith(b"elif")
+
+    @property
+    def fills_lines(self) -> bool:
+        line, column = _end(self.node)
+        return self.starts_line and self.source.lines[line - 1][column:].strip()[:1] in (b"", b"#")
+
+    def _offset(self, line: int, column: int) -> int:
+        index = line - self.line
+        removed = len(self.source.lines[line - 1]) - len(self._lines[index])
+        return sum(len(text) + 1 for text in self._lines[:index]) + column - removed
+
+    def piece(self, node: ast.AST) -> Piece:
+        begin, end = self._offset(*_start(node)), self._offset(*_end(node))
+        return Piece(begin, end, isinstance(node, _PRIMARY))
+
+    def operands(self) -> list[ast.expr]:
+        """The expressions that the running instruction takes, with its receiver first."""
+        match self.focus:
+            case ast.BinOp(left=left, right=right) | ast.AugAssign(target=left, value=right):
+                return [left, right]
+            case ast.Compare(left=left, comparators=[right]):
+                return [left, right]
+            case ast.Subscript(value=value, slice=index, ctx=context):
+                stored = isinstance(context, ast.Store) and isinstance(self.node, ast.Assign)
+                return [value, index, *([self.node.value] if stored else [])]  # type: ignore[attr-defined]
+            case ast.Call(func=function, args=arguments, keywords=keywords):
+                receiver = function.value if isinstance(function, ast.Attribute) else function
+                return [receiver, *arguments, *(keyword.value for keyword in keywords)]
+        return []
+
+
+def statement_at(spot: Spot | None) -> Statement | None:
+    source = load(spot[0]) if spot else None
+    node = source.node_at(spot) if source and spot else None
+    return Statement(source, node) if source and node else None
+
+
+def statement_of(frame: Frame) -> Statement | None:
+    positions = next(itertools.islice(frame.code.co_positions(), frame.offset // 2, None))
+    line, end_line, column, end_column = (-1 if value is None else value for value in positions)
+    # Lets linecache ask the module's loader, as for a zip archive.
+    linecache.lazycache(frame.code.co_filename, frame.globals)
+    return statement_at((frame.code.co_filename, line, end_line, column, end_column))
+
+
+def statement_text(frames: list[Frame], site: int) -> str:
+    statement = statement_of(frames[site])
+    return statement.excerpt.text if statement else ""

@@ -1,0 +1,108 @@
+"""Spells a device the way the user's own code can, at a given statement."""
+
+import ast
+
+import torch
+
+from _devguard.objects import Frame, evaluate, is_module, is_tensor
+from _devguard.ownership import state_of
+from _devguard.source import Comprehension, Function, Source, Statement, statement_of
+
+
+def root_name(node: ast.AST) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def is_path(node: ast.AST) -> bool:
+    """A name with attributes and constant subscripts: it means the same on a nearby line."""
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Constant) and is_path(node.value)
+    return is_path(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+def bound_inside(statement: Statement) -> set[str]:
+    """Names that exist only within the statement."""
+    names = set()
+    for node in statement.expressions():
+        if isinstance(node, Comprehension):
+            targets = [n for loop in node.generators for n in ast.walk(loop.target)]
+            names |= {target.id for target in targets if isinstance(target, ast.Name)}
+        elif isinstance(node, ast.Lambda):
+            names |= {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)}
+    return names
+
+
+def _bindings(source: Source, scope: ast.AST, name: str) -> list[int]:
+    return [
+        node.lineno
+        for node in source.walk_scope(scope)
+        if (isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store))
+        or (isinstance(node, ast.arg) and node.arg == name)
+    ]
+
+
+class DeviceSpeller:
+    def __init__(self, frames: list[Frame], device: str) -> None:
+        self.device = torch.device(device)
+        self._running = [(f, s) for f in frames if f.is_user and (s := statement_of(f))]
+
+    def at(self, target: Statement, prefer_tensor: bool = False) -> str:
+        for frame, running in self._running:
+            if running.source is not target.source:
+                continue
+            groups = [self._variables(frame), self._tensors(frame, running)]
+            first, second = reversed(groups) if prefer_tensor else groups
+            for name, spelling in [*first, *second, *self._modules(frame, running)]:
+                if name not in bound_inside(running) and self._same_at(name, running, target):
+                    return spelling
+        current = self.device.type == "cuda" and self.device.index == torch.cuda.current_device()
+        return '"cuda"' if current else f'"{self.device}"'
+
+    def _is_target(self, value: object) -> bool:
+        text = str(value) if type(value) in (str, torch.device) else ""
+        return text == str(self.device) or (
+            text == "cuda" == self.device.type and self.device.index == torch.cuda.current_device()
+        )
+
+    def _variables(self, frame: Frame) -> list[tuple[str, str]]:
+        return [(name, name) for name, value in frame.variables().items() if self._is_target(value)]
+
+    def _tensors(self, frame: Frame, running: Statement) -> list[tuple[str, str]]:
+        return [
+            (root_name(node), f"{ast.unparse(node)}.device")
+            for node in running.expressions()
+            if is_path(node) and not isinstance(getattr(node, "ctx", None), ast.Store)
+            if is_tensor(value := evaluate(node, frame)) and value.device == self.device
+        ]
+
+    def _modules(self, frame: Frame, running: Statement) -> list[tuple[str, str]]:
+        return [
+            (root_name(node), f"next({ast.unparse(node)}.parameters()).device")
+            for node in running.expressions()
+            if is_path(node) and is_module(module := evaluate(node, frame))
+            if any(True for _ in torch.nn.Module.parameters(module))
+            if all(tensor.device == self.device for tensor in state_of(module))
+        ]
+
+    @staticmethod
+    def _same_at(name: str, running: Statement, target: Statement) -> bool:
+        """Whether the name has, at `target`, the value that it has in the running frame."""
+        if target.node is running.node:
+            return True
+        source = running.source
+        scopes = (n for n in source.ancestors(running.node) if isinstance(n, Function | ast.Module))
+        home = next((scope for scope in scopes if _bindings(source, scope, name)), None)
+        if home is None:
+            return False
+        lines = _bindings(source, home, name)
+        scope = source.scope(target.node)
+        if scope is home:
+            # A loop may bind it again further down, but not in between.
+            until = running.line if source.scope(running.node) is home else max(lines) + 1
+            return min(lines) < target.line and not any(target.line <= n < until for n in lines)
+        # Another function sees it if it is a global that is set once, above all that could call.
+        if not isinstance(home, ast.Module) or _bindings(source, scope, name):
+            return False
+        return len(lines) == 1 and lines[0] < target.line

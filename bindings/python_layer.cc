@@ -1,0 +1,106 @@
+#include "bindings/python_layer.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace devguard {
+namespace {
+
+thread_local int inside = 0;
+
+py::object TorchC() { return py::module_::import("torch._C"); }
+
+py::object SetFrameCallback(py::handle callback) {
+  return TorchC().attr("_dynamo").attr("eval_frame").attr("set_eval_frame")(callback);
+}
+
+}  // namespace
+
+Error Error::Take() {
+  PyObject* type = nullptr;
+  Error error;
+  PyErr_Fetch(&type, &error.value_.ptr(), &error.traceback_.ptr());
+  PyErr_NormalizeException(&type, &error.value_.ptr(), &error.traceback_.ptr());
+  Py_XDECREF(type);
+  return error;
+}
+
+std::string Error::Text() const { return py::bytes(py::str(value_).attr("encode")("utf-8", "replace")); }
+
+void Error::AddNote(const std::string& note) const { value_.attr("add_note")(note); }
+
+PyObject* Error::Restore() const {
+  PyErr_Restore(Py_NewRef(type()), Py_NewRef(value_.ptr()), Py_XNewRef(traceback_.ptr()));
+  return nullptr;
+}
+
+bool Inside::Active() { return inside > 0; }
+
+Inside::Inside()
+    : frame_callback_(SetFrameCallback(py::none())), torch_function_guard_(TorchC().attr("DisableTorchFunction")()) {
+  torch_function_guard_.attr("__enter__")();
+  ++inside;
+}
+
+Inside::~Inside() {
+  --inside;
+  const py::error_scope pending;
+  try {
+    torch_function_guard_.attr("__exit__")(py::none(), py::none(), py::none());
+    SetFrameCallback(frame_callback_);
+  } catch (const std::exception& failure) {
+    Runtime::Get().Fail(Part::kGuard, failure.what());
+  }
+}
+
+py::object PythonFunction(const char* module, const char* name) {
+  return py::module_::import(absl::StrCat("_devguard.", module).c_str()).attr(name);
+}
+
+py::object ToPython(const Frame& frame) {
+  const auto locals = py::reinterpret_steal<py::object>(frame.NewLocals());
+  if (!locals) throw py::error_already_set();
+  return PythonFunction("objects", "Frame")(py::handle(frame.code()), frame.offset(), py::handle(frame.globals()),
+                                            locals, frame.kind() == CodeKind::kUser);
+}
+
+py::list ToPython(const Stack& stack) {
+  py::list frames;
+  for (const Frame& frame : stack.frames) frames.append(ToPython(frame));
+  return frames;
+}
+
+bool Contain(Part part, absl::FunctionRef<void()> work) {
+  Runtime& runtime = Runtime::Get();
+  if (!runtime.Works(part)) return false;
+  try {
+    work();
+    return true;
+  } catch (const Interruption&) {
+    throw;
+  } catch (py::error_already_set& failure) {
+    // A signal handler's exception surfaces in whatever Python runs next.
+    if (!failure.matches(PyExc_Exception) || failure.matches(PyExc_TimeoutError)) {
+      failure.restore();
+      throw Interruption(Error::Take());
+    }
+    // Running out of stack or memory is no lasting fault of devguard's.
+    if (!failure.matches(PyExc_RecursionError) && !failure.matches(PyExc_MemoryError)) {
+      runtime.Fail(part, absl::StrCat("internal error: ", failure.what()));
+    }
+  } catch (const std::exception& failure) {
+    runtime.Fail(part, absl::StrCat("internal error: ", failure.what()));
+  }
+  return false;
+}
+
+PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock) {
+  PyObject* result = nullptr;
+  try {
+    if (!Inside::Active() && Contain(Part::kGuard, [&] { result = work(); })) return result;
+  } catch (const Interruption& interruption) {
+    return interruption.error.Restore();
+  }
+  return stock();
+}
+
+}  // namespace devguard

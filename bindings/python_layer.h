@@ -1,0 +1,75 @@
+// Calls from hooks into the Python half of devguard. Everything here needs the GIL.
+#ifndef DEVGUARD_BINDINGS_PYTHON_LAYER_H_
+#define DEVGUARD_BINDINGS_PYTHON_LAYER_H_
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "bindings/frames.h"
+#include "guard/core/runtime.h"
+
+namespace devguard {
+
+namespace py = pybind11;
+
+// An exception that was taken off the thread, so that Python can run in the meantime.
+class Error {
+ public:
+  static Error Take();
+
+  PyObject* type() const { return reinterpret_cast<PyObject*>(Py_TYPE(value_.ptr())); }
+  bool Is(PyObject* type) const { return PyErr_GivenExceptionMatches(value_.ptr(), type) != 0; }
+  // Python code ran inside the call, so it was no single operator, and hooks in there have seen it.
+  bool passed_through_python() const { return static_cast<bool>(traceback_); }
+  std::string Text() const;
+  void AddNote(const std::string& note) const;
+  // Raises it again, and returns null for the hook to pass on.
+  PyObject* Restore() const;
+
+ private:
+  py::object value_;
+  py::object traceback_;
+};
+
+// While it lives, this thread's failures are devguard's own, and neither torch.compile nor
+// __torch_function__ sees the Python that runs.
+class Inside {
+ public:
+  static bool Active();
+
+  Inside();
+  Inside(const Inside&) = delete;
+  Inside& operator=(const Inside&) = delete;
+  ~Inside();
+
+ private:
+  py::object frame_callback_;
+  py::object torch_function_guard_;
+};
+
+// `module` is a module of the _devguard package.
+py::object PythonFunction(const char* module, const char* name);
+
+// The frames as the Python layer takes them: a list of _devguard.objects.Frame.
+py::object ToPython(const Frame& frame);
+py::list ToPython(const Stack& stack);
+
+// An exception that is the program's own business: Ctrl-C, or a warning turned into an error.
+struct Interruption : std::exception {
+  explicit Interruption(Error taken) : error(std::move(taken)) {}
+  Error error;
+};
+
+// Runs `work`, and returns whether it finished. If it fails, `part` is switched off. Only an
+// Interruption escapes.
+bool Contain(Part part, absl::FunctionRef<void()> work);
+
+// Wraps the slow path of a hook. If it fails, the outcome is that of `stock`.
+PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_PYTHON_LAYER_H_

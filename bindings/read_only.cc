@@ -1,0 +1,105 @@
+#include "bindings/read_only.h"
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "bindings/evidence.h"
+#include "bindings/incident.h"
+#include "bindings/tensors.h"
+#include "bindings/tracking.h"
+#include "guard/core/words.h"
+
+namespace devguard {
+namespace {
+
+// Marks, by its address, the origin of the memory behind a read-only copy.
+constexpr char kHostCopy[] = "numpy";
+
+PyTypeObject* array_type = nullptr;
+
+SpotId CopiedAt(PyObject* object) {
+  auto owner = py::reinterpret_borrow<py::object>(object);
+  while (PyObject_TypeCheck(owner.ptr(), array_type)) owner = owner.attr("base");
+  if (owner.ptr() == object || !IsTensor(owner.ptr())) return kNowhere;
+  const Origin* origin = FindOrigin(PlaceOf(owner.ptr()).storage);
+  return origin != nullptr && origin->placed_by == kHostCopy ? origin->made : kNowhere;
+}
+
+Explanation ExplainWrite(const Stack& stack, SpotId copied) {
+  const Site& read = Runtime::Get().sites().SiteOf(copied);
+  Explanation explanation;
+  explanation.hint = "array = tensor.detach().cpu().numpy()";
+  for (const Finding& finding : Runtime::Get().findings().Snapshot()) {
+    if (finding.rule == Rule::kHostRead && finding.site.file == read.file && finding.site.line == read.line) {
+      explanation = finding.explanation;
+    }
+  }
+  explanation.source = SourceAtSite(stack);
+  explanation.origin = read;
+  explanation.message = absl::StrFormat(
+      "This array is a read-only copy of a GPU tensor, made at %s.\n"
+      "The fix gives you a copy of your own. To change the tensor, write to the tensor instead.",
+      FileAndLine(read.file, read.line));
+  return explanation;
+}
+
+PyObject* GuardWrite(const Call& call) {
+  PyObject* result = call.Run();
+  if (result != nullptr || PyErr_ExceptionMatches(PyExc_ValueError) == 0) return result;
+  const Error error = Error::Take();
+  const auto stock = [&] { return error.Restore(); };
+  return SlowPath(
+      [&] {
+        SpotId copied = kNowhere;
+        call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+          if (copied == kNowhere) copied = CopiedAt(argument);
+        });
+        if (copied == kNowhere || !absl::StrContains(error.Text(), "read-only")) return stock();
+        Incident incident(Rule::kHostRead, error.type());
+        incident.Obstruct(Obstacle::kWrittenCopy);
+        return incident.Raise(error, [&] { return ExplainWrite(incident.stack(), copied); });
+      },
+      stock);
+}
+
+template <auto kMember>
+void** NumberSlot(PyTypeObject* type) {
+  return reinterpret_cast<void**>(&(type->tp_as_number->*kMember));
+}
+
+void HookWrites(py::handle type) {
+  array_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
+  HookSlot(
+      array_type, [](PyTypeObject* t) { return reinterpret_cast<void**>(&t->tp_as_mapping->mp_ass_subscript); },
+      Hook::kSetItem, "__setitem__", GuardWrite);
+  using Number = PyNumberMethods;
+  for (const SlotFinder slot :
+       {NumberSlot<&Number::nb_inplace_add>, NumberSlot<&Number::nb_inplace_subtract>,
+        NumberSlot<&Number::nb_inplace_multiply>, NumberSlot<&Number::nb_inplace_true_divide>,
+        NumberSlot<&Number::nb_inplace_floor_divide>, NumberSlot<&Number::nb_inplace_remainder>,
+        NumberSlot<&Number::nb_inplace_power>, NumberSlot<&Number::nb_inplace_and>,
+        NumberSlot<&Number::nb_inplace_or>, NumberSlot<&Number::nb_inplace_xor>}) {
+    HookSlot(array_type, slot, Hook::kOne, "in-place operator", GuardWrite);
+  }
+  const auto hook = [](py::handle owner, const char* name) {
+    // numpy wraps its functions for __array_function__.
+    const py::object function = py::getattr(owner, name, py::none());
+    if (PyMethodDef* definition = DefinitionOf(py::getattr(function, "__wrapped__", function).ptr())) {
+      HookDefinition(*definition, name, GuardWrite);
+    }
+  };
+  for (const char* method : {"fill", "sort", "partition", "put"}) hook(type, method);
+  for (const char* function : {"copyto", "putmask"}) hook(py::module_::import("numpy"), function);
+}
+
+}  // namespace
+
+void MakeReadOnly(py::handle array) {
+  array.attr("setflags")(false);
+  const py::object base = array.attr("base");
+  if (Origin* origin = IsTensor(base.ptr()) ? FindOrigin(PlaceOf(base.ptr()).storage) : nullptr) {
+    origin->placed_by = kHostCopy;
+  }
+  if (array_type == nullptr) HookWrites(py::type::handle_of(array));
+}
+
+}  // namespace devguard

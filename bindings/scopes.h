@@ -1,0 +1,32 @@
+// What `with devguard.strict()` and `with devguard.allow()` have set. Needs the GIL.
+#ifndef DEVGUARD_BINDINGS_SCOPES_H_
+#define DEVGUARD_BINDINGS_SCOPES_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "bindings/python_layer.h"
+#include "guard/core/rules.h"
+
+namespace devguard {
+
+struct Scope {
+  RuleSet allowed;
+  // Set inside a strict scope: the findings that it has raised.
+  std::shared_ptr<std::vector<std::string>> raised;
+
+  Mode mode() const { return raised ? Mode::kStrict : Runtime::Get().options().mode; }
+};
+
+// The contextvars.ContextVar that holds the current Scope.
+py::handle ScopeVariable();
+
+Scope CurrentScope();
+
+// Hooks the start of a backward pass, to lend the caller's scope and site to autograd's threads.
+PyObject* GuardBackward(const class Call& call);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_SCOPES_H_

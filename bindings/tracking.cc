@@ -1,0 +1,94 @@
+#include "bindings/tracking.h"
+
+#include "bindings/frames.h"
+#include "bindings/tensors.h"
+#include "guard/core/runtime.h"
+
+namespace devguard {
+namespace {
+
+OriginTable* origins = nullptr;
+
+Origin MovedOrigin(const Origin* before, const Move& move, const char* function) {
+  Origin origin{move.spot, move.spot, function, before == nullptr ? nullptr : before->moves};
+  origin.Add(move);
+  return origin;
+}
+
+[[gnu::noinline]] void TrackMove(const Hook& hook, Place source, Place result) {
+  const Move move{CurrentSpot(), source.device, result.device, ResultIsDiscarded()};
+  Origin* before = origins->Find(source.storage);
+  if (move.discarded && source.storage != nullptr) {
+    (before != nullptr ? *before : origins->Insert(source.storage, {})).Add(move);
+  } else if (origins->Find(result.storage) == nullptr) {
+    origins->Insert(result.storage, MovedOrigin(before, move, hook.name));
+  }
+}
+
+void TrackTensor(const Call& call, PyObject* tensor) {
+  const Place result = PlaceOf(tensor);
+  if (result.storage == nullptr) return;
+
+  std::optional<Place> first;
+  bool is_alias = false;
+  int parents = 0;
+  Origin origin;
+  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+    if (is_alias || !IsTensor(argument)) return;
+    const Place place = PlaceOf(argument);
+    if (!first) first = place;
+    is_alias = place.storage == result.storage;
+    // Hints only trace tensors that were left on the CPU, so GPU work skips the lookups.
+    if (is_alias || !result.device.is_cpu() || !place.device.is_cpu()) return;
+    const Origin* parent = origins->Find(place.storage);
+    const SpotId placed = parent == nullptr ? kNowhere : parent->placed;
+    origin.placed = parents++ == 0 || origin.placed == placed ? placed : kNowhere;
+    if (parent != nullptr) origin.placed_by = parent->placed_by;
+  });
+  if (is_alias) return;
+  if (call.hook().copies && first && first->device != result.device) return TrackMove(call.hook(), *first, result);
+  if (origins->Find(result.storage) != nullptr) return;
+
+  origin.made = CurrentSpot();
+  if (!first) {
+    origin.placed = origin.made;
+    origin.placed_by = call.hook().name;
+  }
+  origins->Insert(result.storage, std::move(origin));
+}
+
+}  // namespace
+
+void StartTracking() { origins = new OriginTable({torch.api.watch, torch.api.expired, torch.api.unwatch}); }
+
+void Track(const Call& call, PyObject* result) {
+  Runtime& runtime = Runtime::Get();
+  if (result == call.self() || !runtime.Works(Part::kOrigins)) return;
+  try {
+    if (IsTensor(result)) return TrackTensor(call, result);
+    if (!PyTuple_Check(result)) return;
+    ForEachTensor<1>(result, [&](PyObject* tensor) { TrackTensor(call, tensor); });
+  } catch (const std::exception& failure) {
+    runtime.Fail(Part::kOrigins, failure.what());
+  }
+}
+
+void TrackRelocation(const Origin* before, Device source, PyObject* tensor, SpotId spot) {
+  const Place place = PlaceOf(tensor);
+  origins->Insert(place.storage, MovedOrigin(before, {spot, source, place.device}, ""));
+}
+
+Origin* FindOrigin(void* storage) { return origins == nullptr ? nullptr : origins->Find(storage); }
+
+History HistoryOf(void* storage, SpotId fault) {
+  const Origin* origin = FindOrigin(storage);
+  if (origin == nullptr || origin->made == kNowhere) return {};
+  const SiteTable& sites = Runtime::Get().sites();
+  const bool temporary = origin->placed != kNowhere && sites.spot(origin->made).site == sites.spot(fault).site;
+  const SpotId shown = temporary ? origin->placed : origin->made;
+  const bool moved = origin->moves && std::any_of(origin->moves->begin(), origin->moves->end(),
+                                                  [&](const Move& move) { return move.spot == shown && !move.discarded; });
+  return {sites.SiteOf(shown), moved, origin->placed_by};
+}
+
+}  // namespace devguard

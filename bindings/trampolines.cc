@@ -1,0 +1,133 @@
+#include "bindings/trampolines.h"
+
+#include <pybind11/pybind11.h>
+
+#include <array>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+
+namespace devguard {
+namespace {
+
+// A C function pointer carries no data, so each hook needs a function of its own.
+constexpr size_t kFunctions = 3072;
+constexpr size_t kStatusSlots = 32;
+
+std::array<Hook, kFunctions + kStatusSlots> hooks;
+
+[[gnu::noinline]] PyObject* Enter(PyObject* self, void* first, void* second, void* third, Hook& hook) {
+  return hook.handler(Call(hook, self, first, second, third));
+}
+
+template <size_t kIndex>
+PyObject* Function(PyObject* self, void* first, void* second, void* third) {
+  return Enter(self, first, second, third, hooks[kIndex]);
+}
+
+template <size_t kIndex>
+int StatusSlot(PyObject* self, void* first, void* second) {
+  PyObject* result = Enter(self, first, second, nullptr, hooks[kFunctions + kIndex]);
+  Py_XDECREF(result);
+  return result == nullptr ? -1 : 0;
+}
+
+template <size_t... kIndices>
+constexpr auto Functions(std::index_sequence<kIndices...> /*indices*/) {
+  return std::array<decltype(&Function<0>), kFunctions>{&Function<kIndices>...};
+}
+
+template <size_t... kIndices>
+constexpr auto StatusSlots(std::index_sequence<kIndices...> /*indices*/) {
+  return std::array<decltype(&StatusSlot<0>), kStatusSlots>{&StatusSlot<kIndices>...};
+}
+
+struct Pool {
+  size_t functions = 0;
+  size_t status_slots = 0;
+  absl::flat_hash_map<void*, Hook*> by_trampoline;
+  // All pybind11 functions share one C function, and there are thousands in torch.ops.
+  absl::flat_hash_map<std::tuple<void*, const char*, int>, void*> by_original;
+
+  std::pair<void*, Hook*> Take(Hook::Convention convention) {
+    static constexpr auto kFunctionTable = Functions(std::make_index_sequence<kFunctions>());
+    static constexpr auto kStatusTable = StatusSlots(std::make_index_sequence<kStatusSlots>());
+    if (functions == kFunctions || status_slots == kStatusSlots) {
+      throw std::length_error("this torch has more functions than devguard has trampolines");
+    }
+    if (convention >= Hook::kSetItem) {
+      const size_t index = status_slots++;
+      return {reinterpret_cast<void*>(kStatusTable[index]), &hooks[kFunctions + index]};
+    }
+    const size_t index = functions++;
+    return {reinterpret_cast<void*>(kFunctionTable[index]), &hooks[index]};
+  }
+};
+
+Hook::Convention ConventionOf(int flags) {
+  const bool keywords = (flags & METH_KEYWORDS) != 0;
+  if ((flags & METH_FASTCALL) != 0) return keywords ? Hook::kVectorAndNames : Hook::kVector;
+  if ((flags & METH_VARARGS) != 0) return keywords ? Hook::kTupleAndDict : Hook::kTuple;
+  return (flags & METH_O) != 0 ? Hook::kOne : Hook::kNoArguments;
+}
+
+void SpreadToSubclasses(PyTypeObject* type, SlotFinder find, void* original, void* trampoline) {
+  auto* as_object = reinterpret_cast<PyObject*>(type);
+  for (const auto subclass : pybind11::handle(reinterpret_cast<PyObject*>(&PyType_Type)).attr("__subclasses__")(pybind11::handle(as_object))) {
+    auto* subtype = reinterpret_cast<PyTypeObject*>(subclass.ptr());
+    if (void** slot = find(subtype); *slot == original) *slot = trampoline;
+    SpreadToSubclasses(subtype, find, original, trampoline);
+  }
+}
+
+}  // namespace
+
+PyMethodDef* DefinitionOf(PyObject* callable) {
+  PyMethodDef* definition = nullptr;
+  if (PyCFunction_Check(callable)) {
+    definition = reinterpret_cast<PyCFunctionObject*>(callable)->m_ml;
+  } else if (Py_IS_TYPE(callable, &PyMethodDescr_Type)) {
+    definition = reinterpret_cast<PyMethodDescrObject*>(callable)->d_method;
+  }
+  // All types share the definition of __new__, and METH_METHOD takes a fifth word.
+  const bool hookable = definition != nullptr && (definition->ml_flags & METH_METHOD) == 0 &&
+                        std::strcmp(definition->ml_name, "__new__") != 0;
+  return hookable ? definition : nullptr;
+}
+
+Hook& HookPointer(void** pointer, Hook::Convention convention, const char* name, Handler handler) {
+  static auto* const pool = new Pool;
+  if (!pool->by_trampoline.contains(*pointer)) {
+    void*& trampoline = pool->by_original[{*pointer, name, convention}];
+    if (trampoline == nullptr) {
+      const auto [fresh, hook] = pool->Take(convention);
+      *hook = {.original = *pointer, .handler = handler, .name = name, .convention = convention};
+      pool->by_trampoline[fresh] = hook;
+      trampoline = fresh;
+    }
+    *pointer = trampoline;
+  }
+  return *pool->by_trampoline[*pointer];
+}
+
+Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler) {
+  return HookPointer(reinterpret_cast<void**>(&definition.ml_meth), ConventionOf(definition.ml_flags), name, handler);
+}
+
+void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name, Handler handler) {
+  void** slot = find(type);
+  void* original = HookPointer(slot, convention, name, handler).original;
+  SpreadToSubclasses(type, find, original, *slot);
+  // Classes made later copy the slot from its wrappers.
+  PyObject* member = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(type->tp_dict, &at, nullptr, &member) != 0;) {
+    if (!Py_IS_TYPE(member, &PyWrapperDescr_Type)) continue;
+    void*& wrapped = reinterpret_cast<PyWrapperDescrObject*>(member)->d_wrapped;
+    if (wrapped == original) wrapped = *slot;
+  }
+}
+
+}  // namespace devguard

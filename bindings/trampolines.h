@@ -1,0 +1,115 @@
+// Swaps the C pointer inside a builtin or a type slot. The Python object keeps its identity, so
+// TorchScript and torch.compile still recognise it. Installing and handlers both run with the GIL.
+#ifndef DEVGUARD_BINDINGS_TRAMPOLINES_H_
+#define DEVGUARD_BINDINGS_TRAMPOLINES_H_
+
+#include <Python.h>
+
+#include "absl/types/span.h"
+
+namespace devguard {
+
+class Call;
+using Handler = PyObject* (*)(const Call& call);
+
+// Never freed.
+struct Hook {
+  enum Convention : uint8_t { kNoArguments, kOne, kTuple, kTupleAndDict, kVector, kVectorAndNames, kSetItem, kSetter };
+
+  void* original = nullptr;
+  Handler handler = nullptr;
+  const char* name = "";
+  Convention convention = kNoArguments;
+  bool copies = false;       // Its result is its first tensor, perhaps on another device.
+  bool listwise = false;     // See IsListwise().
+  bool look_first = false;   // Its operands are checked before the call.
+};
+
+class Call {
+ public:
+  Call(Hook& hook, PyObject* self, void* first, void* second, void* third)
+      : hook_(hook), self_(self), words_{first, second, third} {}
+
+  // Calls the original. A slot's status becomes None or null.
+  PyObject* Run() const {
+    if (hook_.convention >= Hook::kSetItem) [[unlikely]] {
+      const auto slot = reinterpret_cast<int (*)(PyObject*, void*, void*)>(hook_.original);
+      return slot(self_, words_[0], words_[1]) == 0 ? Py_NewRef(Py_None) : nullptr;
+    }
+    // Every convention passes at most four words in registers, and ignores those beyond its own.
+    return reinterpret_cast<PyObject* (*)(PyObject*, void*, void*, void*)>(hook_.original)(
+        self_, words_[0], words_[1], words_[2]);
+  }
+
+  Hook& hook() const { return hook_; }
+  PyObject* self() const { return self_; }
+
+  absl::Span<PyObject* const> positional() const {
+    const auto* words = reinterpret_cast<PyObject* const*>(words_);
+    switch (hook_.convention) {
+      case Hook::kNoArguments:
+        break;
+      case Hook::kOne:
+      case Hook::kSetter:
+        return {words, words[0] == nullptr ? 0U : 1U};
+      case Hook::kSetItem:
+        return {words, words[1] == nullptr ? 1U : 2U};
+      case Hook::kTuple:
+      case Hook::kTupleAndDict:
+        if (words[0] == nullptr) break;
+        return {&PyTuple_GET_ITEM(words[0], 0), static_cast<size_t>(PyTuple_GET_SIZE(words[0]))};
+      case Hook::kVector:
+      case Hook::kVectorAndNames:
+        return {static_cast<PyObject* const*>(words_[0]), reinterpret_cast<size_t>(words_[1])};
+    }
+    return {};
+  }
+
+  // Where an argument stands in the call.
+  struct Position {
+    static constexpr int kSelf = -1;
+    int index = kSelf;
+    PyObject* keyword = nullptr;
+  };
+
+  // Calls visit(argument, position) for self and each argument.
+  template <typename Visit>
+  void ForEachArgument(const Visit& visit) const {
+    if (self_ != nullptr) visit(self_, Position{});
+    const absl::Span<PyObject* const> arguments = positional();
+    int index = 0;
+    for (PyObject* argument : arguments) visit(argument, Position{index++});
+    if (hook_.convention == Hook::kTupleAndDict && words_[1] != nullptr) {
+      PyObject* keyword = nullptr;
+      PyObject* value = nullptr;
+      for (Py_ssize_t at = 0; PyDict_Next(static_cast<PyObject*>(words_[1]), &at, &keyword, &value) != 0;) {
+        visit(value, Position{index, keyword});
+      }
+    } else if (hook_.convention == Hook::kVectorAndNames && words_[2] != nullptr) {
+      auto* names = static_cast<PyObject*>(words_[2]);
+      for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
+        visit(arguments.data()[arguments.size() + i], Position{index, PyTuple_GET_ITEM(names, i)});
+      }
+    }
+  }
+
+ private:
+  Hook& hook_;
+  PyObject* self_;
+  void* words_[3];
+};
+
+// The C definition behind a builtin function or method. Null for anything else.
+PyMethodDef* DefinitionOf(PyObject* callable);
+
+// These return the hook, also if it was there before, and throw if no trampoline is left.
+Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler);
+Hook& HookPointer(void** pointer, Hook::Convention convention, const char* name, Handler handler);
+
+// Hooks a slot of `type`, and the copies of it in subclasses and in the wrapper called `name`.
+using SlotFinder = void** (*)(PyTypeObject* type);
+void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name, Handler handler);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_TRAMPOLINES_H_

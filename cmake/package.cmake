@@ -1,0 +1,26 @@
+# What goes into the wheel, beside the Python packages.
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+set_target_properties(_native PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
+# It includes Python.h in a way of its own.
+set_source_files_properties(bindings/frames.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(_native PRIVATE devguard_cupti)
+# The module may load before torch, and the system's libstdc++ would then shadow the newer one
+# that some builds of torch need. With a C++ runtime of its own, it must not share pybind11's
+# state with torch either.
+target_link_options(_native PRIVATE -static-libstdc++ -Wl,--gc-sections -Wl,--exclude-libs,ALL
+                    "-Wl,--version-script=${PROJECT_SOURCE_DIR}/bindings/exports.map")
+target_compile_definitions(_native PRIVATE PYBIND11_COMPILER_TYPE="_devguard")
+
+add_library(devguard SHARED guard/preload/preload.cc)
+target_include_directories(devguard SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+target_compile_options(devguard PRIVATE -fno-exceptions -fno-rtti)
+target_link_options(devguard PRIVATE -Wl,--as-needed -Wl,--no-undefined)
+target_link_libraries(devguard PRIVATE ${CMAKE_DL_LIBS})
+
+install(TARGETS _native devguard LIBRARY DESTINATION _devguard)
+# These are compiled on the user's machine, against the user's torch.
+install(DIRECTORY guard/torch guard/simulator DESTINATION _devguard/src/guard)
+install(FILES guard/core/tensor_facts.h guard/core/transfer_kind.h DESTINATION _devguard/src/guard/core)

@@ -1,0 +1,105 @@
+// What the user's source and objects show about a fault. The Python layer collects it, and
+// _devguard/evidence.py mirrors these types; the hints are chosen and worded from it here.
+#ifndef DEVGUARD_GUARD_CORE_EVIDENCE_H_
+#define DEVGUARD_GUARD_CORE_EVIDENCE_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "guard/core/findings.h"
+
+namespace devguard {
+
+// The bytes of an expression within an excerpt.
+struct Piece {
+  size_t begin = 0;
+  size_t end = 0;
+  bool primary = true;  // Takes ".method()" without parentheses around it.
+};
+
+// Whole lines of source, without the first one's indentation.
+struct Excerpt {
+  std::string file;
+  int line = 0;
+  int last_line = 0;
+  std::string text;
+
+  std::string Text(const Piece& piece) const { return text.substr(piece.begin, piece.end - piece.begin); }
+  std::string Receiver(const Piece& piece) const {
+    return piece.primary ? Text(piece) : "(" + Text(piece) + ")";
+  }
+  std::string With(const Piece& piece, const std::string& replacement) const {
+    return std::string(text).replace(piece.begin, piece.end - piece.begin, replacement);
+  }
+  Edit Replace() const { return {file, line, last_line, false}; }
+  Edit InsertBefore() const { return {file, line, line, true}; }
+};
+
+struct SourceCall {
+  Excerpt excerpt;
+  Piece whole;
+  std::string function;  // The last part of its name.
+  std::optional<Piece> receiver;
+  std::vector<Piece> arguments;       // In source order; of a keyword argument, its value.
+  std::vector<std::string> keywords;  // One for each argument; empty if it is positional.
+  std::string device;                 // An expression for the target device that is valid there.
+};
+
+struct SourceAssignment {
+  Excerpt excerpt;
+  std::string target;
+  Piece value;
+  bool in_constructor = false;
+  std::string device;
+};
+
+// How the program holds a tensor.
+enum class Holder : uint8_t {
+  kUnknown,
+  kVariable,
+  kTensorList,      // In a list of nothing but tensors.
+  kTensorTuple,
+  kTensorDict,
+  kModuleState,     // A parameter or buffer.
+  kLooseParameter,  // A parameter that belongs to no module.
+  kPlainAttribute,  // An attribute of a module that is neither.
+  kPlainList,       // State of a layer that a module keeps in a list or tuple.
+  kPlainDict,       // The same, in a dict.
+  kParameterList,   // A parameter that a module keeps in a list or tuple.
+  kParameterDict,
+};
+
+struct StrayEvidence {
+  std::optional<Excerpt> statement;  // At the site.
+  std::optional<Excerpt> before;     // The statement before which `reference` can be moved.
+  std::optional<Piece> operand;      // The stray, within `statement`.
+  Holder holder = Holder::kUnknown;
+  std::string name;       // What the user calls the stray.
+  std::string reference;  // Its variable, container or module, as `before` can spell it.
+  std::string anchor;     // What the user calls an operand on the target device.
+  std::string device;     // An expression for the target device at the site.
+  std::string nn;         // How the file of `assignment` spells torch.nn.
+  std::optional<SourceAssignment> assignment;  // Of the attribute or module.
+  std::optional<SourceCall> placed;            // The call that chose its device.
+  std::optional<SourceCall> discarded;         // A move whose result was thrown away.
+};
+
+// An expression whose device data reaches the host.
+struct HostValue {
+  Piece whole;   // What the fix replaces.
+  Piece tensor;  // The tensor, or the sequence of them.
+  bool sequence = false;
+  bool detach = false;
+  std::string dtype;
+};
+
+struct HostReadEvidence {
+  std::optional<Excerpt> statement;
+  std::string name;
+  std::vector<HostValue> values;  // In source order.
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_EVIDENCE_H_

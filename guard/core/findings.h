@@ -1,0 +1,72 @@
+// Faults that were found, stored once for each line and counted after that.
+#ifndef DEVGUARD_GUARD_CORE_FINDINGS_H_
+#define DEVGUARD_GUARD_CORE_FINDINGS_H_
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "guard/core/policy.h"
+#include "guard/core/rules.h"
+#include "guard/core/sites.h"
+
+namespace devguard {
+
+// Where a hint goes: it replaces `line` to `last_line`, or is inserted before `line`.
+struct Edit {
+  std::string file;
+  int line = 0;
+  int last_line = 0;
+  bool insert = false;
+};
+
+struct Explanation {
+  std::string source;   // The statement at the site, if its file can be read.
+  std::string message;  // One sentence a line.
+  std::string hint;
+  std::optional<Edit> edit;  // Absent if the hint is a pattern, not the user's own code.
+  std::optional<Site> origin;
+  std::string outcome;  // What devguard did.
+};
+
+struct Finding {
+  Rule rule{};
+  Action action{};
+  Site site;
+  Explanation explanation;
+  int64_t count = 0;
+  int64_t bytes = 0;
+};
+
+// The text of a warning, or of a note on an exception.
+std::string FormatFinding(Rule rule, const Site& site, const Explanation& explanation);
+
+// Thread-safe.
+class FindingStore {
+ public:
+  using Key = std::tuple<Rule, Action, SiteId>;
+
+  bool Contains(const Key& key) const;
+
+  // Counts one more occurrence, if the finding is known.
+  bool Repeat(const Key& key, int64_t bytes);
+
+  // Returns false if another thread added it first; it is then counted as a repeat.
+  bool Add(const Key& key, const Site& site, const Explanation& explanation, int64_t bytes);
+
+  // In the order of their first occurrence.
+  std::vector<Finding> Snapshot() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<Finding> findings_;
+  absl::flat_hash_map<Key, size_t> positions_;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_FINDINGS_H_

@@ -1,0 +1,42 @@
+// Turns evidence into a message and the line of code that cures the cause. Pure functions.
+#ifndef DEVGUARD_GUARD_CORE_HINTS_H_
+#define DEVGUARD_GUARD_CORE_HINTS_H_
+
+#include <optional>
+#include <string>
+
+#include "guard/core/evidence.h"
+#include "guard/core/findings.h"
+#include "guard/core/tensor_facts.h"
+
+namespace devguard {
+
+// What the origin table knows of a tensor.
+struct History {
+  std::optional<Site> made;
+  bool moved = false;  // `made` is a copy from another device.
+  std::string placed_by;
+};
+
+struct Stray {
+  std::string op;  // Without its namespace.
+  Operand operand;
+  bool has_anchor = true;  // False if the argument belongs on the CPU whatever the others are.
+  History history;
+};
+
+Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence);
+
+// `reader` is the package that asked for the data, or empty if the user's own line did.
+Explanation ExplainHostRead(const TensorFacts& tensor, const History& history,
+                            const std::string& reader, const HostReadEvidence& evidence);
+
+// A numpy array as the second operand of a GPU tensor's arithmetic.
+Explanation ExplainArrayOperand(const TensorFacts& tensor, const StrayEvidence& evidence);
+
+// "It was made at model.py:9", or empty if that is not known.
+std::string Provenance(const History& history);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_HINTS_H_

@@ -1,0 +1,57 @@
+// Copies and syncs, summed for each line.
+#ifndef DEVGUARD_GUARD_CORE_LEDGER_H_
+#define DEVGUARD_GUARD_CORE_LEDGER_H_
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "guard/core/sites.h"
+#include "guard/core/transfer_kind.h"
+
+namespace devguard {
+
+// One copy or sync, from CUPTI or from the simulator.
+struct TransferEvent {
+  TransferKind kind{};
+  int64_t bytes = 0;
+  std::optional<int64_t> blocked_ns;  // Absent where nothing was timed.
+};
+
+struct Transfer {
+  Site site;
+  TransferKind kind{};
+  int64_t count = 0;
+  int64_t bytes = 0;
+  std::optional<double> blocked_seconds;
+};
+
+const char* TransferKindName(TransferKind kind);
+
+// Thread-safe. Takes no other lock while it holds its own, so CUPTI callbacks may call it.
+class Ledger {
+ public:
+  void Record(SpotId spot, const TransferEvent& event);
+
+  // In the order of file, line and kind.
+  std::vector<Transfer> Snapshot(const SiteTable& sites) const;
+
+ private:
+  struct Totals {
+    int64_t count = 0;
+    int64_t bytes = 0;
+    std::optional<int64_t> blocked_ns;
+
+    void Add(const Totals& other);
+  };
+
+  mutable std::mutex mutex_;
+  absl::flat_hash_map<std::pair<SpotId, TransferKind>, Totals> totals_;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_LEDGER_H_

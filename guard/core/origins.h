@@ -1,0 +1,78 @@
+// Which line made each tensor. Entries belong to storages, so views, detach() and
+// `parameter.data = moved` need no bookkeeping of their own.
+#ifndef DEVGUARD_GUARD_CORE_ORIGINS_H_
+#define DEVGUARD_GUARD_CORE_ORIGINS_H_
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "guard/core/sites.h"
+#include "guard/core/tensor_facts.h"
+
+namespace devguard {
+
+struct Move {
+  SpotId spot = kNowhere;
+  Device source;
+  Device target;
+  bool discarded = false;  // The statement threw the copy away, so the tensor stayed.
+};
+
+struct Origin {
+  static constexpr size_t kMaxMoves = 8;
+
+  // Keeps the latest kMaxMoves.
+  void Add(const Move& move);
+
+  SpotId made = kNowhere;
+  // The factory call or move that chose the device, inherited from the inputs. kNowhere if they
+  // were placed by several calls, since mending one of those would not be enough.
+  SpotId placed = kNowhere;
+  const char* placed_by = "";  // Static name of the function called there.
+  std::shared_ptr<const std::vector<Move>> moves;
+};
+
+// A weak reference frees the data as usual, but keeps the address from being reused. An entry can
+// therefore never be mistaken for that of a later storage.
+struct WeakStorageOps {
+  void (*watch)(void* storage);
+  bool (*expired)(void* storage);
+  void (*unwatch)(void* storage);
+};
+
+// Not thread-safe: Python callers hold the GIL.
+class OriginTable {
+ public:
+  explicit OriginTable(WeakStorageOps ops) : ops_(ops) {}
+  OriginTable(const OriginTable&) = delete;
+  OriginTable& operator=(const OriginTable&) = delete;
+  ~OriginTable();
+
+  // The pointer lasts until the next Insert.
+  Origin* Find(void* storage);
+
+  // `storage` must be alive and absent from the table.
+  Origin& Insert(void* storage, Origin origin);
+
+  size_t size() const;
+
+ private:
+  static constexpr size_t kNurserySize = 8;
+  static constexpr size_t kFirstSweep = 1024;
+
+  void Promote(void* storage, Origin origin);
+
+  WeakStorageOps ops_;
+  // Most tensors die within a few calls, and never cost a hash table insertion.
+  std::array<void*, kNurserySize> young_{};
+  std::array<Origin, kNurserySize> young_origins_;
+  size_t next_ = 0;
+  absl::flat_hash_map<void*, Origin> old_;
+  size_t sweep_at_ = kFirstSweep;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_ORIGINS_H_

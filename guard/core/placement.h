@@ -1,0 +1,41 @@
+// Where each operand of a refused operator has to go. Pure functions.
+#ifndef DEVGUARD_GUARD_CORE_PLACEMENT_H_
+#define DEVGUARD_GUARD_CORE_PLACEMENT_H_
+
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "guard/core/policy.h"
+#include "guard/core/rules.h"
+#include "guard/core/tensor_facts.h"
+
+namespace devguard {
+
+struct Plan {
+  bool found() const { return stray >= 0; }
+
+  Rule rule = Rule::kMixedDevices;
+  int stray = -1;   // The operand to blame, or -1 if the devices are in order.
+  int anchor = -1;  // An operand that is already where the stray has to go, or -1.
+  // Only CPU scalars are out of place. Many operators accept those, so the arguments alone do not
+  // show that devices caused the refusal.
+  bool doubtful = false;
+  Obstacle obstacle = Obstacle::kNone;
+};
+
+// Sets every operand's destination, and marks the writes that the schema does not declare.
+// `op` is a qualified name without the overload, such as "aten::add_".
+Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands);
+
+// Whether the operator is defined for operands on different devices.
+bool CrossesDevices(absl::string_view op);
+
+// Whether the operator can refuse operands that are all on one GPU.
+bool TakesHostArguments(absl::string_view name);
+
+// Whether the operator works through lists one position at a time, so that a refusal can come
+// after the first writes.
+bool IsListwise(absl::string_view name);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_PLACEMENT_H_

@@ -1,0 +1,82 @@
+#include "guard/core/policy.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+
+namespace devguard {
+namespace {
+
+// Their results are pictures, logs and scores, through which nobody expects a gradient.
+constexpr const char* kReaders[] = {"matplotlib",  "mpl_toolkits", "seaborn", "plotly",
+                                    "PIL",         "imageio",      "wandb",   "tensorboardX",
+                                    "sklearn.metrics", "skimage.metrics"};
+
+}  // namespace
+
+Decision Decide(const Situation& situation) {
+  if (situation.mode == Mode::kOff) return {};
+  const bool repair = situation.mode == Mode::kMigrate && !situation.handled &&
+                      situation.obstacle == Obstacle::kNone;
+  Decision decision;
+  decision.repair = repair;
+  if (situation.suppressed) return decision;
+  decision.annotate = !repair;
+  if (repair) {
+    decision.record = Action::kMigrated;
+  } else if (!situation.handled) {
+    decision.record = situation.mode == Mode::kObserve ? Action::kObserved : Action::kRaised;
+  }
+  return decision;
+}
+
+const char* Reason(Obstacle obstacle) {
+  switch (obstacle) {
+    case Obstacle::kNone:
+      break;
+    case Obstacle::kCutsGradient:
+      return "it requires grad, and no gradient can pass through numpy. If you need one, compute "
+             "this in torch";
+    case Obstacle::kNoHostType:
+      return "numpy has no such dtype";
+    case Obstacle::kLeftOutOfOptimizer:
+      return "the optimizer holds the rest of the model but not these layers, so they would never "
+             "train";
+    case Obstacle::kHoldsNoData:
+      return "a tensor on meta holds no data";
+    case Obstacle::kCapturing:
+      return "a CUDA graph is being captured, and its replays would not repeat the copy";
+    case Obstacle::kOpaque:
+      return "a tensor subclass or another backend decides where its data lives";
+    case Obstacle::kSharesMemory:
+      return "the operands share memory, or are meant to, and a copy would not";
+    case Obstacle::kUnrepeatable:
+      return "the operator may already have written to its arguments or reached other processes";
+    case Obstacle::kWrittenCopy:
+      return "the array is a copy, so a write to it would never reach the tensor";
+    case Obstacle::kRetryFailed:
+      return "the call also failed with its arguments moved";
+  }
+  return "";
+}
+
+bool OnlyReads(absl::string_view module) {
+  return std::any_of(std::begin(kReaders), std::end(kReaders), [&](const char* reader) {
+    absl::string_view rest = module;
+    return absl::ConsumePrefix(&rest, reader) && (rest.empty() || rest.front() == '.');
+  });
+}
+
+bool NumpyLacks(absl::string_view dtype_name) {
+  return dtype_name == "bfloat16" || absl::StartsWith(dtype_name, "float8");
+}
+
+Obstacle HostReadObstacle(const TensorFacts& tensor, bool caller_only_reads) {
+  if (tensor.place.opaque) return Obstacle::kOpaque;
+  if (caller_only_reads) return Obstacle::kNone;
+  if (tensor.needs_gradient) return Obstacle::kCutsGradient;
+  return NumpyLacks(tensor.dtype_name) ? Obstacle::kNoHostType : Obstacle::kNone;
+}
+
+}  // namespace devguard

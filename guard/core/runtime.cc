@@ -1,0 +1,69 @@
+#include "guard/core/runtime.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+namespace devguard {
+namespace {
+
+const char* PartName(Part part) {
+  constexpr const char* kNames[] = {"guard", "hints", "origins", "transfers", "report file"};
+  return kNames[static_cast<int>(part)];
+}
+
+}  // namespace
+
+Runtime::Runtime() {
+  pthread_atfork([] { Get().sites_.mutex().lock(); }, [] { Get().sites_.mutex().unlock(); },
+                 [] {
+                   Runtime& runtime = Get();
+                   runtime.sites_.mutex().unlock();
+                   auto* run = new Run;
+                   run->parent = runtime.run_;
+                   runtime.run_ = run;
+                 });
+}
+
+void Runtime::SetOptions(const Options& options) {
+  auto* kept = new KeptOptions{options};
+  kept->older = options_.exchange(kept);
+}
+
+void Runtime::Fail(Part part, absl::string_view cause) noexcept {
+  if ((failed_.fetch_or(Bit(part)) & Bit(part)) != 0) return;
+  cause = cause.substr(0, cause.find('\n'));
+  std::fprintf(stderr, "devguard: %s switched off: %.*s\n", PartName(part),
+               static_cast<int>(cause.size()), cause.data());
+  try {
+    NoteGap(part, cause);
+  } catch (const std::bad_alloc&) {
+    // The line above has said it.
+  }
+}
+
+void Runtime::NoteGap(Part part, absl::string_view reason) {
+  const Gap gap{PartName(part), std::string(reason)};
+  const std::lock_guard lock(run_->gaps_mutex);
+  if (std::find(run_->gaps.begin(), run_->gaps.end(), gap) == run_->gaps.end()) {
+    run_->gaps.push_back(gap);
+  }
+}
+
+Report Runtime::Snapshot() const {
+  Report report;
+  report.mode = options().mode;
+  report.pid = getpid();
+  report.simulated = simulated_;
+  report.run_seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - run_->start).count();
+  report.findings = run_->findings.Snapshot();
+  report.transfers = run_->ledger.Snapshot(sites_);
+  const std::lock_guard lock(run_->gaps_mutex);
+  report.unavailable = run_->gaps;
+  return report;
+}
+
+}  // namespace devguard

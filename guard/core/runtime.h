@@ -1,0 +1,80 @@
+// The one state that all ways in share.
+#ifndef DEVGUARD_GUARD_CORE_RUNTIME_H_
+#define DEVGUARD_GUARD_CORE_RUNTIME_H_
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "guard/core/findings.h"
+#include "guard/core/ledger.h"
+#include "guard/core/options.h"
+#include "guard/core/report.h"
+#include "guard/core/sites.h"
+
+namespace devguard {
+
+// What can be switched off on its own after a failure inside devguard.
+enum class Part : uint8_t { kGuard, kHints, kOrigins, kTransfers, kReportFile };
+
+// Thread-safe, and never destroyed: hooks may run on other threads while the process exits.
+class Runtime {
+ public:
+  static Runtime& Get() {
+    static auto* const runtime = new Runtime;
+    return *runtime;
+  }
+
+  const Options& options() const { return *options_.load(std::memory_order_acquire); }
+  void SetOptions(const Options& options);
+
+  SiteTable& sites() { return sites_; }
+  FindingStore& findings() { return run_->findings; }
+  Ledger& ledger() { return run_->ledger; }
+
+  bool Works(Part part) const { return (failed_.load(std::memory_order_relaxed) & Bit(part)) == 0; }
+  // Prints one line, the first time.
+  void Fail(Part part, absl::string_view cause) noexcept;
+  // Only the report says it.
+  void NoteGap(Part part, absl::string_view reason);
+
+  void MarkSimulated() { simulated_ = true; }
+
+  // A strict finding must fail the run even if a handler further out swallows its exception.
+  void CountStrictFailure() { ++run_->strict_failures; }
+  int strict_failures() const { return run_->strict_failures; }
+
+  Report Snapshot() const;
+
+ private:
+  // What a forked child abandons, together with any lock that another thread held in it.
+  struct Run {
+    std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
+    FindingStore findings;
+    Ledger ledger;
+    std::atomic<int> strict_failures = 0;
+    std::mutex gaps_mutex;
+    std::vector<Gap> gaps;
+    const Run* parent = nullptr;
+  };
+  // Readers hold plain references, so older options are kept.
+  struct KeptOptions : Options {
+    const KeptOptions* older = nullptr;
+  };
+
+  Runtime();
+  static unsigned Bit(Part part) { return 1U << static_cast<unsigned>(part); }
+
+  std::atomic<const KeptOptions*> options_ = new KeptOptions;
+  SiteTable sites_;
+  Run* run_ = new Run;
+  std::atomic<unsigned> failed_ = 0;
+  std::atomic<bool> simulated_ = false;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_RUNTIME_H_

@@ -1,0 +1,72 @@
+#include "guard/core/sites.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "guard/core/options.h"
+
+namespace devguard {
+namespace {
+
+// Pseudo files that hold what a person typed. Others, such as "<frozen os>", are generated.
+constexpr const char* kTypedCode[] = {"<string>", "<stdin", "<console>", "<python-input",
+                                      "<ipython-input", "<doctest"};
+constexpr const char* kLibraryMarks[] = {"/site-packages/", "/dist-packages/"};
+constexpr char kInductorCache[] = "/torchinductor_";
+
+bool Below(const std::vector<std::string>& folders, const std::string& file) {
+  return std::any_of(folders.begin(), folders.end(),
+                     [&](const std::string& folder) { return absl::StartsWith(file, folder + "/"); });
+}
+
+}  // namespace
+
+SiteTable::SiteTable() : sites_{{"<unknown>", 0, ""}}, spots_(1) {}
+
+SiteId SiteTable::InternSite(const Site& site) {
+  const std::lock_guard lock(mutex_);
+  const auto [entry, added] =
+      site_ids_.try_emplace({site.file, site.line, site.function}, sites_.size());
+  if (added) sites_.push_back(site);
+  return entry->second;
+}
+
+SpotId SiteTable::InternSpot(const Spot& spot) {
+  const std::lock_guard lock(mutex_);
+  const auto [entry, added] = spot_ids_.try_emplace(
+      {spot.site, spot.end_line, spot.column, spot.end_column}, spots_.size());
+  if (added) spots_.push_back(spot);
+  return entry->second;
+}
+
+const Site& SiteTable::site(SiteId id) const {
+  const std::lock_guard lock(mutex_);
+  return sites_[id];
+}
+
+const Spot& SiteTable::spot(SpotId id) const {
+  const std::lock_guard lock(mutex_);
+  return spots_[id];
+}
+
+CodeKind CodeLayout::Classify(const std::string& file,
+                              const std::vector<std::string>& user_globs) const {
+  for (const std::string& glob : user_globs) {
+    if (PathMatches(glob, file)) return CodeKind::kUser;
+  }
+  if (absl::StartsWith(file, "<")) {
+    for (const char* prefix : kTypedCode) {
+      if (absl::StartsWith(file, prefix)) return CodeKind::kUser;
+    }
+    return CodeKind::kFramework;
+  }
+  if (Below(framework_folders, file) || absl::StrContains(file, kInductorCache)) {
+    return CodeKind::kFramework;
+  }
+  for (const char* mark : kLibraryMarks) {
+    if (absl::StrContains(file, mark)) return CodeKind::kLibrary;
+  }
+  return Below(library_folders, file) ? CodeKind::kLibrary : CodeKind::kUser;
+}
+
+}  // namespace devguard

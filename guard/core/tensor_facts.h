@@ -1,0 +1,57 @@
+// Plain descriptions of tensors. The parts that are compiled against the user's torch include
+// this header, so it must stay free of abseil and of types with a library-specific layout.
+#ifndef DEVGUARD_GUARD_CORE_TENSOR_FACTS_H_
+#define DEVGUARD_GUARD_CORE_TENSOR_FACTS_H_
+
+#include <cstdint>
+
+namespace devguard {
+
+struct Device {
+  enum Type : int8_t { kCpu, kCuda, kMeta, kOther };
+
+  Type type = kCpu;
+  int8_t index = -1;
+
+  bool is_cpu() const { return type == kCpu; }
+  bool is_cuda() const { return type == kCuda; }
+  friend bool operator==(Device, Device) = default;
+};
+
+// Fits in two registers, because every successful call asks for it.
+struct Place {
+  void* storage = nullptr;  // Null for tensors without one, such as sparse tensors.
+  Device device;
+  int8_t dtype = 0;
+  bool scalar = false;  // No dimensions.
+  bool empty = false;   // No elements.
+  bool opaque = false;  // A subclass implements its operators, so its data is out of reach.
+};
+
+struct TensorFacts {
+  static constexpr int kMaxDims = 8;
+
+  Place place;
+  const char* dtype_name = "";  // Static, in Python's spelling.
+  int dims = 0;
+  int64_t sizes[kMaxDims] = {};
+  int64_t bytes = 0;
+  bool needs_gradient = false;  // Requires grad, and grad mode is on.
+  bool sole_owner = false;      // Nothing else in libtorch refers to it or to its memory.
+};
+
+// One tensor argument of an operator.
+struct Operand {
+  TensorFacts tensor;
+  const char* argument = "";  // Its name in the schema.
+  int element = -1;           // Its position, if the argument is a list.
+  bool written = false;
+  Device destination;  // Where a plan wants it.
+
+  Device device() const { return tensor.place.device; }
+  bool moves() const { return destination != device(); }
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_TENSOR_FACTS_H_

@@ -1,0 +1,34 @@
+// The entry points that _devguard/simulator.py calls through ctypes.
+#include <ATen/core/Generator.h>
+
+#include "guard/simulator/device.h"
+#include "guard/simulator/generator.h"
+#include "guard/simulator/operators.h"
+
+namespace devguard::simulator {
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void devguard_simulator_install(int count, TransferSink sink) noexcept { InstallDevices(count, sink); }
+
+void devguard_simulator_set_default_generator(c10::GeneratorImpl* generator) noexcept {
+  SetDefaultGenerator(at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)));
+}
+
+// Returns null, or the reason for a failure.
+const char* devguard_simulator_adopt_operators() noexcept {
+  static std::string reason;
+  try {
+    AdoptOperators();
+    return nullptr;
+  } catch (const std::exception& error) {
+    reason = error.what();
+    return reason.c_str();
+  }
+}
+
+}
+#pragma GCC visibility pop
+
+}  // namespace devguard::simulator

@@ -1,0 +1,125 @@
+#include "guard/simulator/device.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <limits>
+#include <map>
+
+#include "guard/simulator/generator.h"
+#include "guard/simulator/memory.h"
+
+namespace devguard::simulator {
+namespace {
+
+c10::DeviceIndex device_count = 0;
+TransferSink transfer_sink = nullptr;
+std::atomic<bool> used = false;
+bool forked_after_use = false;
+thread_local c10::DeviceIndex current_index = 0;
+thread_local std::map<c10::DeviceIndex, c10::StreamId> current_streams;
+
+c10::Stream MakeStream(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, Resolve(device), id);
+}
+
+class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return c10::kCUDA; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
+  c10::Device getDevice() const override { return {c10::kCUDA, current_index}; }
+  void setDevice(c10::Device device) const override { current_index = Resolve(device).index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return MakeStream(device, current_streams[Resolve(device).index()]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return MakeStream(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    static std::atomic<c10::StreamId> last = 0;
+    return MakeStream(device, ++last);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
+    return getNewStream(device, 0);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return MakeStream(stream.device(), std::exchange(current_streams[stream.device_index()], stream.id()));
+  }
+  bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override { Emit(TransferKind::kSync); }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { Emit(TransferKind::kSync); }
+
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {
+    *event = &device_count;  // Anything but null.
+  }
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* /*event*/) const override { return true; }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) Emit(TransferKind::kSync);
+  }
+  // Host time would pass for GPU time.
+  double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
+    return std::numeric_limits<double>::quiet_NaN();
+  }
+};
+
+// Inherits "no cuDNN", which steers torch to operators that the CPU has too.
+struct Hooks final : at::CUDAHooksInterface {
+  void init() const override {}
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasCUDA() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return used; }
+  int getNumGPUs() const override { return device_count; }
+  c10::DeviceIndex deviceCount() const override { return device_count; }
+  c10::DeviceIndex current_device() const override { return current_index; }
+  c10::DeviceIndex getCurrentDevice() const override { return current_index; }
+  void deviceSynchronize(c10::DeviceIndex /*index*/) const override { Emit(TransferKind::kSync); }
+  std::string showConfig() const override { return "  - CUDA simulated by devguard\n"; }
+
+  bool isPinnedPtr(const void* data) const override { return IsPinned(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return PinnedAllocator(); }
+  c10::Allocator* getCUDADeviceAllocator() const override { return DeviceAllocator(); }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return DefaultGenerator(Resolve({c10::kCUDA, index}));
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return NewGenerator({c10::kCUDA, index});
+  }
+};
+static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
+
+}  // namespace
+
+void InstallDevices(int count, TransferSink sink) {
+  device_count = static_cast<c10::DeviceIndex>(count);
+  transfer_sink = sink;
+  pthread_atfork(nullptr, nullptr, [] { forked_after_use = used; });
+  c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)] = new DeviceGuardImpl;
+  c10::SetAllocator(c10::kCUDA, DeviceAllocator(), std::numeric_limits<uint8_t>::max());
+  // torch creates its hooks once, perhaps before this library was loaded, and has no setter.
+  // They hold no data, so these can take their place.
+  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
+}
+
+c10::Device Resolve(c10::Device device) {
+  TORCH_CHECK(!forked_after_use,
+              "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+              "you must use the 'spawn' start method");
+  TORCH_CHECK(device.index() < device_count, "CUDA error: invalid device ordinal");
+  used.store(true, std::memory_order_relaxed);
+  return {c10::kCUDA, device.has_index() ? device.index() : current_index};
+}
+
+void Emit(TransferKind kind, int64_t bytes) { transfer_sink(kind, bytes); }
+
+}  // namespace devguard::simulator

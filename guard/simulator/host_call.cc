@@ -1,0 +1,133 @@
+#include "guard/simulator/host_call.h"
+
+#include <utility>
+
+#include "guard/simulator/device.h"
+#include "guard/simulator/generator.h"
+#include "guard/simulator/memory.h"
+#include "guard/simulator/refusals.h"
+
+namespace devguard::simulator {
+namespace {
+
+// Applies `convert` to a tensor, or to each tensor in a list.
+template <typename Convert>
+void MapTensors(c10::IValue& value, const Convert& convert) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = convert(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    const c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      const c10::IValue& item = list.get(i);
+      if (item.isTensor() && item.toTensor().defined()) list.set(i, convert(item.toTensor()));
+    }
+    value = list;
+  }
+}
+
+bool TakesGenerator(const c10::Argument& argument) {
+  const auto optional = argument.type()->cast<c10::OptionalType>();
+  return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
+}
+
+// Remembers which device tensors and storages the CPU ones stand for.
+class HostCall {
+ public:
+  explicit HostCall(c10::Device device) : device_(device) {}
+
+  void ToHost(const c10::Argument& argument, c10::IValue& value) {
+    if (value.isDevice()) {
+      value = c10::Device(c10::kCPU);
+    } else if (value.isStorage()) {
+      value = TwinOf(value.toStorage());
+    } else if (value.isGenerator()) {
+      value = HostGenerator(value.toGenerator());
+    } else if (value.isNone() && TakesGenerator(argument)) {
+      value = HostGenerator(DefaultGenerator(device_));
+    }
+    const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+    MapTensors(value, [&](const at::Tensor& tensor) {
+      if (!tensor.is_cuda()) return tensor;
+      // Kernels compare tensors by identity to recognise in-place calls.
+      for (Pair& pair : tensors_) {
+        if (!pair.device.is_same(tensor)) continue;
+        pair.written |= written;
+        return pair.host;
+      }
+      tensors_.push_back({tensor, Alias(tensor, TwinOf(tensor.storage())), written});
+      return tensors_.back().host;
+    });
+  }
+
+  // A kernel may resize its outputs, or point them at other memory, even if it then throws.
+  void FollowWrites() {
+    for (const auto& [device, host, written] : tensors_) {
+      if (!written) continue;
+      c10::TensorImpl& impl = *device.unsafeGetTensorImpl();
+      c10::Storage storage = MirrorOf(host.storage());
+      Refresh(storage, host.storage());
+      if (!storage.is_alias_of(device.storage())) impl.set_storage_keep_dtype(std::move(storage));
+      if (device.sizes() != host.sizes() || device.strides() != host.strides() ||
+          device.storage_offset() != host.storage_offset()) {
+        impl.set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
+      }
+    }
+  }
+
+  void ToDevice(c10::IValue& result) {
+    MapTensors(result, [&](const at::Tensor& tensor) {
+      for (const Pair& pair : tensors_) {
+        if (pair.host.is_same(tensor)) return pair.device;
+      }
+      TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+                                  "devguard's simulated GPU holds only dense tensors");
+      at::Tensor alias = Alias(tensor, MirrorOf(tensor.storage()));
+      alias.unsafeGetTensorImpl()->_set_zero(tensor._is_zerotensor());
+      return alias;
+    });
+  }
+
+ private:
+  struct Pair {
+    at::Tensor device;
+    at::Tensor host;
+    bool written;
+  };
+
+  c10::Storage TwinOf(const c10::Storage& storage) {
+    TORCH_CHECK(storage.device().is_cuda(), "Attempted to set the storage of a tensor on device \"",
+                device_, "\" to a storage on different device \"", storage.device(), "\".");
+    return storages_.emplace_back(storage, Twin(storage)).second;
+  }
+
+  c10::Storage MirrorOf(const c10::Storage& twin) {
+    for (const auto& [device, host] : storages_) {
+      if (host.unsafeGetStorageImpl() == twin.unsafeGetStorageImpl()) return device;
+    }
+    return storages_.emplace_back(Mirror(twin, device_), twin).first;
+  }
+
+  c10::Device device_;
+  c10::SmallVector<Pair, 4> tensors_;
+  c10::SmallVector<std::pair<c10::Storage, c10::Storage>, 4> storages_;
+};
+
+}  // namespace
+
+void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  const size_t first = stack->size() - arguments.size();
+  HostCall call(CheckDevices(op, torch::jit::last(*stack, arguments.size())));
+  for (size_t i = 0; i < arguments.size(); ++i) call.ToHost(arguments[i], (*stack)[first + i]);
+  try {
+    const auto guard = BelowAutograd();
+    op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+  } catch (...) {
+    call.FollowWrites();
+    throw;
+  }
+  call.FollowWrites();
+  for (size_t i = first; i < stack->size(); ++i) call.ToDevice((*stack)[i]);
+}
+
+}  // namespace devguard::simulator

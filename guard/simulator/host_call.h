@@ -1,0 +1,18 @@
+// Runs the CPU kernel of an operator that was called with simulated tensors. Any thread.
+#ifndef DEVGUARD_GUARD_SIMULATOR_HOST_CALL_H_
+#define DEVGUARD_GUARD_SIMULATOR_HOST_CALL_H_
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace devguard::simulator {
+
+void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+// Keeps the CPU's kernels, and the operators that they call, clear of autograd and autocast.
+inline c10::impl::ExcludeDispatchKeyGuard BelowAutograd() {
+  return {c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
+}
+
+}  // namespace devguard::simulator
+
+#endif  // DEVGUARD_GUARD_SIMULATOR_HOST_CALL_H_

@@ -1,0 +1,148 @@
+#include "guard/simulator/kernels.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_log_softmax.h>
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/_softmax.h>
+#include <ATen/ops/empty_like.h>
+
+#include "guard/simulator/device.h"
+#include "guard/simulator/host_call.h"
+#include "guard/simulator/memory.h"
+
+namespace devguard::simulator {
+namespace {
+
+using Op = const c10::OperatorHandle&;
+using Stack = torch::jit::Stack;
+
+std::vector<c10::IValue> Pop(Op op, Stack* stack) {
+  return torch::jit::pop(*stack, op.schema().arguments().size());
+}
+
+bool Given(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
+
+void EmitDownload(int64_t bytes) {
+  Emit(TransferKind::kDeviceToHost, bytes);
+  Emit(TransferKind::kSync);
+}
+
+void EmitCopy(const at::Tensor& target, const at::Tensor& source, bool non_blocking) {
+  const bool plain = target.dtype() == source.dtype() && target.sizes() == source.sizes() &&
+                     target.strides() == source.strides() && target.is_non_overlapping_and_dense();
+  const auto bytes = static_cast<int64_t>(target.nbytes());
+  if (target.device() == source.device()) {
+    // Anything else is a kernel, not a memcpy.
+    if (plain && target.const_data_ptr() != source.const_data_ptr()) Emit(TransferKind::kDeviceToDevice, bytes);
+  } else if (target.is_cuda() && source.is_cuda()) {
+    Emit(TransferKind::kPeer, bytes);
+  } else {
+    // A blocking copy converts on the host; any other converts on the GPU.
+    const at::Tensor& on_wire = target.is_cuda() != non_blocking ? target : source;
+    Emit(target.is_cuda() ? TransferKind::kHostToDevice : TransferKind::kDeviceToHost,
+         target.numel() * on_wire.element_size());
+    if (!non_blocking) Emit(TransferKind::kSync);
+  }
+}
+
+void Copy(Op op, Stack* stack) {
+  const auto arguments = Pop(op, stack);
+  const at::Tensor& target = arguments[0].toTensor();
+  const at::Tensor& source = arguments[1].toTensor();
+  Resolve(c10::kCUDA);
+  const auto guard = BelowAutograd();
+  OnHost(target).copy_(OnHost(source));
+  if (target.numel() > 0) EmitCopy(target, source, arguments[2].toBool());
+  stack->emplace_back(target);
+}
+
+void Item(Op op, Stack* stack) {
+  const int64_t bytes = stack->back().toTensor().element_size();
+  RunOnHost(op, stack);
+  EmitDownload(bytes);
+}
+
+// The host has to learn how many elements the result has.
+void Nonzero(Op op, Stack* stack) {
+  RunOnHost(op, stack);
+  EmitDownload(sizeof(int32_t));
+}
+
+void RecordStream(Op op, Stack* stack) { Pop(op, stack); }
+
+// The CPU's kernel would draw from the CPU's generator.
+void Dropout(Op op, Stack* stack) {
+  const auto arguments = Pop(op, stack);
+  const at::Tensor& input = arguments[0].toTensor();
+  const double keep = arguments[2].toOptional<bool>().value_or(true) ? 1 - arguments[1].toDouble() : 1;
+  at::Tensor mask = at::empty_like(input, input.options().dtype(c10::kBool)).bernoulli_(keep);
+  torch::jit::push(*stack, input.mul(mask).mul_(keep == 0 ? 0 : 1 / keep), mask);
+}
+
+// torch widens half inputs inside CUDA's kernel, which the CPU's cannot do.
+template <at::Tensor (*kKernel)(const at::Tensor&, int64_t, bool)>
+void Softmax(Op op, Stack* stack) {
+  const auto arguments = Pop(op, stack);
+  const at::Tensor& input = arguments[0].toTensor();
+  stack->emplace_back(kKernel(arguments[2].isNone() ? input : input.to(arguments[2].toScalarType()),
+                              arguments[1].toInt(), false));
+}
+
+void Attention(Op op, Stack* stack) {
+  const auto arguments = Pop(op, stack);
+  const at::Tensor& query = arguments[0].toTensor();
+  std::optional<at::Tensor> mask = arguments[3].toOptional<at::Tensor>();
+  if (mask && mask->scalar_type() == c10::kBool) {
+    mask = mask->new_zeros(mask->sizes(), query.scalar_type())
+               .masked_fill(mask->logical_not(), -std::numeric_limits<double>::infinity());
+  }
+  stack->emplace_back(std::get<0>(at::_scaled_dot_product_attention_math(
+      query, arguments[1].toTensor(), arguments[2].toTensor(), mask, arguments[4].toDouble(),
+      arguments[5].toBool(), std::nullopt, arguments[6].toOptional<double>(), arguments[7].toBool())));
+}
+
+at::Tensor Biased(const c10::IValue& gates, const c10::IValue& bias) {
+  return Given(bias) ? gates.toTensor().add(bias.toTensor()) : gates.toTensor();
+}
+
+// The last result of both cells is a workspace for CUDA's backward kernel, which is not needed.
+void LstmCell(Op op, Stack* stack) {
+  const auto arguments = Pop(op, stack);
+  const auto gates = Biased(arguments[0], arguments[3]).add(Biased(arguments[1], arguments[4])).chunk(4, 1);
+  const at::Tensor cell =
+      gates[1].sigmoid().mul(arguments[2].toTensor()).add(gates[0].sigmoid().mul(gates[2].tanh()));
+  torch::jit::push(*stack, gates[3].sigmoid().mul(cell.tanh()), cell, cell.new_empty({0}));
+}
+
+void GruCell(Op op, Stack* stack) {
+  const auto arguments = Pop(op, stack);
+  const auto input = Biased(arguments[0], arguments[3]).chunk(3, 1);
+  const auto hidden = Biased(arguments[1], arguments[4]).chunk(3, 1);
+  const at::Tensor reset = input[0].add(hidden[0]).sigmoid();
+  const at::Tensor update = input[1].add(hidden[1]).sigmoid();
+  const at::Tensor fresh = input[2].add(reset.mul(hidden[2])).tanh();
+  torch::jit::push(*stack, arguments[2].toTensor().sub(fresh).mul(update).add(fresh), fresh.new_empty({0}));
+}
+
+constexpr OwnKernel kOwnKernels[] = {
+    {"aten::copy_", "", Copy, false},
+    {"aten::_local_scalar_dense", "", Item, false},
+    {"aten::nonzero", "", Nonzero, false},
+    {"aten::record_stream", "", RecordStream, false},
+    {"aten::native_dropout", "", Dropout, false},
+    // These pick a backend by device type, so the choice has to be made on the host too.
+    {"aten::convolution", "", RunOnHost, false},
+    {"aten::_convolution", "", RunOnHost, false},
+    {"aten::convolution_backward", "", RunOnHost, false},
+    {"aten::softmax", "int", Softmax<at::_softmax>, true},
+    {"aten::log_softmax", "int", Softmax<at::_log_softmax>, true},
+    {"aten::scaled_dot_product_attention", "", Attention, true},
+    {"aten::_thnn_fused_lstm_cell", "", LstmCell, true},
+    {"aten::_thnn_fused_gru_cell", "", GruCell, true},
+};
+
+}  // namespace
+
+c10::ArrayRef<OwnKernel> OwnKernels() { return kOwnKernels; }
+
+}  // namespace devguard::simulator

@@ -1,0 +1,120 @@
+#include "guard/simulator/memory.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
+
+#include <map>
+#include <mutex>
+
+#include "guard/simulator/device.h"
+
+namespace devguard::simulator {
+namespace {
+
+void ReleaseTwin(void* twin) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(twin)); }
+
+c10::DataPtr Own(c10::Storage twin, c10::Device device) {
+  void* data = twin.mutable_data();
+  return {data, twin.unsafeReleaseStorageImpl(), &ReleaseTwin, device};
+}
+
+struct HostBackedAllocator : c10::Allocator {
+  void copy_data(void* target, const void* source, size_t count) const override {
+    default_copy_data(target, source, count);
+  }
+};
+
+struct DeviceMemory final : HostBackedAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    return Own({c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true},
+               Resolve(c10::kCUDA));
+  }
+};
+
+class PinnedMemory final : public HostBackedAllocator {
+ public:
+  static PinnedMemory& Get() {
+    static auto* const instance = new PinnedMemory;
+    return *instance;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = c10::alloc_cpu(bytes);
+    const std::lock_guard lock(mutex_);
+    blocks_[reinterpret_cast<uintptr_t>(data)] = bytes;
+    return {data, data, &Free, c10::kCPU};
+  }
+
+  bool Contains(const void* data) {
+    const auto address = reinterpret_cast<uintptr_t>(data);
+    const std::lock_guard lock(mutex_);
+    auto block = blocks_.upper_bound(address);
+    if (block == blocks_.begin()) return false;
+    --block;
+    return address < block->first + block->second;
+  }
+
+ private:
+  PinnedMemory() {
+    const auto unlock = [] { Get().mutex_.unlock(); };
+    pthread_atfork([] { Get().mutex_.lock(); }, unlock, unlock);
+  }
+
+  static void Free(void* data) {
+    const std::lock_guard lock(Get().mutex_);
+    Get().blocks_.erase(reinterpret_cast<uintptr_t>(data));
+    c10::free_cpu(data);
+  }
+
+  std::mutex mutex_;
+  std::map<uintptr_t, size_t> blocks_;
+};
+
+}  // namespace
+
+c10::Allocator* DeviceAllocator() {
+  static auto* const allocator = new DeviceMemory;
+  return allocator;
+}
+
+c10::Allocator* PinnedAllocator() { return &PinnedMemory::Get(); }
+
+bool IsPinned(const void* data) { return PinnedMemory::Get().Contains(data); }
+
+c10::Storage Twin(const c10::Storage& device_storage) {
+  if (auto* twin = device_storage.data_ptr().cast_context<c10::StorageImpl>(&ReleaseTwin)) {
+    return {c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(twin)};
+  }
+  // Borrowed memory, as from DLPack or a slice of a storage.
+  return {c10::Storage::use_byte_size_t(), device_storage.nbytes(),
+          c10::DataPtr(device_storage.mutable_data(), c10::kCPU)};
+}
+
+c10::Storage Mirror(c10::Storage twin, c10::Device device) {
+  const size_t bytes = twin.nbytes();
+  return {c10::Storage::use_byte_size_t(), bytes, Own(std::move(twin), device), DeviceAllocator(),
+          /*resizable=*/true};
+}
+
+void Refresh(const c10::Storage& device_storage, const c10::Storage& twin) {
+  if (device_storage.data() == twin.data() && device_storage.nbytes() == twin.nbytes()) return;
+  device_storage.set_data_ptr_noswap(Own(twin, device_storage.device()));
+  device_storage.set_nbytes(twin.nbytes());
+}
+
+at::Tensor Alias(const at::Tensor& model, c10::Storage storage) {
+  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
+  at::Tensor alias(c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, model.dtype()));
+  c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
+  impl.set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
+  impl._set_conj(model.is_conj());
+  impl._set_neg(model.is_neg());
+  return alias;
+}
+
+at::Tensor OnHost(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? Alias(tensor, Twin(tensor.storage())) : tensor;
+}
+
+}  // namespace devguard::simulator

@@ -1,0 +1,85 @@
+#include "guard/simulator/operators.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <unordered_set>
+
+#include "guard/simulator/host_call.h"
+#include "guard/simulator/kernels.h"
+
+namespace devguard::simulator {
+namespace {
+
+using Key = c10::DispatchKey;
+
+// For kernels that never touch data: views, and composites of other operators.
+void RunAsItIs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(Key::CPU, *stack);
+}
+
+void Refuse(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "devguard's simulated GPU cannot run ", op.operator_name(),
+                              ": it needs a CUDA kernel, or a sparse, nested or quantized tensor. "
+                              "Run this on a real GPU.");
+}
+
+class Function final : public c10::OperatorKernel {
+ public:
+  explicit Function(c10::BoxedKernel::BoxedKernelFunction* run) : run_(run) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
+    run_(op, stack);
+  }
+
+ private:
+  c10::BoxedKernel::BoxedKernelFunction* run_;
+};
+
+// torch warns when a kernel is replaced.
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+void Register(const c10::OperatorName& name, Key key, c10::BoxedKernel::BoxedKernelFunction* run) {
+  static auto* const registrations = new std::vector<c10::RegistrationHandleRAII>;
+  registrations->push_back(c10::Dispatcher::singleton().registerImpl(
+      name, key, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Function>(run)),
+      std::nullopt, nullptr, "devguard's simulated GPU"));
+}
+
+void Adopt(const c10::OperatorHandle& op) {
+  const c10::OperatorName& name = op.operator_name();
+  for (const Key key : {Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
+    if (op.hasKernelForDispatchKey(key)) Register(name, key, Refuse);
+  }
+  for (const OwnKernel& kernel : OwnKernels()) {
+    if (name.name != kernel.name || name.overload_name != kernel.overload) continue;
+    Register(name, Key::CUDA, kernel.run);
+    if (kernel.composite) Register(name, Key::AutogradCUDA, kernel.run);
+    return;
+  }
+  if (op.hasKernelForDispatchKey(Key::CPU)) {
+    const auto& arguments = op.schema().arguments();
+    const c10::AliasInfo* alias = arguments.empty() ? nullptr : arguments.front().alias_info();
+    Register(name, Key::CUDA, alias != nullptr && !alias->isWrite() ? RunAsItIs : RunOnHost);
+  } else if (op.hasKernelForDispatchKey(Key::CUDA)) {
+    const bool implicit = op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd);
+    const bool composite = implicit || op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
+                           op.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional);
+    Register(name, Key::CUDA, composite ? RunAsItIs : Refuse);
+    if (implicit) Register(name, Key::AutogradCUDA, RunAsItIs);
+  }
+}
+
+}  // namespace
+
+void AdoptOperators() {
+  static auto* const seen = new std::unordered_set<c10::OperatorName>;
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (op && seen->insert(name).second) Adopt(*op);
+  }
+}
+
+}  // namespace devguard::simulator

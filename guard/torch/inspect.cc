@@ -1,0 +1,68 @@
+#include "guard/torch/inspect.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+namespace devguard {
+namespace {
+
+const char* DtypeName(c10::ScalarType type) {
+  using enum c10::ScalarType;
+  constexpr std::pair<c10::ScalarType, const char*> kNames[] = {
+      {Float, "float32"},          {Long, "int64"},
+      {Double, "float64"},         {Half, "float16"},
+      {BFloat16, "bfloat16"},      {Bool, "bool"},
+      {Int, "int32"},              {Short, "int16"},
+      {Char, "int8"},              {Byte, "uint8"},
+      {ComplexFloat, "complex64"}, {ComplexDouble, "complex128"}};
+  for (const auto& [known, name] : kNames) {
+    if (known == type) return name;
+  }
+  return c10::isFloat8Type(type) ? "float8" : c10::toString(type);
+}
+
+// The members that TensorImpl's accessors would ask a subclass for.
+struct Fields : c10::TensorImpl {
+  static constexpr auto kDevice = &Fields::device_opt_;
+  static constexpr auto kShape = &Fields::sizes_and_strides_;
+  static constexpr auto kNumel = &Fields::numel_;
+};
+
+}  // namespace
+
+Place PlaceOf(const c10::TensorImpl& tensor) {
+  Place place;
+  const std::optional<c10::Device>& device = tensor.*Fields::kDevice;
+  if (device && device->is_meta()) {
+    place.device = {Device::kMeta};
+  } else if (device && !device->is_cpu()) {
+    place.device = {device->is_cuda() ? Device::kCuda : Device::kOther, device->index()};
+  }
+  place.opaque = tensor.is_python_dispatch();
+  place.storage = place.opaque ? nullptr : tensor.unsafe_storage().unsafeGetStorageImpl();
+  place.dtype = static_cast<int8_t>(tensor.dtype().toScalarType());
+  place.scalar = (tensor.*Fields::kShape).size() == 0;
+  place.empty = tensor.*Fields::kNumel == 0;
+  return place;
+}
+
+TensorFacts FactsOf(const c10::TensorImpl& tensor) {
+  TensorFacts facts;
+  facts.place = PlaceOf(tensor);
+  facts.dtype_name = DtypeName(tensor.dtype().toScalarType());
+  const c10::IntArrayRef sizes = (tensor.*Fields::kShape).sizes_arrayref();
+  facts.dims = static_cast<int>(sizes.size());
+  std::copy_n(sizes.begin(), std::min(facts.dims, TensorFacts::kMaxDims), facts.sizes);
+  facts.bytes = tensor.*Fields::kNumel * static_cast<int64_t>(tensor.dtype().itemsize());
+  facts.needs_gradient = tensor.requires_grad() && c10::GradMode::is_enabled();
+  facts.sole_owner = c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) == 1 &&
+                     facts.place.storage != nullptr && tensor.unsafe_storage().use_count() == 1;
+  return facts;
+}
+
+c10::Device ToTorch(Device device) {
+  return device.is_cuda() ? c10::Device(c10::kCUDA, device.index) : c10::Device(c10::kCPU);
+}
+
+}  // namespace devguard

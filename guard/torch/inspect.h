@@ -1,0 +1,17 @@
+// Reads tensors without running an operator or any Python code. Any thread.
+#ifndef DEVGUARD_GUARD_TORCH_INSPECT_H_
+#define DEVGUARD_GUARD_TORCH_INSPECT_H_
+
+#include <c10/core/TensorImpl.h>
+
+#include "guard/core/tensor_facts.h"
+
+namespace devguard {
+
+Place PlaceOf(const c10::TensorImpl& tensor);
+TensorFacts FactsOf(const c10::TensorImpl& tensor);
+c10::Device ToTorch(Device device);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_TORCH_INSPECT_H_

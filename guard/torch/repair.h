@@ -1,0 +1,15 @@
+// Runs a refused operator with its operands moved. The fallback's dispatch key is in no tensor
+// and, outside a retry, in no thread, so correct code never reaches it.
+#ifndef DEVGUARD_GUARD_TORCH_REPAIR_H_
+#define DEVGUARD_GUARD_TORCH_REPAIR_H_
+
+#include "guard/torch/api.h"
+
+namespace devguard {
+
+void RegisterRepairFallback();
+Planner* Intercept(Planner* planner);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_TORCH_REPAIR_H_

@@ -1,0 +1,39 @@
+"""Tests run on the real GPU if there is one, and otherwise on the simulated one."""
+
+import os
+
+import pytest
+import torch
+from support import REAL_GPU, Program
+
+import devguard
+
+if not REAL_GPU:
+    devguard.configure(simulate=1)
+
+
+def pytest_report_header():
+    return f"torch {torch.__version__} on {'the real' if REAL_GPU else 'the simulated'} GPU"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not REAL_GPU:
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("simulated") and REAL_GPU:
+        pytest.skip("needs the simulated GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_options(monkeypatch):
+    torch.manual_seed(0)
+    for name in [name for name in os.environ if name.startswith("DEVGUARD_")]:
+        if name != "DEVGUARD_CACHE":
+            monkeypatch.delenv(name)
+    yield
+    devguard.configure(mode=None, suppress=None, user_code=None)
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Writes a user's script to a file of its own, so that its findings are the test's alone."""
+    return lambda source, name="train.py": Program(tmp_path / name, source)

@@ -1,0 +1,95 @@
+"""Runs small programs, in this process or in a new one."""
+
+import json
+import linecache
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+import torch
+
+import devguard
+from _devguard.cli import LIBRARY
+from _devguard.simulator import real_gpu_present
+
+REAL_GPU = real_gpu_present() and not os.environ.get("DEVGUARD_SIMULATE")
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-c", "import sys, _devguard.cli as c; sys.exit(c.main())"]
+PRELUDE = "import numpy as np, torch; from torch import nn; import torch.nn.functional as F\n"
+
+
+def launch(command, cwd, preload=False, **variables):
+    environment = {**os.environ, "DEVGUARD_SIMULATE": str(int(not REAL_GPU))}
+    environment |= {"LD_PRELOAD": str(LIBRARY)} if preload else {}
+    environment |= {name: str(value) for name, value in variables.items()}
+    return subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+
+
+class Program:
+    def __init__(self, path, source, prelude=PRELUDE):
+        self.path = path
+        self.source = prelude + textwrap.dedent(source).lstrip("\n")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(self.source)
+        self.warnings = []
+
+    def run(self, **names):
+        """Runs it in this process, and returns its globals."""
+        linecache.checkcache(str(self.path))
+        torch.manual_seed(0)
+        names |= {"__name__": "__main__", "devguard": devguard}
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                exec(compile(self.source, str(self.path), "exec"), names)
+            finally:
+                ours = [w for w in caught if w.category is devguard.DeviceWarning]
+                self.warnings += [str(warning.message) for warning in ours]
+        return names
+
+    def launch(self, preload=True, **variables):
+        return launch([sys.executable, self.path.name], self.path.parent, preload, **variables)
+
+    def line(self, mark):
+        lines = self.source.splitlines()
+        return next(number for number, text in enumerate(lines, 1) if mark in text)
+
+    @property
+    def findings(self):
+        return [f for f in devguard.report().findings if f.site.file == str(self.path)]
+
+    @property
+    def finding(self):
+        (only,) = self.findings
+        return only
+
+    def transfers(self, mark):
+        """The count and bytes of each kind of transfer on the marked line."""
+        place = (str(self.path), self.line(mark))
+        rows = [t for t in devguard.report().transfers if (t.site.file, t.site.line) == place]
+        return {row.kind: (row.count, row.bytes) for row in rows}
+
+    def with_hint(self, finding):
+        """A copy of the program, edited as the finding says."""
+        lines, edit = self.source.splitlines(), finding.edit
+        first = lines[edit.line - 1]
+        hint = textwrap.indent(finding.hint, first[: len(first) - len(first.lstrip())])
+        lines[edit.line - 1 : edit.line - 1 if edit.insert else edit.last_line] = [hint]
+        return Program(self.path.with_stem(self.path.stem + "_fixed"), "\n".join(lines), "")
+
+
+def read_report(path):
+    return json.loads(path.read_text())
+
+
+def notes(error):
+    return "\n".join(getattr(error, "__notes__", []))

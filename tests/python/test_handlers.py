@@ -1,0 +1,92 @@
+"""An error that the program handles itself is left alone. Anything else is repaired."""
+
+import textwrap
+
+import pytest
+import torch
+
+import devguard
+
+HANDLED = {
+    "except": "try: FAULT\nexcept RuntimeError: pass",
+    "base class": "try: FAULT\nexcept Exception as error: print(error)",
+    "bare": "try: FAULT\nexcept: pass",
+    "tuple": "try: FAULT\nexcept (KeyError, builtins.RuntimeError): pass",
+    "second clause": "try: FAULT\nexcept KeyError: raise\nexcept RuntimeError: pass",
+    "variable": "kinds = (RuntimeError,)\ntry: FAULT\nexcept kinds: pass",
+    "computed": "try: FAULT\nexcept type(RuntimeError()): pass",
+    "raises only sometimes": "try: FAULT\nexcept RuntimeError:\n    if a is b: raise",
+    "outside a finally": "try:\n    try: FAULT\n    finally: a.sum()\nexcept RuntimeError: pass",
+    "outside a with": "try:\n    with torch.no_grad(): FAULT\nexcept RuntimeError: pass",
+    "loop": "for _ in range(2):\n    try: FAULT\n    except RuntimeError: continue",
+    "suppress": "with contextlib.suppress(RuntimeError), torch.no_grad(): FAULT",
+    "pytest.raises": "with pytest.raises(RuntimeError, match='same device'): FAULT",
+    "assertRaises": "with unittest.TestCase().assertRaises(RuntimeError): FAULT",
+    "except*": "try: FAULT\nexcept* RuntimeError: pass",
+}
+NOT_HANDLED = {
+    "other type": "try: FAULT\nexcept (KeyError, builtins.TypeError): pass",
+    "other type in a variable": "kinds = KeyError\ntry: FAULT\nexcept kinds: pass",
+    "finally": "try: FAULT\nfinally: a.sum()",
+    "re-raises": "try: FAULT\nexcept RuntimeError as error:\n    print(error)\n    raise",
+    "raises another": "try: FAULT\nexcept Exception as error: raise KeyError from error",
+    "with": "with torch.no_grad(): FAULT",
+    "suppress of another type": "with contextlib.suppress(KeyError): FAULT",
+    "in the handler": "try: raise KeyError\nexcept Exception: FAULT",
+    "in else": "try: a.sum()\nexcept RuntimeError: pass\nelse: FAULT",
+    "generator": "def items(): yield FAULT\nlist(items())",
+    "beyond the site": "def inner(): FAULT\ntry: inner()\nexcept RuntimeError: pass",
+}
+
+
+def write(program, body):
+    body = textwrap.indent(body.replace("FAULT", "results.append(a + b)"), "    ")
+    return program(
+        "import builtins, contextlib, pytest, unittest\n"
+        f"def main(a, b):\n{body}\n"
+        "results = []\n"
+        "for _ in range(2): main(torch.ones(2).cuda(), torch.ones(2))"
+    )
+
+
+@pytest.mark.parametrize("mode", ["migrate", "strict"])
+@pytest.mark.parametrize("case", HANDLED)
+def test_handled_errors_reach_their_handler(program, case, mode):
+    devguard.configure(mode=mode)
+    working = write(program, HANDLED[case])
+    assert working.run()["results"] == []
+    assert (working.findings, working.warnings) == ([], [])
+
+
+@pytest.mark.parametrize("case", NOT_HANDLED)
+def test_other_errors_are_repaired(program, case):
+    broken = write(program, NOT_HANDLED[case])
+    assert [result.tolist() for result in broken.run()["results"]] == [[2, 2], [2, 2]]
+    assert broken.finding.count == 2
+
+
+def test_a_handled_error_carries_the_hint(program):
+    names = program("""
+        try:
+            x.numpy()
+        except TypeError as error:
+            note = error.__notes__[0]
+        """).run(x=torch.ones(2).cuda())
+    assert "x.cpu().numpy()" in names["note"]
+
+
+def test_a_handler_in_a_library_below_the_site_counts(program):
+    library = program(
+        """
+        def add(a, b): return a + b
+        def add_or_none(a, b):
+            try: return add(a, b)
+            except RuntimeError: return None
+        """,
+        "site-packages/library.py",
+    ).run()
+    user = program("""
+        results = [f(torch.ones(2).cuda(), torch.ones(2)) for f in (add, add_or_none)]
+        """)
+    first, second = user.run(**library)["results"]
+    assert (first.tolist(), second, user.finding.count) == ([2, 2], None, 1)

@@ -1,0 +1,98 @@
+"""Parameters, buffers and optimizer state move once, and only when nothing is left behind."""
+
+import pytest
+import torch
+
+import devguard
+
+TRAIN = """
+model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 3))
+model[3].weight = model[0].weight
+before = list(model.parameters())
+optimizer = torch.optim.SGD(before, lr=0.1, momentum=0.9)
+def step(x):
+    model(x).square().mean().backward()
+    optimizer.step()
+step(torch.randn(4, 3).to(start))
+for _ in range(3):
+    step(torch.randn(4, 3).cuda())
+"""
+
+
+def test_a_model_moves_once_with_its_gradients_and_optimizer(program):
+    moved = TRAIN.replace("before =", "model.cuda(); before =")
+    expected = program(moved, "fixed.py").run(start="cuda")["model"].state_dict()
+    broken = program(TRAIN)
+    names = broken.run(start="cpu")
+    model = names["model"]
+    torch.testing.assert_close(model.state_dict(), expected, rtol=1e-3, atol=1e-4)
+    assert all(a is b for a, b in zip(model.parameters(), names["before"], strict=True))
+    assert model[3].weight is model[0].weight
+    assert all(state["momentum_buffer"].is_cuda for state in names["optimizer"].state.values())
+    assert broken.finding.count == 1
+
+
+def test_a_parameter_with_an_alias_stays_and_still_trains(program):
+    names = program("""
+        weight = nn.Parameter(torch.ones(2))
+        alias = weight.detach().numpy()
+        optimizer = torch.optim.SGD([weight], lr=1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (torch.ones(2).cuda() * weight).sum().backward()
+            optimizer.step()
+        """).run()
+    assert names["weight"].is_cpu
+    assert names["alias"].tolist() == [-1, -1]
+
+
+def test_a_parameter_in_a_live_graph_stays(program):
+    names = program("""
+        weight = nn.Parameter(torch.ones(2))
+        penalty = weight.square().sum()
+        ((torch.ones(2).cuda() * weight).sum() + penalty).backward()
+        """).run()
+    assert names["weight"].grad.tolist() == [3, 3]
+
+
+def test_a_part_that_is_kept_on_the_cpu_stays(program):
+    names = program("""
+        class Split(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table, self.body = nn.Embedding(4, 2), nn.Linear(2, 2).cuda()
+                self.head = nn.Linear(2, 1)
+            def forward(self, ids):
+                return self.head(self.body(self.table(ids).cuda()))
+        model = Split()
+        with torch.inference_mode():
+            model(torch.tensor([0]))
+        """).run()
+    model = names["model"]
+    assert (model.table.weight.is_cpu, model.head.weight.is_cuda) == (True, True)
+    assert not model.head.weight.is_inference()
+
+
+LISTED = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages, self.head = [nn.Linear(2, 2)], nn.Linear(2, 1)
+    def forward(self, x):
+        return self.head(self.stages[0](x))
+model, x = Net().cuda(), torch.ones(2).cuda()
+"""
+OPTIMIZER = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+
+
+def test_layers_left_out_of_the_optimizer_are_refused(program):
+    broken = program(LISTED + OPTIMIZER + "model(x)")
+    with pytest.raises(RuntimeError, match="device"):
+        broken.run()
+    assert "would never train" in broken.finding.outcome
+
+
+def test_layers_left_out_of_a_later_optimizer_are_refused_at_its_step(program):
+    broken = program(LISTED + "model(x).backward()\n" + OPTIMIZER + "optimizer.step()")
+    with pytest.raises(devguard.DeviceError, match=r"Net.stages\[0\].*nn.ModuleList"):
+        broken.run()

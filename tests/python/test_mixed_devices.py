@@ -1,0 +1,229 @@
+"""A repair gives what the all-GPU program gives."""
+
+import pytest
+import torch
+from support import notes
+
+import devguard
+
+# Each sets `result`, and runs twice: with `stray` as "cuda" and as "cpu".
+CASES = {
+    "operator": "result = x + make(3)",
+    "keyword": "result = torch.add(input=make(3), other=x)",
+    "list": "result = torch.cat([x, make(3), x])",
+    "gpu scalar": "result = make(3) * x.sum()",
+    "cpu scalar that is refused": "result = torch.stack([x.sum(), make(())])",
+    "python number keeps its promotion": "result = torch.add(x.half(), make(3).half(), alpha=2)",
+    "torch.ops overload": "result = torch.ops.aten.lerp.Scalar(x, make(3), 0.25)",
+    "torch.ops packet": "result = torch.ops.aten.hypot(x, make(3))",
+    "linalg": "result = torch.linalg.cross(x, make(3))",
+    "autocast": """
+        with torch.autocast("cuda", torch.bfloat16):
+            result = F.linear(make(2, 3), x.expand(4, 3))
+        """,
+    "inference mode": """
+        with torch.inference_mode():
+            result = make(3).add_(x)
+        """,
+    "vmap": "result = torch.vmap(lambda row: row * make(3))(x.expand(2, 3))",
+    "default device mode": """
+        other = make(3)
+        with torch.device("cuda"):
+            result = x + other
+        """,
+    "subclass": """
+        class Tagged(torch.Tensor): pass
+        result = (x.as_subclass(Tagged) + make(3)).as_subclass(torch.Tensor)
+        """,
+    "in place, seen through a view": """
+        base = make(2, 3)
+        row = base[1]
+        assert row.mul_(x) is row
+        result = base
+        """,
+    "in place, seen through numpy": """
+        target = make(3)
+        shared = target.cpu().numpy()
+        target += x
+        result = torch.tensor(shared) if stray == "cpu" else target
+        """,
+    "in place on itself": "result = make(3); result.addcmul_(result, x)",
+    "out": """
+        buffers = (make(2), make(2).long())
+        assert torch.max(x.expand(2, 3), 1, out=buffers)[0] is buffers[0]
+        result = buffers
+        """,
+    "out that grows": "result = make(0); torch.mul(x, x, out=result)",
+    "index assignment": "result = make(4); result[torch.tensor([0, 2, 3]).cuda()] = x",
+    "values of an index assignment": "result = x.clone(); result[x > -9] = make(3)",
+    "running statistics": """
+        result = (make(3), make(3).abs())
+        F.batch_norm(x * torch.arange(4.0).cuda()[:, None], *result, training=True)
+        """,
+    "foreach writes once": """
+        result = [x.clone(), x.clone(), make(3)]
+        torch._foreach_add_(result, [x, make(3), x])
+        """,
+    "foreach through torch.ops": """
+        result = [x.clone(), x.clone()]
+        torch.ops.aten._foreach_add_.List(result, [x, make(3)])
+        """,
+    "gradient": """
+        leaf = make(3).requires_grad_()
+        (x * leaf.exp()).sum().backward()
+        result = leaf.grad
+        """,
+    "gradient through a write": """
+        leaf, gpu = make(3).requires_grad_(), x.clone().requires_grad_()
+        total = leaf * 2
+        total[:] *= gpu
+        total.square().sum().backward()
+        result = (leaf.grad, gpu.grad)
+        """,
+    "second derivative": """
+        leaf = make(3).requires_grad_()
+        (first,) = torch.autograd.grad((x * leaf).pow(3).sum(), leaf, create_graph=True)
+        result = torch.autograd.grad(first.sum(), leaf)
+        """,
+    "no stale copy": """
+        array = np.zeros(3, "float32")
+        result = []
+        shared = torch.from_numpy(array)
+        for _ in range(3):
+            array += 1
+            result.append(x + shared.to(stray))
+        """,
+    "attention": """
+        q = x.expand(1, 2, 3, 3) * x[:, None]
+        result = F.scaled_dot_product_attention(q, q, q, attn_mask=make(3, 3))
+        """,
+    "gru": "gru = nn.GRU(3, 2).cuda(); result = gru(x.expand(4, 1, 3), make(1, 1, 2))",
+    "threads": """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(8) as pool:
+            result = list(pool.map(lambda row: x * row, make(64, 3)))
+        """,
+    "custom backward": """
+        class Damp(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, value): return value.clone()
+            @staticmethod
+            def backward(ctx, grad): return grad * make(3)
+        Damp.apply(x.requires_grad_()).sum().backward()
+        result = x.grad
+        """,
+}
+
+
+def run(program, source, stray):
+    written = program(source, f"{stray}.py")
+    torch.manual_seed(1)
+    names = written.run(
+        x=torch.randn(3).cuda(),
+        stray=stray,
+        make=lambda *shape: torch.randn(*shape).to(stray),
+    )
+    return written, names["result"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_repair_equals_the_all_gpu_run(program, case):
+    correct, expected = run(program, CASES[case], "cuda")
+    broken, result = run(program, CASES[case], "cpu")
+    torch.testing.assert_close(result, expected, check_device=False)
+    assert correct.findings == []
+    assert (broken.finding.rule, broken.finding.action) == ("mixed-devices", "migrated")
+    assert len(broken.warnings) == 1
+
+
+def test_repeats_are_counted_and_warned_once(program):
+    broken = program("for _ in range(5): y = torch.ones(4).cuda() + torch.ones(4)")
+    assert broken.run()["y"].is_cuda
+    assert (broken.finding.count, broken.finding.bytes, len(broken.warnings)) == (5, 80, 1)
+
+
+def test_a_repaired_line_leaves_its_legal_calls_alone(program):
+    broken = program("""
+        x = torch.ones(2).cuda()
+        for other in (torch.ones(2), torch.tensor(2.0), x, torch.ones(2)):
+            x * other
+        """)
+    broken.run()
+    assert broken.finding.count == 2
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x * torch.tensor(2.0)",
+        "x[torch.tensor([0, 1])]",
+        "x.copy_(torch.ones(3))",
+        "torch.ones(3).type_as(x)",
+        "torch._foreach_mul_([x, torch.ones(2)], [x, torch.ones(2)])",
+        "torch._foreach_mul_([x], torch.tensor(2.0))",
+        "x == np.ones(3).sum()",
+    ],
+)
+def test_legal_mixes_give_no_finding(program, source):
+    correct = program(source)
+    with devguard.strict():
+        correct.run(x=torch.ones(3).cuda())
+    assert correct.findings == []
+
+
+@pytest.mark.parametrize(
+    "source", ["x + torch.ones(4).cuda()", "x.copy_(torch.ones(4))", "x.bool() - torch.tensor(True)"]
+)
+def test_other_errors_are_left_as_they_are(program, source):
+    broken = program(source)
+    with pytest.raises(RuntimeError) as raised:
+        broken.run(x=torch.ones(3).cuda())
+    assert (notes(raised.value), broken.findings) == ("", [])
+
+
+def test_a_retry_that_fails_shows_its_own_reason(program):
+    broken = program("torch.ones(2, 3).cuda() @ torch.ones(4, 5)")
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        broken.run()
+    assert (broken.finding.action, broken.warnings) == ("raised", [])
+
+
+def test_in_place_on_a_leaf_still_fails(program):
+    broken = program("torch.ones(2, requires_grad=True).add_(torch.ones(2).cuda())")
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        broken.run()
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("torch.ones(2).cuda() + torch.ones(2, device='meta')", "holds no data"),
+        ("a = torch.ones(3); torch._foreach_add_([a[:2], a[1:]], [x, x])", "share memory"),
+    ],
+)
+def test_refuses_where_no_faithful_repair_exists(program, source, reason):
+    broken = program(source)
+    with pytest.raises(RuntimeError):
+        broken.run(x=torch.ones(2).cuda())
+    assert reason in broken.finding.outcome
+
+
+@pytest.mark.gpu
+def test_refuses_during_graph_capture(program):
+    broken = program("""
+        x = torch.ones(2).cuda()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            x * 2 + torch.ones(2)
+        """)
+    with pytest.raises(RuntimeError, match="same device"):
+        broken.run()
+    assert "graph is being captured" in broken.finding.outcome
+
+
+def test_hooked_functions_still_script_and_compile():
+    def function(x):
+        return torch.cat([x, x.relu()])[1:]
+
+    x = torch.randn(3)
+    assert torch.equal(torch.jit.script(function)(x), function(x))
+    assert torch.equal(torch.compile(function, fullgraph=True, backend="eager")(x), function(x))
