@@ -36,17 +36,20 @@ void HookOperators(py::handle namespace_dict) {
     PyMethodDef* definition = DefinitionOf(function.ptr());
     if (definition == nullptr || NeedsNoHook(definition->ml_name)) continue;
     Hook& hook = HookDefinition(*definition, definition->ml_name, HandlerFor(definition->ml_name));
-    hook.copies = Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, hook.name);
+    hook.copies |= Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, hook.name);
     hook.look_first = hook.listwise = IsListwise(hook.name);
   }
 }
+
+// A handler of its own gives these a hook of their own, apart from the rest of torch.ops.
+PyObject* GuardListwiseOp(const Call& call) { return GuardOperator(call); }
 
 // Each torch.ops function is a pybind11 object with a definition of its own.
 void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
   PyMethodDef* definition = DefinitionOf(function.ptr());
   if (definition == nullptr) return;
   const bool listwise = absl::ConsumePrefix(&qualified_name, "aten::") && IsListwise(qualified_name);
-  Hook& hook = HookDefinition(*definition, listwise ? "torch.ops, listwise" : "torch.ops", GuardOperator);
+  Hook& hook = HookDefinition(*definition, "torch.ops", listwise ? GuardListwiseOp : GuardOperator);
   hook.look_first |= hook.listwise = listwise;
 }
 

@@ -49,8 +49,14 @@ struct Pool {
   size_t functions = 0;
   size_t status_slots = 0;
   absl::flat_hash_map<void*, Hook*> by_trampoline;
-  // All pybind11 functions share one C function, and there are thousands in torch.ops.
-  absl::flat_hash_map<std::tuple<void*, const char*, int>, void*> by_original;
+  // Aliases such as torch.mm and torch.spmm compare equal because they share a C function, and so
+  // do the thousands of pybind11 functions in torch.ops.
+  absl::flat_hash_map<std::tuple<void*, Handler, int>, void*> by_original;
+
+  static Pool& Get() {
+    static auto* const pool = new Pool;
+    return *pool;
+  }
 
   std::pair<void*, Hook*> Take(Hook::Convention convention) {
     static constexpr auto kFunctionTable = Functions(std::make_index_sequence<kFunctions>());
@@ -66,6 +72,32 @@ struct Pool {
     return {reinterpret_cast<void*>(kFunctionTable[index]), &hooks[index]};
   }
 };
+
+hashfunc stock_hash = nullptr;
+
+// CPython hashes a builtin by its C pointer. Without this, a hooked function would vanish from
+// every dict and set that already holds it, such as torch's table of decompositions.
+Py_hash_t HashAsOriginal(PyObject* object) {
+  const auto& function = *reinterpret_cast<PyCFunctionObject*>(object);
+  const auto& hooked = Pool::Get().by_trampoline;
+  const auto found = hooked.find(reinterpret_cast<void*>(function.m_ml->ml_meth));
+  if (found == hooked.end()) return stock_hash(object);
+  PyMethodDef definition = *function.m_ml;
+  definition.ml_meth = reinterpret_cast<PyCFunction>(found->second->original);
+  PyCFunctionObject unhooked = function;
+  unhooked.m_ml = &definition;
+  return stock_hash(reinterpret_cast<PyObject*>(&unhooked));
+}
+
+// A slot's wrappers, such as __hash__, keep a copy of it, and classes made later copy theirs.
+void RetargetWrappers(PyTypeObject* type, void* original, void* replacement) {
+  const pybind11::object members = pybind11::handle(reinterpret_cast<PyObject*>(type)).attr("__dict__");
+  for (const pybind11::handle member : members.attr("values")()) {
+    if (!Py_IS_TYPE(member.ptr(), &PyWrapperDescr_Type)) continue;
+    void*& wrapped = reinterpret_cast<PyWrapperDescrObject*>(member.ptr())->d_wrapped;
+    if (wrapped == original) wrapped = replacement;
+  }
+}
 
 Hook::Convention ConventionOf(int flags) {
   const bool keywords = (flags & METH_KEYWORDS) != 0;
@@ -99,9 +131,9 @@ PyMethodDef* DefinitionOf(PyObject* callable) {
 }
 
 Hook& HookPointer(void** pointer, Hook::Convention convention, const char* name, Handler handler) {
-  static auto* const pool = new Pool;
+  Pool* pool = &Pool::Get();
   if (!pool->by_trampoline.contains(*pointer)) {
-    void*& trampoline = pool->by_original[{*pointer, name, convention}];
+    void*& trampoline = pool->by_original[{*pointer, handler, convention}];
     if (trampoline == nullptr) {
       const auto [fresh, hook] = pool->Take(convention);
       *hook = {.original = *pointer, .handler = handler, .name = name, .convention = convention};
@@ -114,6 +146,10 @@ Hook& HookPointer(void** pointer, Hook::Convention convention, const char* name,
 }
 
 Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler) {
+  if (stock_hash == nullptr) {
+    stock_hash = std::exchange(PyCFunction_Type.tp_hash, HashAsOriginal);
+    RetargetWrappers(&PyCFunction_Type, reinterpret_cast<void*>(stock_hash), reinterpret_cast<void*>(HashAsOriginal));
+  }
   return HookPointer(reinterpret_cast<void**>(&definition.ml_meth), ConventionOf(definition.ml_flags), name, handler);
 }
 
@@ -121,13 +157,7 @@ void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, 
   void** slot = find(type);
   void* original = HookPointer(slot, convention, name, handler).original;
   SpreadToSubclasses(type, find, original, *slot);
-  // Classes made later copy the slot from its wrappers.
-  PyObject* member = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(type->tp_dict, &at, nullptr, &member) != 0;) {
-    if (!Py_IS_TYPE(member, &PyWrapperDescr_Type)) continue;
-    void*& wrapped = reinterpret_cast<PyWrapperDescrObject*>(member)->d_wrapped;
-    if (wrapped == original) wrapped = *slot;
-  }
+  RetargetWrappers(type, original, *slot);
 }
 
 }  // namespace devguard

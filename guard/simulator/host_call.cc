@@ -121,7 +121,7 @@ void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (size_t i = 0; i < arguments.size(); ++i) call.ToHost(arguments[i], (*stack)[first + i]);
   try {
     const auto guard = BelowAutograd();
-    op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   } catch (...) {
     call.FollowWrites();
     throw;

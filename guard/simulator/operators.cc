@@ -14,7 +14,7 @@ using Key = c10::DispatchKey;
 
 // For kernels that never touch data: views, and composites of other operators.
 void RunAsItIs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.callBoxedForDispatchKey(Key::CPU, *stack);
+  op.redispatchBoxed(c10::DispatchKeySet(Key::CPU), stack);
 }
 
 void Refuse(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {

@@ -8,8 +8,7 @@ from support import REAL_GPU, Program
 
 import devguard
 
-if not REAL_GPU:
-    devguard.configure(simulate=1)
+devguard.configure(simulate=int(not REAL_GPU), summary="never")
 
 
 def pytest_report_header():

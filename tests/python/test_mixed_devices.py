@@ -25,7 +25,7 @@ CASES = {
         with torch.inference_mode():
             result = make(3).add_(x)
         """,
-    "vmap": "result = torch.vmap(lambda row: row * make(3))(x.expand(2, 3))",
+    "vmap": "w = make(3); result = torch.vmap(lambda row: row * w)(x.expand(2, 3))",
     "default device mode": """
         other = make(3)
         with torch.device("cuda"):
@@ -197,7 +197,7 @@ def test_in_place_on_a_leaf_still_fails(program):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        ("torch.ones(2).cuda() + torch.ones(2, device='meta')", "holds no data"),
+        ("x.set_(torch.ones(2))", "share memory"),
         ("a = torch.ones(3); torch._foreach_add_([a[:2], a[1:]], [x, x])", "share memory"),
     ],
 )

@@ -48,6 +48,14 @@ def test_import_in_either_order_shares_one_state(tmp_path, imports, preload):
     assert run.stderr.count("devguard: mixed-devices at") == 1
 
 
+def test_hooked_functions_keep_their_hash_and_equality(tmp_path):
+    code = (
+        "import torch; table = {torch.add, torch.mm, torch.ops.aten.add.Tensor}; import devguard\n"
+        "print(table == {torch.add, torch.spmm, torch.ops.aten.add.Tensor})"
+    )
+    assert python(code, tmp_path).stdout == "True\n"
+
+
 def test_a_correct_program_hears_nothing(program):
     run = program("print(torch.ones(2).cuda().sum().item())").launch()
     assert (run.returncode, run.stdout, run.stderr) == (0, "2.0\n", "")

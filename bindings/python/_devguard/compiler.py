@@ -15,7 +15,7 @@ from pathlib import Path
 OLDEST_TORCH = (2, 11)
 
 _SOURCES = Path(__file__).with_name("src")
-_FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
+_FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
 class BuildError(Exception):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import warnings
 from pathlib import Path
@@ -53,6 +54,9 @@ class Event(torch.Event):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
+
+    def elapsed_time(self, other: torch.Event) -> float:
+        return math.nan  # Host time would pass for GPU time.
 
 
 def _identity(stream: torch.Stream) -> dict[str, int]:
@@ -115,6 +119,7 @@ def _replace_runtime(count: int) -> None:
     _cuda.CUDAGraph.__new__ = _no_graphs
     # cuDNN would be loaded and asked for its version.
     _C._has_cudnn = False
+    torch.backends.cudnn.is_acceptable = lambda tensor: False
 
 
 def _replace_storage_constructor() -> None:
@@ -125,9 +130,9 @@ def _replace_storage_constructor() -> None:
         device = kwargs.get("device")
         if device is None or torch.device(device).type != "cuda":
             return original(cls, *args, **kwargs)
-        storage = torch.empty(0, device=device).untyped_storage()
-        storage.resize_(*args or [0])
-        return storage
+        if args and not isinstance(args[0], int):
+            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
     torch.UntypedStorage.__new__ = new  # type: ignore[method-assign]
 

@@ -1,7 +1,6 @@
 """Collects what the source and the objects show about a tensor on the wrong device."""
 
 import ast
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -172,7 +171,7 @@ class _Collector:
                     # `None` is only a placeholder for a value that is computed later.
                     if statement.fills_lines and not isinstance(node.value, ast.Constant):
                         self.evidence.assignment = self._assignment(statement, target)
-                        names = vars(sys.modules.get(cls.__module__, object))
+                        names = vars(cls)["__init__"].__globals__
                         self.evidence.nn = "nn" if names.get("nn") is nn else "torch.nn"
                     return
 

@@ -1,0 +1,65 @@
+"""The work that is timed. Each function sets up, and returns the step to repeat."""
+
+import torch
+from torch import nn
+
+
+def add():
+    a, b = torch.ones(64, device="cuda"), torch.ones(64, device="cuda")
+    return lambda: a + b
+
+
+def item():
+    scalar = torch.ones((), device="cuda")
+    return lambda: scalar.item()
+
+
+def _training(model, loss_of):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        loss = loss_of(model)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def step(device="cuda"):
+    """Launch-bound: four 64-wide layers, one upload and one .item()."""
+    layers = [layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.ReLU())]
+    batch = torch.randn(32, 64)
+    model = nn.Sequential(*layers).to(device)
+    return _training(model, lambda model: model(batch.to("cuda")).square().mean())
+
+
+def resnet50():
+    from torchvision.models import resnet50
+
+    images, labels = torch.randn(64, 3, 224, 224).cuda(), torch.randint(1000, (64,)).cuda()
+    return _training(resnet50().cuda(), lambda m: nn.functional.cross_entropy(m(images), labels))
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    ids = torch.randint(50257, (4, 512)).cuda()
+    with torch.device("cuda"):
+        model = GPT2LMHeadModel(GPT2Config())
+    return _training(model, lambda model: model(ids, labels=ids).loss)
+
+
+def repaired_line(broken):
+    a, b = torch.ones(64, device="cuda"), torch.ones(64)
+    return (lambda: a + b) if broken else (lambda: a + b.to("cuda"))
+
+
+def model_on_cpu(broken):
+    return step("cpu" if broken else "cuda")
+
+
+CORRECT = {work.__name__: work for work in (add, item, step, resnet50, gpt2)}
+# Stock torch runs these fixed by hand, and devguard runs them broken.
+BROKEN = {work.__name__: work for work in (repaired_line, model_on_cpu)}
