@@ -1,9 +1,12 @@
 cmake_minimum_required(VERSION 3.24)
 project(devguard LANGUAGES C CXX)
 
-option(DEVGUARD_PYTHON "Build the Python module and the preload library" ON)
 option(DEVGUARD_TESTS "Build the C++ tests" OFF)
+set(DEVGUARD_LIBTORCH "" CACHE PATH "libtorch's folder, to build the guard for C++ programs")
 
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -28,15 +31,25 @@ file(GLOB core_sources CONFIGURE_DEPENDS guard/core/*.cc)
 add_library(devguard_core STATIC ${core_sources})
 target_link_libraries(devguard_core
   PUBLIC absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector
-         absl::span absl::statusor absl::str_format absl::strings
+         absl::node_hash_map absl::span absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json)
 
 file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc)
 add_library(devguard_cupti STATIC ${cupti_sources})
 target_link_libraries(devguard_cupti PUBLIC devguard_core cupti_headers ${CMAKE_DL_LIBS})
 
-if(DEVGUARD_PYTHON)
+add_library(devguard SHARED guard/preload/preload.cc)
+target_include_directories(devguard SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+target_compile_options(devguard PRIVATE -fno-exceptions -fno-rtti)
+target_link_options(devguard PRIVATE -Wl,--as-needed -Wl,--no-undefined)
+target_link_libraries(devguard PRIVATE ${CMAKE_DL_LIBS})
+
+if(SKBUILD)
   include(cmake/package.cmake)
+endif()
+
+if(DEVGUARD_LIBTORCH)
+  include(cmake/standalone.cmake)
 endif()
 
 if(DEVGUARD_TESTS)

@@ -41,6 +41,15 @@ inline PyCodeObject* Code(RawFrame* frame) {
 #endif
 }
 
+// Of the running instruction: unique for as long as the code object lives.
+inline uintptr_t Address(RawFrame* frame) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return reinterpret_cast<uintptr_t>(frame->instr_ptr);
+#else
+  return reinterpret_cast<uintptr_t>(frame->prev_instr);
+#endif
+}
+
 // In code units of two bytes.
 inline int Instruction(RawFrame* frame) { return _PyInterpreterFrame_LASTI(frame); }
 

@@ -1,5 +1,6 @@
 #include "bindings/evidence.h"
 
+#include "bindings/tensors.h"
 #include "bindings/tracking.h"
 #include "guard/core/words.h"
 
@@ -32,7 +33,7 @@ struct Reader {
   static void Read(py::handle object, Piece& value) { FIELD(begin), FIELD(end), FIELD(primary); }
   static void Read(py::handle object, Excerpt& value) { FIELD(file), FIELD(line), FIELD(last_line), FIELD(text); }
   static void Read(py::handle object, SourceCall& value) {
-    FIELD(excerpt), FIELD(whole), FIELD(function), FIELD(receiver), FIELD(arguments), FIELD(keywords), FIELD(device);
+    FIELD(excerpt), FIELD(whole), FIELD(callee), FIELD(function), FIELD(receiver), FIELD(arguments), FIELD(keywords), FIELD(device);
   }
   static void Read(py::handle object, SourceAssignment& value) {
     FIELD(excerpt), FIELD(target), FIELD(value), FIELD(in_constructor), FIELD(device);
@@ -40,6 +41,9 @@ struct Reader {
   static void Read(py::handle object, StrayEvidence& value) {
     FIELD(statement), FIELD(before), FIELD(operand), FIELD(holder), FIELD(name), FIELD(reference);
     FIELD(anchor), FIELD(device), FIELD(nn), FIELD(assignment), FIELD(placed), FIELD(discarded);
+  }
+  static void Read(py::handle object, CallEvidence& value) {
+    FIELD(statement), FIELD(call), FIELD(earlier), FIELD(literal), FIELD(literal_piece);
   }
   static void Read(py::handle object, HostValue& value) {
     FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);
@@ -84,6 +88,20 @@ StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py:
   return Collect<StrayEvidence>("stray_evidence", "collect", stack, stray.value, position, anchor,
                                 DeviceName(destination), ToPython(origin.placed),
                                 ToPython(DiscardedMove(origin, destination)));
+}
+
+Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument, const Suspect& stray,
+                          py::handle anchor, Device destination) {
+  Operand operand{torch.api.describe(Unwrap(stray.value.ptr())), argument};
+  operand.destination = destination;
+  Suspect located = stray;
+  located.storage = operand.tensor.place.storage;
+  const StrayEvidence evidence = CollectStrayEvidence(stack, located, anchor, destination);
+  return ExplainStray({function, operand, !anchor.is_none(), HistoryOf(located.storage, stack.spot)}, evidence);
+}
+
+Explanation ExplainFault(const Stack& stack, const CallFault& fault) {
+  return ExplainCall(fault, Collect<CallEvidence>("call_evidence", "collect", stack, fault.earlier_function(), fault.literal()));
 }
 
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) {

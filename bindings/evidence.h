@@ -5,7 +5,7 @@
 
 #include "bindings/python_layer.h"
 #include "bindings/trampolines.h"
-#include "guard/core/evidence.h"
+#include "guard/core/hints.h"
 
 namespace devguard {
 
@@ -16,6 +16,12 @@ struct Suspect {
 };
 
 StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor, Device destination);
+
+// For a tensor that has to go to `destination` before `function` takes it.
+Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument, const Suspect& stray,
+                          py::handle anchor, Device destination);
+
+Explanation ExplainFault(const Stack& stack, const CallFault& fault);
 
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
 

@@ -5,7 +5,6 @@
 #include <array>
 #include <atomic>
 #include <filesystem>
-#include <memory>
 #include <mutex>
 
 #include "guard/core/runtime.h"
@@ -31,17 +30,56 @@ std::string Utf8(PyObject* text) {
   return std::filesystem::path(points).string();
 }
 
+// What is known of one instruction.
+struct Position {
+  SpotId spot = kNowhere;
+  CodeKind kind = CodeKind::kFramework;
+};
+
+// Direct-mapped by the instruction's address. An entry is one word, so readers need no lock.
+class PositionCache {
+ public:
+  bool Find(uintptr_t address, Position& position) const {
+    const uint64_t word = words_[Index(address)].load(std::memory_order_relaxed);
+    position = {static_cast<SpotId>((word & kValueMask) >> 2), static_cast<CodeKind>(word & 3)};
+    return word >> kValueBits == Tag(address);
+  }
+
+  void Store(uintptr_t address, Position position) {
+    const uint64_t value = uint64_t{position.spot} << 2 | static_cast<uint64_t>(position.kind);
+    if (value <= kValueMask) words_[Index(address)] = Tag(address) << kValueBits | value;
+  }
+
+  void Forget(uintptr_t address) { words_[Index(address)] = 0; }
+
+ private:
+  // Instructions are two bytes long. With the index, the tag covers 49 bits of address.
+  static constexpr int kIndexBits = 12;
+  static constexpr int kValueBits = 28;
+  static constexpr uint64_t kValueMask = (uint64_t{1} << kValueBits) - 1;
+  static size_t Index(uintptr_t address) { return (address >> 1) % (size_t{1} << kIndexBits); }
+  static uint64_t Tag(uintptr_t address) { return address >> (kIndexBits + 1); }
+
+  std::array<std::atomic<uint64_t>, size_t{1} << kIndexBits> words_ = {};
+};
+
+PositionCache cache;
+
 // Lives as long as its code object.
 struct CodeInfo {
   std::string file;
-  std::atomic<CodeKind> kind;
-  std::vector<std::atomic<SpotId>> spots;  // By instruction, filled on first use.
+  CodeKind kind{};
+  absl::flat_hash_map<uintptr_t, SpotId> spots;
+
+  void Uncache() const {
+    for (const auto& [address, spot] : spots) cache.Forget(address);
+  }
 };
 
 struct Registry {
   std::mutex mutex;
   CodeLayout layout;
-  absl::flat_hash_map<PyCodeObject*, std::unique_ptr<CodeInfo>> codes;
+  absl::flat_hash_map<PyCodeObject*, CodeInfo> codes;
   destructor free_code = nullptr;
 
   CodeKind Classify(const std::string& file) const {
@@ -50,68 +88,46 @@ struct Registry {
 };
 
 Registry* registry = nullptr;
-// Changes whenever a known code object dies, since another may then take its address.
-std::atomic<uint64_t> epoch = 1;
 std::atomic<SpotId> borrowed_spot = kNowhere;
 
-class CodeCache {
- public:
-  static CodeCache& OfThisThread() {
-    static thread_local CodeCache storage;
-    CodeCache* cache = &storage;
-    asm("" : "+r"(cache));  // Or the compiler looks the address up again for each use.
-    if (const uint64_t now = epoch.load(std::memory_order_acquire); cache->epoch_ != now) {
-      cache->entries_ = {};
-      cache->epoch_ = now;
-    }
-    return *cache;
-  }
-
-  CodeInfo& Find(PyCodeObject* code) {
-    Entry& entry = entries_[(reinterpret_cast<uintptr_t>(code) * kSpread) >> (64 - kBits)];
-    if (entry.code != code) entry = {code, &Register(code)};
-    return *entry.info;
-  }
-
- private:
-  static constexpr int kBits = 8;
-  static constexpr uint64_t kSpread = 0x9E3779B97F4A7C15;
-  struct Entry {
-    PyCodeObject* code;
-    CodeInfo* info;
-  };
-
-  [[gnu::noinline]] static CodeInfo& Register(PyCodeObject* code) {
-    const std::lock_guard lock(registry->mutex);
-    std::unique_ptr<CodeInfo>& info = registry->codes[code];
-    if (!info) {
-      info = std::make_unique<CodeInfo>();
-      info->file = Utf8(code->co_filename);
-      info->kind = registry->Classify(info->file);
-      info->spots = std::vector<std::atomic<SpotId>>(Py_SIZE(code));
-    }
-    return *info;
-  }
-
-  uint64_t epoch_ = 0;
-  std::array<Entry, 1 << kBits> entries_ = {};
-};
-
+// Another code object may take this one's address.
 void FreeCode(PyObject* code) {
   {
     const std::lock_guard lock(registry->mutex);
-    if (registry->codes.erase(reinterpret_cast<PyCodeObject*>(code)) != 0) ++epoch;
+    if (const auto known = registry->codes.extract(reinterpret_cast<PyCodeObject*>(code))) {
+      known.mapped().Uncache();
+    }
   }
   registry->free_code(code);
 }
 
-[[gnu::noinline]] SpotId InternSpot(PyCodeObject* code, int instruction, const std::string& file) {
+SpotId InternSpot(RawFrame* frame, const std::string& file) {
+  PyCodeObject* code = cpython::Code(frame);
   int line = 0;
   Spot spot;
-  PyCode_Addr2Location(code, instruction * 2, &line, &spot.column, &spot.end_line, &spot.end_column);
+  PyCode_Addr2Location(code, 2 * cpython::Instruction(frame), &line, &spot.column, &spot.end_line, &spot.end_column);
   SiteTable& sites = Runtime::Get().sites();
   spot.site = sites.InternSite({file, line, Utf8(code->co_name)});
   return sites.InternSpot(spot);
+}
+
+[[gnu::noinline, gnu::cold]] Position Register(RawFrame* frame) {
+  const std::lock_guard lock(registry->mutex);
+  const auto [entry, added] = registry->codes.try_emplace(cpython::Code(frame));
+  CodeInfo& info = entry->second;
+  if (added) {
+    info.file = Utf8(entry->first->co_filename);
+    info.kind = registry->Classify(info.file);
+  }
+  SpotId& spot = info.spots[cpython::Address(frame)];
+  if (spot == kNowhere) spot = InternSpot(frame, info.file);
+  cache.Store(cpython::Address(frame), {spot, info.kind});
+  return {spot, info.kind};
+}
+
+Position PositionOf(RawFrame* frame) {
+  Position position;
+  return cache.Find(cpython::Address(frame), position) ? position : Register(frame);
 }
 
 struct Found {
@@ -119,28 +135,18 @@ struct Found {
   SpotId spot = kNowhere;
 };
 
-Found FindSite(RawFrame* innermost) {
-  CodeCache& cache = CodeCache::OfThisThread();
-  RawFrame* best = nullptr;
-  CodeInfo* best_info = nullptr;
+[[gnu::always_inline]] inline Found FindSite(RawFrame* innermost) {
+  Found best;
   CodeKind best_kind = CodeKind::kFramework;
   for (RawFrame* frame = innermost; frame != nullptr; frame = cpython::Caller(frame)) {
-    CodeInfo& info = cache.Find(cpython::Code(frame));
-    const CodeKind kind = info.kind.load(std::memory_order_relaxed);
-    if (best != nullptr && kind <= best_kind) continue;
-    best = frame;
-    best_info = &info;
-    best_kind = kind;
-    if (kind == CodeKind::kUser) break;
+    const Position position = PositionOf(frame);
+    if (position.kind == CodeKind::kUser) return {frame, position.spot};
+    if (best.frame != nullptr && position.kind <= best_kind) continue;
+    best = {frame, position.spot};
+    best_kind = position.kind;
   }
-  if (best_kind == CodeKind::kFramework) {
-    if (const SpotId spot = borrowed_spot; spot != kNowhere || best == nullptr) return {nullptr, spot};
-  }
-  const int instruction = std::max(cpython::Instruction(best), 0);
-  std::atomic<SpotId>& known = best_info->spots[instruction];
-  SpotId spot = known.load(std::memory_order_relaxed);
-  if (spot == kNowhere) known = spot = InternSpot(cpython::Code(best), instruction, best_info->file);
-  return {best, spot};
+  const SpotId borrowed = borrowed_spot;
+  return best_kind == CodeKind::kFramework && borrowed != kNowhere ? Found{nullptr, borrowed} : best;
 }
 
 RawFrame* InnermostFrame() {
@@ -164,10 +170,15 @@ void StartWatchingFrames(CodeLayout layout) {
 void ReclassifyCode() {
   if (registry == nullptr) return;
   const std::lock_guard lock(registry->mutex);
-  for (const auto& [code, info] : registry->codes) info->kind = registry->Classify(info->file);
+  for (auto& [code, info] : registry->codes) {
+    info.kind = registry->Classify(info.file);
+    info.Uncache();
+  }
 }
 
 SpotId CurrentSpot() { return FindSite(InnermostFrame()).spot; }
+
+SpotId CurrentSpotWithGil() { return FindSite(cpython::Innermost(PyThreadState_Get())).spot; }
 
 void SetBorrowedSpot(SpotId spot) { borrowed_spot = spot; }
 
@@ -194,7 +205,7 @@ PyObject* Frame::code() const { return reinterpret_cast<PyObject*>(cpython::Code
 
 int Frame::offset() const { return 2 * cpython::Instruction(Raw(raw_)); }
 
-CodeKind Frame::kind() const { return CodeCache::OfThisThread().Find(cpython::Code(Raw(raw_))).kind; }
+CodeKind Frame::kind() const { return PositionOf(Raw(raw_)).kind; }
 
 bool Frame::has_handlers() const { return PyBytes_GET_SIZE(cpython::Code(Raw(raw_))->co_exceptiontable) > 0; }
 
@@ -222,8 +233,10 @@ PyObject* Frame::ContextManager(int depth) const {
   return exit != nullptr && PyMethod_Check(exit) ? PyMethod_GET_SELF(exit) : exit;
 }
 
-Stack Stack::Capture() {
-  RawFrame* innermost = InnermostFrame();
+Frame Frame::Innermost() { return Frame(InnermostFrame()); }
+
+Stack Stack::Capture(Frame from) {
+  RawFrame* innermost = Raw(from.raw_);
   const Found site = FindSite(innermost);
   Stack stack;
   stack.spot = site.spot;

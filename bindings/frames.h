@@ -19,6 +19,7 @@ void ReclassifyCode();
 // The innermost expression of the user's own code on this thread. Needs no GIL: a thread's frames
 // stand still while it is in a C call.
 SpotId CurrentSpot();
+SpotId CurrentSpotWithGil();  // The same, a little faster.
 
 // Stands in where a thread runs nothing but torch, as autograd's threads do.
 void SetBorrowedSpot(SpotId spot);
@@ -32,6 +33,8 @@ bool IsTemporary(PyObject* object);
 // Valid, with the GIL, until the hook that took it returns. References are borrowed.
 class Frame {
  public:
+  static Frame Innermost();
+
   explicit Frame(void* raw) : raw_(raw) {}
 
   PyObject* code() const;
@@ -45,11 +48,13 @@ class Frame {
   PyObject* ContextManager(int depth) const;
 
  private:
+  friend struct Stack;
+
   void* raw_;
 };
 
 struct Stack {
-  static Stack Capture();
+  static Stack Capture(Frame from = Frame::Innermost());
 
   absl::InlinedVector<Frame, 32> frames;  // Innermost first.
   size_t to_site = 0;                     // How many of them lead up to and include the site.

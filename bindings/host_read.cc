@@ -3,7 +3,7 @@
 #include "absl/strings/str_split.h"
 #include "bindings/evidence.h"
 #include "bindings/incident.h"
-#include "bindings/mixed_devices.h"
+#include "bindings/operators.h"
 #include "bindings/read_only.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
@@ -22,16 +22,12 @@ std::string CalledModule(const Stack& stack) {
   return "";
 }
 
-// Returns null with torch's error set.
-PyObject* CopyToArray(py::handle tensor, const TensorFacts& facts) {
-  try {
-    py::object host = tensor.attr("detach")().attr("cpu")();
-    if (NumpyLacks(facts.dtype_name)) host = host.attr("float")();
-    return host.attr("numpy")().release().ptr();
-  } catch (py::error_already_set& failure) {
-    failure.restore();
-    return nullptr;
-  }
+py::object CopyToArray(py::handle tensor, const TensorFacts& facts, bool writable) {
+  py::object host = tensor.attr("detach")().attr("cpu")();
+  if (NumpyLacks(facts.dtype_name)) host = host.attr("float")();
+  py::object array = host.attr("numpy")();
+  if (!writable) MakeReadOnly(array);
+  return array;
 }
 
 PyObject* RespondToRead(const Call& call, const Error& error) {
@@ -46,25 +42,10 @@ PyObject* RespondToRead(const Call& call, const Error& error) {
                            module.substr(0, module.find('.')), evidence);
   };
   incident.Obstruct(HostReadObstacle(facts, OnlyReads(module)));
-  if (incident.repair() && IsCapturing()) incident.Obstruct(Obstacle::kCapturing);
-  if (!incident.repair()) return incident.Raise(error, explain);
-
-  incident.PrepareRepair(explain);
-  auto array = py::reinterpret_steal<py::object>(CopyToArray(tensor, facts));
-  if (!array) {
-    incident.Obstruct(Obstacle::kRetryFailed);
-    return incident.Raise(Error::Take(), explain);
-  }
-  if (!unshared) MakeReadOnly(array);
-  incident.Repaired(unshared ? "Copied to the host." : "Copied to the host, read-only.", facts.bytes);
-  return array.release().ptr();
-}
-
-// What numpy would raise a moment later, once torch has declined the array.
-Error ConversionError(py::handle tensor) {
-  const Inside inside;
-  Py_XDECREF(PyObject_CallMethod(tensor.ptr(), "numpy", nullptr));
-  return Error::Take();
+  incident.ObstructIfCapturing();
+  return incident.Resolve([&] { return error.Restore(); }, explain,
+                          {[&] { return CopyToArray(tensor, facts, unshared); },
+                           unshared ? "Copied to the host." : "Copied to the host, read-only.", facts.bytes});
 }
 
 PyObject* RespondToArray(const Call& call, py::handle array) {
@@ -75,24 +56,19 @@ PyObject* RespondToArray(const Call& call, py::handle array) {
     const Suspect stray{py::reinterpret_borrow<py::object>(array), {0}};
     return ExplainArrayOperand(facts, CollectStrayEvidence(incident.stack(), stray, tensor, facts.place.device));
   };
-  if (incident.repair() && IsCapturing()) incident.Obstruct(Obstacle::kCapturing);
-  if (!incident.repair()) return incident.Raise(ConversionError(tensor), explain);
-
-  incident.PrepareRepair(explain);
-  py::object result;
-  try {
+  // What numpy would raise a moment later, once torch has declined the array.
+  const auto refusal = [&] {
+    const Inside inside;
+    return PyObject_CallMethod(tensor.ptr(), "numpy", nullptr);
+  };
+  const auto attempt = [&] {
     // A fresh copy has no negative strides and is writable, which torch wants.
-    const py::object upload = py::module_::import("torch").attr("from_numpy")(array.attr("copy")()).attr("to")(tensor.attr("device"));
-    result = tensor.attr(call.hook().name)(upload);
-  } catch (py::error_already_set& failure) {
-    failure.restore();
-    incident.Obstruct(Obstacle::kRetryFailed);
-    return incident.Raise(Error::Take(), explain);
-  }
-  Contain(Part::kGuard, [&] {
-    incident.Repaired("Migrated to " + DeviceName(facts.place.device) + ".", array.attr("nbytes").cast<int64_t>());
-  });
-  return result.release().ptr();
+    const py::object host = py::module_::import("torch").attr("from_numpy")(array.attr("copy")());
+    return tensor.attr(call.hook().name)(host.attr("to")(tensor.attr("device")));
+  };
+  incident.ObstructIfCapturing();
+  return incident.Resolve(refusal, explain,
+                          {attempt, "Migrated to " + DeviceName(facts.place.device) + ".", array.attr("nbytes").cast<int64_t>()});
 }
 
 bool IsPlainGpuTensor(PyObject* tensor) {
@@ -105,13 +81,11 @@ bool IsPlainGpuTensor(PyObject* tensor) {
 PyObject* GuardNumpy(const Call& call) {
   PyObject* result = call.Run();
   if (result != nullptr || !IsPlainGpuTensor(call.self())) return result;
-  const Error error = Error::Take();
-  const auto stock = [&] { return error.Restore(); };
-  // Bad arguments raise a TypeError as well.
-  const auto refused = [&] {
-    return error.Is(PyExc_TypeError) && !error.passed_through_python() && call.positional().empty() && Guarding();
-  };
-  return SlowPath([&] { return refused() ? RespondToRead(call, error) : stock(); }, stock);
+  return OnError([&](const Error& error) {
+    // Bad arguments raise a TypeError as well.
+    const bool refused = error.Is(PyExc_TypeError) && !error.passed_through_python() && call.positional().empty();
+    return refused ? RespondToRead(call, error) : error.Restore();
+  });
 }
 
 PyObject* GuardArithmetic(const Call& call) {
@@ -121,8 +95,7 @@ PyObject* GuardArithmetic(const Call& call) {
   PyObject* other = call.positional().front();
   if (!IsPlainArray(other) || !IsPlainGpuTensor(call.self())) return result;
   Py_DECREF(result);
-  const auto stock = [] { return Py_NewRef(Py_NotImplemented); };
-  return SlowPath([&] { return Guarding() ? RespondToArray(call, other) : stock(); }, stock);
+  return SlowPath([&] { return RespondToArray(call, other); }, [] { return Py_NewRef(Py_NotImplemented); });
 }
 
 }  // namespace devguard

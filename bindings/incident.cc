@@ -2,13 +2,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "bindings/handlers.h"
-#include "bindings/reporting.h"
+#include "guard/core/reporting.h"
 
 namespace devguard {
 
-Incident::Incident(Rule rule, PyObject* error_type)
+Incident::Incident(Rule rule, PyObject* error_type, Stack stack)
     : rule_(rule),
-      stack_(Stack::Capture()),
+      stack_(std::move(stack)),
       site_(Runtime::Get().sites().spot(stack_.spot).site),
       scope_(CurrentScope()) {
   situation_.mode = scope_.mode();
@@ -24,12 +24,38 @@ void Incident::Obstruct(Obstacle obstacle) {
   decision_ = Decide(situation_);
 }
 
+void Incident::ObstructIfCapturing() {
+  if (!repair()) return;
+  static PyObject* const torch_c = py::module_::import("torch._C").release().ptr();
+  static PyObject* const name = PyUnicode_InternFromString("_cuda_isCurrentStreamCapturing");
+  if (Checked(PyObject_CallMethodNoArgs(torch_c, name)).ptr() == Py_True) Obstruct(Obstacle::kCapturing);
+}
+
+PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain, const Repair& repair) {
+  if (!this->repair()) {
+    PyObject* result = refusal();
+    return result != nullptr ? result : Raise(Error::Take(), explain);
+  }
+  PrepareRepair(explain);
+  py::object result;
+  try {
+    result = repair.attempt();
+  } catch (py::error_already_set& failure) {
+    failure.restore();
+    if (!failure.matches(PyExc_Exception)) return nullptr;
+    Obstruct(Obstacle::kRetryFailed);
+    return Raise(Error::Take(), explain);
+  }
+  Repaired(repair.outcome, repair.bytes);
+  return result.release().ptr();
+}
+
 bool Incident::is_first() const {
   return decision_.record && !Runtime::Get().findings().Contains(Key(Action::kMigrated));
 }
 
 void Incident::PrepareRepair(Explainer explain) {
-  if (is_first()) explanation_ = explain();
+  if (!explanation_ && is_first()) explanation_ = explain();
 }
 
 bool Incident::Store(Action action, int64_t bytes) {
@@ -44,16 +70,19 @@ bool Incident::Store(Action action, int64_t bytes) {
 void Incident::Repaired(const std::string& outcome, int64_t bytes) {
   if (!decision_.record) return;
   if (explanation_) explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
-  if (!Store(Action::kMigrated, bytes) || !explanation_) return;
-  const Inside inside;
-  const py::object warn = PythonFunction("errors", "warn");
-  try {
-    warn(FormatFinding(rule_, site(), *explanation_), site().file, site().line);
-  } catch (py::error_already_set& raised) {
-    if (!raised.matches(PyExc_Warning)) throw;
-    raised.restore();
-    throw Interruption(Error::Take());
-  }
+  // The call has taken effect, so a failure from here on must not bring its error back.
+  Contain(Part::kGuard, [&] {
+    if (!Store(Action::kMigrated, bytes) || !explanation_) return;
+    const Inside inside;
+    const py::object warn = PythonFunction("errors", "warn");
+    try {
+      warn(FormatFinding(rule_, site(), *explanation_), site().file, site().line);
+    } catch (py::error_already_set& raised) {
+      if (!raised.matches(PyExc_Warning)) throw;
+      raised.restore();
+      throw Interruption(Error::Take());
+    }
+  });
 }
 
 PyObject* Incident::Raise(const Error& error, Explainer explain) {

@@ -15,7 +15,7 @@ class Incident {
   using Explainer = absl::FunctionRef<Explanation()>;
 
   // `error_type` is what the framework raises for it.
-  Incident(Rule rule, PyObject* error_type);
+  Incident(Rule rule, PyObject* error_type, Stack stack = Stack::Capture());
 
   const Stack& stack() const { return stack_; }
   bool repair() const { return decision_.repair; }
@@ -25,6 +25,19 @@ class Incident {
 
   // Takes repair off the table, unless the obstacle is kNone.
   void Obstruct(Obstacle obstacle);
+
+  // A copy made while a CUDA graph is being captured would be missing from its replays.
+  void ObstructIfCapturing();
+
+  // The whole response: returns what `attempt` does, or else what `refusal` does, with the hint.
+  struct Repair {
+    absl::FunctionRef<py::object()> attempt;
+    std::string outcome;
+    const int64_t& bytes;  // Read after the attempt.
+  };
+  PyObject* Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain, const Repair& repair);
+
+  // The same in steps, for a repair that happens inside a larger call.
 
   // Call before the repair, while everything is still where the program left it.
   void PrepareRepair(Explainer explain);
@@ -49,8 +62,6 @@ class Incident {
   std::optional<Explanation> explanation_;
 };
 
-// Hooks skip all work when this is false.
-inline bool Guarding() { return CurrentScope().mode() != Mode::kOff; }
 
 }  // namespace devguard
 

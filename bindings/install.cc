@@ -3,8 +3,13 @@
 #include <algorithm>
 
 #include "absl/strings/strip.h"
+#include "bindings/backward.h"
+#include "bindings/host_arguments.h"
 #include "bindings/host_read.h"
-#include "bindings/mixed_devices.h"
+#include "bindings/missing_device.h"
+#include "bindings/optimizers.h"
+#include "bindings/torchscript.h"
+#include "bindings/operators.h"
 #include "bindings/scopes.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
@@ -19,6 +24,7 @@ bool Among(Names names, absl::string_view name) { return std::find(names.begin()
 
 Handler HandlerFor(absl::string_view name) {
   if (name == "numpy") return GuardNumpy;
+  if (name == "pin_memory") return GuardPinning;
   const bool arithmetic = Among({"__add__", "__sub__", "__mul__", "__truediv__", "__div__", "__mod__", "__matmul__",
                                  "__iadd__", "__isub__", "__imul__", "__idiv__", "__imod__"}, name);
   return arithmetic ? GuardArithmetic : GuardOperator;
@@ -37,20 +43,20 @@ void HookOperators(py::handle namespace_dict) {
     if (definition == nullptr || NeedsNoHook(definition->ml_name)) continue;
     Hook& hook = HookDefinition(*definition, definition->ml_name, HandlerFor(definition->ml_name));
     hook.copies |= Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, hook.name);
-    hook.look_first = hook.listwise = IsListwise(hook.name);
+    hook.look_first = hook.unrepeatable = WritesBeforeRefusing(hook.name);
   }
 }
 
 // A handler of its own gives these a hook of their own, apart from the rest of torch.ops.
-PyObject* GuardListwiseOp(const Call& call) { return GuardOperator(call); }
+PyObject* GuardUnrepeatableOp(const Call& call) { return GuardOperator(call); }
 
 // Each torch.ops function is a pybind11 object with a definition of its own.
 void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
   PyMethodDef* definition = DefinitionOf(function.ptr());
   if (definition == nullptr) return;
-  const bool listwise = absl::ConsumePrefix(&qualified_name, "aten::") && IsListwise(qualified_name);
-  Hook& hook = HookDefinition(*definition, "torch.ops", listwise ? GuardListwiseOp : GuardOperator);
-  hook.look_first |= hook.listwise = listwise;
+  const bool unrepeatable = absl::ConsumePrefix(&qualified_name, "aten::") && WritesBeforeRefusing(qualified_name);
+  Hook& hook = HookDefinition(*definition, "torch.ops", unrepeatable ? GuardUnrepeatableOp : GuardOperator);
+  hook.look_first |= hook.unrepeatable = unrepeatable;
 }
 
 // Takes the operator's name, and returns a tuple that starts with its function.
@@ -65,9 +71,7 @@ PyObject* AfterOpsLookup(const Call& call) {
 }
 
 void HookRequired(py::handle owner, const char* name, Handler handler) {
-  PyMethodDef* definition = DefinitionOf(owner.attr(name).ptr());
-  if (definition == nullptr) throw std::runtime_error(std::string(name) + " is not a C function in this torch");
-  HookDefinition(*definition, name, handler);
+  if (!HookIfPresent(owner.ptr(), name, handler)) throw std::runtime_error(std::string(name) + " is not a C function in this torch");
 }
 
 void HookTorchOps(py::handle torch_c) {
@@ -79,22 +83,19 @@ void HookTorchOps(py::handle torch_c) {
   }
 }
 
-// Constructors get an origin and nothing else.
-PyObject* TrackOnly(const Call& call) {
-  PyObject* result = call.Run();
-  if (result != nullptr) Track(call, result);
-  return result;
-}
-
 void HookTensorSlots(py::handle torch_module) {
   HookSlot(torch.tensor_base, [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_as_mapping->mp_subscript); },
            Hook::kOne, "__getitem__", GuardOperator);
   HookSlot(torch.tensor_base, [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript); },
            Hook::kSetItem, "__setitem__", GuardOperator);
   const SlotFinder constructor = [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_new); };
-  HookSlot(torch.tensor_base, constructor, Hook::kTupleAndDict, "Tensor", TrackOnly);
+  HookSlot(torch.tensor_base, constructor, Hook::kTupleAndDict, "Tensor", GuardConstructor);
   for (const py::handle legacy : torch_module.attr("_tensor_classes")) {
-    HookSlot(reinterpret_cast<PyTypeObject*>(legacy.ptr()), constructor, Hook::kTupleAndDict, "legacy constructor", TrackOnly);
+    HookSlot(reinterpret_cast<PyTypeObject*>(legacy.ptr()), constructor, Hook::kTupleAndDict, "legacy constructor", GuardConstructor);
+  }
+  for (PyGetSetDef* member = torch.tensor_base->tp_getset; member->name != nullptr; ++member) {
+    if (absl::string_view(member->name) != "grad") continue;
+    HookPointer(reinterpret_cast<void**>(&member->set), Hook::kSetter, "grad", GuardGradAssignment);
   }
 }
 
@@ -112,6 +113,19 @@ void InstallHooks(const std::string& library) {
   HookTensorSlots(module);
   HookTorchOps(torch_c);
   HookRequired(torch_c.attr("_ImperativeEngine"), "run_backward", GuardBackward);
+  HookRequired(torch_c, "_group_tensors_by_device_and_dtype", GuardGrouping);
+  HookRequired(torch_c.attr("Generator"), "set_state", GuardRngState);
+  // TorchScript is on its way out of torch.
+  for (const char* type : {"ScriptFunction", "ScriptMethod"}) {
+    if (py::hasattr(torch_c, type)) HookRequired(torch_c.attr(type), "__call__", GuardScript);
+  }
+  for (const char* name : {"_cuda_setDevice", "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"}) {
+    HookIfPresent(torch_c.ptr(), name, GuardSetDevice);
+  }
+  WatchCustomFunctions();
+  WatchForks();
+  PythonFunction("checkpoints", "watch")();
+  PythonFunction("dynamo", "watch")();
 }
 
 }  // namespace devguard

@@ -7,6 +7,27 @@
 #include "bindings/tracking.h"
 
 namespace devguard {
+namespace {
+
+// A parameter and its optimizer state go together or not at all.
+using Group = std::vector<py::handle>;
+
+// A group that stays keeps back those that share memory with it, so this repeats until none drops.
+std::vector<Group> Movable(std::vector<Group> groups) {
+  absl::flat_hash_map<void*, absl::flat_hash_set<void*>> sharers;
+  const auto stays = [&](py::handle tensor) {
+    return !torch.api.can_relocate(Unwrap(tensor.ptr()), sharers[PlaceOf(tensor.ptr()).storage].size());
+  };
+  do {
+    sharers.clear();
+    for (const Group& group : groups) {
+      for (const py::handle tensor : group) sharers[PlaceOf(tensor.ptr()).storage].insert(Unwrap(tensor.ptr()));
+    }
+  } while (std::erase_if(groups, [&](const Group& group) { return std::any_of(group.begin(), group.end(), stays); }) > 0);
+  return groups;
+}
+
+}  // namespace
 
 LastingState::LastingState(const Stack& stack, const std::vector<PyObject*>& strays) {
   if (strays.empty()) return;
@@ -17,16 +38,12 @@ LastingState::LastingState(const Stack& stack, const std::vector<PyObject*>& str
 
 LastingState::Moved LastingState::MoveTo(Device device, SpotId spot) {
   if (!survey_) return {};
-  // A parameter and its optimizer state go together or not at all.
-  const auto groups = survey_.attr("groups").cast<std::vector<std::vector<py::handle>>>();
   std::vector<py::handle> tensors;
   std::vector<void*> impls;
   std::vector<Origin> origins;
   absl::flat_hash_set<void*> seen;
   Moved moved;
-  for (const auto& group : groups) {
-    const auto movable = [](py::handle tensor) { return torch.api.can_relocate(Unwrap(tensor.ptr())); };
-    if (!std::all_of(group.begin(), group.end(), movable)) continue;
+  for (const Group& group : Movable(survey_.attr("groups").cast<std::vector<Group>>())) {
     for (const py::handle tensor : group) {
       void* impl = Unwrap(tensor.ptr());
       if (!seen.insert(impl).second) continue;
@@ -35,7 +52,7 @@ LastingState::Moved LastingState::MoveTo(Device device, SpotId spot) {
       tensors.push_back(tensor);
       impls.push_back(impl);
       origins.push_back(origin == nullptr ? Origin{} : *origin);
-      moved.bytes += facts.bytes;
+      if (seen.insert(facts.place.storage).second) moved.bytes += facts.bytes;
     }
   }
   ErrorText error{};

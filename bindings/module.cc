@@ -4,11 +4,13 @@
 #include <limits>
 
 #include "bindings/install.h"
-#include "bindings/reporting.h"
+#include "bindings/missing_device.h"
+#include "guard/core/reporting.h"
 #include "bindings/scopes.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
 #include "bindings/transfers.h"
+#include "guard/core/placement.h"
 #include "guard/core/words.h"
 
 namespace devguard {
@@ -90,13 +92,26 @@ void BindRuntime(py::module_& module) {
   });
   module.def("install_hooks", InstallHooks);
   module.def("watch_cuda_transfers", WatchCudaTransfers);
-  module.def("watch_exit", WatchExit);
+  module.def("watch_exit", [] {
+    // Forked workers leave by os._exit, which runs no exit handler.
+    HookIfPresent(py::module_::import("posix").ptr(), "_exit", [](const Call& call) {
+      Finish();
+      return call.Run();
+    });
+    FailExitIfStrict();
+  });
   module.def("simulator_sink", [] {
     Runtime::Get().MarkSimulated();
     return reinterpret_cast<uintptr_t>(&RecordSimulatedTransfer);
   });
   module.def("fail_guard", [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
   module.def("count_strict_failure", [] { Runtime::Get().CountStrictFailure(); });
+  module.def("missing_checkpoint_device", [](py::handle location, py::handle refuse, py::handle restore, int64_t bytes) {
+    return Checked(RespondToCheckpoint(location, refuse, restore, bytes));
+  });
+  module.def("is_device_refusal", [](const py::set& devices, const std::string& error) {
+    return devices.size() > 1 && CurrentScope().mode() != Mode::kOff && BlamesDevices(error);
+  });
   module.def("finish", Finish);
   module.def("where", Where);
   module.def("report", [] {

@@ -8,46 +8,33 @@ namespace devguard {
 namespace {
 
 template <typename Decide>
-PyObject* RunPlanned(const Call& call, const Decide& decide) {
+PyObject* RunPlanned(const Call& call, int gpu_count, const Decide& decide) {
   class Adapter final : public Planner {
    public:
-    explicit Adapter(const Decide& decide) : decide_(decide) {}
-    Verdict Plan(const OperatorCall& op) noexcept override {
-      try {
-        const absl::Span<Operand> operands(op.operands, op.count);
-        return decide_(op, operands, PlanPlacement(op.name, operands));
-      } catch (const std::bad_alloc&) {
-        return kAbort;
-      }
-    }
+    Adapter(int gpu_count, const Decide& decide) : gpu_count_(gpu_count), decide_(decide) {}
+    Verdict Plan(OperatorCall& op) noexcept override { return decide_(op, PlanCall(op, gpu_count_)); }
 
    private:
+    int gpu_count_;
     const Decide& decide_;
-  } adapter(decide);
-  Planner* outer = torch.api.intercept(&adapter);
-  PyObject* result = call.Run();
-  torch.api.intercept(outer);
-  return result;
-}
-
-Misplacement Keep(absl::string_view op, absl::Span<const Operand> operands, const Plan& plan) {
-  return {std::string(op.substr(op.rfind(':') + 1)), {operands.begin(), operands.end()}, plan};
+  } adapter(gpu_count, decide);
+  return RunWith(call, adapter);
 }
 
 // Indexing and constructors take views and convert arguments on their way to the real operator.
-bool IsPreparation(const OperatorCall& op, absl::Span<const Operand> operands) {
-  const auto any = [&](auto test) { return std::any_of(operands.begin(), operands.end(), test); };
-  return !any([](const Operand& operand) { return operand.written; }) &&
-         (op.is_view || absl::string_view(op.name) == "aten::empty" || absl::string_view(op.name) == "aten::scalar_tensor");
+bool IsPreparation(const OperatorCall& op) {
+  const absl::string_view name = op.name;
+  return std::none_of(op.operands, op.operands + op.count, [](const Operand& operand) { return operand.written; }) &&
+         (op.is_view || name == "aten::empty" || name == "aten::scalar_tensor");
 }
 
 }  // namespace
 
-std::optional<Misplacement> Inspect(const Call& call) {
+std::optional<Misplacement> Inspect(const Call& call, int gpu_count) {
   std::optional<Misplacement> found;
-  Py_XDECREF(RunPlanned(call, [&](const OperatorCall& op, absl::Span<Operand> operands, const Plan& plan) {
-    if (plan.found()) found = Keep(op.name, operands, plan);
-    return !plan.found() && IsPreparation(op, operands) ? Planner::kRun : Planner::kAbort;
+  Py_XDECREF(RunPlanned(call, gpu_count, [&](const OperatorCall& op, const Plan& plan) {
+    if (plan.found()) found.emplace(op, plan);
+    return !plan.found() && IsPreparation(op) ? Planner::kRun : Planner::kAbort;
   }));
   PyErr_Clear();
   return found;
@@ -55,23 +42,28 @@ std::optional<Misplacement> Inspect(const Call& call) {
 
 std::optional<Misplacement> RunIfInOrder(const Call& call, PyObject*& result) {
   std::optional<Misplacement> found;
-  result = RunPlanned(call, [&](const OperatorCall& op, absl::Span<Operand> operands, const Plan& plan) {
-    if (!plan.found() || plan.doubtful) return Planner::kRun;
-    found = Keep(op.name, operands, plan);
+  result = RunPlanned(call, 0, [&](const OperatorCall& op, const Plan& plan) {
+    if (!plan.found() || plan.doubtful || plan.obstacle == Obstacle::kOpaque) return Planner::kRun;
+    found.emplace(op, plan);
     return Planner::kAbort;
   });
   if (found) PyErr_Clear();
   return found;
 }
 
-PyObject* RunMoved(const Call& call, int64_t& bytes) {
-  return RunPlanned(call, [&](const OperatorCall& /*op*/, absl::Span<Operand> operands, const Plan& plan) {
+PyObject* RunMoved(const Call& call, int gpu_count, int64_t& bytes) {
+  return RunPlanned(call, gpu_count, [&](const OperatorCall& op, const Plan& plan) {
     if (!plan.found() || plan.obstacle != Obstacle::kNone) return Planner::kRun;
-    for (const Operand& operand : operands) {
-      if (operand.moves()) bytes += operand.tensor.bytes * (operand.written ? 2 : 1);
-    }
+    bytes += BytesMoved(op);
     return Planner::kMove;
   });
+}
+
+PyObject* RunWith(const Call& call, Planner& planner) {
+  Planner* outer = torch.api.intercept(&planner);
+  PyObject* result = call.Run();
+  torch.api.intercept(outer);
+  return result;
 }
 
 }  // namespace devguard

@@ -1,6 +1,7 @@
 #include "bindings/python_layer.h"
 
 #include "absl/strings/str_cat.h"
+#include "bindings/scopes.h"
 
 namespace devguard {
 namespace {
@@ -57,8 +58,7 @@ py::object PythonFunction(const char* module, const char* name) {
 }
 
 py::object ToPython(const Frame& frame) {
-  const auto locals = py::reinterpret_steal<py::object>(frame.NewLocals());
-  if (!locals) throw py::error_already_set();
+  const py::object locals = Checked(frame.NewLocals());
   return PythonFunction("objects", "Frame")(py::handle(frame.code()), frame.offset(), py::handle(frame.globals()),
                                             locals, frame.kind() == CodeKind::kUser);
 }
@@ -96,11 +96,26 @@ bool Contain(Part part, absl::FunctionRef<void()> work) {
 PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock) {
   PyObject* result = nullptr;
   try {
-    if (!Inside::Active() && Contain(Part::kGuard, [&] { result = work(); })) return result;
+    bool on = !Inside::Active();
+    const auto attempt = [&] {
+      on = CurrentScope().mode() != Mode::kOff;
+      if (on) result = work();
+    };
+    if (on && Contain(Part::kGuard, attempt) && on) return result;
   } catch (const Interruption& interruption) {
     return interruption.error.Restore();
   }
   return stock();
+}
+
+PyObject* OnError(absl::FunctionRef<PyObject*(const Error&)> respond) {
+  const Error error = Error::Take();
+  return SlowPath([&] { return respond(error); }, [&] { return error.Restore(); });
+}
+
+py::object Checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 }  // namespace devguard

@@ -24,6 +24,7 @@ class Error {
   bool Is(PyObject* type) const { return PyErr_GivenExceptionMatches(value_.ptr(), type) != 0; }
   // Python code ran inside the call, so it was no single operator, and hooks in there have seen it.
   bool passed_through_python() const { return static_cast<bool>(traceback_); }
+  bool has_notes() const { return py::hasattr(value_, "__notes__"); }
   std::string Text() const;
   void AddNote(const std::string& note) const;
   // Raises it again, and returns null for the hook to pass on.
@@ -67,8 +68,14 @@ struct Interruption : std::exception {
 // Interruption escapes.
 bool Contain(Part part, absl::FunctionRef<void()> work);
 
-// Wraps the slow path of a hook. If it fails, the outcome is that of `stock`.
+// Wraps the slow path of a hook. If that fails, or the guard is off, `stock` gives the outcome.
 PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock);
+
+// The slow path for a call that has just failed.
+PyObject* OnError(absl::FunctionRef<PyObject*(const Error&)> respond);
+
+// Takes over a new reference, and throws if it is null.
+py::object Checked(PyObject* result);
 
 }  // namespace devguard
 

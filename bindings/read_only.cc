@@ -45,20 +45,16 @@ Explanation ExplainWrite(const Stack& stack, SpotId copied) {
 PyObject* GuardWrite(const Call& call) {
   PyObject* result = call.Run();
   if (result != nullptr || PyErr_ExceptionMatches(PyExc_ValueError) == 0) return result;
-  const Error error = Error::Take();
-  const auto stock = [&] { return error.Restore(); };
-  return SlowPath(
-      [&] {
+  return OnError([&](const Error& error) {
         SpotId copied = kNowhere;
         call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
           if (copied == kNowhere) copied = CopiedAt(argument);
         });
-        if (copied == kNowhere || !absl::StrContains(error.Text(), "read-only")) return stock();
+        if (copied == kNowhere || !absl::StrContains(error.Text(), "read-only")) return error.Restore();
         Incident incident(Rule::kHostRead, error.type());
         incident.Obstruct(Obstacle::kWrittenCopy);
         return incident.Raise(error, [&] { return ExplainWrite(incident.stack(), copied); });
-      },
-      stock);
+      });
 }
 
 template <auto kMember>
@@ -80,15 +76,8 @@ void HookWrites(py::handle type) {
         NumberSlot<&Number::nb_inplace_or>, NumberSlot<&Number::nb_inplace_xor>}) {
     HookSlot(array_type, slot, Hook::kOne, "in-place operator", GuardWrite);
   }
-  const auto hook = [](py::handle owner, const char* name) {
-    // numpy wraps its functions for __array_function__.
-    const py::object function = py::getattr(owner, name, py::none());
-    if (PyMethodDef* definition = DefinitionOf(py::getattr(function, "__wrapped__", function).ptr())) {
-      HookDefinition(*definition, name, GuardWrite);
-    }
-  };
-  for (const char* method : {"fill", "sort", "partition", "put"}) hook(type, method);
-  for (const char* function : {"copyto", "putmask"}) hook(py::module_::import("numpy"), function);
+  for (const char* method : {"fill", "sort", "partition", "put"}) HookIfPresent(type.ptr(), method, GuardWrite);
+  for (const char* function : {"copyto", "putmask"}) HookIfPresent(py::module_::import("numpy").ptr(), function, GuardWrite);
 }
 
 }  // namespace

@@ -24,8 +24,8 @@ py::handle ScopeVariable();
 
 Scope CurrentScope();
 
-// Hooks the start of a backward pass, to lend the caller's scope and site to autograd's threads.
-PyObject* GuardBackward(const class Call& call);
+// What autograd's threads use while a backward pass runs. Null when none does.
+void LendScope(const Scope* scope);
 
 }  // namespace devguard
 

@@ -16,6 +16,8 @@ struct Torch {
   PyTypeObject* tensor_base = nullptr;
   PyTypeObject* tensor = nullptr;
   PyTypeObject* parameter = nullptr;
+  PyTypeObject* generator = nullptr;
+  PyTypeObject* device = nullptr;
 
   bool loaded() const { return tensor != nullptr; }
 };
@@ -23,6 +25,10 @@ inline Torch torch;
 
 // Loads the compiled part, and checks that tensors are laid out as Unwrap assumes. Throws.
 void LoadTorch(const std::string& library);
+
+// These two call into Python, and throw.
+int GpuCount();
+Device ParseDevice(PyObject* device);  // Anything that torch.device() takes.
 
 inline bool IsTensor(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);

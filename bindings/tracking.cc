@@ -19,13 +19,14 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
   const Move move{CurrentSpot(), source.device, result.device, ResultIsDiscarded()};
   Origin* before = origins->Find(source.storage);
   if (move.discarded && source.storage != nullptr) {
-    (before != nullptr ? *before : origins->Insert(source.storage, {})).Add(move);
+    (before != nullptr ? *before : origins->Insert(source.storage)).Add(move);
   } else if (origins->Find(result.storage) == nullptr) {
-    origins->Insert(result.storage, MovedOrigin(before, move, hook.name));
+    Origin origin = MovedOrigin(before, move, hook.name);
+    origins->Insert(result.storage) = std::move(origin);
   }
 }
 
-void TrackTensor(const Call& call, PyObject* tensor) {
+[[gnu::noinline]] void TrackTensor(const Call& call, PyObject* tensor) {
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
 
@@ -49,23 +50,31 @@ void TrackTensor(const Call& call, PyObject* tensor) {
   if (call.hook().copies && first && first->device != result.device) return TrackMove(call.hook(), *first, result);
   if (origins->Find(result.storage) != nullptr) return;
 
-  origin.made = CurrentSpot();
+  origin.made = CurrentSpotWithGil();
   if (!first) {
     origin.placed = origin.made;
     origin.placed_by = call.hook().name;
   }
-  origins->Insert(result.storage, std::move(origin));
+  origins->Insert(result.storage) = std::move(origin);
 }
 
 }  // namespace
 
-void StartTracking() { origins = new OriginTable({torch.api.watch, torch.api.expired, torch.api.unwatch}); }
+void StartTracking() { origins = new OriginTable({torch.api.watch, torch.api.unwatch_if_dead, torch.api.unwatch}); }
 
 void Track(const Call& call, PyObject* result) {
   Runtime& runtime = Runtime::Get();
   if (result == call.self() || !runtime.Works(Part::kOrigins)) return;
   try {
-    if (IsTensor(result)) return TrackTensor(call, result);
+    if (IsTensor(result)) {
+      // Most results are new on the GPU, and need no look at the arguments or in the table.
+      const bool is_new = Py_REFCNT(result) == 1 && !call.hook().copies;
+      void* storage = is_new ? torch.api.new_gpu_storage(Unwrap(result)) : nullptr;
+      if (storage == nullptr) return TrackTensor(call, result);
+      const SpotId spot = CurrentSpotWithGil();
+      origins->Insert(storage).made = spot;
+      return;
+    }
     if (!PyTuple_Check(result)) return;
     ForEachTensor<1>(result, [&](PyObject* tensor) { TrackTensor(call, tensor); });
   } catch (const std::exception& failure) {
@@ -75,7 +84,8 @@ void Track(const Call& call, PyObject* result) {
 
 void TrackRelocation(const Origin* before, Device source, PyObject* tensor, SpotId spot) {
   const Place place = PlaceOf(tensor);
-  origins->Insert(place.storage, MovedOrigin(before, {spot, source, place.device}, ""));
+  if (origins->Find(place.storage) != nullptr) return;
+  origins->Insert(place.storage) = MovedOrigin(before, {spot, source, place.device}, "");
 }
 
 Origin* FindOrigin(void* storage) { return origins == nullptr ? nullptr : origins->Find(storage); }

@@ -119,6 +119,7 @@ void SpreadToSubclasses(PyTypeObject* type, SlotFinder find, void* original, voi
 
 PyMethodDef* DefinitionOf(PyObject* callable) {
   PyMethodDef* definition = nullptr;
+  if (PyInstanceMethod_Check(callable)) callable = PyInstanceMethod_GET_FUNCTION(callable);
   if (PyCFunction_Check(callable)) {
     definition = reinterpret_cast<PyCFunctionObject*>(callable)->m_ml;
   } else if (Py_IS_TYPE(callable, &PyMethodDescr_Type)) {
@@ -151,6 +152,14 @@ Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler)
     RetargetWrappers(&PyCFunction_Type, reinterpret_cast<void*>(stock_hash), reinterpret_cast<void*>(HashAsOriginal));
   }
   return HookPointer(reinterpret_cast<void**>(&definition.ml_meth), ConventionOf(definition.ml_flags), name, handler);
+}
+
+bool HookIfPresent(PyObject* owner, const char* name, Handler handler) {
+  const pybind11::object member = pybind11::getattr(owner, name, pybind11::none());
+  // numpy wraps its functions for __array_function__.
+  PyMethodDef* definition = DefinitionOf(pybind11::getattr(member, "__wrapped__", member).ptr());
+  if (definition != nullptr) HookDefinition(*definition, name, handler);
+  return definition != nullptr;
 }
 
 void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name, Handler handler) {

@@ -21,7 +21,7 @@ struct Hook {
   const char* name = "";
   Convention convention = kNoArguments;
   bool copies = false;       // Its result is its first tensor, perhaps on another device.
-  bool listwise = false;     // See IsListwise().
+  bool unrepeatable = false;  // See WritesBeforeRefusing().
   bool look_first = false;   // Its operands are checked before the call.
 };
 
@@ -40,6 +40,10 @@ class Call {
     return reinterpret_cast<PyObject* (*)(PyObject*, void*, void*, void*)>(hook_.original)(
         self_, words_[0], words_[1], words_[2]);
   }
+
+  // The same call with another argument, or another tuple of them.
+  Call With(PyObject* first) const { return {hook_, self_, first, words_[1], words_[2]}; }
+  PyObject* tuple() const { return static_cast<PyObject*>(words_[0]); }
 
   Hook& hook() const { return hook_; }
   PyObject* self() const { return self_; }
@@ -105,6 +109,9 @@ PyMethodDef* DefinitionOf(PyObject* callable);
 // These return the hook, also if it was there before, and throw if no trampoline is left.
 Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler);
 Hook& HookPointer(void** pointer, Hook::Convention convention, const char* name, Handler handler);
+
+// Hooks the builtin that `owner` has under this name, and returns whether it has one.
+bool HookIfPresent(PyObject* owner, const char* name, Handler handler);
 
 // Hooks a slot of `type`, and the copies of it in subclasses and in the wrapper called `name`.
 using SlotFinder = void** (*)(PyTypeObject* type);

@@ -14,13 +14,14 @@ constexpr char kProfilerGap[] = "nothing was counted while torch.profiler had CU
 bool cuda_started = false;
 bool profiling = false;
 
-void Record(const TransferEvent& event) {
+BlockedTime* Record(const TransferEvent& event) {
   Runtime& runtime = Runtime::Get();
-  if (runtime.options().mode == Mode::kOff || !runtime.Works(Part::kTransfers)) return;
+  if (runtime.options().mode == Mode::kOff || !runtime.Works(Part::kTransfers)) return nullptr;
   try {
-    runtime.ledger().Record(CurrentSpot(), event);
+    return &runtime.ledger().Record(CurrentSpot(), event);
   } catch (const std::exception& failure) {
     runtime.Fail(Part::kTransfers, failure.what());
+    return nullptr;
   }
 }
 
@@ -52,20 +53,14 @@ PyObject* AfterProfiler(const Call& call) {
   return result;
 }
 
-void HookIfPresent(py::handle module, const char* name, Handler handler) {
-  if (PyMethodDef* definition = DefinitionOf(py::getattr(module, name, py::none()).ptr())) {
-    HookDefinition(*definition, name, handler);
-  }
-}
-
 }  // namespace
 
 void WatchCudaTransfers() {
   const py::module_ torch = py::module_::import("torch");
   const py::object autograd = torch.attr("_C").attr("_autograd");
-  HookIfPresent(torch.attr("_C"), "_cuda_init", AfterCudaStarts);
-  HookIfPresent(autograd, "_prepare_profiler", BeforeProfiler);
-  HookIfPresent(autograd, "_disable_profiler", AfterProfiler);
+  HookIfPresent(torch.attr("_C").ptr(), "_cuda_init", AfterCudaStarts);
+  HookIfPresent(autograd.ptr(), "_prepare_profiler", BeforeProfiler);
+  HookIfPresent(autograd.ptr(), "_disable_profiler", AfterProfiler);
   profiling = autograd.attr("_profiler_enabled")().cast<bool>();
   cuda_started = torch.attr("cuda").attr("is_initialized")().cast<bool>();
   if (cuda_started) NoteGap("nothing was counted before devguard was imported");

@@ -3,7 +3,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources})
-set_target_properties(_native PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
+set_target_properties(_native PROPERTIES UNITY_BUILD_BATCH_SIZE 12)
 # It includes Python.h in a way of its own.
 set_source_files_properties(bindings/frames.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_native PRIVATE devguard_cupti)
@@ -13,12 +13,6 @@ target_link_libraries(_native PRIVATE devguard_cupti)
 target_link_options(_native PRIVATE -static-libstdc++ -Wl,--gc-sections -Wl,--exclude-libs,ALL
                     "-Wl,--version-script=${PROJECT_SOURCE_DIR}/bindings/exports.map")
 target_compile_definitions(_native PRIVATE PYBIND11_COMPILER_TYPE="_devguard")
-
-add_library(devguard SHARED guard/preload/preload.cc)
-target_include_directories(devguard SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
-target_compile_options(devguard PRIVATE -fno-exceptions -fno-rtti)
-target_link_options(devguard PRIVATE -Wl,--as-needed -Wl,--no-undefined)
-target_link_libraries(devguard PRIVATE ${CMAKE_DL_LIBS})
 
 install(TARGETS _native devguard LIBRARY DESTINATION _devguard)
 # These are compiled on the user's machine, against the user's torch.

@@ -77,7 +77,7 @@ Copies Batch(const void* params) {
   return copies;
 }
 
-Copies Sync(const void* /*params*/) { return {{Kind::kSync, 0}}; }
+Copies Sync(const void* /*params*/) { return {}; }
 
 Copies BeginCapture(const void* /*params*/) {
   ++open_captures;
@@ -137,6 +137,17 @@ constexpr ReaderTable kReaders = [] {
 
 int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+// The bookkeeping comes before the wait, where the GPU's own work hides it.
+void OnSync(const CUpti_CallbackData& call, const TransferListener& listener) {
+  static thread_local BlockedTime* blocked = nullptr;
+  if (call.callbackSite == CUPTI_API_ENTER) {
+    blocked = listener.record({Kind::kSync, 0, 0});
+    *call.correlationData = NowNs();
+  } else if (BlockedTime* total = std::exchange(blocked, nullptr)) {
+    total->fetch_add(NowNs() - static_cast<int64_t>(*call.correlationData), std::memory_order_relaxed);
+  }
+}
+
 }  // namespace
 
 std::vector<CUpti_CallbackId> WatchedDriverCalls() {
@@ -148,18 +159,19 @@ std::vector<CUpti_CallbackId> WatchedDriverCalls() {
 }
 
 void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call, const TransferListener& listener) {
-  if (id >= kReaders.size() || kReaders[id] == nullptr) return;
+  const Reader read = id < kReaders.size() ? kReaders[id] : nullptr;
+  if (read == nullptr) return;
+  if (read == Sync) return OnSync(call, listener);
   if (call.callbackSite == CUPTI_API_ENTER) {
     *call.correlationData = NowNs();
     return;
   }
-  const Reader read = kReaders[id];
   // A capture is over even if ending it reports an error.
   if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS && read != EndCapture) return;
   int64_t blocked_ns = NowNs() - static_cast<int64_t>(*call.correlationData);
   for (const Copy& copy : read(call.functionParams)) {
-    if (!copy.kind || (copy.bytes == 0 && copy.kind != Kind::kSync)) continue;
-    if (open_captures > 0 && copy.kind != Kind::kSync) {
+    if (!copy.kind || copy.bytes == 0) continue;
+    if (open_captures > 0) {
       listener.note_gap("copies inside CUDA graphs are not counted");
       continue;
     }

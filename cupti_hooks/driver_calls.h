@@ -14,7 +14,7 @@ namespace devguard {
 
 // Called on the thread that made the CUDA call, perhaps without the GIL. Must not call CUDA.
 struct TransferListener {
-  void (*record)(const TransferEvent& event);
+  BlockedTime* (*record)(const TransferEvent& event);  // Null if nothing was recorded.
   void (*note_gap)(absl::string_view reason);
 };
 

@@ -37,8 +37,14 @@ struct Excerpt {
 };
 
 struct SourceCall {
+  // The text of a keyword argument's value, or empty.
+  std::string Keyword(const std::string& keyword) const;
+  // The call with that keyword set to `value`, or without it if `value` is empty.
+  std::string Spell(const std::string& keyword, const std::string& value) const;
+
   Excerpt excerpt;
   Piece whole;
+  Piece callee;
   std::string function;  // The last part of its name.
   std::optional<Piece> receiver;
   std::vector<Piece> arguments;       // In source order; of a keyword argument, its value.
@@ -68,6 +74,7 @@ enum class Holder : uint8_t {
   kPlainDict,       // The same, in a dict.
   kParameterList,   // A parameter that a module keeps in a list or tuple.
   kParameterDict,
+  kOptimizerState,
 };
 
 struct StrayEvidence {
@@ -83,6 +90,15 @@ struct StrayEvidence {
   std::optional<SourceAssignment> assignment;  // Of the attribute or module.
   std::optional<SourceCall> placed;            // The call that chose its device.
   std::optional<SourceCall> discarded;         // A move whose result was thrown away.
+};
+
+// For a fault in the arguments of a call, rather than in where a tensor is.
+struct CallEvidence {
+  std::optional<Excerpt> statement;
+  std::optional<SourceCall> call;     // The one that failed.
+  std::optional<SourceCall> earlier;  // The latest call of the function that was asked for.
+  std::optional<Excerpt> literal;     // The latest statement with the string that was asked for,
+  Piece literal_piece;                // and that string.
 };
 
 // An expression whose device data reaches the host.

@@ -34,6 +34,28 @@ Explanation ExplainHostRead(const TensorFacts& tensor, const History& history,
 // A numpy array as the second operand of a GPU tensor's arithmetic.
 Explanation ExplainArrayOperand(const TensorFacts& tensor, const StrayEvidence& evidence);
 
+struct CallFault {
+  enum Kind : uint8_t {
+    kGenerator,          // It is on `found`, and the data on `wanted`.
+    kLegacyConstructor,  // It was given the device `wanted`.
+    kPinning,            // The data is on `found`.
+    kOrdinal,            // `found` does not exist.
+    kCheckpoint,         // It was saved from `found`, which does not exist.
+    kMetaWeights,
+    kFork,
+  };
+
+  // What to look for in the source, for CallEvidence's `earlier` and `literal`.
+  const char* earlier_function() const;
+  std::string literal() const;
+
+  Kind kind;
+  Device found;
+  Device wanted;
+};
+
+Explanation ExplainCall(const CallFault& fault, const CallEvidence& evidence);
+
 // "It was made at model.py:9", or empty if that is not known.
 std::string Provenance(const History& history);
 

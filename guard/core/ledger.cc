@@ -11,35 +11,37 @@ const char* TransferKindName(TransferKind kind) {
   return kNames[static_cast<int>(kind)];
 }
 
-void Ledger::Totals::Add(const Totals& other) {
-  count += other.count;
-  bytes += other.bytes;
-  if (other.blocked_ns) blocked_ns = blocked_ns.value_or(0) + *other.blocked_ns;
-}
-
-void Ledger::Record(SpotId spot, const TransferEvent& event) {
+BlockedTime& Ledger::Record(SpotId spot, const TransferEvent& event) {
   const std::lock_guard lock(mutex_);
-  totals_[{spot, event.kind}].Add({1, event.bytes, event.blocked_ns});
+  Totals& totals = totals_[uint64_t{spot} << 8 | static_cast<uint64_t>(event.kind)];
+  ++totals.count;
+  totals.bytes += event.bytes;
+  totals.timed |= event.blocked_ns.has_value();
+  if (event.blocked_ns > 0) totals.blocked_ns.fetch_add(*event.blocked_ns, std::memory_order_relaxed);
+  return totals.blocked_ns;
 }
 
 std::vector<Transfer> Ledger::Snapshot(const SiteTable& sites) const {
-  const auto by_spot = [this] {
+  std::vector<std::pair<SpotId, Transfer>> by_spot;
+  {
     const std::lock_guard lock(mutex_);
-    return totals_;
-  }();
-  std::map<std::tuple<std::string, int, std::string, TransferKind>, Totals> by_line;
-  for (const auto& [key, totals] : by_spot) {
-    const Site& site = sites.SiteOf(key.first);
-    by_line[{site.file, site.line, site.function, key.second}].Add(totals);
-  }
-  std::vector<Transfer> transfers;
-  for (const auto& [key, totals] : by_line) {
-    const auto& [file, line, function, kind] = key;
-    transfers.push_back({{file, line, function}, kind, totals.count, totals.bytes, std::nullopt});
-    if (totals.blocked_ns) {
-      transfers.back().blocked_seconds = static_cast<double>(*totals.blocked_ns) / 1e9;
+    for (const auto& [key, totals] : totals_) {
+      Transfer row{{}, static_cast<TransferKind>(key & 0xFF), totals.count, totals.bytes};
+      if (totals.timed) row.blocked_seconds = static_cast<double>(totals.blocked_ns) / 1e9;
+      by_spot.emplace_back(key >> 8, row);
     }
   }
+  std::map<std::tuple<std::string, int, std::string, TransferKind>, Transfer> by_line;
+  for (const auto& [spot, part] : by_spot) {
+    const Site& site = sites.SiteOf(spot);
+    Transfer& row = by_line.try_emplace({site.file, site.line, site.function, part.kind}, Transfer{site, part.kind}).first->second;
+    row.count += part.count;
+    row.bytes += part.bytes;
+    if (part.blocked_seconds) row.blocked_seconds = row.blocked_seconds.value_or(0) + *part.blocked_seconds;
+  }
+  std::vector<Transfer> transfers;
+  transfers.reserve(by_line.size());
+  for (auto& [key, row] : by_line) transfers.push_back(std::move(row));
   return transfers;
 }
 

@@ -28,29 +28,11 @@ Origin* OriginTable::Find(void* storage) {
   return found == old_.end() ? nullptr : &found->second;
 }
 
-Origin& OriginTable::Insert(void* storage, Origin origin) {
-  const size_t slot = next_++ % kNurserySize;
-  if (void* evicted = std::exchange(young_[slot], nullptr)) {
-    if (ops_.expired(evicted)) {
-      ops_.unwatch(evicted);
-    } else {
-      Promote(evicted, std::move(young_origins_[slot]));
-    }
-  }
-  ops_.watch(storage);
-  young_[slot] = storage;
-  return young_origins_[slot] = std::move(origin);
-}
-
 size_t OriginTable::size() const { return old_.size() + std::min(next_, kNurserySize); }
 
 void OriginTable::Promote(void* storage, Origin origin) {
   if (old_.size() >= sweep_at_) {
-    absl::erase_if(old_, [this](const auto& entry) {
-      const bool expired = ops_.expired(entry.first);
-      if (expired) ops_.unwatch(entry.first);
-      return expired;
-    });
+    absl::erase_if(old_, [this](const auto& entry) { return ops_.unwatch_if_dead(entry.first); });
     sweep_at_ = std::max(kFirstSweep, 2 * old_.size());
   }
   old_.emplace(storage, std::move(origin));

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -38,7 +39,7 @@ struct Origin {
 // therefore never be mistaken for that of a later storage.
 struct WeakStorageOps {
   void (*watch)(void* storage);
-  bool (*expired)(void* storage);
+  bool (*unwatch_if_dead)(void* storage);
   void (*unwatch)(void* storage);
 };
 
@@ -54,13 +55,20 @@ class OriginTable {
   Origin* Find(void* storage);
 
   // `storage` must be alive and absent from the table.
-  Origin& Insert(void* storage, Origin origin);
+  Origin& Insert(void* storage) {
+    const size_t slot = next_++ % kNurserySize;
+    void* evicted = std::exchange(young_[slot], nullptr);
+    if (evicted != nullptr && !ops_.unwatch_if_dead(evicted)) Promote(evicted, std::move(young_origins_[slot]));
+    ops_.watch(storage);
+    young_[slot] = storage;
+    return young_origins_[slot] = {};
+  }
 
   size_t size() const;
 
  private:
-  static constexpr size_t kNurserySize = 8;
-  static constexpr size_t kFirstSweep = 1024;
+  static constexpr size_t kNurserySize = 4;
+  static constexpr size_t kFirstSweep = 256;
 
   void Promote(void* storage, Origin origin);
 

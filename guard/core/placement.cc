@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 
@@ -17,7 +18,8 @@ constexpr absl::string_view kCrossDevice[] = {
     "copy_",       "copy",          "_foreach_copy_", "_foreach_copy",     "to",
     "_to_copy",    "type_as",       "expand_as",      "view_as",           "reshape_as",
     "resize_as_",  "is_same_size",  "result_type",    "broadcast_tensors", "is_set_to",
-    "atleast_1d",  "atleast_2d",    "atleast_3d",     "_has_compatible_shallow_copy_type"};
+    "atleast_1d",  "atleast_2d",    "atleast_3d",     "_has_compatible_shallow_copy_type",
+    "slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "ctc_loss", "bernoulli", "bernoulli_"};
 constexpr absl::string_view kIndexing[] = {"index",      "_unsafe_index",    "index_put",
                                            "index_put_", "_index_put_impl_", "_unsafe_index_put"};
 constexpr absl::string_view kAliasing[] = {"set_", "set", "set_data"};
@@ -29,6 +31,12 @@ constexpr absl::string_view kHiddenWrites[] = {"running_mean", "running_var", "r
 
 bool Among(Names names, absl::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+// These work through their lists one position at a time.
+bool IsListwise(absl::string_view name) {
+  return absl::StartsWith(name, "_foreach_") || absl::StartsWith(name, "_amp_foreach_") ||
+         absl::StartsWith(name, "_fused_ada") || absl::StartsWith(name, "_fused_sgd");
 }
 
 bool BelongsOnHost(absl::string_view name, absl::string_view argument) {
@@ -141,17 +149,16 @@ Obstacle FindObstacle(absl::string_view op, absl::Span<const Operand> operands) 
   return Obstacle::kNone;
 }
 
-}  // namespace
+Operand* FindKind(absl::Span<Operand> operands, Operand::Kind kind) {
+  auto* found = std::find_if(operands.begin(), operands.end(), [kind](const Operand& operand) { return operand.kind == kind; });
+  return found == operands.end() ? nullptr : found;
+}
 
-Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands) {
-  for (Operand& operand : operands) operand.destination = operand.device();
-  if (operands.empty() || CrossesDevices(op)) return {};
-
-  const absl::string_view name = absl::StripPrefix(op, "aten::");
-  PlanBuilder builder(operands);
+void PlanTensors(absl::string_view name, absl::Span<Operand> operands, PlanBuilder& builder) {
   std::vector<Operand*> data;
   data.reserve(operands.size());
   for (Operand& operand : operands) {
+    if (operand.kind != Operand::kTensor) continue;
     operand.written |= WrittenInSecret(name, operand.argument);
     if (BelongsOnHost(name, operand.argument)) {
       builder.Send(operand, Device{}, nullptr, Rule::kCpuArgument);
@@ -159,6 +166,7 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands) {
       data.push_back(&operand);
     }
   }
+  if (data.empty()) return;
   if (Among(kIndexing, name)) {
     PlanIndexing(data, builder);
   } else if (IsListwise(name)) {
@@ -166,22 +174,59 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands) {
   } else {
     builder.Gather(data);
   }
-  Plan plan = builder.plan();
+}
+
+// A generator's stream cannot move, so the operator goes to the generator and the result comes back.
+void FollowGenerator(absl::Span<Operand> operands, Plan& plan) {
+  const Operand* generator = FindKind(operands, Operand::kGenerator);
+  const Operand* data = FindKind(operands, Operand::kDevice);
+  if (data == nullptr) data = FindKind(operands, Operand::kTensor);
+  if (generator == nullptr || data == nullptr || generator->device().type == data->destination.type) return;
+  plan = {.rule = Rule::kCpuArgument, .stray = static_cast<int>(generator - operands.data()), .result = data->destination};
+  for (Operand& operand : operands) {
+    const bool is_there = operand.device().type == generator->device().type;
+    operand.destination = is_there ? operand.device() : generator->device();
+  }
+}
+
+// An ordinal that does not exist, or a copy out of meta.
+Plan PlanMissing(absl::string_view name, absl::Span<Operand> operands, int gpu_count) {
+  Operand* device = FindKind(operands, Operand::kDevice);
+  if (device == nullptr) return {};
+  if (name == "to" && operands.front().device().type == Device::kMeta && device->device().type != Device::kMeta) {
+    return {.rule = Rule::kMissingDevice, .stray = 0};
+  }
+  if (!device->device().is_cuda() || gpu_count == 0 || device->device().index < gpu_count) return {};
+  device->destination = {Device::kCuda};
+  return {.rule = Rule::kMissingDevice, .stray = static_cast<int>(device - operands.data())};
+}
+
+}  // namespace
+
+Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_count) {
+  for (Operand& operand : operands) operand.destination = operand.device();
+  const absl::string_view name = absl::StripPrefix(op, "aten::");
+  Plan plan = PlanMissing(name, operands, gpu_count);
+  if (!plan.found()) {
+    PlanBuilder builder(operands);
+    if (!Among(kCrossDevice, name)) PlanTensors(name, operands, builder);
+    plan = builder.plan();
+    FollowGenerator(operands, plan);
+  }
   if (plan.found()) plan.obstacle = FindObstacle(op, operands);
   return plan;
 }
 
-bool CrossesDevices(absl::string_view op) {
-  return absl::ConsumePrefix(&op, "aten::") && Among(kCrossDevice, op);
+bool BlamesDevices(absl::string_view error) {
+  const std::string text = absl::AsciiStrToLower(error);
+  return absl::StrContains(text, "cpu") || absl::StrContains(text, "cuda") || absl::StrContains(text, "device");
 }
 
 bool TakesHostArguments(absl::string_view name) {
   return Among({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu"}, name);
 }
 
-bool IsListwise(absl::string_view name) {
-  return absl::StartsWith(name, "_foreach_") || absl::StartsWith(name, "_amp_foreach_") ||
-         absl::StartsWith(name, "_fused_ada") || absl::StartsWith(name, "_fused_sgd");
-}
+// svd transposes one of its out= tensors first, and does not turn it back on failure.
+bool WritesBeforeRefusing(absl::string_view name) { return IsListwise(name) || name == "svd"; }
 
 }  // namespace devguard

@@ -2,6 +2,8 @@
 #ifndef DEVGUARD_GUARD_CORE_PLACEMENT_H_
 #define DEVGUARD_GUARD_CORE_PLACEMENT_H_
 
+#include <optional>
+
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "guard/core/policy.h"
@@ -20,21 +22,22 @@ struct Plan {
   // show that devices caused the refusal.
   bool doubtful = false;
   Obstacle obstacle = Obstacle::kNone;
+  // Where the results belong, if the operator has to run elsewhere to draw from its generator.
+  std::optional<Device> result;
 };
 
 // Sets every operand's destination, and marks the writes that the schema does not declare.
 // `op` is a qualified name without the overload, such as "aten::add_".
-Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands);
+Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_count);
 
-// Whether the operator is defined for operands on different devices.
-bool CrossesDevices(absl::string_view op);
+// Whether an error's text points to devices. Only asked where a plan is doubtful.
+bool BlamesDevices(absl::string_view error);
 
 // Whether the operator can refuse operands that are all on one GPU.
 bool TakesHostArguments(absl::string_view name);
 
-// Whether the operator works through lists one position at a time, so that a refusal can come
-// after the first writes.
-bool IsListwise(absl::string_view name);
+// Whether a refusal can come after the first writes, so that the call must be checked beforehand.
+bool WritesBeforeRefusing(absl::string_view name);
 
 }  // namespace devguard
 

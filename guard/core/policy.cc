@@ -53,6 +53,10 @@ const char* Reason(Obstacle obstacle) {
       return "the operands share memory, or are meant to, and a copy would not";
     case Obstacle::kUnrepeatable:
       return "the operator may already have written to its arguments or reached other processes";
+    case Obstacle::kSeveralRanks:
+      return "this is one of several ranks, and they could all end up on one GPU";
+    case Obstacle::kForked:
+      return "CUDA cannot start again in a forked process";
     case Obstacle::kWrittenCopy:
       return "the array is a copy, so a write to it would never reach the tensor";
     case Obstacle::kRetryFailed:

@@ -24,6 +24,8 @@ enum class Obstacle : uint8_t {
   kOpaque,
   kSharesMemory,
   kUnrepeatable,
+  kSeveralRanks,
+  kForked,
   kWrittenCopy,
   kRetryFailed,
 };

@@ -74,6 +74,10 @@ void AppendFindings(const std::vector<Finding>& findings, size_t max_rows, std::
   for (const Finding& finding : absl::MakeSpan(findings).subspan(0, max_rows)) {
     rows.push_back({FileAndLine(finding.site.file, finding.site.line), RuleName(finding.rule),
                     absl::StrCat(ActionName(finding.action), " ", Plural(finding.count, "time"))});
+    // A library that catches and rewords the error drops the note, so this may be its only showing.
+    const std::string& hint = finding.explanation.hint;
+    const bool show_hint = finding.action != Action::kMigrated && hint.find('\n') == std::string::npos;
+    rows.back().push_back(show_hint ? "Fix: " + hint : "");
   }
   AppendTable(rows, findings.size() - rows.size(), text);
 }

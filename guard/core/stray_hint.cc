@@ -142,15 +142,8 @@ MaybeCure PlaceFactory(const Case& c) {
       return std::nullopt;
     }
   }
-  // After the last argument, which may end in a comma or in its own parenthesis.
-  std::string text = call->excerpt.Text(call->whole);
-  const size_t last = text.find_last_not_of(" \t\n", text.size() - 2);
-  if (absl::StrContains(text.substr(call->arguments.back().end - call->whole.begin), "#")) {
-    return std::nullopt;
-  }
-  text.insert(last + 1, absl::StrCat(text[last] == ',' ? " " : ", ", "device=", call->device));
   return Cure{absl::StrFormat("comes from a call of %s() with no device", call->function),
-              call->excerpt.With(call->whole, text), call->excerpt.Replace()};
+              call->excerpt.With(call->whole, call->Spell("device", call->device)), call->excerpt.Replace()};
 }
 
 // `parameter = parameter.to(...)` would make a non-leaf that the optimizer does not hold.
@@ -195,10 +188,27 @@ MaybeCure MoveOperand(const Case& c) {
               statement->Replace()};
 }
 
+// Loading puts each state tensor on its parameter's device.
+MaybeCure ReloadOptimizer(const Case& c) {
+  if (c.evidence.holder != Holder::kOptimizerState) return std::nullopt;
+  const auto& before = c.evidence.before;
+  return Cure{"stayed behind when the model was moved after the optimizer had its state",
+              absl::StrFormat("%1$s.load_state_dict(%1$s.state_dict())", c.evidence.reference),
+              before ? std::optional(before->InsertBefore()) : std::nullopt};
+}
+
+// For a stray that the site cannot name, such as a gradient.
+MaybeCure MoveAtOrigin(const Case& c) {
+  const SourceCall* call = c.Placed();
+  if (call == nullptr) return std::nullopt;
+  return Cure{"", call->excerpt.With(call->whole, call->excerpt.Text(call->whole) + c.Move(call->device)),
+              call->excerpt.Replace()};
+}
+
 // The nearer to the cause, the earlier.
 constexpr MaybeCure (*kCures[])(const Case&) = {
-    KeepDiscardedMove, RegisterContainer, RegisterBuffer, MoveModule,   ReplaceLegacyCast,
-    PlaceFactory,      MoveParameter,     MoveVariable,   MoveOperand};
+    KeepDiscardedMove, RegisterContainer, RegisterBuffer, MoveModule, ReloadOptimizer, ReplaceLegacyCast,
+    PlaceFactory,      MoveParameter,     MoveVariable,   MoveOperand, MoveAtOrigin};
 
 Cure FindCure(const Case& c) {
   for (const auto cure : kCures) {

@@ -40,13 +40,16 @@ struct TensorFacts {
   bool sole_owner = false;      // Nothing else in libtorch refers to it or to its memory.
 };
 
-// One tensor argument of an operator.
+// One argument of an operator that has a device.
 struct Operand {
+  enum Kind : int8_t { kTensor, kGenerator, kDevice };
+
   TensorFacts tensor;
   const char* argument = "";  // Its name in the schema.
   int element = -1;           // Its position, if the argument is a list.
   bool written = false;
-  Device destination;  // Where a plan wants it.
+  Kind kind = kTensor;  // For the others, `tensor` holds only the device.
+  Device destination;   // Where a plan wants it.
 
   Device device() const { return tensor.place.device; }
   bool moves() const { return destination != device(); }

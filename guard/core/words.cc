@@ -34,7 +34,7 @@ std::string DeviceName(Device device) {
     case Device::kCpu:
       return "cpu";
     case Device::kCuda:
-      return absl::StrCat("cuda:", int{device.index});
+      return device.index < 0 ? "cuda" : absl::StrCat("cuda:", int{device.index});
     case Device::kMeta:
       return "meta";
     case Device::kOther:

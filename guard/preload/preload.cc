@@ -1,14 +1,18 @@
 // libdevguard.so. It enters every child process, so it links nothing but libc, starts no thread
-// and does nothing unless the process holds a Python interpreter that has yet to start.
+// and does nothing unless the process holds a Python interpreter that has yet to start, or libtorch.
 //
-// It adds a built-in module named sitecustomize, which `site` imports at start-up. That module
-// runs _devguard/preload.py, found beside this library.
+// To Python it adds a built-in module named sitecustomize, which `site` imports at start-up and
+// which runs preload.py. For a C++ program it loads libdevguard_libtorch.so. Both lie beside it.
 #define Py_LIMITED_API 0x030B0000  // For the layout of PyModuleDef; nothing is linked.
 #include <Python.h>
 #include <dlfcn.h>
 
+#include <unistd.h>
+
 #include <climits>
+#include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 namespace {
 
@@ -19,15 +23,29 @@ constexpr int kOwnGilSupported = 2;
 constexpr unsigned long kPython312 = 0x030C0000;
 
 constexpr char kBootstrap[] =
-    "import os, _frozen_importlib_external as external\n"
-    "__file__ = os.path.join(os.path.dirname(library), 'preload.py')\n"
+    "import _frozen_importlib_external as external\n"
     "exec(external.SourceFileLoader(__name__, __file__).get_code(__name__))\n";
 
-char library[PATH_MAX];
+char neighbour[PATH_MAX];
+
+// Resolved now: the library's name may be relative, and the program may change directory.
+bool FindNeighbour(const char* name) {
+  Dl_info self;
+  if (dladdr(neighbour, &self) == 0 || realpath(self.dli_fname, neighbour) == nullptr) return false;
+  char* last = std::strrchr(neighbour, '/') + 1;
+  std::snprintf(last, sizeof(neighbour) - (last - neighbour), "%s", name);
+  return access(neighbour, R_OK) == 0;
+}
+
+bool Has(const char* symbol) {
+  const bool found = dlsym(RTLD_DEFAULT, symbol) != nullptr;
+  dlerror();  // The program must not find this lookup's error.
+  return found;
+}
 
 int Execute(PyObject* module) {
-  PyObject* path = PYTHON_API(PyUnicode_DecodeFSDefault)(library);
-  if (path == nullptr || PYTHON_API(PyModule_AddObject)(module, "library", path) != 0) return -1;
+  PyObject* path = PYTHON_API(PyUnicode_DecodeFSDefault)(neighbour);
+  if (path == nullptr || PYTHON_API(PyModule_AddObject)(module, "__file__", path) != 0) return -1;
   PyObject* code = PYTHON_API(Py_CompileString)(kBootstrap, "<devguard>", Py_file_input);
   if (code == nullptr) return -1;
   PyObject* globals = PYTHON_API(PyModule_GetDict)(module);
@@ -42,22 +60,23 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sitecustomize", nullptr, 0, nu
 
 PyObject* Initialize() { return PYTHON_API(PyModuleDef_Init)(&definition); }
 
-[[gnu::constructor]] void Start() {
-  // Python 3.11 is the first with Py_Version. Free-threaded builds lay objects out differently.
-  const auto* version = static_cast<const unsigned long*>(dlsym(RTLD_DEFAULT, "Py_Version"));
-  const bool supported = version != nullptr && dlsym(RTLD_DEFAULT, "_Py_DecRefShared") == nullptr;
-  dlerror();  // The program must not find these lookups' error.
-  // Adding a built-in module to a running interpreter is fatal.
-  if (!supported || PYTHON_API(Py_IsInitialized)() != 0) return;
-
-  // Resolved now: the name may be relative, and the program may change directory.
-  Dl_info self;
-  if (dladdr(library, &self) == 0 || realpath(self.dli_fname, library) == nullptr) return;
+void EnterPython() {
+  // Free-threaded builds lay objects out differently, and adding a built-in module to a running
+  // interpreter is fatal.
+  if (Has("_Py_DecRefShared") || PYTHON_API(Py_IsInitialized)() != 0 || !FindNeighbour("preload.py")) return;
   slots[0] = {Py_mod_exec, reinterpret_cast<void*>(&Execute)};
-  if (*version >= kPython312) {
+  if (*PYTHON_API(Py_Version) >= kPython312) {
     slots[1] = {kMultipleInterpretersSlot, reinterpret_cast<void*>(kOwnGilSupported)};
   }
   PYTHON_API(PyImport_AppendInittab)("sitecustomize", &Initialize);
+}
+
+[[gnu::constructor]] void Start() {
+  if (Has("Py_Version")) return EnterPython();  // From Python 3.11.
+  if (!Has("aoti_torch_abi_version") || !FindNeighbour("libdevguard_libtorch.so")) return;
+  if (dlopen(neighbour, RTLD_NOW | RTLD_LOCAL) == nullptr) {
+    std::fprintf(stderr, "devguard: not guarding this program: %s\n", dlerror());
+  }
 }
 
 }  // namespace

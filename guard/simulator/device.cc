@@ -103,6 +103,7 @@ static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
 void InstallDevices(int count, TransferSink sink) {
   device_count = static_cast<c10::DeviceIndex>(count);
   transfer_sink = sink;
+  for (c10::DeviceIndex index = 0; index < device_count; ++index) SetDefaultGenerator(NewGenerator({c10::kCUDA, index}));
   pthread_atfork(nullptr, nullptr, [] { forked_after_use = used; });
   c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)] = new DeviceGuardImpl;
   c10::SetAllocator(c10::kCUDA, DeviceAllocator(), std::numeric_limits<uint8_t>::max());

@@ -17,7 +17,7 @@ struct Argument {
 
 // CUDA's kernels take these from the CPU.
 constexpr Argument kHostTensors[] = {
-    {"index", "indices"},           {"_index_put_impl", "indices"}, {"bernoulli", "p"},
+    {"index", "indices"},           {"_index_put_impl", "indices"}, {"bernoulli", "p"}, {"bernoulli", "self"},
     {"_ctc_loss", "input_lengths"}, {"_ctc_loss", "target_lengths"},
     {"_ctc_loss_backward", "input_lengths"}, {"_ctc_loss_backward", "target_lengths"},
     {"is_set_to", "self"},          {"is_set_to", "tensor"}};

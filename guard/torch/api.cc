@@ -1,5 +1,7 @@
 #include "guard/torch/api.h"
 
+#include <torch/csrc/autograd/function.h>
+
 #include <cstdio>
 
 #include "guard/torch/inspect.h"
@@ -11,6 +13,28 @@ namespace {
 
 c10::TensorImpl& AsTensor(void* tensor) { return *static_cast<c10::TensorImpl*>(tensor); }
 c10::StorageImpl* AsStorage(void* storage) { return static_cast<c10::StorageImpl*>(storage); }
+
+void* NewGpuStorage(void* tensor) {
+  const c10::TensorImpl& impl = AsTensor(tensor);
+  c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr || storage->device_type() != c10::kCUDA) return nullptr;
+  auto borrowed = c10::intrusive_ptr<c10::StorageImpl>::reclaim(storage);
+  const bool unique = borrowed.use_count() == 1 && borrowed.weak_use_count() == 1;
+  borrowed.release();
+  return unique ? storage : nullptr;
+}
+
+size_t GradientDevices(Device* devices, size_t capacity) {
+  const auto node = torch::autograd::get_current_node();
+  size_t count = 0;
+  for (size_t i = 0; node && i < node->num_outputs(); ++i) {
+    const auto& edge = node->next_edge(i);
+    if (!edge.is_valid()) continue;
+    if (count < capacity) devices[count] = FromTorch(edge.function->input_metadata(edge.input_nr).device());
+    ++count;
+  }
+  return count;
+}
 
 template <typename Work>
 bool Attempt(ErrorText* error, const Work& work) {
@@ -31,12 +55,18 @@ bool Attempt(ErrorText* error, const Work& work) {
 constexpr TorchApi kApi = {
     .place = [](void* tensor) { return PlaceOf(AsTensor(tensor)); },
     .describe = [](void* tensor) { return FactsOf(AsTensor(tensor)); },
+    .new_gpu_storage = NewGpuStorage,
     .watch = [](void* storage) { c10::raw::weak_intrusive_ptr::incref(AsStorage(storage)); },
-    .expired =
-        [](void* storage) { return c10::raw::weak_intrusive_ptr::use_count(AsStorage(storage)) == 0; },
+    .unwatch_if_dead =
+        [](void* storage) {
+          const bool dead = c10::raw::weak_intrusive_ptr::use_count(AsStorage(storage)) == 0;
+          if (dead) c10::raw::weak_intrusive_ptr::decref(AsStorage(storage));
+          return dead;
+        },
     .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },
     .intercept = Intercept,
-    .can_relocate = [](void* tensor) { return CanRelocate(AsTensor(tensor)); },
+    .gradient_devices = GradientDevices,
+    .can_relocate = [](void* tensor, size_t sharers) { return CanRelocate(AsTensor(tensor), sharers); },
     .relocate =
         [](void* const* tensors, size_t count, Device device, ErrorText* error) {
           return Attempt(error, [&] {
@@ -50,7 +80,7 @@ constexpr TorchApi kApi = {
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const TorchApi* devguard_torch_api(ErrorText* error) {
+const TorchApi* devguard_torch_api(ErrorText* error) {
   return Attempt(error, RegisterRepairFallback) ? &kApi : nullptr;
 }
 

@@ -14,6 +14,8 @@ struct OperatorCall {
   Operand* operands;
   size_t count;
   bool is_view;
+  bool move_results = false;  // A planner sets this to have new results sent to `result_device`.
+  Device result_device;
 };
 
 // Called on the operator's thread, usually without the GIL, above autograd and autocast.
@@ -23,8 +25,12 @@ class Planner {
     kRun,    // As it is.
     kMove,   // With each operand at its destination, and writes copied back.
     kAbort,  // Throw without running it.
+    kTry,    // As it is, and ask RepairAfter if that throws.
   };
-  virtual Verdict Plan(const OperatorCall& call) noexcept = 0;
+  virtual Verdict Plan(OperatorCall& call) noexcept = 0;
+
+  // Whether to run the operator again, as for kMove.
+  virtual bool RepairAfter(const char* /*error*/) noexcept { return false; }
 
  protected:
   ~Planner() = default;
@@ -38,23 +44,29 @@ struct TorchApi {
   Place (*place)(void* tensor);
   TensorFacts (*describe)(void* tensor);
 
+  // The tensor's storage, if it is on a GPU and has no other reference, strong or weak.
+  void* (*new_gpu_storage)(void* tensor);
   void (*watch)(void* storage);
-  bool (*expired)(void* storage);
+  bool (*unwatch_if_dead)(void* storage);
   void (*unwatch)(void* storage);
 
   // Shows this thread's outermost operators to `planner`, or to nobody if it is null. Returns the
   // previous planner.
   Planner* (*intercept)(Planner* planner);
 
-  // Whether the tensor can change device without leaving an alias or a graph behind.
-  bool (*can_relocate)(void* tensor);
+  // The devices of the gradients that the running backward node has to return. Returns their
+  // number, which may be more than `capacity`.
+  size_t (*gradient_devices)(Device* devices, size_t capacity);
+
+  // Whether the tensor can change device without leaving an alias or a graph behind, if it goes
+  // as one of `sharers` tensors on its storage.
+  bool (*can_relocate)(void* tensor, size_t sharers);
   // Moves all of the tensors and their gradients in place, or none of them.
   bool (*relocate)(void* const* tensors, size_t count, Device device, ErrorText* error);
 };
 
-// The one exported symbol: `const TorchApi* devguard_torch_api(ErrorText*)`, null on failure.
-using TorchEntryPoint = const TorchApi* (*)(ErrorText*);
-inline constexpr char kTorchEntryPoint[] = "devguard_torch_api";
+// The one exported symbol. Null on failure.
+extern "C" [[gnu::visibility("default")]] const TorchApi* devguard_torch_api(ErrorText* error);
 
 }  // namespace devguard
 

@@ -33,12 +33,7 @@ struct Fields : c10::TensorImpl {
 
 Place PlaceOf(const c10::TensorImpl& tensor) {
   Place place;
-  const std::optional<c10::Device>& device = tensor.*Fields::kDevice;
-  if (device && device->is_meta()) {
-    place.device = {Device::kMeta};
-  } else if (device && !device->is_cpu()) {
-    place.device = {device->is_cuda() ? Device::kCuda : Device::kOther, device->index()};
-  }
+  place.device = FromTorch((tensor.*Fields::kDevice).value_or(c10::kCPU));
   place.opaque = tensor.is_python_dispatch();
   place.storage = place.opaque ? nullptr : tensor.unsafe_storage().unsafeGetStorageImpl();
   place.dtype = static_cast<int8_t>(tensor.dtype().toScalarType());
@@ -59,6 +54,12 @@ TensorFacts FactsOf(const c10::TensorImpl& tensor) {
   facts.sole_owner = c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) == 1 &&
                      facts.place.storage != nullptr && tensor.unsafe_storage().use_count() == 1;
   return facts;
+}
+
+Device FromTorch(c10::Device device) {
+  if (device.is_cpu()) return {};
+  if (device.is_meta()) return {Device::kMeta};
+  return {device.is_cuda() ? Device::kCuda : Device::kOther, device.index()};
 }
 
 c10::Device ToTorch(Device device) {

@@ -11,6 +11,7 @@ namespace devguard {
 Place PlaceOf(const c10::TensorImpl& tensor);
 TensorFacts FactsOf(const c10::TensorImpl& tensor);
 c10::Device ToTorch(Device device);
+Device FromTorch(c10::Device device);
 
 }  // namespace devguard
 

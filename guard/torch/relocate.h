@@ -13,7 +13,7 @@ inline at::Tensor Handle(c10::TensorImpl& tensor) {
   return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
 }
 
-bool CanRelocate(c10::TensorImpl& tensor);
+bool CanRelocate(c10::TensorImpl& tensor, size_t sharers);
 
 // Throws before it has changed any tensor.
 void Relocate(std::vector<at::Tensor> tensors, c10::Device device);

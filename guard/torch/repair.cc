@@ -17,7 +17,7 @@ constexpr c10::DispatchKey kRepairKey = c10::DispatchKey::TESTING_ONLY_GenericMo
 
 thread_local Planner* current_planner = nullptr;
 
-// The tensor arguments of the call on top of a stack.
+// The arguments that have a device, of the call on top of a stack.
 class Arguments {
  public:
   Arguments(const c10::FunctionSchema& schema, torch::jit::Stack& stack)
@@ -41,6 +41,10 @@ class Arguments {
     for (size_t i = 0; i < size(); ++i) {
       if (!operands_[i].moves()) continue;
       Slot& slot = slots_[i];
+      if (operands_[i].kind == Operand::kDevice) {
+        stack_[slot.position] = ToTorch(operands_[i].destination);
+        continue;
+      }
       slot.moved = EarlierCopy(i);
       if (!slot.moved.defined()) slot.moved = slot.original.to(ToTorch(operands_[i].destination));
       c10::IValue& value = stack_[slot.position];
@@ -51,6 +55,28 @@ class Arguments {
       // The list may be the caller's own.
       if (value.use_count() > 1) value = value.toList().copy();
       value.toList().set(operands_[i].element, slot.moved);
+    }
+  }
+
+  // Returns whether the operator ran. If not, it threw, and the planner wants it repaired.
+  bool Try(const c10::OperatorHandle& op, Planner& planner) {
+    const torch::jit::Stack saved(stack_.begin() + static_cast<ptrdiff_t>(first_), stack_.end());
+    try {
+      op.callBoxed(stack_);
+      return true;
+    } catch (const c10::Error& error) {
+      if (!planner.RepairAfter(error.what_without_backtrace())) throw;
+    }
+    stack_.resize(first_);
+    stack_.insert(stack_.end(), saved.begin(), saved.end());
+    return false;
+  }
+
+  void MoveResults(Device device) {
+    for (size_t i = first_; i < stack_.size(); ++i) {
+      const auto is_argument = [&](const Slot& slot) { return slot.original.is_same(stack_[i].toTensor()); };
+      if (!stack_[i].isTensor() || std::any_of(slots_.begin(), slots_.end(), is_argument)) continue;
+      stack_[i] = stack_[i].toTensor().to(ToTorch(device));
     }
   }
 
@@ -80,13 +106,23 @@ class Arguments {
   };
 
   void Add(const c10::Argument& argument, size_t position, int element, const c10::IValue& value) {
+    // A factory that is given no device uses the CPU.
+    const bool is_device = value.isDevice() || (value.isNone() && argument.name() == "device" && !has_tensors_);
+    if (is_device || value.isGenerator()) {
+      Operand& operand = operands_.emplace_back();
+      operand.argument = argument.name().c_str();
+      operand.kind = is_device ? Operand::kDevice : Operand::kGenerator;
+      if (!value.isNone()) operand.tensor.place.device = FromTorch(is_device ? value.toDevice() : value.toGenerator().device());
+      slots_.push_back({position, false, {}, {}});
+    }
     if (!value.isTensor()) return;
+    has_tensors_ = true;
     const at::Tensor& tensor = value.toTensor();
     // A wrapped Python number has no device, and would promote differently as a real tensor.
     if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
     const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
     operands_.push_back(
-        {FactsOf(*tensor.unsafeGetTensorImpl()), argument.name().c_str(), element, written, {}});
+        {FactsOf(*tensor.unsafeGetTensorImpl()), argument.name().c_str(), element, written});
     slots_.push_back({position, written, tensor, {}});
   }
 
@@ -103,6 +139,7 @@ class Arguments {
 
   torch::jit::Stack& stack_;
   size_t first_;
+  bool has_tensors_ = false;
   c10::SmallVector<Operand, 4> operands_;
   c10::SmallVector<Slot, 4> slots_;
 };
@@ -120,13 +157,15 @@ void Fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   const c10::FunctionSchema& schema = op.schema();
   Arguments arguments(schema, *stack);
-  const Planner::Verdict verdict =
-      planner->Plan({schema.name().c_str(), arguments.operands(), arguments.size(), IsView(schema)});
+  OperatorCall call{schema.name().c_str(), arguments.operands(), arguments.size(), IsView(schema)};
+  const Planner::Verdict verdict = planner->Plan(call);
   if (verdict == Planner::kAbort) throw std::runtime_error("devguard stopped the operator");
   if (verdict == Planner::kRun) return op.callBoxed(stack);
+  if (verdict == Planner::kTry && arguments.Try(op, *planner)) return;
   arguments.MoveIn();
   op.callBoxed(stack);
   arguments.WriteBack();
+  if (call.move_results) arguments.MoveResults(call.result_device);
 }
 
 }  // namespace

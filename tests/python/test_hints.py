@@ -217,6 +217,109 @@ CASES = {
         "keep = keep.cpu()",
         "ids is on cpu, but keep (bool[4]) is on cuda:0",
     ),
+    "optimizer state after a resume": (
+        """
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        model.cuda()
+        optimizer.step()  # resumed
+        """,
+        "optimizer.load_state_dict(optimizer.state_dict())",
+        "exp_avg in optimizer.state",
+    ),
+    "assigned gradient": (
+        """
+        weight, grad = nn.Parameter(torch.ones(2)), torch.ones(2).cuda() * 2
+        weight.grad = grad
+        """,
+        "grad = grad.cpu()",
+        "weight is on cpu",
+    ),
+    "gradient argument": (
+        """
+        y = torch.ones(2, device="cuda", requires_grad=True) * 2
+        y.backward(torch.ones(2))
+        """,
+        "y.backward(torch.ones(2, device=y.device))",
+        "backward() runs on cuda:0",
+    ),
+    "gradient from a custom function": (
+        """
+        class Host(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x): return x.clone()
+            @staticmethod
+            def backward(ctx, grad):
+                return torch.from_numpy(grad.cpu().numpy() * 2)
+        Host.apply(torch.ones(2, device="cuda", requires_grad=True)).sum().backward()
+        """,
+        'return torch.from_numpy(grad.cpu().numpy() * 2).to("cuda")',
+        "It was made at",
+    ),
+    "lengths": (
+        """
+        lengths = torch.tensor([2, 1]).cuda()
+        nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2, 1).cuda(), lengths)
+        """,
+        "lengths = lengths.cpu()",
+        "reads 'lengths' on the cpu",
+    ),
+    "cpu generator": (
+        'noise = torch.randn(2, generator=torch.Generator(), device="cuda")',
+        'noise = torch.randn(2, generator=torch.Generator()).to("cuda")',
+        "The generator is on cpu",
+    ),
+    "gpu generator": (
+        """
+        generator = torch.Generator("cuda").manual_seed(1)
+        list(torch.utils.data.DataLoader(range(4), generator=generator))
+        """,
+        'generator = torch.Generator(device="cpu").manual_seed(1)',
+        "The generator is on cuda",
+    ),
+    "rng state": (
+        "state = torch.get_rng_state().cuda()\ntorch.set_rng_state(state)",
+        "state = state.cpu()",
+        "state (uint8[",
+    ),
+    "legacy constructor with a device": (
+        'x = torch.FloatTensor([1, 2], device="cuda")',
+        'x = torch.FloatTensor([1, 2]).to("cuda")',
+        "only make CPU tensors",
+    ),
+    "pinning gpu data": (
+        """
+        loader = torch.utils.data.DataLoader(torch.ones(2).cuda(), pin_memory=True)
+        list(loader)
+        """,
+        "loader = torch.utils.data.DataLoader(torch.ones(2).cuda(), pin_memory=False)",
+        "already on cuda:0",
+    ),
+    "absent gpu": (
+        'device = torch.device("cuda:63")\nnn.Linear(2, 2).to(device)',
+        'device = torch.device("cuda")',
+        "no cuda:63",
+    ),
+    "checkpoint for an absent gpu": (
+        """
+        import io
+        file = io.BytesIO(); torch.save(torch.ones(2), file); file.seek(0)
+        x = torch.load(file, "cuda:63")
+        """,
+        'x = torch.load(file, map_location="cuda")',
+        "asks for cuda:63",
+    ),
+    "meta weights": (
+        """
+        model = nn.Linear(2, 2, device="meta")
+        model.load_state_dict(nn.Linear(2, 2).state_dict())
+        model.cuda()
+        """,
+        "model.load_state_dict(nn.Linear(2, 2).state_dict(), assign=True)",
+        "still on meta",
+    ),
     "numpy operand": (
         """
         field, density = torch.ones(2).cuda(), np.ones(2)

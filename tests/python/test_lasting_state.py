@@ -73,6 +73,58 @@ def test_a_part_that_is_kept_on_the_cpu_stays(program):
     assert not model.head.weight.is_inference()
 
 
+@pytest.mark.parametrize("kind", ["foreach=False", "foreach=True", "fused=True"])
+def test_optimizer_state_from_a_checkpoint_moves_once(program, kind):
+    source = f"""
+        import io
+        model, file = nn.Linear(2, 2), io.BytesIO()
+        def train(optimizer, device):
+            model(torch.ones(2, device=device)).square().sum().backward()
+            optimizer.step()
+        train(earlier := torch.optim.Adam(model.parameters(), {kind}), "cpu")
+        torch.save(earlier.state_dict(), file)
+        file.seek(0)
+        optimizer = torch.optim.Adam(model.to(loaded_on).parameters(), {kind})
+        optimizer.load_state_dict(torch.load(file))
+        model.cuda()
+        for _ in range(3):
+            train(optimizer, "cuda")
+        """
+    expected = program(source, "fixed.py").run(loaded_on="cuda")
+    broken = program(source)
+    result = broken.run(loaded_on="cpu")
+    torch.testing.assert_close(*(n["optimizer"].state_dict()["state"] for n in (result, expected)))
+    torch.testing.assert_close(result["model"].weight, expected["model"].weight)
+    assert broken.finding.count == 1
+
+
+@pytest.mark.parametrize("update", ["mean.lerp_(p, 0.5)", "mean.data.mul_(0.5).add_(p, alpha=0.5)"])
+def test_an_ema_copy_moves_once(program, update):
+    broken = program(f"""
+        import copy
+        model = nn.Linear(2, 2)
+        ema, start = copy.deepcopy(model), model.weight.detach().clone()
+        model.cuda().requires_grad_(False).weight.zero_()
+        with torch.no_grad():
+            for _ in range(2):
+                for mean, p in zip(ema.parameters(), model.parameters()):
+                    {update}
+        """)
+    names = broken.run()
+    assert torch.equal(names["ema"].weight, names["start"].cuda() / 4)
+    assert broken.finding.count == 1
+
+
+def test_parameters_that_share_memory_go_on_sharing_it(program):
+    model = program("""
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].weight.data = model[0].weight.data
+        model(torch.ones(2).cuda())
+        """).run()["model"]
+    assert model[0].weight.is_cuda
+    assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
+
+
 LISTED = """
 class Net(nn.Module):
     def __init__(self):

@@ -103,6 +103,43 @@ CASES = {
         with ThreadPoolExecutor(8) as pool:
             result = list(pool.map(lambda row: x * row, make(64, 3)))
         """,
+    "svd, which writes before it refuses": """
+        result = [torch.zeros(3, 3).cuda(), torch.zeros(3).cuda(), torch.zeros(3, 3).cuda()]
+        aliases = [t.detach() for t in result]
+        torch.svd(make(3, 3), out=tuple(result))
+        result += aliases
+        """,
+    "gradient argument": "x.requires_grad_().square().backward(make(3)); result = x.grad",
+    "assigned gradient": "x.grad = make(3); assert x.grad.is_cuda; result = x.grad",
+    "gradient from a custom function": """
+        class Host(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, scale, constant, value): return value * constant
+            @staticmethod
+            def backward(ctx, grad): return None, None, grad.to(stray) * 2
+        x.requires_grad_()
+        (x.exp() + Host.apply(2, x.detach(), x)).sum().backward()
+        result = x.grad
+        """,
+    "python custom operator": """
+        @torch.library.custom_op(f"guard_{stray}::accumulate", mutates_args=["total"])
+        def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+            total.add_(a).add_(b)
+        result = x.clone()
+        accumulate(result, x, make(3))
+        """,
+    "torchscript writes once": """
+        unit = torch.jit.CompilationUnit("def f(a, b):\\n  a.add_(1)\\n  return a * b.sum() + b\\n")
+        leaf = make(3).requires_grad_()
+        result = [unit.f(x.clone(), leaf) for _ in range(4)] + [unit.f(x, leaf), x]
+        result[3].sum().backward()
+        result.append(leaf.grad)
+        """,
+    "torch.compile": """
+        torch.compiler.reset()
+        compiled = torch.compile(lambda a, b: (a.sin() + b).cos(), backend="aot_eager")
+        result = [compiled(x, make(3)) for _ in range(2)]
+        """,
     "custom backward": """
         class Damp(torch.autograd.Function):
             @staticmethod
@@ -220,10 +257,33 @@ def test_refuses_during_graph_capture(program):
     assert "graph is being captured" in broken.finding.outcome
 
 
+def test_strict_mode_reaches_into_torchscript(program):
+    broken = program('torch.jit.CompilationUnit("def f(a, b): return a + b\\n").f(x, x.cpu())')
+    with pytest.raises(RuntimeError, match="same device") as raised, devguard.strict():
+        broken.run(x=torch.ones(2).cuda())
+    assert "mixed-devices at" in notes(raised.value)
+
+
+def test_a_handled_backward_error_is_left_alone(program):
+    working = program("""
+        class Host(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.clone())
+            backward = staticmethod(lambda ctx, grad: grad.cpu())
+        try:
+            Host.apply(x).sum().backward()
+        except RuntimeError as error:
+            caught = error
+        """)
+    names = working.run(x=torch.ones(2, device="cuda", requires_grad=True))
+    assert "Fix" in notes(names["caught"])
+    assert working.findings == []
+
+
 def test_hooked_functions_still_script_and_compile():
     def function(x):
         return torch.cat([x, x.relu()])[1:]
 
     x = torch.randn(3)
-    assert torch.equal(torch.jit.script(function)(x), function(x))
+    if hasattr(torch.jit, "script"):
+        assert torch.equal(torch.jit.script(function)(x), function(x))
     assert torch.equal(torch.compile(function, fullgraph=True, backend="eager")(x), function(x))

@@ -23,6 +23,7 @@ class Excerpt:
 class SourceCall:
     excerpt: Excerpt
     whole: Piece
+    callee: Piece
     function: str
     receiver: Piece | None
     arguments: list[Piece]
@@ -52,6 +53,7 @@ class Holder(enum.IntEnum):
     PLAIN_DICT = enum.auto()
     PARAMETER_LIST = enum.auto()
     PARAMETER_DICT = enum.auto()
+    OPTIMIZER_STATE = enum.auto()
 
 
 @dataclass
@@ -68,6 +70,15 @@ class StrayEvidence:
     assignment: SourceAssignment | None = None
     placed: SourceCall | None = None
     discarded: SourceCall | None = None
+
+
+@dataclass
+class CallEvidence:
+    statement: Excerpt | None = None
+    call: SourceCall | None = None
+    earlier: SourceCall | None = None
+    literal: Excerpt | None = None
+    literal_piece: Piece = field(default_factory=lambda: Piece(0, 0, True))
 
 
 @dataclass

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from _devguard.evidence import Holder
 from _devguard.objects import Frame, is_module, is_tensor, members, same_memory
@@ -98,6 +100,19 @@ def _registered_owner(member: Member, name: str) -> Owner:
     is_dict = isinstance(vars(hidden.parent.module)[hidden.plain], dict)
     holder = Holder.PLAIN_DICT if is_dict else Holder.PLAIN_LIST
     return Owner(holder, member, step, (hidden.parent.module, hidden.plain))
+
+
+def find_optimizer(frames: list[Frame], tensor: object) -> tuple[Optimizer, str] | None:
+    """The running optimizer that has the tensor in its state, and its key there."""
+    for frame in frames:
+        optimizer = frame.locals.get("self")
+        if not issubclass(type(optimizer), Optimizer):
+            continue
+        for state in optimizer.state.values():  # type: ignore[union-attr]
+            for key, value in members(state).items():
+                if value is tensor:
+                    return cast(Optimizer, optimizer), key
+    return None
 
 
 def find_owner(frames: list[Frame], tensor: object) -> Owner | None:

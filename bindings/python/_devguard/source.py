@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from _devguard.evidence import Excerpt, Piece
+from _devguard.evidence import Excerpt, Piece, SourceCall
 from _devguard.objects import Frame
 
 MAX_SOURCE_CHARACTERS = 2_000_000
@@ -26,6 +26,10 @@ def _start(node: Any) -> tuple[int, int]:
 
 def _end(node: Any) -> tuple[int, int]:
     return node.end_lineno, node.end_col_offset
+
+
+def function_name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
 class Source:
@@ -127,10 +131,26 @@ class Statement:
             case ast.Subscript(value=value, slice=index, ctx=context):
                 stored = isinstance(context, ast.Store) and isinstance(self.node, ast.Assign)
                 return [value, index, *([self.node.value] if stored else [])]  # type: ignore[attr-defined]
+            case ast.Attribute(value=value, ctx=ast.Store()) if isinstance(self.node, ast.Assign):
+                return [value, self.node.value]
             case ast.Call(func=function, args=arguments, keywords=keywords):
                 receiver = function.value if isinstance(function, ast.Attribute) else function
                 return [receiver, *arguments, *(keyword.value for keyword in keywords)]
         return []
+
+    def call(self, device: str = "") -> SourceCall | None:
+        if not isinstance(call := self.focus, ast.Call):
+            return None
+        return SourceCall(
+            self.excerpt,
+            self.piece(call),
+            self.piece(call.func),
+            function_name(call),
+            self.piece(call.func.value) if isinstance(call.func, ast.Attribute) else None,
+            [self.piece(node) for node in self.operands()[1:]],
+            [""] * len(call.args) + [keyword.arg or "**" for keyword in call.keywords],
+            device,
+        )
 
 
 def statement_at(spot: Spot | None) -> Statement | None:

@@ -11,10 +11,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from _devguard.errors import DeviceError
 from _devguard.evidence import Holder
-from _devguard.objects import Frame, is_module, is_tensor, members
-from _devguard.ownership import Owner, find_owner, state_of
+from _devguard.objects import Frame, is_module, is_tensor, members, same_memory
+from _devguard.ownership import Owner, find_optimizer, find_owner, state_of
 
 MAX_STRAYS = 16  # Looked up for one call. The rest follow on later calls.
+MAX_ALIASES = 1000
 
 
 def _optimizers() -> list[Optimizer]:
@@ -31,6 +32,17 @@ def _follows_parameter(group: dict[str, Any], key: str, value: object) -> bool:
     # Step counters stay on the CPU unless the update runs as one GPU kernel or graph.
     on_device = key != "step" or group.get("fused") or group.get("capturable")
     return is_tensor(value) and value.is_cpu and bool(on_device)
+
+
+def _stray_state(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [
+        value
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter.is_cuda
+        for key, value in members(optimizer.state.get(parameter)).items()
+        if _follows_parameter(group, key, value)
+    ]
 
 
 def _unit(owner: Owner) -> tuple[list[nn.Module], list[torch.Tensor]]:
@@ -54,8 +66,16 @@ class Survey:
         self._optimizers: list[Optimizer] | None = None
         lasting: dict[int, torch.Tensor] = {}
         for stray in strays[:MAX_STRAYS]:
-            if id(stray) not in lasting:
-                lasting |= {id(t): t for t in self._with(stray, find_owner(frames, stray))}
+            if id(stray) in lasting:
+                continue
+            held = find_optimizer(frames, stray)
+            tensors = _stray_state(held[0]) if held else self._with(stray, find_owner(frames, stray))
+            lasting |= {id(tensor): tensor for tensor in tensors}
+        # `parameter.data` is a second tensor on the same memory, and has to go along.
+        known = list(lasting.values())
+        for stray in strays[:MAX_ALIASES]:
+            if any(same_memory(stray, tensor) for tensor in known):
+                lasting[id(stray)] = stray
         self.groups = [[t, *self._optimizer_state(t)] for t in lasting.values() if t.is_cpu]
 
     def settle(self) -> None:

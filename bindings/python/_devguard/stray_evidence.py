@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from _devguard import source
 from _devguard.evidence import Holder, SourceAssignment, SourceCall, StrayEvidence
 from _devguard.objects import Frame, evaluate, is_tensor, members, same_memory
-from _devguard.ownership import Member, Owner, find_owner
+from _devguard.ownership import Member, Owner, find_optimizer, find_owner
 from _devguard.source import Function, Spot, Statement
 from _devguard.spelling import DeviceSpeller, bound_inside, is_path, root_name
 
@@ -186,18 +187,15 @@ class _Collector:
         )
 
     def call(self, statement: Statement | None) -> SourceCall | None:
-        if statement is None or not isinstance(call := statement.focus, ast.Call):
-            return None
-        method = call.func if isinstance(call.func, ast.Attribute) else None
-        return SourceCall(
-            statement.excerpt,
-            statement.piece(call),
-            method.attr if method else root_name(call.func),
-            statement.piece(method.value) if method else None,
-            [statement.piece(node) for node in statement.operands()[1:]],
-            [""] * len(call.args) + [keyword.arg or "**" for keyword in call.keywords],
-            self.speller.at(statement, prefer_tensor=True),
-        )
+        return statement.call(self.speller.at(statement, prefer_tensor=True)) if statement else None
+
+    def read_optimizer(self, optimizer: Optimizer, key: str) -> None:
+        evidence, statement = self.evidence, self.statement
+        node = _name_of(statement, self.frame, optimizer) if statement else None
+        evidence.holder = Holder.OPTIMIZER_STATE
+        evidence.reference = ast.unparse(node) if node else "optimizer"
+        evidence.name = f"{key} in {evidence.reference}.state"
+        evidence.before = statement.excerpt if node and statement and statement.starts_line else None
 
 
 def collect(
@@ -215,6 +213,8 @@ def collect(
     placed = source.statement_at(placed_at)
     if owner := find_owner(frames, stray):
         collector.read_owner(owner, placed)
+    elif held := find_optimizer(frames, stray):
+        collector.read_optimizer(*held)
     collector.evidence.placed = collector.call(placed)
     collector.evidence.discarded = collector.call(source.statement_at(discarded_at))
     return collector.evidence

@@ -1,4 +1,4 @@
-#include "bindings/reporting.h"
+#include "guard/core/reporting.h"
 
 #include <unistd.h>
 
@@ -7,9 +7,8 @@
 #include <filesystem>
 
 #include "absl/strings/str_replace.h"
-#include "bindings/python_layer.h"
-#include "bindings/trampolines.h"
 #include "guard/core/report_file.h"
+#include "guard/core/runtime.h"
 
 namespace devguard {
 namespace {
@@ -36,14 +35,9 @@ void Save(const Report& report) {
   const ProcessIdentity process = ThisProcess();
   // Idle workers would leave a file each.
   const bool idle_child = report.findings.empty() && report.transfers.empty() && ClaimedByAncestor(pattern, process);
-  if (pattern.empty() || idle_child) return;
+  if (idle_child) return;
   const absl::Status status = WriteReportFile(ReportPath(pattern, process), ToJson(report) + "\n");
   if (!status.ok()) runtime.Fail(Part::kReportFile, status.message());
-}
-
-PyObject* FinishFirst(const Call& call) {
-  Finish();
-  return call.Run();
 }
 
 void FailIfStrict(int status, void* /*unused*/) {
@@ -69,8 +63,8 @@ absl::Status CheckReportPath(const std::string& pattern) {
 }
 
 void SaveReport() {
-  if (Runtime::Get().options().report.empty()) return;
-  Contain(Part::kReportFile, [] { Save(Runtime::Get().Snapshot()); });
+  Runtime& runtime = Runtime::Get();
+  if (!runtime.options().report.empty() && runtime.Works(Part::kReportFile)) Save(runtime.Snapshot());
 }
 
 void Finish() {
@@ -81,11 +75,6 @@ void Finish() {
   if (WorthPrinting(report, options.summary)) std::fprintf(stderr, "%s\n", ToText(report, kSummaryRows).c_str());
 }
 
-void WatchExit() {
-  if (PyMethodDef* exit = DefinitionOf(py::module_::import("posix").attr("_exit").ptr())) {
-    HookDefinition(*exit, "_exit", FinishFirst);
-  }
-  on_exit(FailIfStrict, nullptr);
-}
+void FailExitIfStrict() { on_exit(FailIfStrict, nullptr); }
 
 }  // namespace devguard

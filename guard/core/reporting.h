@@ -1,6 +1,6 @@
 // Hands the report over: to its file, to standard error and to the exit status.
-#ifndef DEVGUARD_BINDINGS_REPORTING_H_
-#define DEVGUARD_BINDINGS_REPORTING_H_
+#ifndef DEVGUARD_GUARD_CORE_REPORTING_H_
+#define DEVGUARD_GUARD_CORE_REPORTING_H_
 
 #include <string>
 
@@ -23,10 +23,9 @@ void SaveReport();
 // Saves the report and prints the summary.
 void Finish();
 
-// Makes os._exit, by which forked workers leave, call Finish, and lets strict findings turn an
-// exit status of 0 into 1. Needs the GIL.
-void WatchExit();
+// Lets strict findings turn an exit status of 0 into 1.
+void FailExitIfStrict();
 
 }  // namespace devguard
 
-#endif  // DEVGUARD_BINDINGS_REPORTING_H_
+#endif  // DEVGUARD_GUARD_CORE_REPORTING_H_

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+TORCH ?= torch
+VENV ?= .venv
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+SOURCES := $(shell find bindings cmake cupti_hooks guard -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
+HEADERS := $(abspath build/cuda)
+DEPENDENCIES := $(abspath build/sources)
+
+.PHONY: demo test bench cpp install clean
+
+demo: install
+	@if python -c 'import sys; from _devguard.simulator import real_gpu_present as p; sys.exit(not p())'; \
+	then echo 'Running on the GPU.'; else echo 'There is no GPU, so this runs on the simulated one.'; fi
+	DEVGUARD_SIMULATE=auto LD_PRELOAD="$$(devguard lib)" python examples/broken_training.py
+
+test: install cpp
+	build/cpp/tests/core/core_tests --gtest_brief=1
+	python -m pytest -n auto --maxprocesses 8
+
+bench: install
+	python -m pip install -q torchvision transformers
+	python benchmarks/footprint.py
+	python benchmarks/overhead.py
+
+install: $(VENV)/.installed
+
+# The C++ tests, and the guard for C++ programs with its example.
+cpp: $(VENV)/.ready
+	cmake -S . -B build/cpp -G Ninja -DDEVGUARD_TESTS=ON -DDEVGUARD_SOURCES=$(DEPENDENCIES) \
+	  -DCMAKE_INCLUDE_PATH=$(HEADERS)/nvidia/cu13/include -DCMAKE_INSTALL_LIBDIR=lib \
+	  -DDEVGUARD_LIBTORCH="$$(python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')"
+	cmake --build build/cpp -j $$(nproc) --target all mixed_devices
+	cmake --install build/cpp --component standalone --prefix build/cpp/install
+
+$(VENV)/.ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q '$(TORCH)' -r requirements-dev.txt
+	@# Apart from the environment, where they could clash with the versions that torch needs.
+	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(HEADERS) \
+	  'nvidia-cuda-cupti>=13,<14' 'nvidia-cuda-runtime>=13,<14' 'nvidia-cuda-crt>=13,<14'
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.ready $(SOURCES)
+	@echo 'Building devguard. The first time takes a few minutes.'
+	$(BIN)/python -m pip install -q --no-build-isolation --no-deps --config-settings=build-dir=build/python \
+	  --config-settings=cmake.define.DEVGUARD_SOURCES=$(DEPENDENCIES) \
+	  --config-settings=cmake.define.CMAKE_INCLUDE_PATH=$(HEADERS)/nvidia/cu13/include .
+	$(BIN)/devguard build
+	touch $@
+
+clean:
+	rm -rf build $(VENV)

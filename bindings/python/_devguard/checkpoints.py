@@ -1,0 +1,33 @@
+"""Sees `torch.load` ask for a GPU that is not there. That happens in Python, not in libtorch."""
+
+from typing import Any
+
+import torch
+
+from _devguard import _native
+
+_BEFORE_CUDA = 19  # torch's own handler has priority 20.
+
+
+def is_one_of_several_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def _restore(storage: Any, location: str) -> Any:
+    if not location.startswith("cuda"):
+        return None
+    index = torch.device(location).index or 0
+    if torch.cuda.is_available() and index < torch.cuda.device_count():
+        return None
+    serialization: Any = torch.serialization
+    return _native.missing_checkpoint_device(
+        location,
+        lambda: serialization._deserialize("cuda", storage, location),
+        lambda device: serialization.default_restore_location(storage, device),
+        storage.nbytes(),
+    )
+
+
+def watch() -> None:
+    torch.serialization.register_package(_BEFORE_CUDA, lambda storage: None, _restore)

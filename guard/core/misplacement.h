@@ -1,0 +1,55 @@
+// An operator call whose operands are out of place, and the planner for callers that cannot be
+// run a second time.
+#ifndef DEVGUARD_GUARD_CORE_MISPLACEMENT_H_
+#define DEVGUARD_GUARD_CORE_MISPLACEMENT_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "guard/core/hints.h"
+#include "guard/core/placement.h"
+#include "guard/torch/api.h"
+
+namespace devguard {
+
+// Plans the call, and tells it where its results go. A `gpu_count` of 0 takes ordinals on trust.
+Plan PlanCall(OperatorCall& call, int gpu_count);
+
+// What a planned call copies, in both directions.
+int64_t BytesMoved(const OperatorCall& call);
+
+// Outlives the call that it describes.
+struct Misplacement {
+  Misplacement(const OperatorCall& call, const Plan& plan);
+
+  const Operand& stray() const { return operands[plan.stray]; }
+  // Set if the stray is no tensor, or has no data.
+  std::optional<CallFault> fault() const;
+  std::string Outcome() const;
+
+  std::string op;  // Without its namespace.
+  std::vector<Operand> operands;
+  Plan plan;
+  int64_t bytes;
+};
+
+// Lets each operator with mixed devices run, and repairs it on the spot if it refuses. One object
+// serves one thread.
+class OnTheSpotPlanner : public Planner {
+ public:
+  Verdict Plan(OperatorCall& call) noexcept final;
+  bool RepairAfter(const char* error) noexcept final;
+
+ protected:
+  ~OnTheSpotPlanner() = default;
+
+  virtual bool ShouldRepair(const Misplacement& found) noexcept = 0;
+
+ private:
+  std::optional<Misplacement> trying_;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_MISPLACEMENT_H_

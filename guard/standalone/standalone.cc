@@ -1,0 +1,120 @@
+// libdevguard_libtorch.so: the guard for a C++ program with no Python. The preload library loads
+// it before main(). No call can be repeated here, so the dispatcher's fallback stays on.
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/version.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "guard/core/misplacement.h"
+#include "guard/core/reporting.h"
+#include "guard/core/runtime.h"
+#include "guard/core/words.h"
+#include "guard/simulator/device.h"
+#include "guard/simulator/operators.h"
+#include "guard/standalone/native_site.h"
+
+namespace devguard {
+namespace {
+
+Explanation ExplainNatively(const Misplacement& found) {
+  const Operand& stray = found.stray();
+  const char* device = stray.destination.is_cpu() ? "torch::kCPU" : "torch::kCUDA";
+  Explanation explanation;
+  explanation.message = ExplainStray({found.op, stray, found.plan.anchor >= 0}, {}).message;
+  explanation.hint = absl::StrFormat("%1$s = %1$s.to(%2$s);", stray.argument, device);
+  return explanation;
+}
+
+class NativePlanner final : public OnTheSpotPlanner {
+  bool ShouldRepair(const Misplacement& found) noexcept override {
+    Runtime& runtime = Runtime::Get();
+    if (found.fault() || !runtime.Works(Part::kGuard)) return false;
+    try {
+      return Respond(found, runtime);
+    } catch (const std::exception& failure) {
+      runtime.Fail(Part::kGuard, failure.what());
+      return false;
+    }
+  }
+
+  static bool Respond(const Misplacement& found, Runtime& runtime) {
+    const auto [site, handled] = FindNativeSite();
+    const Options& options = runtime.options();
+    const Rule rule = found.plan.rule;
+    const Obstacle obstacle = found.plan.obstacle;
+    const Decision decision = Decide({options.mode, handled, options.Suppresses(rule, site.file), obstacle});
+    if (!decision.record) return decision.repair;
+
+    if (options.mode == Mode::kStrict) runtime.CountStrictFailure();
+    const FindingStore::Key key(rule, *decision.record, runtime.sites().InternSite(site));
+    const int64_t bytes = decision.repair ? found.bytes : 0;
+    if (runtime.findings().Repeat(key, bytes)) return decision.repair;
+    Explanation explanation = ExplainNatively(found);
+    if (decision.repair) explanation.outcome = found.Outcome();
+    if (obstacle != Obstacle::kNone) explanation.outcome = absl::StrCat("Not migrated: ", Reason(obstacle), ".");
+    // C++ has no warnings, and its exceptions take no notes.
+    if (runtime.findings().Add(key, site, explanation, bytes)) {
+      std::fprintf(stderr, "%s\n", FormatFinding(rule, site, explanation).c_str());
+      SaveReport();
+    }
+    return decision.repair;
+  }
+};
+
+absl::Status ReadOptions(Options& options) {
+  constexpr absl::string_view kPrefix = "DEVGUARD_";
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::pair<absl::string_view, absl::string_view> variable = absl::StrSplit(*entry, absl::MaxSplits('=', 1));
+    if (!absl::StartsWithIgnoreCase(variable.first, kPrefix)) continue;
+    const absl::Status status = options.Set(variable.first.substr(kPrefix.size()), variable.second);
+    if (!status.ok()) return absl::InvalidArgumentError(absl::StrCat(variable.first, ": ", status.message()));
+  }
+  options.report = AbsolutePattern(options.report);
+  return CheckReportPath(options.report);
+}
+
+absl::Status Arm(const Options& options) {
+  // The upper bytes hold the major and minor version, which decide the layout of libtorch's types.
+  constexpr int kPatchAndBelow = 48;
+  if (aoti_torch_abi_version() >> kPatchAndBelow != uint64_t{TORCH_ABI_VERSION} >> kPatchAndBelow) {
+    return absl::FailedPreconditionError("devguard was built for libtorch " TORCH_VERSION ". Build it again for this program's.");
+  }
+  Runtime& runtime = Runtime::Get();
+  if (options.simulate > 0) {
+    runtime.MarkSimulated();
+    simulator::InstallDevices(options.simulate, [](TransferKind /*kind*/, int64_t /*bytes*/) {});
+    simulator::AdoptOperators();
+  }
+  if (options.mode == Mode::kOff) return absl::OkStatus();
+  ErrorText error{};
+  const TorchApi* api = devguard_torch_api(&error);
+  if (api == nullptr) return absl::InternalError(error.text);
+  api->intercept(new NativePlanner);
+  runtime.NoteGap(Part::kTransfers, "they are not counted in programs without Python");
+  return absl::OkStatus();
+}
+
+[[gnu::constructor]] void Start() {
+  Options options;
+  if (const absl::Status status = ReadOptions(options); !status.ok()) {
+    std::fprintf(stderr, "devguard: %s\n", std::string(status.message()).c_str());
+    _exit(2);
+  }
+  Runtime::Get().SetOptions(options);
+  if (!options.report.empty()) setenv(kClaimVariable, ReportClaim(options.report).c_str(), 1);
+  if (const absl::Status status = Arm(options); !status.ok()) {
+    Runtime::Get().Fail(Part::kGuard, status.message());
+    if (options.mode == Mode::kStrict) _exit(1);
+  }
+  FailExitIfStrict();
+  std::atexit(Finish);
+}
+
+}  // namespace
+}  // namespace devguard

@@ -1,0 +1,52 @@
+#include "guard/core/origins.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+namespace devguard {
+namespace {
+
+struct Counts {
+  bool alive = true;
+  int watchers = 0;
+};
+
+constexpr WeakStorageOps kCounting = {
+    [](void* storage) { ++static_cast<Counts*>(storage)->watchers; },
+    [](void* storage) {
+      auto& counts = *static_cast<Counts*>(storage);
+      counts.watchers -= counts.alive ? 0 : 1;
+      return !counts.alive;
+    },
+    [](void* storage) { --static_cast<Counts*>(storage)->watchers; }};
+
+TEST(OriginTable, KeepsTheLivingAndLetsTheDeadGo) {
+  std::vector<Counts> storages(20000);
+  {
+    OriginTable table(kCounting);
+    std::mt19937 chance(1);
+    for (size_t i = 0; i < storages.size(); ++i) {
+      table.Insert(&storages[i]).made = i + 1;
+      // All but one in a hundred die: some at once, some much later.
+      if (i % 100 != 0) storages[i].alive = chance() % 2 == 0;
+      if (i >= 50 && (i - 50) % 100 != 0) storages[i - 50].alive = false;
+    }
+    for (size_t i = 0; i < storages.size(); i += 100) EXPECT_EQ(table.Find(&storages[i])->made, i + 1);
+    EXPECT_LT(table.size(), 600);
+  }
+  for (const Counts& counts : storages) ASSERT_EQ(counts.watchers, 0);
+}
+
+TEST(Origin, KeepsItsLatestMovesAndSharesNoneBack) {
+  Origin origin;
+  for (SpotId spot = 1; spot <= 20; ++spot) origin.Add({spot});
+  Origin copy = origin;
+  copy.Add({21});
+  EXPECT_EQ(origin.moves->front().spot, 13);
+  EXPECT_EQ(origin.moves->back().spot, 20);
+  EXPECT_EQ(copy.moves->size(), Origin::kMaxMoves);
+}
+
+}  // namespace
+}  // namespace devguard
