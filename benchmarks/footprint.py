@@ -34,7 +34,9 @@ for step in range(1, 1_000_001):
 
 def run(command, extra=None):
     environment = {**os.environ, **(extra or {}), "DEVGUARD_SUMMARY": "never"}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, cwd=Path(__file__).parent)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, cwd=Path(__file__).parent
+    )
 
 
 def numbers(process):

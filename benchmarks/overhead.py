@@ -117,7 +117,11 @@ def main():
     for name in arguments.workloads:
         chosen = [w for w in workers if name in workloads.CORRECT or w[0] in VARIANTS]
         # A large model does not fit on the GPU once for every worker.
-        chosen = chosen[:6] + chosen[len(VARIANTS) * arguments.workers :] if name in ("resnet50", "gpt2") else chosen
+        chosen = (
+            chosen[:6] + chosen[len(VARIANTS) * arguments.workers :]
+            if name in ("resnet50", "gpt2")
+            else chosen
+        )
         medians = measure(chosen, name, arguments.seconds)
         stock = statistics.median(medians.pop("stock"))
         print(f"{name}: stock {stock * 1e6:.2f} us")

@@ -42,15 +42,18 @@ bool IsMisplaced(PyObject* gradient, Device wanted) {
   if (!IsTensor(gradient)) return false;
   const Place place = PlaceOf(gradient);
   const auto is_plain = [](Device device) { return device.is_cpu() || device.is_cuda(); };
-  return place.device != wanted && !place.scalar && !place.opaque && is_plain(place.device) && is_plain(wanted);
+  return place.device != wanted && !place.scalar && !place.opaque && is_plain(place.device) &&
+         is_plain(wanted);
 }
 
 // Returns the gradients, moved if the policy allows. If not, `pass` keeps the hint.
-py::tuple PutInPlace(const py::tuple& gradients, const std::vector<StrayGradient>& strays, BackwardPass& pass) {
+py::tuple PutInPlace(const py::tuple& gradients, const std::vector<StrayGradient>& strays,
+                     BackwardPass& pass) {
   Incident incident(Rule::kMixedDevices, PyExc_RuntimeError, Stack::Capture(pass.caller));
   const auto explain = [&] {
     const Suspect stray{gradients[strays.front().index], {0}};
-    return ExplainTensor(incident.stack(), "backward", "gradient", stray, py::bool_(true), strays.front().destination);
+    return ExplainTensor(incident.stack(), "backward", "gradient", stray, py::bool_(true),
+                         strays.front().destination);
   };
   incident.ObstructIfCapturing();
   if (!incident.repair()) {
@@ -76,10 +79,13 @@ py::tuple PutInPlace(const py::tuple& gradients, const std::vector<StrayGradient
 // run_backward(outputs, gradients, ...)
 std::vector<StrayGradient> StrayRootGradients(absl::Span<PyObject* const> arguments) {
   std::vector<StrayGradient> strays;
-  if (arguments.size() < 2 || !PyTuple_Check(arguments[0]) || !PyTuple_Check(arguments[1])) return strays;
-  for (Py_ssize_t i = 0; i < std::min(PyTuple_GET_SIZE(arguments[0]), PyTuple_GET_SIZE(arguments[1])); ++i) {
+  if (arguments.size() < 2 || !PyTuple_Check(arguments[0]) || !PyTuple_Check(arguments[1]))
+    return strays;
+  for (Py_ssize_t i = 0;
+       i < std::min(PyTuple_GET_SIZE(arguments[0]), PyTuple_GET_SIZE(arguments[1])); ++i) {
     PyObject* output = PyTuple_GET_ITEM(arguments[0], i);
-    if (IsTensor(output) && !PlaceOf(output).opaque && IsMisplaced(PyTuple_GET_ITEM(arguments[1], i), PlaceOf(output).device)) {
+    if (IsTensor(output) && !PlaceOf(output).opaque &&
+        IsMisplaced(PyTuple_GET_ITEM(arguments[1], i), PlaceOf(output).device)) {
       strays.push_back({static_cast<size_t>(i), PlaceOf(output).device});
     }
   }
@@ -107,7 +113,8 @@ std::vector<StrayGradient> StrayResults(py::handle context, const py::tuple& gra
   // Each input that needs a gradient has one of the node's edges, in the same order.
   const py::tuple needed = context.attr("needs_input_grad");
   std::vector<StrayGradient> strays;
-  for (size_t i = 0, edge = 0; i < std::min(needed.size(), gradients.size()) && edge < wanted.size(); ++i) {
+  for (size_t i = 0, edge = 0;
+       i < std::min(needed.size(), gradients.size()) && edge < wanted.size(); ++i) {
     if (needed[i].ptr() != Py_True) continue;
     if (IsMisplaced(gradients[i].ptr(), wanted[edge])) strays.push_back({i, wanted[edge]});
     ++edge;
@@ -119,22 +126,28 @@ std::vector<StrayGradient> StrayResults(py::handle context, const py::tuple& gra
 bool AllOnOneDevice(PyObject* gradients) {
   std::array<Device, 16> wanted;
   const size_t count = torch.api.gradient_devices(wanted.data(), wanted.size());
-  bool same = count <= wanted.size() && std::count(wanted.begin(), wanted.begin() + count, wanted[0]) == static_cast<ptrdiff_t>(count);
-  ForEachTensor<1>(gradients, [&](PyObject* gradient) { same &= PlaceOf(gradient).device == wanted[0]; });
+  bool same = count <= wanted.size() && std::count(wanted.begin(), wanted.begin() + count,
+                                                   wanted[0]) == static_cast<ptrdiff_t>(count);
+  ForEachTensor<1>(gradients,
+                   [&](PyObject* gradient) { same &= PlaceOf(gradient).device == wanted[0]; });
   return same || count == 0;
 }
 
 // `original` is a method of BackwardCFunction, and the first argument the context.
-PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssize_t count, PyObject* names) {
+PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
+                          PyObject* names) {
   PyObject* result = PyObject_Vectorcall(original, arguments, count, names);
   if (result == nullptr || RunningPasses().empty() || AllOnOneDevice(result)) return result;
   BackwardPass& pass = RunningPasses().back();
   ++pass.readers;
   PyObject* checked = SlowPath(
       [&] {
-        const py::tuple gradients = PyTuple_Check(result) ? py::reinterpret_borrow<py::tuple>(result) : py::tuple(py::make_tuple(py::handle(result)));
+        const py::tuple gradients = PyTuple_Check(result)
+                                        ? py::reinterpret_borrow<py::tuple>(result)
+                                        : py::tuple(py::make_tuple(py::handle(result)));
         const std::vector<StrayGradient> strays = StrayResults(arguments[0], gradients);
-        return strays.empty() ? Py_NewRef(result) : PutInPlace(gradients, strays, pass).release().ptr();
+        return strays.empty() ? Py_NewRef(result)
+                              : PutInPlace(gradients, strays, pass).release().ptr();
       },
       [&] { return Py_NewRef(result); });
   --pass.readers;
@@ -147,7 +160,9 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
 PyObject* GuardBackward(const Call& call) {
   std::list<BackwardPass>& passes = RunningPasses();
   auto pass = passes.end();
-  Contain(Part::kGuard, [&] { pass = passes.insert(passes.end(), {Frame::Innermost(), CurrentSpotWithGil(), CurrentScope()}); });
+  Contain(Part::kGuard, [&] {
+    pass = passes.insert(passes.end(), {Frame::Innermost(), CurrentSpotWithGil(), CurrentScope()});
+  });
   if (pass == passes.end()) return call.Run();
   LendLatestPass();
   PyObject* result = RunPass(call, *pass);
@@ -169,30 +184,40 @@ PyObject* GuardBackward(const Call& call) {
 
 PyObject* GuardGradAssignment(const Call& call) {
   PyObject* result = call.Run();
-  if (result != nullptr || call.positional().empty() || !IsTensor(call.positional().front())) return result;
+  if (result != nullptr || call.positional().empty() || !IsTensor(call.positional().front()))
+    return result;
   const Device wanted = PlaceOf(call.self()).device;
   const TensorFacts given = torch.api.describe(Unwrap(call.positional().front()));
-  if (given.place.device == wanted || (!wanted.is_cuda() && !given.place.device.is_cuda())) return nullptr;
+  if (given.place.device == wanted || (!wanted.is_cuda() && !given.place.device.is_cuda()))
+    return nullptr;
   return OnError([&](const Error& error) {
     if (error.passed_through_python() || given.place.opaque) return error.Restore();
     const Suspect gradient{py::reinterpret_borrow<py::object>(call.positional().front()), {0}};
     Incident incident(Rule::kMixedDevices, error.type());
-    if (wanted.type == Device::kMeta || given.place.device.type == Device::kMeta) incident.Obstruct(Obstacle::kHoldsNoData);
+    if (wanted.type == Device::kMeta || given.place.device.type == Device::kMeta)
+      incident.Obstruct(Obstacle::kHoldsNoData);
     incident.ObstructIfCapturing();
-    const auto attempt = [&] { return Checked(call.With(gradient.value.attr("to")(DeviceName(wanted)).ptr()).Run()); };
+    const auto attempt = [&] {
+      return Checked(call.With(gradient.value.attr("to")(DeviceName(wanted)).ptr()).Run());
+    };
     return incident.Resolve([&] { return error.Restore(); },
-                            [&] { return ExplainTensor(incident.stack(), "grad", "grad", gradient, call.self(), wanted); },
+                            [&] {
+                              return ExplainTensor(incident.stack(), "grad", "grad", gradient,
+                                                   call.self(), wanted);
+                            },
                             {attempt, "Migrated to " + DeviceName(wanted) + ".", given.bytes});
   });
 }
 
 void WatchCustomFunctions() {
-  static PyMethodDef definition = {"apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(CheckedBackward)),
-                                   METH_FASTCALL | METH_KEYWORDS, nullptr};
+  static PyMethodDef definition = {
+      "apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(CheckedBackward)),
+      METH_FASTCALL | METH_KEYWORDS, nullptr};
   const py::object type = py::module_::import("torch.autograd.function").attr("BackwardCFunction");
   for (const char* name : {"apply", "apply_boxed"}) {
     if (!py::hasattr(type, name)) continue;
-    const py::object function = Checked(PyCFunction_New(&definition, py::object(type.attr(name)).ptr()));
+    const py::object function =
+        Checked(PyCFunction_New(&definition, py::object(type.attr(name)).ptr()));
     type.attr(name) = Checked(PyInstanceMethod_New(function.ptr()));
   }
 }

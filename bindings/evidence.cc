@@ -31,9 +31,12 @@ struct Reader {
     for (const py::handle item : object) Read(item, value.emplace_back());
   }
   static void Read(py::handle object, Piece& value) { FIELD(begin), FIELD(end), FIELD(primary); }
-  static void Read(py::handle object, Excerpt& value) { FIELD(file), FIELD(line), FIELD(last_line), FIELD(text); }
+  static void Read(py::handle object, Excerpt& value) {
+    FIELD(file), FIELD(line), FIELD(last_line), FIELD(text);
+  }
   static void Read(py::handle object, SourceCall& value) {
-    FIELD(excerpt), FIELD(whole), FIELD(callee), FIELD(function), FIELD(receiver), FIELD(arguments), FIELD(keywords), FIELD(device);
+    FIELD(excerpt), FIELD(whole), FIELD(callee), FIELD(function), FIELD(receiver), FIELD(arguments),
+        FIELD(keywords), FIELD(device);
   }
   static void Read(py::handle object, SourceAssignment& value) {
     FIELD(excerpt), FIELD(target), FIELD(value), FIELD(in_constructor), FIELD(device);
@@ -48,18 +51,23 @@ struct Reader {
   static void Read(py::handle object, HostValue& value) {
     FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);
   }
-  static void Read(py::handle object, HostReadEvidence& value) { FIELD(statement), FIELD(name), FIELD(values); }
+  static void Read(py::handle object, HostReadEvidence& value) {
+    FIELD(statement), FIELD(name), FIELD(values);
+  }
 
 #undef FIELD
 };
 
 template <typename Evidence, typename... Arguments>
-Evidence Collect(const char* module, const char* function, const Stack& stack, const Arguments&... arguments) {
+Evidence Collect(const char* module, const char* function, const Stack& stack,
+                 const Arguments&... arguments) {
   Evidence evidence;
   const bool collected = stack.to_site > 0 && Contain(Part::kHints, [&] {
-    const Inside inside;
-    Reader::Read(PythonFunction(module, function)(ToPython(stack), stack.to_site - 1, arguments...), evidence);
-  });
+                           const Inside inside;
+                           Reader::Read(PythonFunction(module, function)(
+                                            ToPython(stack), stack.to_site - 1, arguments...),
+                                        evidence);
+                         });
   return collected ? evidence : Evidence{};
 }
 
@@ -79,7 +87,8 @@ SpotId DiscardedMove(const Origin& origin, Device destination) {
 
 }  // namespace
 
-StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor, Device destination) {
+StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,
+                                   Device destination) {
   const Origin* known = FindOrigin(stray.storage);
   const Origin origin = known == nullptr ? Origin{} : *known;
   const py::object position = stray.position.keyword != nullptr
@@ -90,24 +99,28 @@ StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py:
                                 ToPython(DiscardedMove(origin, destination)));
 }
 
-Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument, const Suspect& stray,
-                          py::handle anchor, Device destination) {
+Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,
+                          const Suspect& stray, py::handle anchor, Device destination) {
   Operand operand{torch.api.describe(Unwrap(stray.value.ptr())), argument};
   operand.destination = destination;
   Suspect located = stray;
   located.storage = operand.tensor.place.storage;
   const StrayEvidence evidence = CollectStrayEvidence(stack, located, anchor, destination);
-  return ExplainStray({function, operand, !anchor.is_none(), HistoryOf(located.storage, stack.spot)}, evidence);
+  return ExplainStray(
+      {function, operand, !anchor.is_none(), HistoryOf(located.storage, stack.spot)}, evidence);
 }
 
 Explanation ExplainFault(const Stack& stack, const CallFault& fault) {
-  return ExplainCall(fault, Collect<CallEvidence>("call_evidence", "collect", stack, fault.earlier_function(), fault.literal()));
+  return ExplainCall(fault, Collect<CallEvidence>("call_evidence", "collect", stack,
+                                                  fault.earlier_function(), fault.literal()));
 }
 
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) {
   return Collect<HostReadEvidence>("host_evidence", "collect", stack, tensor);
 }
 
-std::string SourceAtSite(const Stack& stack) { return Collect<std::string>("source", "statement_text", stack); }
+std::string SourceAtSite(const Stack& stack) {
+  return Collect<std::string>("source", "statement_text", stack);
+}
 
 }  // namespace devguard

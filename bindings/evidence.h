@@ -15,11 +15,12 @@ struct Suspect {
   void* storage = nullptr;
 };
 
-StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor, Device destination);
+StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,
+                                   Device destination);
 
 // For a tensor that has to go to `destination` before `function` takes it.
-Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument, const Suspect& stray,
-                          py::handle anchor, Device destination);
+Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,
+                          const Suspect& stray, py::handle anchor, Device destination);
 
 Explanation ExplainFault(const Stack& stack, const CallFault& fault);
 

@@ -105,7 +105,8 @@ SpotId InternSpot(RawFrame* frame, const std::string& file) {
   PyCodeObject* code = cpython::Code(frame);
   int line = 0;
   Spot spot;
-  PyCode_Addr2Location(code, 2 * cpython::Instruction(frame), &line, &spot.column, &spot.end_line, &spot.end_column);
+  PyCode_Addr2Location(code, 2 * cpython::Instruction(frame), &line, &spot.column, &spot.end_line,
+                       &spot.end_column);
   SiteTable& sites = Runtime::Get().sites();
   spot.site = sites.InternSite({file, line, Utf8(code->co_name)});
   return sites.InternSpot(spot);
@@ -146,7 +147,8 @@ struct Found {
     best_kind = position.kind;
   }
   const SpotId borrowed = borrowed_spot;
-  return best_kind == CodeKind::kFramework && borrowed != kNowhere ? Found{nullptr, borrowed} : best;
+  return best_kind == CodeKind::kFramework && borrowed != kNowhere ? Found{nullptr, borrowed}
+                                                                   : best;
 }
 
 RawFrame* InnermostFrame() {
@@ -207,7 +209,9 @@ int Frame::offset() const { return 2 * cpython::Instruction(Raw(raw_)); }
 
 CodeKind Frame::kind() const { return PositionOf(Raw(raw_)).kind; }
 
-bool Frame::has_handlers() const { return PyBytes_GET_SIZE(cpython::Code(Raw(raw_))->co_exceptiontable) > 0; }
+bool Frame::has_handlers() const {
+  return PyBytes_GET_SIZE(cpython::Code(Raw(raw_))->co_exceptiontable) > 0;
+}
 
 PyObject* Frame::globals() const { return Raw(raw_)->f_globals; }
 
@@ -219,8 +223,10 @@ PyObject* Frame::NewLocals() const {
   PyObject* locals = has_namespace ? PyDict_Copy(frame->f_locals) : PyDict_New();
   for (int i = 0; locals != nullptr && i < code->co_nlocalsplus; ++i) {
     PyObject* value = cpython::Slot(frame, i);
-    if (value != nullptr && cpython::IsCellVariable(code, i) && PyCell_Check(value)) value = PyCell_GET(value);
-    if (value != nullptr && PyDict_SetItem(locals, PyTuple_GET_ITEM(code->co_localsplusnames, i), value) != 0) {
+    if (value != nullptr && cpython::IsCellVariable(code, i) && PyCell_Check(value))
+      value = PyCell_GET(value);
+    if (value != nullptr &&
+        PyDict_SetItem(locals, PyTuple_GET_ITEM(code->co_localsplusnames, i), value) != 0) {
       Py_CLEAR(locals);
     }
   }

@@ -47,12 +47,14 @@ Guards GuardsOf(const Frame& frame, PyObject* error_type) {
 const Catcher* FindCatcher(const Frame& frame, const Guards& guards, PyObject* error_type) {
   for (const int depth : guards.with_depths) {
     PyObject* manager = frame.ContextManager(depth);
-    for (PyTypeObject* type = manager == nullptr ? nullptr : Py_TYPE(manager); type != nullptr; type = type->tp_base) {
+    for (PyTypeObject* type = manager == nullptr ? nullptr : Py_TYPE(manager); type != nullptr;
+         type = type->tp_base) {
       for (const Catcher& catcher : kCatchers) {
         if (catcher.type != type->tp_name) continue;
         const py::object caught = py::getattr(manager, catcher.attribute, py::none());
         // pytest.raises(match=...) names no type.
-        const bool any = catcher.is_assertion && py::isinstance<py::tuple>(caught) && py::len(caught) == 0;
+        const bool any =
+            catcher.is_assertion && py::isinstance<py::tuple>(caught) && py::len(caught) == 0;
         if (any || PyErr_GivenExceptionMatches(error_type, caught.ptr()) != 0) return &catcher;
       }
     }
@@ -73,7 +75,8 @@ bool IsHandled(const Stack& stack, PyObject* error_type) {
 bool IsExpected(const Stack& stack, PyObject* error_type) {
   for (const Frame& frame : absl::MakeSpan(stack.frames).subspan(stack.to_site)) {
     const Guards guards = GuardsOf(frame, error_type);
-    if (const Catcher* catcher = FindCatcher(frame, guards, error_type)) return catcher->is_assertion;
+    if (const Catcher* catcher = FindCatcher(frame, guards, error_type))
+      return catcher->is_assertion;
   }
   return false;
 }

@@ -15,24 +15,26 @@ bool IsOnGpu(PyObject* object) { return IsTensor(object) && PlaceOf(object).devi
 PyObject* RespondToConstructor(const Call& call, const Error& error) {
   const py::dict keywords;
   call.ForEachArgument([&](PyObject* argument, Call::Position position) {
-    if (position.keyword != nullptr)
-    keywords[position.keyword] = py::handle(argument);
+    if (position.keyword != nullptr) keywords[position.keyword] = py::handle(argument);
   });
   const py::object device = keywords.attr("pop")("device", py::none());
   // A device that torch.device() cannot parse fails with other words.
-  if (device.is_none() || !absl::StrContains(error.Text(), "legacy constructor expects")) return error.Restore();
+  if (device.is_none() || !absl::StrContains(error.Text(), "legacy constructor expects"))
+    return error.Restore();
   const CallFault fault{CallFault::kLegacyConstructor, {}, ParseDevice(device.ptr())};
   if (!fault.wanted.is_cuda()) return error.Restore();
 
   int64_t bytes = 0;
   const auto attempt = [&] {
-    const py::object host = Checked(Call(call.hook(), call.self(), call.tuple(), keywords.ptr(), nullptr).Run());
+    const py::object host =
+        Checked(Call(call.hook(), call.self(), call.tuple(), keywords.ptr(), nullptr).Run());
     bytes = torch.api.describe(Unwrap(host.ptr())).bytes;
     return host.attr("to")(device);
   };
   Incident incident(Rule::kCpuArgument, error.type());
-  return incident.Resolve([&] { return error.Restore(); }, [&] { return ExplainFault(incident.stack(), fault); },
-                          {attempt, "Made on the CPU and moved to " + DeviceName(fault.wanted) + ".", bytes});
+  return incident.Resolve(
+      [&] { return error.Restore(); }, [&] { return ExplainFault(incident.stack(), fault); },
+      {attempt, "Made on the CPU and moved to " + DeviceName(fault.wanted) + ".", bytes});
 }
 
 }  // namespace
@@ -45,15 +47,19 @@ PyObject* GuardRngState(const Call& call) {
     Incident incident(Rule::kCpuArgument, error.type());
     return incident.Resolve(
         [&] { return error.Restore(); },
-        [&] { return ExplainTensor(incident.stack(), "set_state", "new_state", state, py::none(), Device{}); },
-        {[&] { return py::handle(call.self()).attr("set_state")(state.value.attr("cpu")()); }, "Migrated to cpu.",
-         torch.api.describe(Unwrap(state.value.ptr())).bytes});
+        [&] {
+          return ExplainTensor(incident.stack(), "set_state", "new_state", state, py::none(),
+                               Device{});
+        },
+        {[&] { return py::handle(call.self()).attr("set_state")(state.value.attr("cpu")()); },
+         "Migrated to cpu.", torch.api.describe(Unwrap(state.value.ptr())).bytes});
   });
 }
 
 PyObject* GuardConstructor(const Call& call) {
   PyObject* result = call.Run();
-  if (result == nullptr) return OnError([&](const Error& error) { return RespondToConstructor(call, error); });
+  if (result == nullptr)
+    return OnError([&](const Error& error) { return RespondToConstructor(call, error); });
   Track(call, result);
   return result;
 }
@@ -66,8 +72,9 @@ PyObject* GuardPinning(const Call& call) {
     if (!error.Is(PyExc_RuntimeError) || error.passed_through_python()) return error.Restore();
     Incident incident(Rule::kCpuArgument, error.type());
     const CallFault fault{CallFault::kPinning, PlaceOf(call.self()).device};
-    return incident.Resolve([&] { return error.Restore(); }, [&] { return ExplainFault(incident.stack(), fault); },
-                            {[&] { return py::reinterpret_borrow<py::object>(call.self()); }, "Left as it is.", 0});
+    return incident.Resolve(
+        [&] { return error.Restore(); }, [&] { return ExplainFault(incident.stack(), fault); },
+        {[&] { return py::reinterpret_borrow<py::object>(call.self()); }, "Left as it is.", 0});
   });
 }
 

@@ -43,9 +43,10 @@ PyObject* RespondToRead(const Call& call, const Error& error) {
   };
   incident.Obstruct(HostReadObstacle(facts, OnlyReads(module)));
   incident.ObstructIfCapturing();
-  return incident.Resolve([&] { return error.Restore(); }, explain,
-                          {[&] { return CopyToArray(tensor, facts, unshared); },
-                           unshared ? "Copied to the host." : "Copied to the host, read-only.", facts.bytes});
+  return incident.Resolve(
+      [&] { return error.Restore(); }, explain,
+      {[&] { return CopyToArray(tensor, facts, unshared); },
+       unshared ? "Copied to the host." : "Copied to the host, read-only.", facts.bytes});
 }
 
 PyObject* RespondToArray(const Call& call, py::handle array) {
@@ -54,7 +55,8 @@ PyObject* RespondToArray(const Call& call, py::handle array) {
   Incident incident(Rule::kMixedDevices, PyExc_TypeError);
   const auto explain = [&] {
     const Suspect stray{py::reinterpret_borrow<py::object>(array), {0}};
-    return ExplainArrayOperand(facts, CollectStrayEvidence(incident.stack(), stray, tensor, facts.place.device));
+    return ExplainArrayOperand(
+        facts, CollectStrayEvidence(incident.stack(), stray, tensor, facts.place.device));
   };
   // What numpy would raise a moment later, once torch has declined the array.
   const auto refusal = [&] {
@@ -68,7 +70,8 @@ PyObject* RespondToArray(const Call& call, py::handle array) {
   };
   incident.ObstructIfCapturing();
   return incident.Resolve(refusal, explain,
-                          {attempt, "Migrated to " + DeviceName(facts.place.device) + ".", array.attr("nbytes").cast<int64_t>()});
+                          {attempt, "Migrated to " + DeviceName(facts.place.device) + ".",
+                           array.attr("nbytes").cast<int64_t>()});
 }
 
 bool IsPlainGpuTensor(PyObject* tensor) {
@@ -83,7 +86,8 @@ PyObject* GuardNumpy(const Call& call) {
   if (result != nullptr || !IsPlainGpuTensor(call.self())) return result;
   return OnError([&](const Error& error) {
     // Bad arguments raise a TypeError as well.
-    const bool refused = error.Is(PyExc_TypeError) && !error.passed_through_python() && call.positional().empty();
+    const bool refused =
+        error.Is(PyExc_TypeError) && !error.passed_through_python() && call.positional().empty();
     return refused ? RespondToRead(call, error) : error.Restore();
   });
 }
@@ -95,7 +99,8 @@ PyObject* GuardArithmetic(const Call& call) {
   PyObject* other = call.positional().front();
   if (!IsPlainArray(other) || !IsPlainGpuTensor(call.self())) return result;
   Py_DECREF(result);
-  return SlowPath([&] { return RespondToArray(call, other); }, [] { return Py_NewRef(Py_NotImplemented); });
+  return SlowPath([&] { return RespondToArray(call, other); },
+                  [] { return Py_NewRef(Py_NotImplemented); });
 }
 
 }  // namespace devguard

@@ -13,8 +13,8 @@ Incident::Incident(Rule rule, PyObject* error_type, Stack stack)
       scope_(CurrentScope()) {
   situation_.mode = scope_.mode();
   situation_.handled = IsHandled(stack_, error_type);
-  situation_.suppressed =
-      scope_.allowed[static_cast<size_t>(rule)] || Runtime::Get().options().Suppresses(rule, site().file);
+  situation_.suppressed = scope_.allowed[static_cast<size_t>(rule)] ||
+                          Runtime::Get().options().Suppresses(rule, site().file);
   decision_ = Decide(situation_);
 }
 
@@ -28,10 +28,12 @@ void Incident::ObstructIfCapturing() {
   if (!repair()) return;
   static PyObject* const torch_c = py::module_::import("torch._C").release().ptr();
   static PyObject* const name = PyUnicode_InternFromString("_cuda_isCurrentStreamCapturing");
-  if (Checked(PyObject_CallMethodNoArgs(torch_c, name)).ptr() == Py_True) Obstruct(Obstacle::kCapturing);
+  if (Checked(PyObject_CallMethodNoArgs(torch_c, name)).ptr() == Py_True)
+    Obstruct(Obstacle::kCapturing);
 }
 
-PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain, const Repair& repair) {
+PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain,
+                            const Repair& repair) {
   if (!this->repair()) {
     PyObject* result = refusal();
     return result != nullptr ? result : Raise(Error::Take(), explain);
@@ -69,7 +71,8 @@ bool Incident::Store(Action action, int64_t bytes) {
 
 void Incident::Repaired(const std::string& outcome, int64_t bytes) {
   if (!decision_.record) return;
-  if (explanation_) explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
+  if (explanation_)
+    explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
   // The call has taken effect, so a failure from here on must not bring its error back.
   Contain(Part::kGuard, [&] {
     if (!Store(Action::kMigrated, bytes) || !explanation_) return;
@@ -90,7 +93,8 @@ PyObject* Incident::Raise(const Error& error, Explainer explain) {
   // A program that handles the error may raise it a million times, and must not slow down.
   static auto* const handled_notes = new absl::flat_hash_map<std::pair<Rule, SpotId>, std::string>;
   const std::pair key(rule_, stack_.spot);
-  if (const auto known = handled_notes->find(key); situation_.handled && known != handled_notes->end()) {
+  if (const auto known = handled_notes->find(key);
+      situation_.handled && known != handled_notes->end()) {
     error.AddNote(std::string(known->second));
     return error.Restore();
   }

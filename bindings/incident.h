@@ -35,7 +35,8 @@ class Incident {
     std::string outcome;
     const int64_t& bytes;  // Read after the attempt.
   };
-  PyObject* Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain, const Repair& repair);
+  PyObject* Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain,
+                    const Repair& repair);
 
   // The same in steps, for a repair that happens inside a larger call.
 
@@ -61,7 +62,6 @@ class Incident {
   Decision decision_;
   std::optional<Explanation> explanation_;
 };
-
 
 }  // namespace devguard
 

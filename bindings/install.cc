@@ -7,11 +7,11 @@
 #include "bindings/host_arguments.h"
 #include "bindings/host_read.h"
 #include "bindings/missing_device.h"
-#include "bindings/optimizers.h"
-#include "bindings/torchscript.h"
 #include "bindings/operators.h"
+#include "bindings/optimizers.h"
 #include "bindings/scopes.h"
 #include "bindings/tensors.h"
+#include "bindings/torchscript.h"
 #include "bindings/tracking.h"
 #include "guard/core/placement.h"
 
@@ -20,29 +20,38 @@ namespace {
 
 using Names = std::initializer_list<absl::string_view>;
 
-bool Among(Names names, absl::string_view name) { return std::find(names.begin(), names.end(), name) != names.end(); }
+bool Among(Names names, absl::string_view name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
 
 Handler HandlerFor(absl::string_view name) {
   if (name == "numpy") return GuardNumpy;
   if (name == "pin_memory") return GuardPinning;
-  const bool arithmetic = Among({"__add__", "__sub__", "__mul__", "__truediv__", "__div__", "__mod__", "__matmul__",
-                                 "__iadd__", "__isub__", "__imul__", "__idiv__", "__imod__"}, name);
+  const bool arithmetic =
+      Among({"__add__", "__sub__", "__mul__", "__truediv__", "__div__", "__mod__", "__matmul__",
+             "__iadd__", "__isub__", "__imul__", "__idiv__", "__imod__"},
+            name);
   return arithmetic ? GuardArithmetic : GuardOperator;
 }
 
 // These take one tensor and return none, so they can neither mix devices nor have an origin.
 bool NeedsNoHook(absl::string_view name) {
-  return Among({"item", "size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "tolist", "is_floating_point",
-                "is_complex", "element_size", "__bool__", "__float__", "__int__", "__index__"}, name);
+  return Among({"item", "size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "tolist",
+                "is_floating_point", "is_complex", "element_size", "__bool__", "__float__",
+                "__int__", "__index__"},
+               name);
 }
 
 void HookOperators(py::handle namespace_dict) {
   for (py::handle member : namespace_dict.attr("values")()) {
-    const py::object function = Py_IS_TYPE(member.ptr(), &PyStaticMethod_Type) ? member.attr("__func__") : py::reinterpret_borrow<py::object>(member);
+    const py::object function = Py_IS_TYPE(member.ptr(), &PyStaticMethod_Type)
+                                    ? member.attr("__func__")
+                                    : py::reinterpret_borrow<py::object>(member);
     PyMethodDef* definition = DefinitionOf(function.ptr());
     if (definition == nullptr || NeedsNoHook(definition->ml_name)) continue;
     Hook& hook = HookDefinition(*definition, definition->ml_name, HandlerFor(definition->ml_name));
-    hook.copies |= Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, hook.name);
+    hook.copies |= Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"},
+                         hook.name);
     hook.look_first = hook.unrepeatable = WritesBeforeRefusing(hook.name);
   }
 }
@@ -54,8 +63,10 @@ PyObject* GuardUnrepeatableOp(const Call& call) { return GuardOperator(call); }
 void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
   PyMethodDef* definition = DefinitionOf(function.ptr());
   if (definition == nullptr) return;
-  const bool unrepeatable = absl::ConsumePrefix(&qualified_name, "aten::") && WritesBeforeRefusing(qualified_name);
-  Hook& hook = HookDefinition(*definition, "torch.ops", unrepeatable ? GuardUnrepeatableOp : GuardOperator);
+  const bool unrepeatable =
+      absl::ConsumePrefix(&qualified_name, "aten::") && WritesBeforeRefusing(qualified_name);
+  Hook& hook =
+      HookDefinition(*definition, "torch.ops", unrepeatable ? GuardUnrepeatableOp : GuardOperator);
   hook.look_first |= hook.unrepeatable = unrepeatable;
 }
 
@@ -64,14 +75,16 @@ PyObject* AfterOpsLookup(const Call& call) {
   PyObject* result = call.Run();
   if (result != nullptr && PyTuple_Check(result) && !call.positional().empty()) {
     Contain(Part::kGuard, [&] {
-      HookOpsFunction(PyTuple_GET_ITEM(result, 0), py::cast<std::string>(call.positional().front()));
+      HookOpsFunction(PyTuple_GET_ITEM(result, 0),
+                      py::cast<std::string>(call.positional().front()));
     });
   }
   return result;
 }
 
 void HookRequired(py::handle owner, const char* name, Handler handler) {
-  if (!HookIfPresent(owner.ptr(), name, handler)) throw std::runtime_error(std::string(name) + " is not a C function in this torch");
+  if (!HookIfPresent(owner.ptr(), name, handler))
+    throw std::runtime_error(std::string(name) + " is not a C function in this torch");
 }
 
 void HookTorchOps(py::handle torch_c) {
@@ -84,14 +97,25 @@ void HookTorchOps(py::handle torch_c) {
 }
 
 void HookTensorSlots(py::handle torch_module) {
-  HookSlot(torch.tensor_base, [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_as_mapping->mp_subscript); },
-           Hook::kOne, "__getitem__", GuardOperator);
-  HookSlot(torch.tensor_base, [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript); },
-           Hook::kSetItem, "__setitem__", GuardOperator);
-  const SlotFinder constructor = [](PyTypeObject* type) { return reinterpret_cast<void**>(&type->tp_new); };
+  HookSlot(
+      torch.tensor_base,
+      [](PyTypeObject* type) {
+        return reinterpret_cast<void**>(&type->tp_as_mapping->mp_subscript);
+      },
+      Hook::kOne, "__getitem__", GuardOperator);
+  HookSlot(
+      torch.tensor_base,
+      [](PyTypeObject* type) {
+        return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript);
+      },
+      Hook::kSetItem, "__setitem__", GuardOperator);
+  const SlotFinder constructor = [](PyTypeObject* type) {
+    return reinterpret_cast<void**>(&type->tp_new);
+  };
   HookSlot(torch.tensor_base, constructor, Hook::kTupleAndDict, "Tensor", GuardConstructor);
   for (const py::handle legacy : torch_module.attr("_tensor_classes")) {
-    HookSlot(reinterpret_cast<PyTypeObject*>(legacy.ptr()), constructor, Hook::kTupleAndDict, "legacy constructor", GuardConstructor);
+    HookSlot(reinterpret_cast<PyTypeObject*>(legacy.ptr()), constructor, Hook::kTupleAndDict,
+             "legacy constructor", GuardConstructor);
   }
   for (PyGetSetDef* member = torch.tensor_base->tp_getset; member->name != nullptr; ++member) {
     if (absl::string_view(member->name) != "grad") continue;
@@ -107,7 +131,8 @@ void InstallHooks(const std::string& library) {
   StartTracking();
   const py::module_ module = py::module_::import("torch");
   const py::object torch_c = module.attr("_C");
-  for (const char* name : {"TensorBase", "_VariableFunctionsClass", "_nn", "_linalg", "_fft", "_special", "_sparse"}) {
+  for (const char* name :
+       {"TensorBase", "_VariableFunctionsClass", "_nn", "_linalg", "_fft", "_special", "_sparse"}) {
     HookOperators(torch_c.attr(name).attr("__dict__"));
   }
   HookTensorSlots(module);
@@ -119,7 +144,8 @@ void InstallHooks(const std::string& library) {
   for (const char* type : {"ScriptFunction", "ScriptMethod"}) {
     if (py::hasattr(torch_c, type)) HookRequired(torch_c.attr(type), "__call__", GuardScript);
   }
-  for (const char* name : {"_cuda_setDevice", "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"}) {
+  for (const char* name :
+       {"_cuda_setDevice", "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"}) {
     HookIfPresent(torch_c.ptr(), name, GuardSetDevice);
   }
   WatchCustomFunctions();

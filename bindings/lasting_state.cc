@@ -16,14 +16,18 @@ using Group = std::vector<py::handle>;
 std::vector<Group> Movable(std::vector<Group> groups) {
   absl::flat_hash_map<void*, absl::flat_hash_set<void*>> sharers;
   const auto stays = [&](py::handle tensor) {
-    return !torch.api.can_relocate(Unwrap(tensor.ptr()), sharers[PlaceOf(tensor.ptr()).storage].size());
+    return !torch.api.can_relocate(Unwrap(tensor.ptr()),
+                                   sharers[PlaceOf(tensor.ptr()).storage].size());
   };
   do {
     sharers.clear();
     for (const Group& group : groups) {
-      for (const py::handle tensor : group) sharers[PlaceOf(tensor.ptr()).storage].insert(Unwrap(tensor.ptr()));
+      for (const py::handle tensor : group)
+        sharers[PlaceOf(tensor.ptr()).storage].insert(Unwrap(tensor.ptr()));
     }
-  } while (std::erase_if(groups, [&](const Group& group) { return std::any_of(group.begin(), group.end(), stays); }) > 0);
+  } while (std::erase_if(groups, [&](const Group& group) {
+             return std::any_of(group.begin(), group.end(), stays);
+           }) > 0);
   return groups;
 }
 
@@ -32,7 +36,8 @@ std::vector<Group> Movable(std::vector<Group> groups) {
 LastingState::LastingState(const Stack& stack, const std::vector<PyObject*>& strays) {
   if (strays.empty()) return;
   const Inside inside;
-  survey_ = PythonFunction("state", "Survey")(ToPython(stack), std::vector<py::handle>(strays.begin(), strays.end()));
+  survey_ = PythonFunction("state", "Survey")(
+      ToPython(stack), std::vector<py::handle>(strays.begin(), strays.end()));
   left_out_ = survey_.attr("left_out").cast<bool>();
 }
 
@@ -58,7 +63,8 @@ LastingState::Moved LastingState::MoveTo(Device device, SpotId spot) {
   ErrorText error{};
   if (impls.empty() || !torch.api.relocate(impls.data(), impls.size(), device, &error)) return {};
   moved.tensors = tensors.size();
-  for (size_t i = 0; i < tensors.size(); ++i) TrackRelocation(&origins[i], Device{}, tensors[i].ptr(), spot);
+  for (size_t i = 0; i < tensors.size(); ++i)
+    TrackRelocation(&origins[i], Device{}, tensors[i].ptr(), spot);
   const Inside inside;
   survey_.attr("settle")();
   return moved;

@@ -21,31 +21,39 @@ bool forked = false;
 Obstacle RemappingObstacle() {
   for (const char* name : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"}) {
     const char* value = std::getenv(name);
-    if (int ranks = 0; value != nullptr && absl::SimpleAtoi(value, &ranks) && ranks > 1) return Obstacle::kSeveralRanks;
+    if (int ranks = 0; value != nullptr && absl::SimpleAtoi(value, &ranks) && ranks > 1)
+      return Obstacle::kSeveralRanks;
   }
-  return PythonFunction("checkpoints", "is_one_of_several_ranks")().cast<bool>() ? Obstacle::kSeveralRanks : Obstacle::kNone;
+  return PythonFunction("checkpoints", "is_one_of_several_ranks")().cast<bool>()
+             ? Obstacle::kSeveralRanks
+             : Obstacle::kNone;
 }
 
 PyObject* GuardSetDevice(const Call& call) {
   PyObject* result = call.Run();
-  if (result != nullptr || call.positional().size() != 1 || !PyLong_Check(call.positional().front())) return result;
+  if (result != nullptr || call.positional().size() != 1 ||
+      !PyLong_Check(call.positional().front()))
+    return result;
   return OnError([&](const Error& error) {
     if (IsForkRefusal(error)) return RespondToFork(error);
     const int index = py::cast<int>(call.positional().front());
     if (GpuCount() == 0 || index < GpuCount() || index > INT8_MAX) return error.Restore();
     Incident incident(Rule::kMissingDevice, error.type());
     incident.Obstruct(RemappingObstacle());
-    const CallFault fault{CallFault::kOrdinal, {Device::kCuda, static_cast<int8_t>(index)}, {Device::kCuda}};
+    const CallFault fault{
+        CallFault::kOrdinal, {Device::kCuda, static_cast<int8_t>(index)}, {Device::kCuda}};
     const auto stay = [&] {
       const py::object current = py::module_::import("torch.cuda").attr("current_device")();
       return Checked(call.With(current.ptr()).Run());
     };
-    return incident.Resolve([&] { return error.Restore(); }, [&] { return ExplainFault(incident.stack(), fault); },
+    return incident.Resolve([&] { return error.Restore(); },
+                            [&] { return ExplainFault(incident.stack(), fault); },
                             {stay, "Used the current GPU instead.", 0});
   });
 }
 
-PyObject* RespondToCheckpoint(py::handle location, py::handle refuse, py::handle restore, int64_t bytes) {
+PyObject* RespondToCheckpoint(py::handle location, py::handle refuse, py::handle restore,
+                              int64_t bytes) {
   const auto refusal = [&] { return PyObject_CallNoArgs(refuse.ptr()); };
   return SlowPath(
       [&] {
@@ -55,7 +63,8 @@ PyObject* RespondToCheckpoint(py::handle location, py::handle refuse, py::handle
         if (has_gpu) incident.Obstruct(RemappingObstacle());
         const CallFault fault{CallFault::kCheckpoint, ParseDevice(location.ptr()), instead};
         return incident.Resolve(refusal, [&] { return ExplainFault(incident.stack(), fault); },
-                                {[&] { return restore(DeviceName(instead)); }, "Loaded onto " + DeviceName(instead) + ".", bytes});
+                                {[&] { return restore(DeviceName(instead)); },
+                                 "Loaded onto " + DeviceName(instead) + ".", bytes});
       },
       refusal);
 }
@@ -67,7 +76,8 @@ void WatchForks() {
 bool IsForked() { return forked; }
 
 bool IsForkRefusal(const Error& error) {
-  return forked && !error.has_notes() && absl::StrContains(error.Text(), "Cannot re-initialize CUDA in forked");
+  return forked && !error.has_notes() &&
+         absl::StrContains(error.Text(), "Cannot re-initialize CUDA in forked");
 }
 
 PyObject* RespondToFork(const Error& error) {

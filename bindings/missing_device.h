@@ -16,7 +16,8 @@ Obstacle RemappingObstacle();
 PyObject* GuardSetDevice(const Call& call);
 
 // For torch.load. `refuse` raises torch's own error; `restore` takes a device name.
-PyObject* RespondToCheckpoint(py::handle location, py::handle refuse, py::handle restore, int64_t bytes);
+PyObject* RespondToCheckpoint(py::handle location, py::handle refuse, py::handle restore,
+                              int64_t bytes);
 
 void WatchForks();
 bool IsForked();

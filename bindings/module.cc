@@ -5,12 +5,12 @@
 
 #include "bindings/install.h"
 #include "bindings/missing_device.h"
-#include "guard/core/reporting.h"
 #include "bindings/scopes.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
 #include "bindings/transfers.h"
 #include "guard/core/placement.h"
+#include "guard/core/reporting.h"
 #include "guard/core/words.h"
 
 namespace devguard {
@@ -18,7 +18,8 @@ namespace {
 
 // Python's text may hold bytes that are not UTF-8, as paths do.
 py::object Text(absl::string_view bytes) {
-  return py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefaultAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size())));
+  return py::reinterpret_steal<py::object>(
+      PyUnicode_DecodeFSDefaultAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size())));
 }
 
 void Check(const absl::Status& status) {
@@ -30,15 +31,17 @@ void Check(const absl::Status& status) {
 void BindOptions(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init([] { return Runtime::Get().options(); }))
-      .def("set", [](Options& options, const std::string& name, const std::string& value) {
-        Check(options.Set(name, value));
-        options.report = AbsolutePattern(options.report);
-      })
+      .def("set",
+           [](Options& options, const std::string& name, const std::string& value) {
+             Check(options.Set(name, value));
+             options.report = AbsolutePattern(options.report);
+           })
       .def("check", [](const Options& options) { Check(CheckReportPath(options.report)); })
-      .def("apply", [](const Options& options) {
-        Runtime::Get().SetOptions(options);
-        ReclassifyCode();
-      })
+      .def("apply",
+           [](const Options& options) {
+             Runtime::Get().SetOptions(options);
+             ReclassifyCode();
+           })
       .def_property_readonly("mode", [](const Options& options) { return ModeName(options.mode); })
       .def_readonly("simulate", &Options::simulate)
       .def_property_readonly("cache", [](const Options& options) { return Text(options.cache); })
@@ -47,7 +50,8 @@ void BindOptions(py::module_& module) {
       });
   module.def("option_table", [] {
     py::list rows;
-    for (const OptionRow& row : OptionTable()) rows.append(py::make_tuple(row.name, row.default_value, row.help));
+    for (const OptionRow& row : OptionTable())
+      rows.append(py::make_tuple(row.name, row.default_value, row.help));
     return rows;
   });
   module.attr("CLAIM_VARIABLE") = kClaimVariable;
@@ -57,16 +61,20 @@ void BindOptions(py::module_& module) {
 void BindScopes(py::module_& module) {
   py::class_<Scope>(module, "Scope")
       .def(py::init(&CurrentScope))
-      .def("make_strict", [](Scope& scope) { scope.raised = std::make_shared<std::vector<std::string>>(); })
-      .def("allow", [](Scope& scope, const std::vector<std::string>& names) {
-        if (names.empty()) scope.allowed.set();
-        for (const std::string& name : names) {
-          const absl::StatusOr<Rule> rule = ParseRule(name);
-          Check(rule.status());
-          scope.allowed.set(static_cast<size_t>(*rule));
-        }
-      })
-      .def_property_readonly("raised", [](const Scope& scope) { return scope.raised ? *scope.raised : std::vector<std::string>{}; });
+      .def("make_strict",
+           [](Scope& scope) { scope.raised = std::make_shared<std::vector<std::string>>(); })
+      .def("allow",
+           [](Scope& scope, const std::vector<std::string>& names) {
+             if (names.empty()) scope.allowed.set();
+             for (const std::string& name : names) {
+               const absl::StatusOr<Rule> rule = ParseRule(name);
+               Check(rule.status());
+               scope.allowed.set(static_cast<size_t>(*rule));
+             }
+           })
+      .def_property_readonly("raised", [](const Scope& scope) {
+        return scope.raised ? *scope.raised : std::vector<std::string>{};
+      });
   module.attr("scope") = ScopeVariable();
 }
 
@@ -77,19 +85,23 @@ py::object SiteTuple(SpotId spot) {
 }
 
 py::tuple Where(py::handle tensor) {
-  const Origin* known = torch.loaded() && IsTensor(tensor.ptr()) ? FindOrigin(PlaceOf(tensor.ptr()).storage) : nullptr;
+  const Origin* known = torch.loaded() && IsTensor(tensor.ptr())
+                            ? FindOrigin(PlaceOf(tensor.ptr()).storage)
+                            : nullptr;
   const Origin origin = known == nullptr ? Origin{} : *known;
   py::list moves;
   for (const Move& move : origin.moves ? *origin.moves : std::vector<Move>{}) {
-    moves.append(py::make_tuple(SiteTuple(move.spot), DeviceName(move.source), DeviceName(move.target), move.discarded));
+    moves.append(py::make_tuple(SiteTuple(move.spot), DeviceName(move.source),
+                                DeviceName(move.target), move.discarded));
   }
   return py::make_tuple(SiteTuple(origin.made), moves);
 }
 
 void BindRuntime(py::module_& module) {
-  module.def("watch_frames", [](std::vector<std::string> framework, std::vector<std::string> libraries) {
-    StartWatchingFrames({std::move(framework), std::move(libraries)});
-  });
+  module.def("watch_frames",
+             [](std::vector<std::string> framework, std::vector<std::string> libraries) {
+               StartWatchingFrames({std::move(framework), std::move(libraries)});
+             });
   module.def("install_hooks", InstallHooks);
   module.def("watch_cuda_transfers", WatchCudaTransfers);
   module.def("watch_exit", [] {
@@ -104,11 +116,13 @@ void BindRuntime(py::module_& module) {
     Runtime::Get().MarkSimulated();
     return reinterpret_cast<uintptr_t>(&RecordSimulatedTransfer);
   });
-  module.def("fail_guard", [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
+  module.def("fail_guard",
+             [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
   module.def("count_strict_failure", [] { Runtime::Get().CountStrictFailure(); });
-  module.def("missing_checkpoint_device", [](py::handle location, py::handle refuse, py::handle restore, int64_t bytes) {
-    return Checked(RespondToCheckpoint(location, refuse, restore, bytes));
-  });
+  module.def("missing_checkpoint_device",
+             [](py::handle location, py::handle refuse, py::handle restore, int64_t bytes) {
+               return Checked(RespondToCheckpoint(location, refuse, restore, bytes));
+             });
   module.def("is_device_refusal", [](const py::set& devices, const std::string& error) {
     return devices.size() > 1 && CurrentScope().mode() != Mode::kOff && BlamesDevices(error);
   });

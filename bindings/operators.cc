@@ -26,7 +26,8 @@ bool NamesDevice(const Call& call) {
   bool found = call.hook().copies;
   call.ForEachArgument([&](PyObject* argument, Call::Position position) {
     found |= PyObject_TypeCheck(argument, torch.generator) || Py_IS_TYPE(argument, torch.device) ||
-             (position.keyword != nullptr && PyUnicode_CompareWithASCIIString(position.keyword, "device") == 0);
+             (position.keyword != nullptr &&
+              PyUnicode_CompareWithASCIIString(position.keyword, "device") == 0);
   });
   return found;
 }
@@ -37,8 +38,9 @@ size_t Signature(const Call& call) {
   size_t hash = absl::HashOf(&call.hook(), is_method ? nullptr : call.self(), CurrentSpotWithGil());
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
-    hash = absl::HashOf(hash, position.index, position.keyword, place.device.type, place.device.index, place.dtype,
-                        place.scalar, place.empty, place.opaque, Py_TYPE(tensor));
+    hash =
+        absl::HashOf(hash, position.index, position.keyword, place.device.type, place.device.index,
+                     place.dtype, place.scalar, place.empty, place.opaque, Py_TYPE(tensor));
   });
   return hash;
 }
@@ -59,7 +61,8 @@ PyObject* RespondAndRemember(const Call& call, const Misplacement& found, const 
   const size_t signature = Signature(call);
   const Response response = Respond(call, found, error);
   PyObject* error_type = error != nullptr ? error->type() : PyExc_RuntimeError;
-  if (response.copied_only && Remembered().try_emplace(signature, Refusal{found.plan.rule, error_type}).second) {
+  if (response.copied_only &&
+      Remembered().try_emplace(signature, Refusal{found.plan.rule, error_type}).second) {
     Py_INCREF(error_type);
     call.hook().look_first = true;
   }
@@ -79,11 +82,13 @@ bool Explains(const Misplacement& found, const Error& error) {
   const bool names_device = NamesDevice(call);
   if (!names_device && !HasMisfitTensors(call) && !IsForked()) return nullptr;
   return OnError([&](const Error& error) {
-    if (!error.Is(PyExc_Exception) || error.Is(PyExc_Warning) || HasType(error, "OutOfMemoryError")) return error.Restore();
+    if (!error.Is(PyExc_Exception) || error.Is(PyExc_Warning) || HasType(error, "OutOfMemoryError"))
+      return error.Restore();
     if (IsForkRefusal(error)) return RespondToFork(error);
     if (error.passed_through_python()) return error.Restore();
     const std::optional<Misplacement> found = Inspect(call, names_device ? GpuCount() : 0);
-    return found && Explains(*found, error) ? RespondAndRemember(call, *found, &error) : error.Restore();
+    return found && Explains(*found, error) ? RespondAndRemember(call, *found, &error)
+                                            : error.Restore();
   });
 }
 

@@ -15,7 +15,9 @@ struct StrayState {
 
 StrayState FindStrayState(PyObject* lists) {
   StrayState found;
-  if (!PyList_Check(lists) || PyList_GET_SIZE(lists) == 0 || !PyList_Check(PyList_GET_ITEM(lists, 0))) return found;
+  if (!PyList_Check(lists) || PyList_GET_SIZE(lists) == 0 ||
+      !PyList_Check(PyList_GET_ITEM(lists, 0)))
+    return found;
   PyObject* parameters = PyList_GET_ITEM(lists, 0);
   for (Py_ssize_t column = 1; column < PyList_GET_SIZE(lists); ++column) {
     PyObject* list = PyList_GET_ITEM(lists, column);
@@ -23,8 +25,10 @@ StrayState FindStrayState(PyObject* lists) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
       PyObject* parameter = PyList_GET_ITEM(parameters, i);
       PyObject* state = PyList_GET_ITEM(list, i);
-      if (!IsTensor(parameter) || !IsTensor(state) || !PlaceOf(parameter).device.is_cuda()) continue;
-      if (!PlaceOf(state).device.is_cpu() || PlaceOf(state).scalar) continue;  // Step counters may stay.
+      if (!IsTensor(parameter) || !IsTensor(state) || !PlaceOf(parameter).device.is_cuda())
+        continue;
+      if (!PlaceOf(state).device.is_cpu() || PlaceOf(state).scalar)
+        continue;  // Step counters may stay.
       if (found.tensors.empty()) found.parameter = parameter;
       found.tensors.push_back(state);
     }
@@ -52,10 +56,12 @@ PyObject* GuardGrouping(const Call& call) {
       incident.PrepareRepair(explain);
       moved = LastingState(incident.stack(), strays.tensors).MoveTo(device, incident.stack().spot);
       // The optimizer would write to copies, so state that cannot move cannot be repaired.
-      if (!FindStrayState(call.positional().front()).tensors.empty()) incident.Obstruct(Obstacle::kSharesMemory);
+      if (!FindStrayState(call.positional().front()).tensors.empty())
+        incident.Obstruct(Obstacle::kSharesMemory);
     }
     return incident.Resolve([&] { return error.Restore(); }, explain,
-                            {[&] { return Checked(call.Run()); }, RelocationOutcome(moved.tensors, device), moved.bytes});
+                            {[&] { return Checked(call.Run()); },
+                             RelocationOutcome(moved.tensors, device), moved.bytes});
   });
 }
 

@@ -12,7 +12,9 @@ PyObject* RunPlanned(const Call& call, int gpu_count, const Decide& decide) {
   class Adapter final : public Planner {
    public:
     Adapter(int gpu_count, const Decide& decide) : gpu_count_(gpu_count), decide_(decide) {}
-    Verdict Plan(OperatorCall& op) noexcept override { return decide_(op, PlanCall(op, gpu_count_)); }
+    Verdict Plan(OperatorCall& op) noexcept override {
+      return decide_(op, PlanCall(op, gpu_count_));
+    }
 
    private:
     int gpu_count_;
@@ -24,7 +26,8 @@ PyObject* RunPlanned(const Call& call, int gpu_count, const Decide& decide) {
 // Indexing and constructors take views and convert arguments on their way to the real operator.
 bool IsPreparation(const OperatorCall& op) {
   const absl::string_view name = op.name;
-  return std::none_of(op.operands, op.operands + op.count, [](const Operand& operand) { return operand.written; }) &&
+  return std::none_of(op.operands, op.operands + op.count,
+                      [](const Operand& operand) { return operand.written; }) &&
          (op.is_view || name == "aten::empty" || name == "aten::scalar_tensor");
 }
 

@@ -1,4 +1,5 @@
-// Runs a hooked call again under the dispatcher's fallback, to look at its operator or to repair it.
+// Runs a hooked call again under the dispatcher's fallback, to look at its operator or to repair
+// it.
 #ifndef DEVGUARD_BINDINGS_PLANNERS_H_
 #define DEVGUARD_BINDINGS_PLANNERS_H_
 

@@ -25,7 +25,9 @@ Error Error::Take() {
   return error;
 }
 
-std::string Error::Text() const { return py::bytes(py::str(value_).attr("encode")("utf-8", "replace")); }
+std::string Error::Text() const {
+  return py::bytes(py::str(value_).attr("encode")("utf-8", "replace"));
+}
 
 void Error::AddNote(const std::string& note) const { value_.attr("add_note")(note); }
 
@@ -37,7 +39,8 @@ PyObject* Error::Restore() const {
 bool Inside::Active() { return inside > 0; }
 
 Inside::Inside()
-    : frame_callback_(SetFrameCallback(py::none())), torch_function_guard_(TorchC().attr("DisableTorchFunction")()) {
+    : frame_callback_(SetFrameCallback(py::none())),
+      torch_function_guard_(TorchC().attr("DisableTorchFunction")()) {
   torch_function_guard_.attr("__enter__")();
   ++inside;
 }
@@ -59,8 +62,9 @@ py::object PythonFunction(const char* module, const char* name) {
 
 py::object ToPython(const Frame& frame) {
   const py::object locals = Checked(frame.NewLocals());
-  return PythonFunction("objects", "Frame")(py::handle(frame.code()), frame.offset(), py::handle(frame.globals()),
-                                            locals, frame.kind() == CodeKind::kUser);
+  return PythonFunction("objects", "Frame")(py::handle(frame.code()), frame.offset(),
+                                            py::handle(frame.globals()), locals,
+                                            frame.kind() == CodeKind::kUser);
 }
 
 py::list ToPython(const Stack& stack) {

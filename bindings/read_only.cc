@@ -29,7 +29,8 @@ Explanation ExplainWrite(const Stack& stack, SpotId copied) {
   Explanation explanation;
   explanation.hint = "array = tensor.detach().cpu().numpy()";
   for (const Finding& finding : Runtime::Get().findings().Snapshot()) {
-    if (finding.rule == Rule::kHostRead && finding.site.file == read.file && finding.site.line == read.line) {
+    if (finding.rule == Rule::kHostRead && finding.site.file == read.file &&
+        finding.site.line == read.line) {
       explanation = finding.explanation;
     }
   }
@@ -46,15 +47,15 @@ PyObject* GuardWrite(const Call& call) {
   PyObject* result = call.Run();
   if (result != nullptr || PyErr_ExceptionMatches(PyExc_ValueError) == 0) return result;
   return OnError([&](const Error& error) {
-        SpotId copied = kNowhere;
-        call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
-          if (copied == kNowhere) copied = CopiedAt(argument);
-        });
-        if (copied == kNowhere || !absl::StrContains(error.Text(), "read-only")) return error.Restore();
-        Incident incident(Rule::kHostRead, error.type());
-        incident.Obstruct(Obstacle::kWrittenCopy);
-        return incident.Raise(error, [&] { return ExplainWrite(incident.stack(), copied); });
-      });
+    SpotId copied = kNowhere;
+    call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+      if (copied == kNowhere) copied = CopiedAt(argument);
+    });
+    if (copied == kNowhere || !absl::StrContains(error.Text(), "read-only")) return error.Restore();
+    Incident incident(Rule::kHostRead, error.type());
+    incident.Obstruct(Obstacle::kWrittenCopy);
+    return incident.Raise(error, [&] { return ExplainWrite(incident.stack(), copied); });
+  });
 }
 
 template <auto kMember>
@@ -65,7 +66,8 @@ void** NumberSlot(PyTypeObject* type) {
 void HookWrites(py::handle type) {
   array_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
   HookSlot(
-      array_type, [](PyTypeObject* t) { return reinterpret_cast<void**>(&t->tp_as_mapping->mp_ass_subscript); },
+      array_type,
+      [](PyTypeObject* t) { return reinterpret_cast<void**>(&t->tp_as_mapping->mp_ass_subscript); },
       Hook::kSetItem, "__setitem__", GuardWrite);
   using Number = PyNumberMethods;
   for (const SlotFinder slot :
@@ -76,8 +78,10 @@ void HookWrites(py::handle type) {
         NumberSlot<&Number::nb_inplace_or>, NumberSlot<&Number::nb_inplace_xor>}) {
     HookSlot(array_type, slot, Hook::kOne, "in-place operator", GuardWrite);
   }
-  for (const char* method : {"fill", "sort", "partition", "put"}) HookIfPresent(type.ptr(), method, GuardWrite);
-  for (const char* function : {"copyto", "putmask"}) HookIfPresent(py::module_::import("numpy").ptr(), function, GuardWrite);
+  for (const char* method : {"fill", "sort", "partition", "put"})
+    HookIfPresent(type.ptr(), method, GuardWrite);
+  for (const char* function : {"copyto", "putmask"})
+    HookIfPresent(py::module_::import("numpy").ptr(), function, GuardWrite);
 }
 
 }  // namespace

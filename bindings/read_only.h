@@ -10,7 +10,9 @@ namespace devguard {
 // `array` comes straight from Tensor.numpy(). The first call hooks numpy's ways of writing.
 void MakeReadOnly(py::handle array);
 
-inline bool IsPlainArray(PyObject* object) { return absl::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray"; }
+inline bool IsPlainArray(PyObject* object) {
+  return absl::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray";
+}
 
 }  // namespace devguard
 

@@ -17,7 +17,8 @@ Suspect FindSuspect(const Call& call, const Operand& operand) {
   suspect.storage = operand.tensor.place.storage;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
-    if (suspect.value.is_none() && place.storage == suspect.storage && place.device == operand.device()) {
+    if (suspect.value.is_none() && place.storage == suspect.storage &&
+        place.device == operand.device()) {
       suspect.value = py::reinterpret_borrow<py::object>(tensor);
       suspect.position = position;
     }
@@ -43,13 +44,17 @@ Explanation Explain(const Call& call, const Misplacement& found, const Stack& st
   if (const std::optional<CallFault> fault = found.fault()) return ExplainFault(stack, *fault);
   const Suspect stray = FindSuspect(call, found.stray());
   const bool has_anchor = found.plan.anchor >= 0;
-  const Suspect anchor = has_anchor ? FindSuspect(call, found.operands[found.plan.anchor]) : Suspect{};
-  const StrayEvidence evidence = CollectStrayEvidence(stack, stray, anchor.value, found.stray().destination);
-  return ExplainStray({found.op, found.stray(), has_anchor, HistoryOf(stray.storage, stack.spot)}, evidence);
+  const Suspect anchor =
+      has_anchor ? FindSuspect(call, found.operands[found.plan.anchor]) : Suspect{};
+  const StrayEvidence evidence =
+      CollectStrayEvidence(stack, stray, anchor.value, found.stray().destination);
+  return ExplainStray({found.op, found.stray(), has_anchor, HistoryOf(stray.storage, stack.spot)},
+                      evidence);
 }
 
 std::string RelocationOutcome(size_t tensors, Device device) {
-  return absl::StrFormat("Moved %d lasting tensor%s to %s.", tensors, tensors == 1 ? "" : "s", DeviceName(device));
+  return absl::StrFormat("Moved %d lasting tensor%s to %s.", tensors, tensors == 1 ? "" : "s",
+                         DeviceName(device));
 }
 
 Response Respond(const Call& call, const Misplacement& found, const Error* error) {
@@ -74,7 +79,8 @@ Response Respond(const Call& call, const Misplacement& found, const Error* error
   PyObject* result = incident.Resolve(
       [&] { return error != nullptr ? error->Restore() : call.Run(); }, explain,
       {[&] { return Checked(RunMoved(call, gpu_count, moved.bytes)); },
-       moved.tensors > 0 ? RelocationOutcome(moved.tensors, destination) : found.Outcome(), moved.bytes});
+       moved.tensors > 0 ? RelocationOutcome(moved.tensors, destination) : found.Outcome(),
+       moved.bytes});
   return {result, result != nullptr && incident.repair() && moved.tensors == 0 && !found.fault()};
 }
 

@@ -18,7 +18,8 @@ py::handle ScopeVariable() {
 
 Scope CurrentScope() {
   py::object scope;
-  if (PyContextVar_Get(ScopeVariable().ptr(), nullptr, &scope.ptr()) != 0) throw py::error_already_set();
+  if (PyContextVar_Get(ScopeVariable().ptr(), nullptr, &scope.ptr()) != 0)
+    throw py::error_already_set();
   if (scope) return scope.cast<Scope>();
   return lent_scope != nullptr && OnAutogradThread() ? *lent_scope : Scope{};
 }

@@ -10,7 +10,9 @@ namespace {
 
 namespace py = pybind11;
 
-PyTypeObject* KeepType(py::object type) { return reinterpret_cast<PyTypeObject*>(type.release().ptr()); }
+PyTypeObject* KeepType(py::object type) {
+  return reinterpret_cast<PyTypeObject*>(type.release().ptr());
+}
 
 }  // namespace
 
@@ -18,7 +20,8 @@ void LoadTorch(const std::string& library) {
   const py::module_ module = py::module_::import("torch");
   const py::object probe = module.attr("empty")(0, py::arg("device") = "cpu");
   if (PyLong_AsVoidPtr(probe.attr("_cdata").ptr()) != Unwrap(probe.ptr())) {
-    throw std::runtime_error("this torch lays its Python tensors out in a way that devguard does not know");
+    throw std::runtime_error(
+        "this torch lays its Python tensors out in a way that devguard does not know");
   }
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = handle == nullptr ? nullptr : dlsym(handle, "devguard_torch_api");
@@ -26,18 +29,24 @@ void LoadTorch(const std::string& library) {
   ErrorText error{};
   const TorchApi* api = reinterpret_cast<decltype(&devguard_torch_api)>(entry)(&error);
   if (api == nullptr) throw std::runtime_error(error.text);
-  torch = {*api, KeepType(module.attr("_C").attr("TensorBase")), KeepType(module.attr("Tensor")),
-           KeepType(module.attr("nn").attr("Parameter")), KeepType(module.attr("Generator")), KeepType(module.attr("device"))};
+  torch = {*api,
+           KeepType(module.attr("_C").attr("TensorBase")),
+           KeepType(module.attr("Tensor")),
+           KeepType(module.attr("nn").attr("Parameter")),
+           KeepType(module.attr("Generator")),
+           KeepType(module.attr("device"))};
 }
 
 int GpuCount() { return py::module_::import("torch.cuda").attr("device_count")().cast<int>(); }
 
 Device ParseDevice(PyObject* device) {
-  const py::object parsed = py::handle(reinterpret_cast<PyObject*>(torch.device))(py::handle(device));
+  const py::object parsed =
+      py::handle(reinterpret_cast<PyObject*>(torch.device))(py::handle(device));
   const auto type = parsed.attr("type").cast<std::string>();
   const py::object index = parsed.attr("index");
   if (type == "cpu") return {};
-  return {type == "cuda" ? Device::kCuda : Device::kOther, index.is_none() ? int8_t{-1} : index.cast<int8_t>()};
+  return {type == "cuda" ? Device::kCuda : Device::kOther,
+          index.is_none() ? int8_t{-1} : index.cast<int8_t>()};
 }
 
 }  // namespace devguard

@@ -20,11 +20,14 @@ class ScriptPlanner final : public OnTheSpotPlanner {
     if (!incident_ || !first_) return result;
     if (result == nullptr) {
       if (incident_->repair()) incident_->Obstruct(Obstacle::kRetryFailed);
-      return OnError([&](const Error& error) { return incident_->Raise(error, [&] { return Explanation(); }); });
+      return OnError([&](const Error& error) {
+        return incident_->Raise(error, [&] { return Explanation(); });
+      });
     }
     auto owned = py::reinterpret_steal<py::object>(result);
     const auto release = [&] { return owned.release().ptr(); };
-    return SlowPath([&] { return incident_->Repaired(first_->Outcome(), bytes_), release(); }, release);
+    return SlowPath([&] { return incident_->Repaired(first_->Outcome(), bytes_), release(); },
+                    release);
   }
 
  private:

@@ -47,7 +47,8 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
     if (parent != nullptr) origin.placed_by = parent->placed_by;
   });
   if (is_alias) return;
-  if (call.hook().copies && first && first->device != result.device) return TrackMove(call.hook(), *first, result);
+  if (call.hook().copies && first && first->device != result.device)
+    return TrackMove(call.hook(), *first, result);
   if (origins->Find(result.storage) != nullptr) return;
 
   origin.made = CurrentSpotWithGil();
@@ -60,7 +61,9 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
 
 }  // namespace
 
-void StartTracking() { origins = new OriginTable({torch.api.watch, torch.api.unwatch_if_dead, torch.api.unwatch}); }
+void StartTracking() {
+  origins = new OriginTable({torch.api.watch, torch.api.unwatch_if_dead, torch.api.unwatch});
+}
 
 void Track(const Call& call, PyObject* result) {
   Runtime& runtime = Runtime::Get();
@@ -94,10 +97,13 @@ History HistoryOf(void* storage, SpotId fault) {
   const Origin* origin = FindOrigin(storage);
   if (origin == nullptr || origin->made == kNowhere) return {};
   const SiteTable& sites = Runtime::Get().sites();
-  const bool temporary = origin->placed != kNowhere && sites.spot(origin->made).site == sites.spot(fault).site;
+  const bool temporary =
+      origin->placed != kNowhere && sites.spot(origin->made).site == sites.spot(fault).site;
   const SpotId shown = temporary ? origin->placed : origin->made;
   const bool moved = origin->moves && std::any_of(origin->moves->begin(), origin->moves->end(),
-                                                  [&](const Move& move) { return move.spot == shown && !move.discarded; });
+                                                  [&](const Move& move) {
+                                                    return move.spot == shown && !move.discarded;
+                                                  });
   return {sites.SiteOf(shown), moved, origin->placed_by};
 }
 

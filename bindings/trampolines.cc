@@ -19,7 +19,8 @@ constexpr size_t kStatusSlots = 32;
 
 std::array<Hook, kFunctions + kStatusSlots> hooks;
 
-[[gnu::noinline]] PyObject* Enter(PyObject* self, void* first, void* second, void* third, Hook& hook) {
+[[gnu::noinline]] PyObject* Enter(PyObject* self, void* first, void* second, void* third,
+                                  Hook& hook) {
   return hook.handler(Call(hook, self, first, second, third));
 }
 
@@ -91,7 +92,8 @@ Py_hash_t HashAsOriginal(PyObject* object) {
 
 // A slot's wrappers, such as __hash__, keep a copy of it, and classes made later copy theirs.
 void RetargetWrappers(PyTypeObject* type, void* original, void* replacement) {
-  const pybind11::object members = pybind11::handle(reinterpret_cast<PyObject*>(type)).attr("__dict__");
+  const pybind11::object members =
+      pybind11::handle(reinterpret_cast<PyObject*>(type)).attr("__dict__");
   for (const pybind11::handle member : members.attr("values")()) {
     if (!Py_IS_TYPE(member.ptr(), &PyWrapperDescr_Type)) continue;
     void*& wrapped = reinterpret_cast<PyWrapperDescrObject*>(member.ptr())->d_wrapped;
@@ -108,7 +110,8 @@ Hook::Convention ConventionOf(int flags) {
 
 void SpreadToSubclasses(PyTypeObject* type, SlotFinder find, void* original, void* trampoline) {
   auto* as_object = reinterpret_cast<PyObject*>(type);
-  for (const auto subclass : pybind11::handle(reinterpret_cast<PyObject*>(&PyType_Type)).attr("__subclasses__")(pybind11::handle(as_object))) {
+  for (const auto subclass : pybind11::handle(reinterpret_cast<PyObject*>(&PyType_Type))
+                                 .attr("__subclasses__")(pybind11::handle(as_object))) {
     auto* subtype = reinterpret_cast<PyTypeObject*>(subclass.ptr());
     if (void** slot = find(subtype); *slot == original) *slot = trampoline;
     SpreadToSubclasses(subtype, find, original, trampoline);
@@ -149,9 +152,11 @@ Hook& HookPointer(void** pointer, Hook::Convention convention, const char* name,
 Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler) {
   if (stock_hash == nullptr) {
     stock_hash = std::exchange(PyCFunction_Type.tp_hash, HashAsOriginal);
-    RetargetWrappers(&PyCFunction_Type, reinterpret_cast<void*>(stock_hash), reinterpret_cast<void*>(HashAsOriginal));
+    RetargetWrappers(&PyCFunction_Type, reinterpret_cast<void*>(stock_hash),
+                     reinterpret_cast<void*>(HashAsOriginal));
   }
-  return HookPointer(reinterpret_cast<void**>(&definition.ml_meth), ConventionOf(definition.ml_flags), name, handler);
+  return HookPointer(reinterpret_cast<void**>(&definition.ml_meth),
+                     ConventionOf(definition.ml_flags), name, handler);
 }
 
 bool HookIfPresent(PyObject* owner, const char* name, Handler handler) {
@@ -162,7 +167,8 @@ bool HookIfPresent(PyObject* owner, const char* name, Handler handler) {
   return definition != nullptr;
 }
 
-void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name, Handler handler) {
+void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name,
+              Handler handler) {
   void** slot = find(type);
   void* original = HookPointer(slot, convention, name, handler).original;
   SpreadToSubclasses(type, find, original, *slot);

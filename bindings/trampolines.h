@@ -14,15 +14,24 @@ using Handler = PyObject* (*)(const Call& call);
 
 // Never freed.
 struct Hook {
-  enum Convention : uint8_t { kNoArguments, kOne, kTuple, kTupleAndDict, kVector, kVectorAndNames, kSetItem, kSetter };
+  enum Convention : uint8_t {
+    kNoArguments,
+    kOne,
+    kTuple,
+    kTupleAndDict,
+    kVector,
+    kVectorAndNames,
+    kSetItem,
+    kSetter
+  };
 
   void* original = nullptr;
   Handler handler = nullptr;
   const char* name = "";
   Convention convention = kNoArguments;
-  bool copies = false;       // Its result is its first tensor, perhaps on another device.
+  bool copies = false;        // Its result is its first tensor, perhaps on another device.
   bool unrepeatable = false;  // See WritesBeforeRefusing().
-  bool look_first = false;   // Its operands are checked before the call.
+  bool look_first = false;    // Its operands are checked before the call.
 };
 
 class Call {
@@ -86,7 +95,8 @@ class Call {
     if (hook_.convention == Hook::kTupleAndDict && words_[1] != nullptr) {
       PyObject* keyword = nullptr;
       PyObject* value = nullptr;
-      for (Py_ssize_t at = 0; PyDict_Next(static_cast<PyObject*>(words_[1]), &at, &keyword, &value) != 0;) {
+      for (Py_ssize_t at = 0;
+           PyDict_Next(static_cast<PyObject*>(words_[1]), &at, &keyword, &value) != 0;) {
         visit(value, Position{index, keyword});
       }
     } else if (hook_.convention == Hook::kVectorAndNames && words_[2] != nullptr) {
@@ -115,7 +125,8 @@ bool HookIfPresent(PyObject* owner, const char* name, Handler handler);
 
 // Hooks a slot of `type`, and the copies of it in subclasses and in the wrapper called `name`.
 using SlotFinder = void** (*)(PyTypeObject* type);
-void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name, Handler handler);
+void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name,
+              Handler handler);
 
 }  // namespace devguard
 

@@ -67,6 +67,8 @@ void WatchCudaTransfers() {
   Subscribe("");
 }
 
-void RecordSimulatedTransfer(TransferKind kind, int64_t bytes) { Record({kind, bytes, std::nullopt}); }
+void RecordSimulatedTransfer(TransferKind kind, int64_t bytes) {
+  Record({kind, bytes, std::nullopt});
+}
 
 }  // namespace devguard

@@ -8,7 +8,8 @@
 
 namespace devguard {
 
-// Subscribes to CUPTI once torch has started CUDA, and steps aside for torch.profiler. Needs the GIL.
+// Subscribes to CUPTI once torch has started CUDA, and steps aside for torch.profiler. Needs the
+// GIL.
 void WatchCudaTransfers();
 
 // The simulator's sink. Any thread, with or without the GIL.

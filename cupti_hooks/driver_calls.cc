@@ -64,7 +64,9 @@ Copies Pitched(const void* params) {
   size_t bytes = copy.WidthInBytes * copy.Height;
   if constexpr (requires { copy.Depth; }) bytes *= copy.Depth;
   if constexpr (requires { copy.srcContext; }) return {{Kind::kPeer, bytes}};
-  return {{Direction(OnHost(copy.srcMemoryType, copy.srcDevice), OnHost(copy.dstMemoryType, copy.dstDevice)), bytes}};
+  return {{Direction(OnHost(copy.srcMemoryType, copy.srcDevice),
+                     OnHost(copy.dstMemoryType, copy.dstDevice)),
+           bytes}};
 }
 
 template <typename Params>
@@ -135,7 +137,9 @@ constexpr ReaderTable kReaders = [] {
   return table;
 }();
 
-int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+int64_t NowNs() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 // The bookkeeping comes before the wait, where the GPU's own work hides it.
 void OnSync(const CUpti_CallbackData& call, const TransferListener& listener) {
@@ -144,7 +148,8 @@ void OnSync(const CUpti_CallbackData& call, const TransferListener& listener) {
     blocked = listener.record({Kind::kSync, 0, 0});
     *call.correlationData = NowNs();
   } else if (BlockedTime* total = std::exchange(blocked, nullptr)) {
-    total->fetch_add(NowNs() - static_cast<int64_t>(*call.correlationData), std::memory_order_relaxed);
+    total->fetch_add(NowNs() - static_cast<int64_t>(*call.correlationData),
+                     std::memory_order_relaxed);
   }
 }
 
@@ -158,7 +163,8 @@ std::vector<CUpti_CallbackId> WatchedDriverCalls() {
   return ids;
 }
 
-void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call, const TransferListener& listener) {
+void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
+                  const TransferListener& listener) {
   const Reader read = id < kReaders.size() ? kReaders[id] : nullptr;
   if (read == nullptr) return;
   if (read == Sync) return OnSync(call, listener);
@@ -167,7 +173,8 @@ void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call, const Tra
     return;
   }
   // A capture is over even if ending it reports an error.
-  if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS && read != EndCapture) return;
+  if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS && read != EndCapture)
+    return;
   int64_t blocked_ns = NowNs() - static_cast<int64_t>(*call.correlationData);
   for (const Copy& copy : read(call.functionParams)) {
     if (!copy.kind || copy.bytes == 0) continue;

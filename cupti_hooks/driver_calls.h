@@ -21,7 +21,8 @@ struct TransferListener {
 std::vector<CUpti_CallbackId> WatchedDriverCalls();
 
 // Takes both the entry and the exit of a call.
-void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call, const TransferListener& listener);
+void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
+                  const TransferListener& listener);
 
 }  // namespace devguard
 

@@ -18,7 +18,8 @@ struct Cupti {
   decltype(&cuptiGetResultString) describe = nullptr;
 
   bool complete() const {
-    return subscribe != nullptr && unsubscribe != nullptr && enable != nullptr && describe != nullptr;
+    return subscribe != nullptr && unsubscribe != nullptr && enable != nullptr &&
+           describe != nullptr;
   }
 };
 
@@ -57,7 +58,8 @@ void Callback(void* /*user*/, CUpti_CallbackDomain domain, CUpti_CallbackId id, 
 absl::Status SubscribeToCupti(const TransferListener& listener) {
   if (subscriber != nullptr) return absl::OkStatus();
   if (!cupti.complete()) cupti = FindLoadedCupti();
-  if (!cupti.complete()) return absl::UnavailableError("this build of torch has loaded no CUPTI library");
+  if (!cupti.complete())
+    return absl::UnavailableError("this build of torch has loaded no CUPTI library");
 
   current_listener = listener;
   CUpti_SubscriberHandle handle = nullptr;
@@ -72,7 +74,8 @@ absl::Status SubscribeToCupti(const TransferListener& listener) {
   }
   subscriber = handle;
   // An older CUPTI rejects the ids of calls that its CUDA does not have.
-  for (const CUpti_CallbackId id : WatchedDriverCalls()) cupti.enable(1, handle, CUPTI_CB_DOMAIN_DRIVER_API, id);
+  for (const CUpti_CallbackId id : WatchedDriverCalls())
+    cupti.enable(1, handle, CUPTI_CB_DOMAIN_DRIVER_API, id);
   return absl::OkStatus();
 }
 

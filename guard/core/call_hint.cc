@@ -11,7 +11,8 @@ std::string Quoted(Device device) { return device.is_cpu() ? "\"cpu\"" : "\"cuda
 // Starts from a pattern, which the first rewrite of the user's own code replaces.
 class CallHint {
  public:
-  CallHint(const CallEvidence& evidence, std::string message, std::string pattern) : evidence_(evidence) {
+  CallHint(const CallEvidence& evidence, std::string message, std::string pattern)
+      : evidence_(evidence) {
     explanation_.message = std::move(message);
     explanation_.hint = std::move(pattern);
     if (evidence.statement) explanation_.source = evidence.statement->text;
@@ -21,7 +22,8 @@ class CallHint {
   CallHint& MoveResult(bool applies = true) {
     const auto& call = evidence_.call;
     if (!applies || !call || call->Keyword("device").empty()) return *this;
-    return Rewrite(call->excerpt, call->whole, absl::StrCat(call->Spell("device", ""), ".to(", call->Keyword("device"), ")"));
+    return Rewrite(call->excerpt, call->whole,
+                   absl::StrCat(call->Spell("device", ""), ".to(", call->Keyword("device"), ")"));
   }
 
   // x.method(...) becomes x.
@@ -31,7 +33,8 @@ class CallHint {
     return Rewrite(call->excerpt, call->whole, call->excerpt.Receiver(*call->receiver));
   }
 
-  CallHint& SetEarlier(const std::string& keyword, const std::string& value, size_t max_positional) {
+  CallHint& SetEarlier(const std::string& keyword, const std::string& value,
+                       size_t max_positional) {
     const auto& call = evidence_.earlier;
     if (!call) return *this;
     // The keyword replaces its positional form.
@@ -88,39 +91,50 @@ Explanation ExplainCall(const CallFault& fault, const CallEvidence& evidence) {
   };
   switch (fault.kind) {
     case CallFault::kGenerator:
-      return hint(absl::StrFormat("The generator is on %s, but the numbers are wanted on %s.", found, DeviceName(fault.wanted)),
+      return hint(absl::StrFormat("The generator is on %s, but the numbers are wanted on %s.",
+                                  found, DeviceName(fault.wanted)),
                   absl::StrCat("generator = torch.Generator(device=", wanted, ")"))
           .MoveResult(fault.found.is_cpu())
           .SetEarlier("device", wanted, 0)
           .Done();
     case CallFault::kLegacyConstructor:
-      return hint("torch.Tensor() and its typed forms can only make CPU tensors.", absl::StrCat("torch.tensor(data, device=", wanted, ")"))
+      return hint("torch.Tensor() and its typed forms can only make CPU tensors.",
+                  absl::StrCat("torch.tensor(data, device=", wanted, ")"))
           .MoveResult()
           .Done();
     case CallFault::kPinning:
-      return hint(absl::StrCat("Only host memory can be pinned, and this data is already on ", found, "."),
+      return hint(absl::StrCat("Only host memory can be pinned, and this data is already on ",
+                               found, "."),
                   "DataLoader(dataset, pin_memory=False)")
           .DropMethod("pin_memory")
           .SetEarlier("pin_memory", "False", 7)
           .Done();
     case CallFault::kOrdinal:
-      return hint(absl::StrCat("This process has no ", found, "."), "device = torch.device(\"cuda\")").ReplaceLiteral(wanted).Done();
+      return hint(absl::StrCat("This process has no ", found, "."),
+                  "device = torch.device(\"cuda\")")
+          .ReplaceLiteral(wanted)
+          .Done();
     case CallFault::kCheckpoint:
-      return hint(absl::StrCat("The checkpoint asks for ", found, ", which this process does not have."),
+      return hint(absl::StrCat("The checkpoint asks for ", found,
+                               ", which this process does not have."),
                   absl::StrCat("torch.load(file, map_location=", wanted, ")"))
           .SetEarlier("map_location", wanted, 1)
           .Done();
     case CallFault::kMetaWeights:
-      return hint("The weights are still on meta. Loading copies nothing into them unless it assigns.",
-                  "model.load_state_dict(state, assign=True)")
+      return hint(
+                 "The weights are still on meta. Loading copies nothing into them unless it "
+                 "assigns.",
+                 "model.load_state_dict(state, assign=True)")
           .SetEarlier("assign", "True", 2)
           .Done();
     case CallFault::kFork:
       break;
   }
-  return hint("This worker was forked after CUDA had started, so it cannot use the GPU.\n"
-              "Keep the data on the CPU here and move each batch in the training loop, or spawn the workers.",
-              "DataLoader(dataset, multiprocessing_context=\"spawn\")")
+  return hint(
+             "This worker was forked after CUDA had started, so it cannot use the GPU.\n"
+             "Keep the data on the CPU here and move each batch in the training loop, or spawn the "
+             "workers.",
+             "DataLoader(dataset, multiprocessing_context=\"spawn\")")
       .DropMethod("to")
       .DropMethod("cuda")
       .Done();

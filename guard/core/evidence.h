@@ -25,7 +25,9 @@ struct Excerpt {
   int last_line = 0;
   std::string text;
 
-  std::string Text(const Piece& piece) const { return text.substr(piece.begin, piece.end - piece.begin); }
+  std::string Text(const Piece& piece) const {
+    return text.substr(piece.begin, piece.end - piece.begin);
+  }
   std::string Receiver(const Piece& piece) const {
     return piece.primary ? Text(piece) : "(" + Text(piece) + ")";
   }
@@ -64,7 +66,7 @@ struct SourceAssignment {
 enum class Holder : uint8_t {
   kUnknown,
   kVariable,
-  kTensorList,      // In a list of nothing but tensors.
+  kTensorList,  // In a list of nothing but tensors.
   kTensorTuple,
   kTensorDict,
   kModuleState,     // A parameter or buffer.

@@ -20,7 +20,8 @@ std::string FormatFinding(Rule rule, const Site& site, const Explanation& explan
     absl::StrAppend(&fix, edit->insert ? ", before " : ", ", FileAndLine(edit->file, edit->line));
   }
   const std::string& hint = explanation.hint;
-  absl::StrAppend(&fix, ":", hint.find('\n') == std::string::npos ? "  " + hint : Indented("  ", hint));
+  absl::StrAppend(&fix, ":",
+                  hint.find('\n') == std::string::npos ? "  " + hint : Indented("  ", hint));
   return absl::StrCat("devguard: ", RuleName(rule), " at ", FileAndLine(site.file, site.line),
                       site.function.empty() ? "" : " in ", site.function,
                       Indented("    ", explanation.source), Indented("  ", explanation.message),

@@ -30,10 +30,10 @@ Explanation ExplainHostRead(const TensorFacts& tensor, const History& history,
                             const std::string& reader, const HostReadEvidence& evidence) {
   Explanation explanation;
   explanation.origin = history.made;
-  explanation.message = absl::StrFormat(
-      "%s (%s) is on %s, but %s can only read host memory.",
-      evidence.name.empty() ? "A tensor" : evidence.name, Describe(tensor),
-      DeviceName(tensor.place.device), reader.empty() ? "numpy" : reader);
+  explanation.message =
+      absl::StrFormat("%s (%s) is on %s, but %s can only read host memory.",
+                      evidence.name.empty() ? "A tensor" : evidence.name, Describe(tensor),
+                      DeviceName(tensor.place.device), reader.empty() ? "numpy" : reader);
   if (history.made) absl::StrAppend(&explanation.message, "\n", Provenance(history), ".");
   if (evidence.statement) explanation.source = evidence.statement->text;
   if (!evidence.statement || evidence.values.empty()) {
@@ -65,7 +65,8 @@ Explanation ExplainArrayOperand(const TensorFacts& tensor, const StrayEvidence& 
   if (const auto& statement = evidence.statement) {
     explanation.source = statement->text;
     if (evidence.operand) {
-      explanation.hint = statement->With(*evidence.operand, on_device(statement->Text(*evidence.operand)));
+      explanation.hint =
+          statement->With(*evidence.operand, on_device(statement->Text(*evidence.operand)));
       explanation.edit = statement->Replace();
     }
   }

@@ -17,7 +17,8 @@ BlockedTime& Ledger::Record(SpotId spot, const TransferEvent& event) {
   ++totals.count;
   totals.bytes += event.bytes;
   totals.timed |= event.blocked_ns.has_value();
-  if (event.blocked_ns > 0) totals.blocked_ns.fetch_add(*event.blocked_ns, std::memory_order_relaxed);
+  if (event.blocked_ns > 0)
+    totals.blocked_ns.fetch_add(*event.blocked_ns, std::memory_order_relaxed);
   return totals.blocked_ns;
 }
 
@@ -34,10 +35,14 @@ std::vector<Transfer> Ledger::Snapshot(const SiteTable& sites) const {
   std::map<std::tuple<std::string, int, std::string, TransferKind>, Transfer> by_line;
   for (const auto& [spot, part] : by_spot) {
     const Site& site = sites.SiteOf(spot);
-    Transfer& row = by_line.try_emplace({site.file, site.line, site.function, part.kind}, Transfer{site, part.kind}).first->second;
+    Transfer& row = by_line
+                        .try_emplace({site.file, site.line, site.function, part.kind},
+                                     Transfer{site, part.kind})
+                        .first->second;
     row.count += part.count;
     row.bytes += part.bytes;
-    if (part.blocked_seconds) row.blocked_seconds = row.blocked_seconds.value_or(0) + *part.blocked_seconds;
+    if (part.blocked_seconds)
+      row.blocked_seconds = row.blocked_seconds.value_or(0) + *part.blocked_seconds;
   }
   std::vector<Transfer> transfers;
   transfers.reserve(by_line.size());

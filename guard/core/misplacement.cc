@@ -23,7 +23,10 @@ int64_t BytesMoved(const OperatorCall& call) {
 }
 
 Misplacement::Misplacement(const OperatorCall& call, const Plan& plan)
-    : op(call.name), operands(call.operands, call.operands + call.count), plan(plan), bytes(BytesMoved(call)) {
+    : op(call.name),
+      operands(call.operands, call.operands + call.count),
+      plan(plan),
+      bytes(BytesMoved(call)) {
   op.erase(0, op.rfind(':') + 1);
 }
 
@@ -31,18 +34,23 @@ std::optional<CallFault> Misplacement::fault() const {
   const Device found = stray().device();
   if (plan.result) return CallFault{CallFault::kGenerator, found, *plan.result};
   if (plan.rule != Rule::kMissingDevice) return std::nullopt;
-  return CallFault{found.is_cuda() ? CallFault::kOrdinal : CallFault::kMetaWeights, found, stray().destination};
+  return CallFault{found.is_cuda() ? CallFault::kOrdinal : CallFault::kMetaWeights, found,
+                   stray().destination};
 }
 
 std::string Misplacement::Outcome() const {
   const std::string device = DeviceName(stray().destination);
-  if (plan.result) return absl::StrCat("Drawn on ", device, " and moved to ", DeviceName(*plan.result), ".");
+  if (plan.result)
+    return absl::StrCat("Drawn on ", device, " and moved to ", DeviceName(*plan.result), ".");
   if (plan.rule == Rule::kMissingDevice) return "Used the current GPU instead.";
-  return stray().written ? absl::StrCat("Computed on ", device, " and copied back.") : absl::StrCat("Migrated to ", device, ".");
+  return stray().written ? absl::StrCat("Computed on ", device, " and copied back.")
+                         : absl::StrCat("Migrated to ", device, ".");
 }
 
 Planner::Verdict OnTheSpotPlanner::Plan(OperatorCall& call) noexcept {
-  const auto differs = [&](const Operand& operand) { return operand.device() != call.operands->device(); };
+  const auto differs = [&](const Operand& operand) {
+    return operand.device() != call.operands->device();
+  };
   if (std::none_of(call.operands, call.operands + call.count, differs)) return kRun;
   const devguard::Plan plan = PlanCall(call, 0);
   if (!plan.found()) return kRun;

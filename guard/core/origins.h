@@ -58,7 +58,8 @@ class OriginTable {
   Origin& Insert(void* storage) {
     const size_t slot = next_++ % kNurserySize;
     void* evicted = std::exchange(young_[slot], nullptr);
-    if (evicted != nullptr && !ops_.unwatch_if_dead(evicted)) Promote(evicted, std::move(young_origins_[slot]));
+    if (evicted != nullptr && !ops_.unwatch_if_dead(evicted))
+      Promote(evicted, std::move(young_origins_[slot]));
     ops_.watch(storage);
     young_[slot] = storage;
     return young_origins_[slot] = {};

@@ -14,12 +14,32 @@ namespace {
 using Names = absl::Span<const absl::string_view>;
 
 // These copy between devices, or read nothing but the other operand's shape and dtype.
-constexpr absl::string_view kCrossDevice[] = {
-    "copy_",       "copy",          "_foreach_copy_", "_foreach_copy",     "to",
-    "_to_copy",    "type_as",       "expand_as",      "view_as",           "reshape_as",
-    "resize_as_",  "is_same_size",  "result_type",    "broadcast_tensors", "is_set_to",
-    "atleast_1d",  "atleast_2d",    "atleast_3d",     "_has_compatible_shallow_copy_type",
-    "slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "ctc_loss", "bernoulli", "bernoulli_"};
+constexpr absl::string_view kCrossDevice[] = {"copy_",
+                                              "copy",
+                                              "_foreach_copy_",
+                                              "_foreach_copy",
+                                              "to",
+                                              "_to_copy",
+                                              "type_as",
+                                              "expand_as",
+                                              "view_as",
+                                              "reshape_as",
+                                              "resize_as_",
+                                              "is_same_size",
+                                              "result_type",
+                                              "broadcast_tensors",
+                                              "is_set_to",
+                                              "atleast_1d",
+                                              "atleast_2d",
+                                              "atleast_3d",
+                                              "_has_compatible_shallow_copy_type",
+                                              "slice_scatter",
+                                              "select_scatter",
+                                              "diagonal_scatter",
+                                              "as_strided_scatter",
+                                              "ctc_loss",
+                                              "bernoulli",
+                                              "bernoulli_"};
 constexpr absl::string_view kIndexing[] = {"index",      "_unsafe_index",    "index_put",
                                            "index_put_", "_index_put_impl_", "_unsafe_index_put"};
 constexpr absl::string_view kAliasing[] = {"set_", "set", "set_data"};
@@ -115,7 +135,8 @@ void PlanListwise(const std::vector<Operand*>& operands, PlanBuilder& builder) {
   }
   // A tensor that all positions use ties them to one device.
   if (!shared.empty()) {
-    for (const auto& position : positions) shared.insert(shared.end(), position.begin(), position.end());
+    for (const auto& position : positions)
+      shared.insert(shared.end(), position.begin(), position.end());
     positions = {shared};
   }
   for (const auto& position : positions) builder.Gather(position);
@@ -150,7 +171,8 @@ Obstacle FindObstacle(absl::string_view op, absl::Span<const Operand> operands) 
 }
 
 Operand* FindKind(absl::Span<Operand> operands, Operand::Kind kind) {
-  auto* found = std::find_if(operands.begin(), operands.end(), [kind](const Operand& operand) { return operand.kind == kind; });
+  auto* found = std::find_if(operands.begin(), operands.end(),
+                             [kind](const Operand& operand) { return operand.kind == kind; });
   return found == operands.end() ? nullptr : found;
 }
 
@@ -176,13 +198,17 @@ void PlanTensors(absl::string_view name, absl::Span<Operand> operands, PlanBuild
   }
 }
 
-// A generator's stream cannot move, so the operator goes to the generator and the result comes back.
+// A generator's stream cannot move, so the operator goes to the generator and the result comes
+// back.
 void FollowGenerator(absl::Span<Operand> operands, Plan& plan) {
   const Operand* generator = FindKind(operands, Operand::kGenerator);
   const Operand* data = FindKind(operands, Operand::kDevice);
   if (data == nullptr) data = FindKind(operands, Operand::kTensor);
-  if (generator == nullptr || data == nullptr || generator->device().type == data->destination.type) return;
-  plan = {.rule = Rule::kCpuArgument, .stray = static_cast<int>(generator - operands.data()), .result = data->destination};
+  if (generator == nullptr || data == nullptr || generator->device().type == data->destination.type)
+    return;
+  plan = {.rule = Rule::kCpuArgument,
+          .stray = static_cast<int>(generator - operands.data()),
+          .result = data->destination};
   for (Operand& operand : operands) {
     const bool is_there = operand.device().type == generator->device().type;
     operand.destination = is_there ? operand.device() : generator->device();
@@ -193,10 +219,12 @@ void FollowGenerator(absl::Span<Operand> operands, Plan& plan) {
 Plan PlanMissing(absl::string_view name, absl::Span<Operand> operands, int gpu_count) {
   Operand* device = FindKind(operands, Operand::kDevice);
   if (device == nullptr) return {};
-  if (name == "to" && operands.front().device().type == Device::kMeta && device->device().type != Device::kMeta) {
+  if (name == "to" && operands.front().device().type == Device::kMeta &&
+      device->device().type != Device::kMeta) {
     return {.rule = Rule::kMissingDevice, .stray = 0};
   }
-  if (!device->device().is_cuda() || gpu_count == 0 || device->device().index < gpu_count) return {};
+  if (!device->device().is_cuda() || gpu_count == 0 || device->device().index < gpu_count)
+    return {};
   device->destination = {Device::kCuda};
   return {.rule = Rule::kMissingDevice, .stray = static_cast<int>(device - operands.data())};
 }
@@ -219,11 +247,14 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_c
 
 bool BlamesDevices(absl::string_view error) {
   const std::string text = absl::AsciiStrToLower(error);
-  return absl::StrContains(text, "cpu") || absl::StrContains(text, "cuda") || absl::StrContains(text, "device");
+  return absl::StrContains(text, "cpu") || absl::StrContains(text, "cuda") ||
+         absl::StrContains(text, "device");
 }
 
 bool TakesHostArguments(absl::string_view name) {
-  return Among({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu"}, name);
+  return Among({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", "lstm", "gru",
+                "rnn_tanh", "rnn_relu"},
+               name);
 }
 
 // svd transposes one of its out= tensors first, and does not turn it back on failure.

@@ -9,9 +9,9 @@ namespace devguard {
 namespace {
 
 // Their results are pictures, logs and scores, through which nobody expects a gradient.
-constexpr const char* kReaders[] = {"matplotlib",  "mpl_toolkits", "seaborn", "plotly",
-                                    "PIL",         "imageio",      "wandb",   "tensorboardX",
-                                    "sklearn.metrics", "skimage.metrics"};
+constexpr const char* kReaders[] = {
+    "matplotlib", "mpl_toolkits", "seaborn",      "plotly",          "PIL",
+    "imageio",    "wandb",        "tensorboardX", "sklearn.metrics", "skimage.metrics"};
 
 }  // namespace
 

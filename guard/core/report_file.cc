@@ -19,7 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string Expand(absl::string_view pattern, absl::string_view pid, absl::string_view rank) {
-  return absl::StrReplaceAll(pattern, {{"%%", "%"}, {"%p", pid}, {"%r", rank.empty() ? "main" : rank}});
+  return absl::StrReplaceAll(pattern,
+                             {{"%%", "%"}, {"%p", pid}, {"%r", rank.empty() ? "main" : rank}});
 }
 
 // The name before the pid goes in: what processes can have in common.

@@ -39,7 +39,8 @@ void AppendTable(const std::vector<Row>& rows, size_t left_out, std::string& tex
   }
   for (const Row& row : rows) {
     text += "\n";
-    for (size_t i = 0; i < row.size(); ++i) absl::StrAppendFormat(&text, "  %-*s", widths[i], row[i]);
+    for (size_t i = 0; i < row.size(); ++i)
+      absl::StrAppendFormat(&text, "  %-*s", widths[i], row[i]);
     absl::StripTrailingAsciiWhitespace(&text);
   }
   if (left_out > 0) absl::StrAppend(&text, "\n  and ", left_out, " more");
@@ -76,7 +77,8 @@ void AppendFindings(const std::vector<Finding>& findings, size_t max_rows, std::
                     absl::StrCat(ActionName(finding.action), " ", Plural(finding.count, "time"))});
     // A library that catches and rewords the error drops the note, so this may be its only showing.
     const std::string& hint = finding.explanation.hint;
-    const bool show_hint = finding.action != Action::kMigrated && hint.find('\n') == std::string::npos;
+    const bool show_hint =
+        finding.action != Action::kMigrated && hint.find('\n') == std::string::npos;
     rows.back().push_back(show_hint ? "Fix: " + hint : "");
   }
   AppendTable(rows, findings.size() - rows.size(), text);

@@ -34,7 +34,8 @@ void Save(const Report& report) {
   const std::string& pattern = runtime.options().report;
   const ProcessIdentity process = ThisProcess();
   // Idle workers would leave a file each.
-  const bool idle_child = report.findings.empty() && report.transfers.empty() && ClaimedByAncestor(pattern, process);
+  const bool idle_child =
+      report.findings.empty() && report.transfers.empty() && ClaimedByAncestor(pattern, process);
   if (idle_child) return;
   const absl::Status status = WriteReportFile(ReportPath(pattern, process), ToJson(report) + "\n");
   if (!status.ok()) runtime.Fail(Part::kReportFile, status.message());
@@ -43,8 +44,8 @@ void Save(const Report& report) {
 void FailIfStrict(int status, void* /*unused*/) {
   const int failures = Runtime::Get().strict_failures();
   if (status != 0 || failures == 0) return;
-  std::fprintf(stderr, "devguard: exit status 1, because the program swallowed %d strict error%s\n", failures,
-               failures == 1 ? "" : "s");
+  std::fprintf(stderr, "devguard: exit status 1, because the program swallowed %d strict error%s\n",
+               failures, failures == 1 ? "" : "s");
   std::exit(1);  // glibc carries on with the remaining exit handlers.
 }
 
@@ -52,7 +53,8 @@ void FailIfStrict(int status, void* /*unused*/) {
 
 std::string AbsolutePattern(const std::string& pattern) {
   if (pattern.empty() || pattern.front() == '/') return pattern;
-  const std::filesystem::path folder = absl::StrReplaceAll(std::filesystem::current_path().string(), {{"%", "%%"}});
+  const std::filesystem::path folder =
+      absl::StrReplaceAll(std::filesystem::current_path().string(), {{"%", "%%"}});
   return (folder / pattern).lexically_normal();
 }
 
@@ -64,7 +66,8 @@ absl::Status CheckReportPath(const std::string& pattern) {
 
 void SaveReport() {
   Runtime& runtime = Runtime::Get();
-  if (!runtime.options().report.empty() && runtime.Works(Part::kReportFile)) Save(runtime.Snapshot());
+  if (!runtime.options().report.empty() && runtime.Works(Part::kReportFile))
+    Save(runtime.Snapshot());
 }
 
 void Finish() {
@@ -72,7 +75,8 @@ void Finish() {
   if (options.mode == Mode::kOff) return;
   SaveReport();
   const Report report = Runtime::Get().Snapshot();
-  if (WorthPrinting(report, options.summary)) std::fprintf(stderr, "%s\n", ToText(report, kSummaryRows).c_str());
+  if (WorthPrinting(report, options.summary))
+    std::fprintf(stderr, "%s\n", ToText(report, kSummaryRows).c_str());
 }
 
 void FailExitIfStrict() { on_exit(FailIfStrict, nullptr); }

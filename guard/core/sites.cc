@@ -9,14 +9,15 @@ namespace devguard {
 namespace {
 
 // Pseudo files that hold what a person typed. Others, such as "<frozen os>", are generated.
-constexpr const char* kTypedCode[] = {"<string>", "<stdin", "<console>", "<python-input",
-                                      "<ipython-input", "<doctest"};
+constexpr const char* kTypedCode[] = {"<string>",      "<stdin",         "<console>",
+                                      "<python-input", "<ipython-input", "<doctest"};
 constexpr const char* kLibraryMarks[] = {"/site-packages/", "/dist-packages/"};
 constexpr char kInductorCache[] = "/torchinductor_";
 
 bool Below(const std::vector<std::string>& folders, const std::string& file) {
-  return std::any_of(folders.begin(), folders.end(),
-                     [&](const std::string& folder) { return absl::StartsWith(file, folder + "/"); });
+  return std::any_of(folders.begin(), folders.end(), [&](const std::string& folder) {
+    return absl::StartsWith(file, folder + "/");
+  });
 }
 
 }  // namespace

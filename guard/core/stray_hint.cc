@@ -28,7 +28,9 @@ struct Case {
     if (to_host()) return ".cpu()";
     return absl::StrCat(".to(", device.empty() ? Literal() : device, ")");
   }
-  std::string Literal() const { return absl::StrCat("\"", DeviceName(stray.operand.destination), "\""); }
+  std::string Literal() const {
+    return absl::StrCat("\"", DeviceName(stray.operand.destination), "\"");
+  }
   // The call that chose the device, if the user wrote it and not a library below that line.
   const SourceCall* Placed() const {
     const bool own = evidence.placed && evidence.placed->function == stray.history.placed_by;
@@ -36,16 +38,33 @@ struct Case {
   }
 };
 
-constexpr absl::string_view kFactories[] = {
-    "arange",  "as_tensor", "asarray",     "empty",        "eye",          "full",
-    "linspace", "logspace", "ones",        "rand",         "randint",      "randn",
-    "randperm", "tensor",   "zeros",       "tril_indices", "triu_indices", "hann_window",
-    "hamming_window", "blackman_window", "bartlett_window", "kaiser_window"};
+constexpr absl::string_view kFactories[] = {"arange",
+                                            "as_tensor",
+                                            "asarray",
+                                            "empty",
+                                            "eye",
+                                            "full",
+                                            "linspace",
+                                            "logspace",
+                                            "ones",
+                                            "rand",
+                                            "randint",
+                                            "randn",
+                                            "randperm",
+                                            "tensor",
+                                            "zeros",
+                                            "tril_indices",
+                                            "triu_indices",
+                                            "hann_window",
+                                            "hamming_window",
+                                            "blackman_window",
+                                            "bartlett_window",
+                                            "kaiser_window"};
 
 constexpr std::pair<absl::string_view, absl::string_view> kLegacyTypes[] = {
-    {"LongTensor", "long"},     {"IntTensor", "int"},   {"ShortTensor", "short"},
-    {"FloatTensor", "float"},   {"DoubleTensor", "double"}, {"HalfTensor", "half"},
-    {"BFloat16Tensor", "bfloat16"}, {"BoolTensor", "bool"}, {"ByteTensor", "byte"},
+    {"LongTensor", "long"},         {"IntTensor", "int"},       {"ShortTensor", "short"},
+    {"FloatTensor", "float"},       {"DoubleTensor", "double"}, {"HalfTensor", "half"},
+    {"BFloat16Tensor", "bfloat16"}, {"BoolTensor", "bool"},     {"ByteTensor", "byte"},
     {"CharTensor", "char"}};
 
 MaybeCure KeepDiscardedMove(const Case& c) {
@@ -73,13 +92,15 @@ MaybeCure RegisterContainer(const Case& c) {
                      ", which .to() and .parameters() do not see");
     const auto& assignment = c.evidence.assignment;
     if (!assignment) {
-      return Cure{cause, absl::StrFormat("%1$s = nn.%2$s(%1$s)", c.evidence.reference, container), {}};
+      return Cure{
+          cause, absl::StrFormat("%1$s = nn.%2$s(%1$s)", c.evidence.reference, container), {}};
     }
     const Excerpt& excerpt = assignment->excerpt;
-    return Cure{cause,
-                excerpt.With(assignment->value, absl::StrFormat("%s.%s(%s)", c.evidence.nn, container,
-                                                                excerpt.Text(assignment->value))),
-                excerpt.Replace()};
+    return Cure{
+        cause,
+        excerpt.With(assignment->value, absl::StrFormat("%s.%s(%s)", c.evidence.nn, container,
+                                                        excerpt.Text(assignment->value))),
+        excerpt.Replace()};
   }
   return std::nullopt;
 }
@@ -132,7 +153,8 @@ MaybeCure ReplaceLegacyCast(const Case& c) {
 MaybeCure PlaceFactory(const Case& c) {
   const SourceCall* call = c.Placed();
   if (call == nullptr || call->arguments.empty() || c.to_host()) return std::nullopt;
-  if (std::find(std::begin(kFactories), std::end(kFactories), call->function) == std::end(kFactories)) {
+  if (std::find(std::begin(kFactories), std::end(kFactories), call->function) ==
+      std::end(kFactories)) {
     return std::nullopt;
   }
   // These fix the device themselves, or may hide one that does.
@@ -143,15 +165,17 @@ MaybeCure PlaceFactory(const Case& c) {
     }
   }
   return Cure{absl::StrFormat("comes from a call of %s() with no device", call->function),
-              call->excerpt.With(call->whole, call->Spell("device", call->device)), call->excerpt.Replace()};
+              call->excerpt.With(call->whole, call->Spell("device", call->device)),
+              call->excerpt.Replace()};
 }
 
 // `parameter = parameter.to(...)` would make a non-leaf that the optimizer does not hold.
 MaybeCure MoveParameter(const Case& c) {
   if (c.evidence.holder != Holder::kLooseParameter || !c.evidence.before) return std::nullopt;
-  return Cure{"",
-              absl::StrFormat("%1$s.data = %1$s.data%2$s", c.evidence.reference, c.Move(c.evidence.device)),
-              c.evidence.before->InsertBefore()};
+  return Cure{
+      "",
+      absl::StrFormat("%1$s.data = %1$s.data%2$s", c.evidence.reference, c.Move(c.evidence.device)),
+      c.evidence.before->InsertBefore()};
 }
 
 MaybeCure MoveVariable(const Case& c) {
@@ -184,7 +208,8 @@ MaybeCure MoveOperand(const Case& c) {
   const auto& operand = c.evidence.operand;
   // A write to a moved copy would be lost.
   if (!statement || !operand || c.stray.operand.written) return std::nullopt;
-  return Cure{"", statement->With(*operand, statement->Receiver(*operand) + c.Move(c.evidence.device)),
+  return Cure{"",
+              statement->With(*operand, statement->Receiver(*operand) + c.Move(c.evidence.device)),
               statement->Replace()};
 }
 
@@ -201,14 +226,16 @@ MaybeCure ReloadOptimizer(const Case& c) {
 MaybeCure MoveAtOrigin(const Case& c) {
   const SourceCall* call = c.Placed();
   if (call == nullptr) return std::nullopt;
-  return Cure{"", call->excerpt.With(call->whole, call->excerpt.Text(call->whole) + c.Move(call->device)),
-              call->excerpt.Replace()};
+  return Cure{
+      "", call->excerpt.With(call->whole, call->excerpt.Text(call->whole) + c.Move(call->device)),
+      call->excerpt.Replace()};
 }
 
 // The nearer to the cause, the earlier.
 constexpr MaybeCure (*kCures[])(const Case&) = {
-    KeepDiscardedMove, RegisterContainer, RegisterBuffer, MoveModule, ReloadOptimizer, ReplaceLegacyCast,
-    PlaceFactory,      MoveParameter,     MoveVariable,   MoveOperand, MoveAtOrigin};
+    KeepDiscardedMove, RegisterContainer, RegisterBuffer, MoveModule,
+    ReloadOptimizer,   ReplaceLegacyCast, PlaceFactory,   MoveParameter,
+    MoveVariable,      MoveOperand,       MoveAtOrigin};
 
 Cure FindCure(const Case& c) {
   for (const auto cure : kCures) {

@@ -45,7 +45,8 @@ std::string DeviceName(Device device) {
 
 std::string Describe(const TensorFacts& tensor) {
   const int shown = std::min(tensor.dims, TensorFacts::kMaxDims);
-  return absl::StrCat(tensor.dtype_name, "[", absl::StrJoin(tensor.sizes, tensor.sizes + shown, ", "),
+  return absl::StrCat(tensor.dtype_name, "[",
+                      absl::StrJoin(tensor.sizes, tensor.sizes + shown, ", "),
                       shown < tensor.dims ? ", ...]" : "]");
 }
 
@@ -85,9 +86,9 @@ absl::Status UnknownWord(absl::string_view what, absl::string_view word,
       valid.begin(), valid.end(), [&](const std::string& a, const std::string& b) {
         return EditDistance(typed, a) < EditDistance(typed, b);
       });
-  return absl::InvalidArgumentError(absl::StrFormat("unknown %s '%s'. Did you mean '%s'? Valid: %s.",
-                                                    what, typed, nearest,
-                                                    absl::StrJoin(valid, ", ")));
+  return absl::InvalidArgumentError(
+      absl::StrFormat("unknown %s '%s'. Did you mean '%s'? Valid: %s.", what, typed, nearest,
+                      absl::StrJoin(valid, ", ")));
 }
 
 }  // namespace devguard

@@ -12,10 +12,10 @@
 
 namespace devguard {
 
-std::string DeviceName(Device device);           // "cuda:0"
+std::string DeviceName(Device device);            // "cuda:0"
 std::string Describe(const TensorFacts& tensor);  // "float32[2, 4]"
-std::string FormatBytes(int64_t bytes);          // "1.5 MB"
-std::string FormatSeconds(double seconds);       // "12.0 ms"
+std::string FormatBytes(int64_t bytes);           // "1.5 MB"
+std::string FormatSeconds(double seconds);        // "12.0 ms"
 
 // Relative to the working directory, if the file is below it.
 std::string ShortPath(absl::string_view file);

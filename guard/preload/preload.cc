@@ -1,12 +1,12 @@
 // libdevguard.so. It enters every child process, so it links nothing but libc, starts no thread
-// and does nothing unless the process holds a Python interpreter that has yet to start, or libtorch.
+// and does nothing unless the process holds a Python interpreter that has yet to start, or
+// libtorch.
 //
 // To Python it adds a built-in module named sitecustomize, which `site` imports at start-up and
 // which runs preload.py. For a C++ program it loads libdevguard_libtorch.so. Both lie beside it.
 #define Py_LIMITED_API 0x030B0000  // For the layout of PyModuleDef; nothing is linked.
 #include <Python.h>
 #include <dlfcn.h>
-
 #include <unistd.h>
 
 #include <climits>
@@ -56,14 +56,17 @@ int Execute(PyObject* module) {
 }
 
 PyModuleDef_Slot slots[3];
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "sitecustomize", nullptr, 0, nullptr, slots, nullptr, nullptr, nullptr};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "sitecustomize", nullptr, 0, nullptr, slots, nullptr, nullptr, nullptr};
 
 PyObject* Initialize() { return PYTHON_API(PyModuleDef_Init)(&definition); }
 
 void EnterPython() {
   // Free-threaded builds lay objects out differently, and adding a built-in module to a running
   // interpreter is fatal.
-  if (Has("_Py_DecRefShared") || PYTHON_API(Py_IsInitialized)() != 0 || !FindNeighbour("preload.py")) return;
+  if (Has("_Py_DecRefShared") || PYTHON_API(Py_IsInitialized)() != 0 ||
+      !FindNeighbour("preload.py"))
+    return;
   slots[0] = {Py_mod_exec, reinterpret_cast<void*>(&Execute)};
   if (*PYTHON_API(Py_Version) >= kPython312) {
     slots[1] = {kMultipleInterpretersSlot, reinterpret_cast<void*>(kOwnGilSupported)};

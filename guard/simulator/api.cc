@@ -10,10 +10,13 @@ namespace devguard::simulator {
 #pragma GCC visibility push(default)
 extern "C" {
 
-void devguard_simulator_install(int count, TransferSink sink) noexcept { InstallDevices(count, sink); }
+void devguard_simulator_install(int count, TransferSink sink) noexcept {
+  InstallDevices(count, sink);
+}
 
 void devguard_simulator_set_default_generator(c10::GeneratorImpl* generator) noexcept {
-  SetDefaultGenerator(at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)));
+  SetDefaultGenerator(
+      at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)));
 }
 
 // Returns null, or the reason for a failure.
@@ -27,7 +30,6 @@ const char* devguard_simulator_adopt_operators() noexcept {
     return reason.c_str();
   }
 }
-
 }
 #pragma GCC visibility pop
 

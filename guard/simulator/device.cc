@@ -31,7 +31,9 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
   c10::Device getDevice() const override { return {c10::kCUDA, current_index}; }
   void setDevice(c10::Device device) const override { current_index = Resolve(device).index(); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_index = device.index();
+  }
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device previous = getDevice();
     setDevice(device);
@@ -50,10 +52,13 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
     return getNewStream(device, 0);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
-    return MakeStream(stream.device(), std::exchange(current_streams[stream.device_index()], stream.id()));
+    return MakeStream(stream.device(),
+                      std::exchange(current_streams[stream.device_index()], stream.id()));
   }
   bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void synchronizeStream(const c10::Stream& /*stream*/) const override { Emit(TransferKind::kSync); }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override {
+    Emit(TransferKind::kSync);
+  }
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override { Emit(TransferKind::kSync); }
 
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
@@ -103,7 +108,8 @@ static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
 void InstallDevices(int count, TransferSink sink) {
   device_count = static_cast<c10::DeviceIndex>(count);
   transfer_sink = sink;
-  for (c10::DeviceIndex index = 0; index < device_count; ++index) SetDefaultGenerator(NewGenerator({c10::kCUDA, index}));
+  for (c10::DeviceIndex index = 0; index < device_count; ++index)
+    SetDefaultGenerator(NewGenerator({c10::kCUDA, index}));
   pthread_atfork(nullptr, nullptr, [] { forked_after_use = used; });
   c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)] = new DeviceGuardImpl;
   c10::SetAllocator(c10::kCUDA, DeviceAllocator(), std::numeric_limits<uint8_t>::max());

@@ -10,7 +10,8 @@ namespace {
 class Generator final : public c10::GeneratorImpl {
  public:
   Generator(c10::Device device, at::Generator host)
-      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::CUDA)), host_(std::move(host)) {}
+      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::CUDA)),
+        host_(std::move(host)) {}
 
   const at::Generator& host() const { return host_; }
 
@@ -20,7 +21,9 @@ class Generator final : public c10::GeneratorImpl {
   uint64_t seed() override { return host_.seed() ^ kSeedMask; }
   void set_offset(uint64_t offset) override { host_.set_offset(offset); }
   uint64_t get_offset() const override { return host_.get_offset(); }
-  void set_state(const c10::TensorImpl& state) override { host_.unsafeGetGeneratorImpl()->set_state(state); }
+  void set_state(const c10::TensorImpl& state) override {
+    host_.unsafeGetGeneratorImpl()->set_state(state);
+  }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     return host_.unsafeGetGeneratorImpl()->get_state();
   }
@@ -54,8 +57,9 @@ void SetDefaultGenerator(at::Generator generator) {
 }
 
 at::Generator HostGenerator(const at::Generator& generator) {
-  TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but found '",
-              generator.device().type(), "'");
+  TORCH_CHECK(generator.device().is_cuda(),
+              "Expected a 'cuda' device type for generator but found '", generator.device().type(),
+              "'");
   return static_cast<Generator*>(generator.unsafeGetGeneratorImpl())->host();
 }
 

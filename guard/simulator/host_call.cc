@@ -79,8 +79,9 @@ class HostCall {
       for (const Pair& pair : tensors_) {
         if (pair.host.is_same(tensor)) return pair.device;
       }
-      TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
-                                  "devguard's simulated GPU holds only dense tensors");
+      TORCH_CHECK_NOT_IMPLEMENTED(
+          tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+          "devguard's simulated GPU holds only dense tensors");
       at::Tensor alias = Alias(tensor, MirrorOf(tensor.storage()));
       alias.unsafeGetTensorImpl()->_set_zero(tensor._is_zerotensor());
       return alias;

@@ -33,7 +33,8 @@ void EmitCopy(const at::Tensor& target, const at::Tensor& source, bool non_block
   const auto bytes = static_cast<int64_t>(target.nbytes());
   if (target.device() == source.device()) {
     // Anything else is a kernel, not a memcpy.
-    if (plain && target.const_data_ptr() != source.const_data_ptr()) Emit(TransferKind::kDeviceToDevice, bytes);
+    if (plain && target.const_data_ptr() != source.const_data_ptr())
+      Emit(TransferKind::kDeviceToDevice, bytes);
   } else if (target.is_cuda() && source.is_cuda()) {
     Emit(TransferKind::kPeer, bytes);
   } else {
@@ -74,7 +75,8 @@ void RecordStream(Op op, Stack* stack) { Pop(op, stack); }
 void Dropout(Op op, Stack* stack) {
   const auto arguments = Pop(op, stack);
   const at::Tensor& input = arguments[0].toTensor();
-  const double keep = arguments[2].toOptional<bool>().value_or(true) ? 1 - arguments[1].toDouble() : 1;
+  const double keep =
+      arguments[2].toOptional<bool>().value_or(true) ? 1 - arguments[1].toDouble() : 1;
   at::Tensor mask = at::empty_like(input, input.options().dtype(c10::kBool)).bernoulli_(keep);
   torch::jit::push(*stack, input.mul(mask).mul_(keep == 0 ? 0 : 1 / keep), mask);
 }
@@ -98,7 +100,8 @@ void Attention(Op op, Stack* stack) {
   }
   stack->emplace_back(std::get<0>(at::_scaled_dot_product_attention_math(
       query, arguments[1].toTensor(), arguments[2].toTensor(), mask, arguments[4].toDouble(),
-      arguments[5].toBool(), std::nullopt, arguments[6].toOptional<double>(), arguments[7].toBool())));
+      arguments[5].toBool(), std::nullopt, arguments[6].toOptional<double>(),
+      arguments[7].toBool())));
 }
 
 at::Tensor Biased(const c10::IValue& gates, const c10::IValue& bias) {
@@ -108,7 +111,8 @@ at::Tensor Biased(const c10::IValue& gates, const c10::IValue& bias) {
 // The last result of both cells is a workspace for CUDA's backward kernel, which is not needed.
 void LstmCell(Op op, Stack* stack) {
   const auto arguments = Pop(op, stack);
-  const auto gates = Biased(arguments[0], arguments[3]).add(Biased(arguments[1], arguments[4])).chunk(4, 1);
+  const auto gates =
+      Biased(arguments[0], arguments[3]).add(Biased(arguments[1], arguments[4])).chunk(4, 1);
   const at::Tensor cell =
       gates[1].sigmoid().mul(arguments[2].toTensor()).add(gates[0].sigmoid().mul(gates[2].tanh()));
   torch::jit::push(*stack, gates[3].sigmoid().mul(cell.tanh()), cell, cell.new_empty({0}));
@@ -121,7 +125,8 @@ void GruCell(Op op, Stack* stack) {
   const at::Tensor reset = input[0].add(hidden[0]).sigmoid();
   const at::Tensor update = input[1].add(hidden[1]).sigmoid();
   const at::Tensor fresh = input[2].add(reset.mul(hidden[2])).tanh();
-  torch::jit::push(*stack, arguments[2].toTensor().sub(fresh).mul(update).add(fresh), fresh.new_empty({0}));
+  torch::jit::push(*stack, arguments[2].toTensor().sub(fresh).mul(update).add(fresh),
+                   fresh.new_empty({0}));
 }
 
 constexpr OwnKernel kOwnKernels[] = {

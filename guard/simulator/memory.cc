@@ -12,7 +12,9 @@
 namespace devguard::simulator {
 namespace {
 
-void ReleaseTwin(void* twin) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(twin)); }
+void ReleaseTwin(void* twin) {
+  c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(twin));
+}
 
 c10::DataPtr Own(c10::Storage twin, c10::Device device) {
   void* data = twin.mutable_data();
@@ -27,7 +29,8 @@ struct HostBackedAllocator : c10::Allocator {
 
 struct DeviceMemory final : HostBackedAllocator {
   c10::DataPtr allocate(size_t bytes) override {
-    return Own({c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true},
+    return Own({c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
+                c10::GetCPUAllocator(), /*resizable=*/true},
                Resolve(c10::kCUDA));
   }
 };
@@ -104,7 +107,8 @@ void Refresh(const c10::Storage& device_storage, const c10::Storage& twin) {
 }
 
 at::Tensor Alias(const at::Tensor& model, c10::Storage storage) {
-  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
+  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU
+                                                           : c10::DispatchKey::CUDA);
   at::Tensor alias(c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, model.dtype()));
   c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
   impl.set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());

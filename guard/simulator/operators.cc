@@ -26,7 +26,8 @@ void Refuse(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
 class Function final : public c10::OperatorKernel {
  public:
   explicit Function(c10::BoxedKernel::BoxedKernelFunction* run) : run_(run) {}
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
     run_(op, stack);
   }
 
@@ -48,7 +49,8 @@ void Register(const c10::OperatorName& name, Key key, c10::BoxedKernel::BoxedKer
 
 void Adopt(const c10::OperatorHandle& op) {
   const c10::OperatorName& name = op.operator_name();
-  for (const Key key : {Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
+  for (const Key key :
+       {Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
     if (op.hasKernelForDispatchKey(key)) Register(name, key, Refuse);
   }
   for (const OwnKernel& kernel : OwnKernels()) {

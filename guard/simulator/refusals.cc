@@ -16,21 +16,28 @@ struct Argument {
 };
 
 // CUDA's kernels take these from the CPU.
-constexpr Argument kHostTensors[] = {
-    {"index", "indices"},           {"_index_put_impl", "indices"}, {"bernoulli", "p"}, {"bernoulli", "self"},
-    {"_ctc_loss", "input_lengths"}, {"_ctc_loss", "target_lengths"},
-    {"_ctc_loss_backward", "input_lengths"}, {"_ctc_loss_backward", "target_lengths"},
-    {"is_set_to", "self"},          {"is_set_to", "tensor"}};
+constexpr Argument kHostTensors[] = {{"index", "indices"},
+                                     {"_index_put_impl", "indices"},
+                                     {"bernoulli", "p"},
+                                     {"bernoulli", "self"},
+                                     {"_ctc_loss", "input_lengths"},
+                                     {"_ctc_loss", "target_lengths"},
+                                     {"_ctc_loss_backward", "input_lengths"},
+                                     {"_ctc_loss_backward", "target_lengths"},
+                                     {"is_set_to", "self"},
+                                     {"is_set_to", "tensor"}};
 
 // And these if they have no dimensions, as pointwise operators take any input.
-constexpr Argument kHostScalars[] = {
-    {"masked_fill", "value"},   {"index_fill", "value"},   {"fill", "value"},
-    {"_index_put_impl", "values"}, {"floor_divide", "self"}, {"floor_divide", "other"},
-    {"rsub", "self"},           {"rsub", "other"},         {"linspace", "start"},
-    {"linspace", "end"},        {"_fused_adam", "lr"},     {"_fused_adamw", "lr"},
-    {"_fused_sgd", "lr"},       {"_fused_adagrad", "lr"}};
+constexpr Argument kHostScalars[] = {{"masked_fill", "value"}, {"index_fill", "value"},
+                                     {"fill", "value"},        {"_index_put_impl", "values"},
+                                     {"floor_divide", "self"}, {"floor_divide", "other"},
+                                     {"rsub", "self"},         {"rsub", "other"},
+                                     {"linspace", "start"},    {"linspace", "end"},
+                                     {"_fused_adam", "lr"},    {"_fused_adamw", "lr"},
+                                     {"_fused_sgd", "lr"},     {"_fused_adagrad", "lr"}};
 
-bool Listed(c10::ArrayRef<Argument> table, const c10::OperatorHandle& op, const c10::Argument& argument) {
+bool Listed(c10::ArrayRef<Argument> table, const c10::OperatorHandle& op,
+            const c10::Argument& argument) {
   std::string_view name = op.schema().name();
   name.remove_prefix(name.find("::") + 2);
   if (name.ends_with('_')) name.remove_suffix(1);
@@ -39,7 +46,8 @@ bool Listed(c10::ArrayRef<Argument> table, const c10::OperatorHandle& op, const 
   });
 }
 
-bool MayStayOnHost(const c10::OperatorHandle& op, const c10::Argument& argument, const at::Tensor& tensor) {
+bool MayStayOnHost(const c10::OperatorHandle& op, const c10::Argument& argument,
+                   const at::Tensor& tensor) {
   if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) return false;
   if (Listed(kHostTensors, op, argument)) return true;
   return tensor.dim() == 0 && (tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
@@ -71,7 +79,8 @@ c10::Device CheckDevices(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValu
     for (const c10::IValue& item : arguments[i].toListRef()) check(argument, item);
   }
   // Only a generator can have led a call with CPU tensors here.
-  TORCH_CHECK(!common || common->is_cuda(), "Expected a 'cpu' device type for generator but found 'cuda'");
+  TORCH_CHECK(!common || common->is_cuda(),
+              "Expected a 'cpu' device type for generator but found 'cuda'");
   return Resolve(common.value_or(c10::kCUDA));
 }
 

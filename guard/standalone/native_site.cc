@@ -26,10 +26,12 @@ namespace {
 
 constexpr size_t kMaxFrames = 32;
 constexpr const char* kFrameworkLibraries[] = {"/libtorch", "/libc10", "/libdevguard"};
-constexpr const char* kFrameworkHeaders[] = {"/include/ATen/", "/include/c10/", "/include/torch/", "/include/c++/"};
+constexpr const char* kFrameworkHeaders[] = {"/include/ATen/", "/include/c10/", "/include/torch/",
+                                             "/include/c++/"};
 
 bool ContainsAny(absl::string_view text, absl::Span<const char* const> marks) {
-  return std::any_of(marks.begin(), marks.end(), [&](const char* mark) { return absl::StrContains(text, mark); });
+  return std::any_of(marks.begin(), marks.end(),
+                     [&](const char* mark) { return absl::StrContains(text, mark); });
 }
 
 struct NativeFrame {
@@ -44,7 +46,8 @@ struct NativeFrame {
 class CatchProbe {
  public:
   CatchProbe() : object_(abi::__cxa_allocate_exception(sizeof(c10::Error))) {
-    abi::__cxa_init_primary_exception(object_, const_cast<std::type_info*>(&typeid(c10::Error)), nullptr);
+    abi::__cxa_init_primary_exception(object_, const_cast<std::type_info*>(&typeid(c10::Error)),
+                                      nullptr);
     new (object_) c10::Error("");
   }
   CatchProbe(const CatchProbe&) = delete;
@@ -56,7 +59,8 @@ class CatchProbe {
 
   bool Catches(_Unwind_Context* frame) const {
     _Unwind_Exception* header = static_cast<_Unwind_Exception*>(object_) - 1;
-    return __gxx_personality_v0(1, _UA_SEARCH_PHASE, header->exception_class, header, frame) == _URC_HANDLER_FOUND;
+    return __gxx_personality_v0(1, _UA_SEARCH_PHASE, header->exception_class, header, frame) ==
+           _URC_HANDLER_FOUND;
   }
 
  private:
@@ -76,7 +80,8 @@ std::vector<NativeFrame> ProgramFrames() {
         Dl_info info;
         link_map* binary = nullptr;
         // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        if (dladdr1(reinterpret_cast<void*>(address), &info, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) != 0 &&
+        if (dladdr1(reinterpret_cast<void*>(address), &info, reinterpret_cast<void**>(&binary),
+                    RTLD_DL_LINKMAP) != 0 &&
             !ContainsAny(binary->l_name, kFrameworkLibraries)) {
           frames.push_back({binary->l_name, address - binary->l_addr, probe.Catches(context)});
         }
@@ -88,13 +93,15 @@ std::vector<NativeFrame> ProgramFrames() {
 
 std::string PathOf(const NativeFrame& frame) {
   std::error_code ignored;
-  return frame.binary.empty() ? std::filesystem::read_symlink("/proc/self/exe", ignored).string() : frame.binary;
+  return frame.binary.empty() ? std::filesystem::read_symlink("/proc/self/exe", ignored).string()
+                              : frame.binary;
 }
 
 // The frame's source positions, from the innermost inlined function out.
 std::vector<Site> Symbolize(const NativeFrame& frame) {
-  const std::string command = absl::StrFormat("addr2line -Cfi -e '%s' %#x 2>/dev/null",
-                                              absl::StrReplaceAll(PathOf(frame), {{"'", "'\\''"}}), frame.offset);
+  const std::string command =
+      absl::StrFormat("addr2line -Cfi -e '%s' %#x 2>/dev/null",
+                      absl::StrReplaceAll(PathOf(frame), {{"'", "'\\''"}}), frame.offset);
   std::string output;
   if (std::FILE* pipe = popen(command.c_str(), "re")) {
     for (char block[4096]; std::fgets(block, sizeof(block), pipe) != nullptr;) output += block;

@@ -48,7 +48,8 @@ class NativePlanner final : public OnTheSpotPlanner {
     const Options& options = runtime.options();
     const Rule rule = found.plan.rule;
     const Obstacle obstacle = found.plan.obstacle;
-    const Decision decision = Decide({options.mode, handled, options.Suppresses(rule, site.file), obstacle});
+    const Decision decision =
+        Decide({options.mode, handled, options.Suppresses(rule, site.file), obstacle});
     if (!decision.record) return decision.repair;
 
     if (options.mode == Mode::kStrict) runtime.CountStrictFailure();
@@ -57,7 +58,8 @@ class NativePlanner final : public OnTheSpotPlanner {
     if (runtime.findings().Repeat(key, bytes)) return decision.repair;
     Explanation explanation = ExplainNatively(found);
     if (decision.repair) explanation.outcome = found.Outcome();
-    if (obstacle != Obstacle::kNone) explanation.outcome = absl::StrCat("Not migrated: ", Reason(obstacle), ".");
+    if (obstacle != Obstacle::kNone)
+      explanation.outcome = absl::StrCat("Not migrated: ", Reason(obstacle), ".");
     // C++ has no warnings, and its exceptions take no notes.
     if (runtime.findings().Add(key, site, explanation, bytes)) {
       std::fprintf(stderr, "%s\n", FormatFinding(rule, site, explanation).c_str());
@@ -70,10 +72,12 @@ class NativePlanner final : public OnTheSpotPlanner {
 absl::Status ReadOptions(Options& options) {
   constexpr absl::string_view kPrefix = "DEVGUARD_";
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::pair<absl::string_view, absl::string_view> variable = absl::StrSplit(*entry, absl::MaxSplits('=', 1));
+    const std::pair<absl::string_view, absl::string_view> variable =
+        absl::StrSplit(*entry, absl::MaxSplits('=', 1));
     if (!absl::StartsWithIgnoreCase(variable.first, kPrefix)) continue;
     const absl::Status status = options.Set(variable.first.substr(kPrefix.size()), variable.second);
-    if (!status.ok()) return absl::InvalidArgumentError(absl::StrCat(variable.first, ": ", status.message()));
+    if (!status.ok())
+      return absl::InvalidArgumentError(absl::StrCat(variable.first, ": ", status.message()));
   }
   options.report = AbsolutePattern(options.report);
   return CheckReportPath(options.report);
@@ -83,7 +87,8 @@ absl::Status Arm(const Options& options) {
   // The upper bytes hold the major and minor version, which decide the layout of libtorch's types.
   constexpr int kPatchAndBelow = 48;
   if (aoti_torch_abi_version() >> kPatchAndBelow != uint64_t{TORCH_ABI_VERSION} >> kPatchAndBelow) {
-    return absl::FailedPreconditionError("devguard was built for libtorch " TORCH_VERSION ". Build it again for this program's.");
+    return absl::FailedPreconditionError("devguard was built for libtorch " TORCH_VERSION
+                                         ". Build it again for this program's.");
   }
   Runtime& runtime = Runtime::Get();
   if (options.simulate > 0) {

@@ -30,7 +30,8 @@ size_t GradientDevices(Device* devices, size_t capacity) {
   for (size_t i = 0; node && i < node->num_outputs(); ++i) {
     const auto& edge = node->next_edge(i);
     if (!edge.is_valid()) continue;
-    if (count < capacity) devices[count] = FromTorch(edge.function->input_metadata(edge.input_nr).device());
+    if (count < capacity)
+      devices[count] = FromTorch(edge.function->input_metadata(edge.input_nr).device());
     ++count;
   }
   return count;
@@ -66,13 +67,15 @@ constexpr TorchApi kApi = {
     .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },
     .intercept = Intercept,
     .gradient_devices = GradientDevices,
-    .can_relocate = [](void* tensor, size_t sharers) { return CanRelocate(AsTensor(tensor), sharers); },
+    .can_relocate = [](void* tensor,
+                       size_t sharers) { return CanRelocate(AsTensor(tensor), sharers); },
     .relocate =
         [](void* const* tensors, size_t count, Device device, ErrorText* error) {
           return Attempt(error, [&] {
             std::vector<at::Tensor> handles;
             handles.reserve(count);
-            for (void* tensor : c10::ArrayRef(tensors, count)) handles.push_back(Handle(AsTensor(tensor)));
+            for (void* tensor : c10::ArrayRef(tensors, count))
+              handles.push_back(Handle(AsTensor(tensor)));
             Relocate(std::move(handles), ToTorch(device));
           });
         },

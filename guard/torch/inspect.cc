@@ -9,13 +9,18 @@ namespace {
 
 const char* DtypeName(c10::ScalarType type) {
   using enum c10::ScalarType;
-  constexpr std::pair<c10::ScalarType, const char*> kNames[] = {
-      {Float, "float32"},          {Long, "int64"},
-      {Double, "float64"},         {Half, "float16"},
-      {BFloat16, "bfloat16"},      {Bool, "bool"},
-      {Int, "int32"},              {Short, "int16"},
-      {Char, "int8"},              {Byte, "uint8"},
-      {ComplexFloat, "complex64"}, {ComplexDouble, "complex128"}};
+  constexpr std::pair<c10::ScalarType, const char*> kNames[] = {{Float, "float32"},
+                                                                {Long, "int64"},
+                                                                {Double, "float64"},
+                                                                {Half, "float16"},
+                                                                {BFloat16, "bfloat16"},
+                                                                {Bool, "bool"},
+                                                                {Int, "int32"},
+                                                                {Short, "int16"},
+                                                                {Char, "int8"},
+                                                                {Byte, "uint8"},
+                                                                {ComplexFloat, "complex64"},
+                                                                {ComplexDouble, "complex128"}};
   for (const auto& [known, name] : kNames) {
     if (known == type) return name;
   }
@@ -51,9 +56,15 @@ TensorFacts FactsOf(const c10::TensorImpl& tensor) {
   std::copy_n(sizes.begin(), std::min(facts.dims, TensorFacts::kMaxDims), facts.sizes);
   facts.bytes = tensor.*Fields::kNumel * static_cast<int64_t>(tensor.dtype().itemsize());
   facts.needs_gradient = tensor.requires_grad() && c10::GradMode::is_enabled();
-  facts.sole_owner = c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) == 1 &&
-                     facts.place.storage != nullptr && tensor.unsafe_storage().use_count() == 1;
+  facts.sole_owner =
+      c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) == 1 &&
+      facts.place.storage != nullptr && Users(tensor.unsafe_storage()) == 1;
   return facts;
+}
+
+size_t Users(const c10::Storage& storage) {
+  return storage.use_count() -
+         (storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference() ? 1 : 0);
 }
 
 Device FromTorch(c10::Device device) {

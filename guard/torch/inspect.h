@@ -10,6 +10,9 @@ namespace devguard {
 
 Place PlaceOf(const c10::TensorImpl& tensor);
 TensorFacts FactsOf(const c10::TensorImpl& tensor);
+// Its owners, less the Python object that torch keeps for a storage once anything has asked for it.
+size_t Users(const c10::Storage& storage);
+
 c10::Device ToTorch(Device device);
 Device FromTorch(c10::Device device);
 

@@ -16,8 +16,8 @@ namespace {
 bool OwnsMemory(const c10::TensorImpl& tensor, size_t sharers) {
   if (PlaceOf(tensor).storage == nullptr || tensor.is_meta()) return false;
   const c10::Storage& storage = tensor.unsafe_storage();
-  const bool allocated =                          storage.data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter();
-  return allocated && storage.use_count() == sharers;
+  const bool allocated = storage.data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter();
+  return allocated && Users(storage) == sharers;
 }
 
 // Tensors that share memory go on sharing it.
@@ -25,14 +25,16 @@ at::Tensor CopyShared(const at::Tensor& tensor, c10::Device device,
                       std::unordered_map<c10::StorageImpl*, c10::Storage>& copies) {
   c10::Storage& copy = copies[tensor.storage().unsafeGetStorageImpl()];
   if (!copy) copy = tensor.new_empty({0}, c10::kByte).set_(tensor.storage()).to(device).storage();
-  return tensor.new_empty({0}, device).set_(copy, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  return tensor.new_empty({0}, device)
+      .set_(copy, tensor.storage_offset(), tensor.sizes(), tensor.strides());
 }
 
 }  // namespace
 
 bool CanRelocate(c10::TensorImpl& tensor, size_t sharers) {
   // Views, graphs and running operators all hold a reference.
-  if (c10::raw::intrusive_ptr::use_count(&tensor) != 1 || !OwnsMemory(tensor, sharers)) return false;
+  if (c10::raw::intrusive_ptr::use_count(&tensor) != 1 || !OwnsMemory(tensor, sharers))
+    return false;
   const at::Tensor handle = Handle(tensor);
   if (!handle.is_leaf() || handle.is_conj() || handle.is_neg()) return false;
   return !tensor.grad().defined() || OwnsMemory(*tensor.grad().unsafeGetTensorImpl(), 1);
@@ -43,14 +45,16 @@ void Relocate(std::vector<at::Tensor> tensors, c10::Device device) {
     if (at::Tensor grad = tensors[i].grad(); grad.defined()) tensors.push_back(std::move(grad));
   }
   // The state outlives whatever transform or mode the failing call runs under.
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                               c10::default_excluded_set);
   std::unordered_map<c10::StorageImpl*, c10::Storage> shared;
   std::vector<at::Tensor> copies;
   copies.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
     const c10::InferenceMode same_kind(tensor.is_inference());
     const c10::NoGradGuard no_grad;
-    copies.push_back(tensor.storage().use_count() > 1 ? CopyShared(tensor, device, shared) : tensor.to(device));
+    copies.push_back(Users(tensor.storage()) > 1 ? CopyShared(tensor, device, shared)
+                                                 : tensor.to(device));
   }
   for (size_t i = 0; i < tensors.size(); ++i) tensors[i].set_data(copies[i]);
 }

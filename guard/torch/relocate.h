@@ -10,7 +10,8 @@
 namespace devguard {
 
 inline at::Tensor Handle(c10::TensorImpl& tensor) {
-  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
+  return at::Tensor(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
 }
 
 bool CanRelocate(c10::TensorImpl& tensor, size_t sharers);

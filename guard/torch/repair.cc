@@ -74,7 +74,9 @@ class Arguments {
 
   void MoveResults(Device device) {
     for (size_t i = first_; i < stack_.size(); ++i) {
-      const auto is_argument = [&](const Slot& slot) { return slot.original.is_same(stack_[i].toTensor()); };
+      const auto is_argument = [&](const Slot& slot) {
+        return slot.original.is_same(stack_[i].toTensor());
+      };
       if (!stack_[i].isTensor() || std::any_of(slots_.begin(), slots_.end(), is_argument)) continue;
       stack_[i] = stack_[i].toTensor().to(ToTorch(device));
     }
@@ -107,12 +109,15 @@ class Arguments {
 
   void Add(const c10::Argument& argument, size_t position, int element, const c10::IValue& value) {
     // A factory that is given no device uses the CPU.
-    const bool is_device = value.isDevice() || (value.isNone() && argument.name() == "device" && !has_tensors_);
+    const bool is_device =
+        value.isDevice() || (value.isNone() && argument.name() == "device" && !has_tensors_);
     if (is_device || value.isGenerator()) {
       Operand& operand = operands_.emplace_back();
       operand.argument = argument.name().c_str();
       operand.kind = is_device ? Operand::kDevice : Operand::kGenerator;
-      if (!value.isNone()) operand.tensor.place.device = FromTorch(is_device ? value.toDevice() : value.toGenerator().device());
+      if (!value.isNone())
+        operand.tensor.place.device =
+            FromTorch(is_device ? value.toDevice() : value.toGenerator().device());
       slots_.push_back({position, false, {}, {}});
     }
     if (!value.isTensor()) return;

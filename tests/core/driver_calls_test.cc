@@ -43,22 +43,28 @@ TEST_F(DriverCalls, CountsCopiesThatSucceedAndSyncs) {
   Make(CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2, &copy, CUDA_ERROR_INVALID_VALUE);
   Make(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, nullptr);
   Make(CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, nullptr);
-  EXPECT_THAT(events, testing::ElementsAre(std::pair(TransferKind::kDeviceToHost, 4), std::pair(TransferKind::kSync, 0)));
+  EXPECT_THAT(events, testing::ElementsAre(std::pair(TransferKind::kDeviceToHost, 4),
+                                           std::pair(TransferKind::kSync, 0)));
 }
 
 TEST_F(DriverCalls, TellsDeviceAddressesFromHostAddresses) {
   void* reserved = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   const auto device = reinterpret_cast<CUdeviceptr>(reserved);
   const auto host = reinterpret_cast<CUdeviceptr>(&gaps);
-  for (const cuMemcpyAsync_params copy : {cuMemcpyAsync_params{device, host, 1}, {host, device, 2}, {host, host, 3}}) {
+  for (const cuMemcpyAsync_params copy :
+       {cuMemcpyAsync_params{device, host, 1}, {host, device, 2}, {host, host, 3}}) {
     Make(CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync, &copy);
   }
   munmap(reserved, 4096);
-  EXPECT_THAT(events, testing::ElementsAre(std::pair(TransferKind::kHostToDevice, 1), std::pair(TransferKind::kDeviceToHost, 2)));
+  EXPECT_THAT(events, testing::ElementsAre(std::pair(TransferKind::kHostToDevice, 1),
+                                           std::pair(TransferKind::kDeviceToHost, 2)));
 }
 
 TEST_F(DriverCalls, ACapturedCopyIsAGapAndNotATransfer) {
-  const CUDA_MEMCPY2D shape{.srcMemoryType = CU_MEMORYTYPE_DEVICE, .dstMemoryType = CU_MEMORYTYPE_DEVICE, .WidthInBytes = 8, .Height = 3};
+  const CUDA_MEMCPY2D shape{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+                            .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                            .WidthInBytes = 8,
+                            .Height = 3};
   const cuMemcpy2DAsync_v2_params copy{&shape};
   const int gaps_before = gaps;
   Make(CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2, nullptr);

@@ -32,7 +32,8 @@ TEST(OriginTable, KeepsTheLivingAndLetsTheDeadGo) {
       if (i % 100 != 0) storages[i].alive = chance() % 2 == 0;
       if (i >= 50 && (i - 50) % 100 != 0) storages[i - 50].alive = false;
     }
-    for (size_t i = 0; i < storages.size(); i += 100) EXPECT_EQ(table.Find(&storages[i])->made, i + 1);
+    for (size_t i = 0; i < storages.size(); i += 100)
+      EXPECT_EQ(table.Find(&storages[i])->made, i + 1);
     EXPECT_LT(table.size(), 600);
   }
   for (const Counts& counts : storages) ASSERT_EQ(counts.watchers, 0);

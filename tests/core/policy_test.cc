@@ -85,20 +85,24 @@ TEST(Placement, ScalarsAreBlamedLastAndInDoubt) {
 
 TEST(Placement, IndicesFollowTheIndexedTensor) {
   EXPECT_FALSE(Planned("aten::index", {On(kGpu0), On(kHost, "indices", 0)}).plan.found());
-  EXPECT_THAT(Planned("aten::index", {On(kHost), On(kGpu0, "indices", 0)}).destinations, testing::Each(kHost));
+  EXPECT_THAT(Planned("aten::index", {On(kHost), On(kGpu0, "indices", 0)}).destinations,
+              testing::Each(kHost));
 }
 
 TEST(Placement, EachPositionOfAForeachHasItsOwnDevice) {
-  const Planned add("aten::_foreach_add", {On(kHost, "self", 0), On(kGpu0, "self", 1), On(kHost, "other", 0), On(kHost, "other", 1)});
+  const Planned add("aten::_foreach_add", {On(kHost, "self", 0), On(kGpu0, "self", 1),
+                                           On(kHost, "other", 0), On(kHost, "other", 1)});
   EXPECT_THAT(add.destinations, testing::ElementsAre(kHost, kGpu0, kHost, kGpu0));
 }
 
 TEST(Placement, RunningStatisticsAreWrites) {
-  EXPECT_TRUE(Planned("aten::batch_norm", {On(kGpu0), On(kHost, "running_mean")}).operands[1].written);
+  EXPECT_TRUE(
+      Planned("aten::batch_norm", {On(kGpu0), On(kHost, "running_mean")}).operands[1].written);
 }
 
 TEST(Placement, TheOperatorGoesToItsGenerator) {
-  const Planned randn("aten::randn", {As(Operand::kGenerator, On(kHost)), As(Operand::kDevice, On(kGpu1))});
+  const Planned randn("aten::randn",
+                      {As(Operand::kGenerator, On(kHost)), As(Operand::kDevice, On(kGpu1))});
   EXPECT_THAT(randn.destinations, testing::Each(kHost));
   EXPECT_EQ(randn.plan.result, kGpu1);
   EXPECT_EQ(randn.plan.rule, Rule::kCpuArgument);
@@ -106,11 +110,14 @@ TEST(Placement, TheOperatorGoesToItsGenerator) {
 
 TEST(Placement, OnlyAnOrdinalPastTheLastIsMissing) {
   EXPECT_FALSE(Planned("aten::ones", {As(Operand::kDevice, On(kGpu1))}).plan.found());
-  EXPECT_EQ(Planned("aten::ones", {As(Operand::kDevice, On({Device::kCuda, 2}))}).plan.rule, Rule::kMissingDevice);
+  EXPECT_EQ(Planned("aten::ones", {As(Operand::kDevice, On({Device::kCuda, 2}))}).plan.rule,
+            Rule::kMissingDevice);
 }
 
 TEST(Placement, RefusesWhatItCannotRepeatFaithfully) {
-  const auto obstacle = [](absl::string_view op, Operand second) { return Planned(op, {On(kGpu0), second}).plan.obstacle; };
+  const auto obstacle = [](absl::string_view op, Operand second) {
+    return Planned(op, {On(kGpu0), second}).plan.obstacle;
+  };
   EXPECT_EQ(obstacle("aten::add", On({Device::kMeta})), Obstacle::kHoldsNoData);
   EXPECT_EQ(obstacle("aten::set_", On(kHost)), Obstacle::kSharesMemory);
   EXPECT_EQ(obstacle("mine::update", Written(On(kHost))), Obstacle::kUnrepeatable);

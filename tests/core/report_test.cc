@@ -20,7 +20,8 @@ TEST(Runtime, CountsFromManyThreadsWhileItIsRead) {
       const SiteId id = runtime.sites().InternSite(site);
       const SpotId spot = runtime.sites().InternSpot({id, 1, thread, i % 7});
       runtime.ledger().Record(spot, {TransferKind::kDeviceToHost, 4, 0}) += 1000;
-      firsts += runtime.findings().Add({Rule::kHostRead, Action::kMigrated, id}, site, {}, 4) ? 1 : 0;
+      firsts +=
+          runtime.findings().Add({Rule::kHostRead, Action::kMigrated, id}, site, {}, 4) ? 1 : 0;
       if (i % 100 != 0) continue;
       runtime.SetOptions(runtime.options());
       runtime.NoteGap(Part::kTransfers, "once");

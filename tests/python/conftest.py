@@ -4,9 +4,9 @@ import os
 
 import pytest
 import torch
-from support import REAL_GPU, Program
 
 import devguard
+from support import REAL_GPU, Program
 
 devguard.configure(simulate=int(not REAL_GPU), summary="never")
 

@@ -35,7 +35,14 @@ def best_sample(op):
     grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")
     samples = op.sample_inputs("cuda", dtype, requires_grad=grad and dtype != torch.int64)
     calls = [((s.input, *s.args), s.kwargs) for s in itertools.islice(samples, SAMPLES_SEARCHED)]
-    return max(calls, key=lambda call: sum(is_operand(t) and t.numel() > 1 for t in tensors_in(call)) * 8 + len(tensors_in(call)), default=None)
+    return max(
+        calls,
+        key=lambda call: (
+            sum(is_operand(t) and t.numel() > 1 for t in tensors_in(call)) * 8
+            + len(tensors_in(call))
+        ),
+        default=None,
+    )
 
 
 def invoke(function, args, kwargs):
@@ -107,7 +114,12 @@ def forms(op, call):
         with torch.no_grad():
             result = observe(op.op, call, None, False)[0]
         out = [torch.zeros_like(tensor) for tensor in result]
-        yield "out", op.op, (args, {**kwargs, "out": out[0] if len(out) == 1 else tuple(out)}), False
+        yield (
+            "out",
+            op.op,
+            (args, {**kwargs, "out": out[0] if len(out) == 1 else tuple(out)}),
+            False,
+        )
 
 
 def sweep_operator(op):

@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+
 from support import launch
 
 ARM = [sys.executable, "-c", "import devguard, torch; print(devguard.where(torch.ones(1)).origin)"]
@@ -17,7 +18,12 @@ def test_eight_processes_compile_once_after_a_killed_build(tmp_path):
     compiler.write_text(f'#!/bin/sh\necho >> {tmp_path}/starts\nexec c++ "$@" -O0\n')
     compiler.chmod(0o755)
     environment = {**os.environ, "CXX": str(compiler), "DEVGUARD_CACHE": str(tmp_path / "cache")}
-    options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    options = {
+        "env": environment,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
 
     with subprocess.Popen(ARM, start_new_session=True, **options) as killed:
         while not (tmp_path / "starts").exists():
@@ -49,7 +55,9 @@ def test_the_program_runs_unguarded_after_one_message(program, tmp_path, variabl
 
 
 def test_strict_mode_fails_without_a_compiler(program, tmp_path):
-    run = program("print('ran')").launch(DEVGUARD_CACHE=tmp_path, CXX="absent", DEVGUARD_MODE="strict")
+    run = program("print('ran')").launch(
+        DEVGUARD_CACHE=tmp_path, CXX="absent", DEVGUARD_MODE="strict"
+    )
     assert (run.returncode, run.stdout) == (1, "")
     assert "strict mode cannot run unguarded: a C++ compiler is needed" in run.stderr
 

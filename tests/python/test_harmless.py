@@ -1,6 +1,7 @@
 """Correct programs on real libraries give the same bits with the guard as without it."""
 
 import pytest
+
 from support import REAL_GPU, read_report
 
 START = """

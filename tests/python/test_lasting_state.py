@@ -73,13 +73,14 @@ def test_a_part_that_is_kept_on_the_cpu_stays(program):
     assert not model.head.weight.is_inference()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["foreach=False", "foreach=True", "fused=True"])
-def test_optimizer_state_from_a_checkpoint_moves_once(program, kind):
+def test_optimizer_state_from_a_checkpoint_moves_once(program, kind, dtype):
     source = f"""
         import io
-        model, file = nn.Linear(2, 2), io.BytesIO()
+        model, file = nn.Linear(2, 2, dtype={dtype}), io.BytesIO()
         def train(optimizer, device):
-            model(torch.ones(2, device=device)).square().sum().backward()
+            model(torch.ones(2, device=device, dtype={dtype})).square().sum().backward()
             optimizer.step()
         train(earlier := torch.optim.Adam(model.parameters(), {kind}), "cpu")
         torch.save(earlier.state_dict(), file)

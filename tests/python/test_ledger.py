@@ -1,9 +1,9 @@
 import sys
 
 import pytest
-from support import REAL_GPU, ROOT, launch, read_report
 
 import devguard
+from support import REAL_GPU, ROOT, launch, read_report
 
 DEMO = ROOT / "examples/broken_training.py"
 

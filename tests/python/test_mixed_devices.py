@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import notes
 
 import devguard
+from support import notes
 
 # Each sets `result`, and runs twice: with `stray` as "cuda" and as "cpu".
 CASES = {
@@ -209,7 +209,8 @@ def test_legal_mixes_give_no_finding(program, source):
 
 
 @pytest.mark.parametrize(
-    "source", ["x + torch.ones(4).cuda()", "x.copy_(torch.ones(4))", "x.bool() - torch.tensor(True)"]
+    "source",
+    ["x + torch.ones(4).cuda()", "x.copy_(torch.ones(4))", "x.bool() - torch.tensor(True)"],
 )
 def test_other_errors_are_left_as_they_are(program, source):
     broken = program(source)

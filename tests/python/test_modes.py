@@ -6,9 +6,9 @@ import warnings
 
 import pytest
 import torch
-from support import notes
 
 import devguard
+from support import notes
 
 MIX = "y = torch.ones(2).cuda() + torch.ones(2)"
 
@@ -124,7 +124,9 @@ def test_suppression_silences_but_still_repairs(program, suppress, silent):
     assert len(broken.findings) == len(broken.warnings) == (0 if silent else 1)
 
 
-@pytest.mark.parametrize(("rules", "found"), [((), 0), (("mixed-devices",), 0), (("host-read",), 1)])
+@pytest.mark.parametrize(
+    ("rules", "found"), [((), 0), (("mixed-devices",), 0), (("host-read",), 1)]
+)
 def test_allow(program, rules, found):
     broken = program(MIX)
     with devguard.allow(*rules):
@@ -150,7 +152,9 @@ def test_a_warning_filter_can_make_the_warning_an_error():
 
 
 def test_user_code_moves_the_site_into_a_package(program):
-    package = program("def mix(): return torch.ones(2).cuda() + torch.ones(2)", "site-packages/p.py")
+    package = program(
+        "def mix(): return torch.ones(2).cuda() + torch.ones(2)", "site-packages/p.py"
+    )
     user, names = program("mix()"), package.run()
     user.run(**names)
     devguard.configure(user_code=["site-packages/p.py"])

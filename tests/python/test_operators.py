@@ -4,6 +4,7 @@ import collections
 import sys
 
 import pytest
+
 from support import REAL_GPU, ROOT, launch, read_report
 
 SHARDS = 4 if REAL_GPU else 1

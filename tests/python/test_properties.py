@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+
 from support import notes
 
 # Each makes or changes `{c}` from 4x4 tensors. None depends on where a tensor lives.

@@ -1,8 +1,7 @@
 import signal
 
-from support import read_report
-
 import devguard
+from support import read_report
 
 MIX = "torch.ones(2).cuda() + torch.ones(2)\n"
 
@@ -15,11 +14,22 @@ def test_the_file_follows_the_schema_and_replaces_an_older_one(program, tmp_path
     site = {"file": str(written.path), "line": 4, "function": "<module>"}
     (finding,) = report["findings"]
     assert (report["schema"], report["unavailable"]) == (1, [])
-    assert finding.items() >= {
-        "rule": "mixed-devices", "severity": "error", "action": "migrated", "site": site,
-        "origin": site, "count": 1, "bytes": 8}.items()
-    assert report["transfers"][0].items() >= {
-        "site": site, "kind": "h2d", "count": 2, "bytes": 16, "gpu_seconds": None}.items()
+    assert (
+        finding.items()
+        >= {
+            "rule": "mixed-devices",
+            "severity": "error",
+            "action": "migrated",
+            "site": site,
+            "origin": site,
+            "count": 1,
+            "bytes": 8,
+        }.items()
+    )
+    assert (
+        report["transfers"][0].items()
+        >= {"site": site, "kind": "h2d", "count": 2, "bytes": 16, "gpu_seconds": None}.items()
+    )
 
 
 def test_a_killed_run_keeps_its_findings(program, tmp_path):
@@ -56,6 +66,8 @@ def test_a_full_disk_does_not_stop_the_program(program):
 def test_it_prints_as_a_table(program):
     written = program(MIX)
     written.run()
-    rows = [row.split()[1:] for row in str(devguard.report()).splitlines() if str(written.path) in row]
+    rows = [
+        row.split()[1:] for row in str(devguard.report()).splitlines() if str(written.path) in row
+    ]
     assert rows[0] == ["mixed-devices", "migrated", "1", "time"]
     assert rows[1][:5] == ["2", "h2d", "16", "B", "2"]

@@ -2,10 +2,10 @@ import re
 import sys
 
 import pytest
-from support import ROOT, launch
 
 import devguard
 from _devguard import _native
+from support import ROOT, launch
 
 SHOW = "import json; print(json.loads(devguard.report().to_json())['mode'])"
 
@@ -15,12 +15,16 @@ def mode(tmp_path, code="", **variables):
 
 
 def test_configure_wins_over_the_environment_and_that_over_the_file(tmp_path):
-    (tmp_path / "pyproject.toml").write_text('[tool.devguard]\nMode = " Off"\nuser-code = ["a", "b"]')
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.devguard]\nMode = " Off"\nuser-code = ["a", "b"]'
+    )
     below = tmp_path / "src"
     below.mkdir()
     assert mode(below).stdout == "off\n"
     assert mode(below, DEVGUARD_MODE=" OBSERVE ").stdout == "observe\n"
-    assert mode(below, "devguard.configure(mode='strict')", DEVGUARD_MODE="off").stdout == "strict\n"
+    assert (
+        mode(below, "devguard.configure(mode='strict')", DEVGUARD_MODE="off").stdout == "strict\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,7 +49,10 @@ def test_project_files(tmp_path, content, expected):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"DEVGUARD_MODE": "strcit"}, "DEVGUARD_MODE: unknown mode 'strcit'. Did you mean 'strict'?"),
+        (
+            {"DEVGUARD_MODE": "strcit"},
+            "DEVGUARD_MODE: unknown mode 'strcit'. Did you mean 'strict'?",
+        ),
         ({"DEVGUARD_REPROT": "r.json"}, "Did you mean 'report'?"),
         ({"DEVGUARD_REPORT": "absent/r.json"}, "absent/r.json: No such file or directory. Set"),
         ({"DEVGUARD_REPORT": "."}, "Is a directory"),
@@ -64,6 +71,10 @@ def test_configure_applies_all_or_nothing():
 
 
 def test_the_docs_list_the_option_table():
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*) \|$", (ROOT / "docs/options.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(\w+)` \| (.*?) \| (.*) \|$", (ROOT / "docs/options.md").read_text(), re.M
+    )
     table = _native.option_table()
-    assert rows == [(name, f"`{default}`" if default else "none", text) for name, default, text in table]
+    assert rows == [
+        (name, f"`{default}`" if default else "none", text) for name, default, text in table
+    ]

@@ -1,6 +1,7 @@
 """The C++ example under the installed preload. `make test` builds and installs both."""
 
 import pytest
+
 from support import ROOT, launch, read_report
 
 EXAMPLE = ROOT / "build/cpp/mixed_devices"

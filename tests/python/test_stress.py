@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+
 from support import read_report
 
 MIX = "torch.ones(2).cuda() + torch.ones(2)\n"

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+
 from support import COMMAND, LIBRARY, ROOT, Program, launch, read_report
 
 DEMO = ROOT / "examples/broken_training.py"
@@ -26,14 +27,19 @@ def test_the_demo_runs_under_the_preload_by_its_bare_name(tmp_path):
 
     fixed = DEMO.read_text()
     for old, new in [
-        ("self.projection = torch.randn(2, 16)", 'self.register_buffer("projection", torch.randn(2, 16))'),
+        (
+            "self.projection = torch.randn(2, 16)",
+            'self.register_buffer("projection", torch.randn(2, 16))',
+        ),
         ("    labels.to(device)", "    labels = labels.to(device)"),
         (".to(device).numpy()", ".cpu().numpy()"),
     ]:
         assert new.strip() in run.stderr
         fixed = fixed.replace(old, new)
     fixed = fixed.replace("labels.numpy()", "labels.cpu().numpy()")
-    by_hand = Program(tmp_path / "fixed.py", fixed, "").launch(DEVGUARD_MODE="strict", DEVGUARD_SUMMARY="never")
+    by_hand = Program(tmp_path / "fixed.py", fixed, "").launch(
+        DEVGUARD_MODE="strict", DEVGUARD_SUMMARY="never"
+    )
     assert (by_hand.returncode, by_hand.stdout, by_hand.stderr) == (0, run.stdout, "")
 
 
@@ -89,7 +95,9 @@ def test_the_real_sitecustomize_still_runs(tmp_path):
 def test_run_passes_flags_arguments_and_the_exit_status(program, tmp_path):
     program(f"import sys\nprint(sys.argv[1:])\n{MIX}sys.exit(7)")
     flags = ["--report", "out.json", "--Mode=migrate"]
-    run = launch([*COMMAND, "run", *flags, "train.py", "--mode", "x"], tmp_path, DEVGUARD_MODE="off")
+    run = launch(
+        [*COMMAND, "run", *flags, "train.py", "--mode", "x"], tmp_path, DEVGUARD_MODE="off"
+    )
     assert (run.returncode, run.stdout) == (7, "['--mode', 'x']\n[2.0, 2.0]\n")
     assert len(read_report(tmp_path / "out.json")["findings"]) == 1
 
@@ -123,6 +131,8 @@ def test_a_swallowed_strict_error_fails_the_exit_status(program):
 
 
 def test_a_failure_inside_devguard_switches_that_part_off(program):
-    run = program(f"import sys\nsys.modules['_devguard.stray_evidence'] = None\n{MIX}{MIX}").launch()
+    run = program(
+        f"import sys\nsys.modules['_devguard.stray_evidence'] = None\n{MIX}{MIX}"
+    ).launch()
     assert (run.returncode, run.stdout) == (0, "[2.0, 2.0]\n" * 2)
     assert run.stderr.count("devguard: hints switched off") == 1

@@ -120,7 +120,11 @@ def _install(options: _native.Options, hooks: bool) -> None:
 
 def _code_layout() -> tuple[list[bytes], list[bytes]]:
     own = os.path.dirname(__file__)
-    framework = [*sys.modules["torch"].__path__, own, os.path.join(os.path.dirname(own), "devguard")]
+    framework = [
+        *sys.modules["torch"].__path__,
+        own,
+        os.path.join(os.path.dirname(own), "devguard"),
+    ]
     paths = sysconfig.get_paths()
     libraries = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     libraries += site.getsitepackages()

@@ -11,7 +11,11 @@ _BEFORE_CUDA = 19  # torch's own handler has priority 20.
 
 def is_one_of_several_ranks() -> bool:
     distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
 
 
 def _restore(storage: Any, location: str) -> Any:

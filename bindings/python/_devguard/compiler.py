@@ -101,7 +101,13 @@ def _compile(compiler: list[str], libraries: dict[str, Path]) -> None:
             cleanup.callback(draft.unlink, missing_ok=True)
             # One translation unit, because parsing torch's headers is most of the work.
             files = sorted((_SOURCES / "guard" / part).glob("*.cc"))
-            command = [*compiler, *_FLAGS, _OPTIMIZE[part], f"-I{_SOURCES}", f"-I{torch / 'include'}"]
+            command = [
+                *compiler,
+                *_FLAGS,
+                _OPTIMIZE[part],
+                f"-I{_SOURCES}",
+                f"-I{torch / 'include'}",
+            ]
             command += [word for file in files[1:] for word in ("-include", str(file))]
             command += [str(files[0]), f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu", f"-o{draft}"]
             log = cleanup.enter_context(library.with_suffix(".log").open("w"))

@@ -24,7 +24,9 @@ def _break_at_mixed_devices() -> None:
         except RuntimeError as error:
             operands = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
             devices = {str(operand.device) for operand in operands}
-            if type(error) is not RuntimeError or not _native.is_device_refusal(devices, str(error.__cause__)):
+            if type(error) is not RuntimeError or not _native.is_device_refusal(
+                devices, str(error.__cause__)
+            ):
                 raise
         sys.modules["torch._dynamo.exc"].unimplemented(
             gb_type="devguard: operands on different devices",

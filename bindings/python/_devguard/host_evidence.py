@@ -7,8 +7,15 @@ import torch
 
 from _devguard import source
 from _devguard.evidence import HostReadEvidence, HostValue
-from _devguard.objects import MISSING, Frame, evaluate, is_gpu_tensor, is_module, members
-from _devguard.objects import same_memory
+from _devguard.objects import (
+    MISSING,
+    Frame,
+    evaluate,
+    is_gpu_tensor,
+    is_module,
+    members,
+    same_memory,
+)
 from _devguard.source import Statement
 from _devguard.spelling import is_path, root_name
 
@@ -77,7 +84,9 @@ class _Collector:
 
     def _tensors_in(self, node: ast.AST) -> list[torch.Tensor]:
         values = [evaluate(part, self.frame) for part in ast.walk(node)]
-        return [t for value in values for t in [value, *members(value).values()] if is_gpu_tensor(t)]
+        return [
+            t for value in values for t in [value, *members(value).values()] if is_gpu_tensor(t)
+        ]
 
     def _is_tensor(self, node: ast.AST) -> bool:
         """Whether the expression gives a GPU tensor, as far as one can tell without running it."""
@@ -92,7 +101,10 @@ class _Collector:
             case ast.Call(func=function) if is_module(evaluate(function, self.frame)):
                 return True
             case ast.Call(func=ast.Attribute(value=inner, attr=name), args=arguments):
-                if id(self.frame.variable(root_name(inner))) in (id(torch), id(torch.nn.functional)):
+                if id(self.frame.variable(root_name(inner))) in (
+                    id(torch),
+                    id(torch.nn.functional),
+                ):
                     return any(map(self._tensors_in, arguments))
                 return name not in _HOST_RESULTS and self._is_tensor(inner)
         return False
@@ -105,7 +117,9 @@ def collect(frames: list[Frame], site: int, tensor: torch.Tensor) -> HostReadEvi
         return HostReadEvidence()
     collector = _Collector(statement, frame, tensor)
     is_numpy_call = (_method(statement.focus) or (None, ""))[1] == "numpy"
-    found = list(collector.numpy_calls() if is_numpy_call else collector.arguments(statement.operands()))
+    found = list(
+        collector.numpy_calls() if is_numpy_call else collector.arguments(statement.operands())
+    )
     # Pieces are replaced one by one, so none may lie inside another.
     values: list[HostValue] = []
     for value in sorted((value for _, value in found), key=lambda value: value.whole.begin):

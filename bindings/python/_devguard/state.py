@@ -69,7 +69,9 @@ class Survey:
             if id(stray) in lasting:
                 continue
             held = find_optimizer(frames, stray)
-            tensors = _stray_state(held[0]) if held else self._with(stray, find_owner(frames, stray))
+            tensors = (
+                _stray_state(held[0]) if held else self._with(stray, find_owner(frames, stray))
+            )
             lasting |= {id(tensor): tensor for tensor in tensors}
         # `parameter.data` is a second tensor on the same memory, and has to go along.
         known = list(lasting.values())

@@ -150,7 +150,9 @@ class _Collector:
                 evidence.device = self.speller.at(running)
             file = running.source
             nodes = _assignments(file.walk_scope(file.scope(running.node)), reference)
-            candidates = [Statement(file, node) for node in nodes if node.lineno < running.line][-1:]
+            candidates = [Statement(file, node) for node in nodes if node.lineno < running.line][
+                -1:
+            ]
             if placed and _assignments(iter([placed.node]), reference):
                 candidates = [placed]
             if candidates and isinstance(getattr(candidates[0].node, "value", None), ast.Call):
@@ -195,7 +197,9 @@ class _Collector:
         evidence.holder = Holder.OPTIMIZER_STATE
         evidence.reference = ast.unparse(node) if node else "optimizer"
         evidence.name = f"{key} in {evidence.reference}.state"
-        evidence.before = statement.excerpt if node and statement and statement.starts_line else None
+        evidence.before = (
+            statement.excerpt if node and statement and statement.starts_line else None
+        )
 
 
 def collect(
