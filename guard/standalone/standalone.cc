@@ -1,7 +1,7 @@
 // libdevguard_libtorch.so: the guard for a C++ program with no Python. The preload library loads
 // it before main(). No call can be repeated here, so the dispatcher's fallback stays on.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
-#include <torch/version.h>
+#include <torch/headeronly/version.h>
 #include <unistd.h>
 
 #include <cstdio>

@@ -120,6 +120,8 @@ def _replace_runtime(count: int) -> None:
     # cuDNN would be loaded and asked for its version.
     _C._has_cudnn = False
     torch.backends.cudnn.is_acceptable = lambda tensor: False
+    # TorchScript would compile CUDA source.
+    getattr(_C, "_jit_override_can_fuse_on_gpu", _nothing)(False)
 
 
 def _replace_storage_constructor() -> None:
