@@ -7,6 +7,21 @@
 namespace devguard {
 namespace {
 
+// An optimized graph computes its own gradients, and knows nothing of a move in its forward pass.
+// So scripts of these names, which have needed a repair, run as they were written.
+py::set& RepairedScripts() {
+  static auto* const names = new py::set;
+  return *names;
+}
+
+py::object NameOf(const Call& call) {
+  return py::getattr(call.positional().front(), "name", py::none());
+}
+
+py::object SetOptimizing(const py::object& on) {
+  return py::module_::import("torch._C").attr("_get_graph_executor_optimize")(on);
+}
+
 // The whole call is one incident, which its first refusal explains.
 class ScriptPlanner final : public OnTheSpotPlanner {
  public:
@@ -43,7 +58,9 @@ class ScriptPlanner final : public OnTheSpotPlanner {
         incident_->Obstruct(found.plan.obstacle);
         incident_->ObstructIfCapturing();
         repair = incident_->repair();
-        if (repair) incident_->PrepareRepair([&] { return Explanation(); });
+        if (!repair) return;
+        incident_->PrepareRepair([&] { return Explanation(); });
+        RepairedScripts().add(NameOf(call_));
       });
     } catch (const Interruption& interruption) {
       interruption_ = interruption.error;
@@ -64,7 +81,18 @@ class ScriptPlanner final : public OnTheSpotPlanner {
 
 PyObject* GuardScript(const Call& call) {
   ScriptPlanner planner(call);
+  py::object was_optimizing;
+  if (!RepairedScripts().empty() && !call.positional().empty()) {
+    Contain(Part::kGuard, [&] {
+      if (RepairedScripts().contains(NameOf(call)))
+        was_optimizing = SetOptimizing(py::bool_(false));
+    });
+  }
   PyObject* result = planner.Finish(RunWith(call, planner));
+  if (was_optimizing) {
+    const py::error_scope pending;
+    Contain(Part::kGuard, [&] { SetOptimizing(was_optimizing); });
+  }
   if (result != nullptr) Track(call, result);
   return result;
 }

@@ -237,7 +237,9 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_c
   Plan plan = PlanMissing(name, operands, gpu_count);
   if (!plan.found()) {
     PlanBuilder builder(operands);
-    if (!Among(kCrossDevice, name)) PlanTensors(name, operands, builder);
+    const bool has_out =
+        absl::EndsWith(name, "_scatter") && !operands.empty() && operands.back().written;
+    if (!Among(kCrossDevice, name) || has_out) PlanTensors(name, operands, builder);
     plan = builder.plan();
     FollowGenerator(operands, plan);
   }

@@ -1,6 +1,9 @@
 #include "guard/core/sites.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/match.h"
 #include "guard/core/options.h"
@@ -17,6 +20,18 @@ constexpr char kInductorCache[] = "/torchinductor_";
 bool Below(const std::vector<std::string>& folders, const std::string& file) {
   return std::any_of(folders.begin(), folders.end(), [&](const std::string& folder) {
     return absl::StartsWith(file, folder + "/");
+  });
+}
+
+// Libraries such as torch-geometric write code to temporary files named after their modules.
+bool GeneratedByLibrary(const std::vector<std::string>& folders, const std::string& file) {
+  const std::string name = std::filesystem::path(file).stem();
+  const size_t dot = name.find('.');
+  if (dot == std::string::npos) return false;
+  return std::any_of(folders.begin(), folders.end(), [&](const std::string& folder) {
+    const size_t next = name.find('.', dot + 1);
+    const std::string package = name.substr(0, dot) + "/" + name.substr(dot + 1, next - dot - 1);
+    return next != std::string::npos && access((folder + "/" + package).c_str(), F_OK) == 0;
   });
 }
 
@@ -67,7 +82,8 @@ CodeKind CodeLayout::Classify(const std::string& file,
   for (const char* mark : kLibraryMarks) {
     if (absl::StrContains(file, mark)) return CodeKind::kLibrary;
   }
-  return Below(library_folders, file) ? CodeKind::kLibrary : CodeKind::kUser;
+  const bool installed = Below(library_folders, file) || GeneratedByLibrary(library_folders, file);
+  return installed ? CodeKind::kLibrary : CodeKind::kUser;
 }
 
 }  // namespace devguard

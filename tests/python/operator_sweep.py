@@ -63,9 +63,9 @@ def observe(function, call, stray, with_grad, invoker=invoke):
         leaves[index] = copy
         aliases.append(copy.detach())
     torch.manual_seed(0)
+    # This one leaves parts of its results unwritten. The flag has torch fill them beforehand.
+    torch._C._set_deterministic_algorithms("_efficient_attention" in str(function), warn_only=True)
     outputs = tensors_in(invoker(function, *tree_unflatten(leaves, layout)))
-    if "_efficient_attention_forward" in str(function):
-        del outputs[2:4]  # A seed and an offset, which are left uninitialised without dropout.
     draws = [torch.rand(2, device="cuda"), torch.rand(2)]
     losses = [t.to_dense().sin().sum().real.cpu() for t in outputs if t.requires_grad]
     gradients = torch.autograd.grad(losses, roots, allow_unused=True) if losses and roots else []

@@ -43,8 +43,8 @@ def test_fork_while_other_threads_run(program):
             threading.Thread(target=work, daemon=True).start()
         for _ in range(15):
             if os.fork() == 0:
-                seen = devguard.where(eval("torch.ones(2)")).origin and not devguard.report().transfers
-                os._exit(0 if seen else 1)
+                seen = devguard.where(eval("torch.ones(2)")).origin
+                os._exit(0 if seen and not devguard.report().transfers else 1)
             assert os.wait()[1] == 0
         print("done", flush=True)
         os._exit(0)

@@ -119,7 +119,7 @@ def _compile(compiler: list[str], libraries: dict[str, Path]) -> None:
             if process.wait() != 0:
                 raise BuildError(
                     f"{compiler[0]} could not compile for this torch; see "
-                    f"{library.with_suffix('.log')}. Use g++ 12 or newer, or upgrade torch-devguard."
+                    f"{library.with_suffix('.log')}. Use g++ 12 or newer, or upgrade devguard."
                 )
             with draft.open("rb") as file:
                 os.fsync(file)

@@ -81,7 +81,7 @@ def members(container: object) -> dict[Any, Any]:
 
 
 def evaluate(node: ast.AST, frame: Frame) -> Any:
-    """The value of a name with attributes and subscripts. A slice of a tensor counts as the tensor."""
+    """The value of a name with attributes and subscripts. A tensor's slice counts as the tensor."""
     match node:
         case ast.Name():
             return frame.variable(node.id)
