@@ -24,7 +24,7 @@ include(cmake/dependencies.cmake)
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 # GCC 12 reports overlaps in std::string that are not there.
-add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 include_directories(${PROJECT_SOURCE_DIR})
 
 file(GLOB core_sources CONFIGURE_DEPENDS guard/core/*.cc)

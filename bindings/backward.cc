@@ -6,7 +6,9 @@
 
 #include "bindings/evidence.h"
 #include "bindings/incident.h"
+#include "bindings/moved_leaves.h"
 #include "bindings/tensors.h"
+#include "guard/core/pace.h"
 #include "guard/core/words.h"
 
 namespace devguard {
@@ -16,6 +18,7 @@ struct BackwardPass {
   Frame caller;
   SpotId spot;
   Scope scope;
+  Task task;
   int readers = 0;                     // Threads that are looking at the caller's frames.
   std::optional<Explanation> refusal;  // For the error that autograd is about to raise.
 };
@@ -28,7 +31,8 @@ std::list<BackwardPass>& RunningPasses() {
 
 void LendLatestPass() {
   const BackwardPass* latest = RunningPasses().empty() ? nullptr : &RunningPasses().back();
-  SetBorrowedSpot(latest != nullptr ? latest->spot : kNowhere);
+  LendCaller(latest != nullptr ? latest->spot : kNowhere,
+             latest != nullptr ? latest->task : Task{});
   LendScope(latest != nullptr ? &latest->scope : nullptr);
 }
 
@@ -158,10 +162,17 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
 }  // namespace
 
 PyObject* GuardBackward(const Call& call) {
+  pace.OnBackward();
+  try {
+    Contain(Part::kSilentFaults, [&] { CheckMovedLeaves(call); });
+  } catch (const Interruption& interruption) {
+    return interruption.error.Restore();
+  }
   std::list<BackwardPass>& passes = RunningPasses();
   auto pass = passes.end();
   Contain(Part::kGuard, [&] {
-    pass = passes.insert(passes.end(), {Frame::Innermost(), CurrentSpotWithGil(), CurrentScope()});
+    pass = passes.insert(passes.end(), {Frame::Innermost(), CurrentCallerWithGil().spot,
+                                        CurrentScope(), CurrentTask()});
   });
   if (pass == passes.end()) return call.Run();
   LendLatestPass();

@@ -5,6 +5,7 @@
 #define Py_BUILD_CORE
 #include <Python.h>
 #include <internal/pycore_code.h>
+#include <internal/pycore_context.h>
 #include <internal/pycore_frame.h>
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
@@ -65,6 +66,11 @@ inline PyObject* Slot(RawFrame* frame, int index) {
 
 inline bool IsCellVariable(PyCodeObject* code, int index) {
   return (_PyLocals_GetKind(code->co_localspluskinds, index) & (CO_FAST_CELL | CO_FAST_FREE)) != 0;
+}
+
+// A copy of a context shares these, until either sets a variable.
+inline const void* Variables(PyObject* context) {
+  return reinterpret_cast<PyContext*>(context)->ctx_vars;
 }
 
 inline bool IsTemporary(PyObject* object) {

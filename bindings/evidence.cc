@@ -48,6 +48,12 @@ struct Reader {
   static void Read(py::handle object, CallEvidence& value) {
     FIELD(statement), FIELD(call), FIELD(earlier), FIELD(literal), FIELD(literal_piece);
   }
+  static void Read(py::handle object, CopyEvidence& value) {
+    FIELD(statement), FIELD(use), FIELD(whole), FIELD(tensor), FIELD(other), FIELD(loop),
+        FIELD(iterated);
+    FIELD(call), FIELD(receiver_call), FIELD(rebindable), FIELD(assignment), FIELD(cause);
+    FIELD(chained), FIELD(stays_in_torch), FIELD(loader);
+  }
   static void Read(py::handle object, HostValue& value) {
     FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);
   }
@@ -117,6 +123,20 @@ Explanation ExplainFault(const Stack& stack, const CallFault& fault) {
 
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) {
   return Collect<HostReadEvidence>("host_evidence", "collect", stack, tensor);
+}
+
+CopyEvidence CollectCopyEvidence(SpotId spot, SpotId cause) {
+  CopyEvidence evidence;
+  const bool collected = Contain(Part::kHints, [&] {
+    const Inside inside;
+    Reader::Read(PythonFunction("copy_evidence", "collect")(ToPython(spot), ToPython(cause)),
+                 evidence);
+  });
+  return collected ? evidence : CopyEvidence{};
+}
+
+std::optional<Excerpt> ExcerptBefore(const Stack& stack) {
+  return Collect<std::optional<Excerpt>>("copy_evidence", "excerpt_before", stack);
 }
 
 std::string SourceAtSite(const Stack& stack) {

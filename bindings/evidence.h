@@ -26,6 +26,11 @@ Explanation ExplainFault(const Stack& stack, const CallFault& fault);
 
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
 
+CopyEvidence CollectCopyEvidence(SpotId spot, SpotId cause);
+
+// The statement at the site, if a line can go before it.
+std::optional<Excerpt> ExcerptBefore(const Stack& stack);
+
 // The statement at the site, or empty.
 std::string SourceAtSite(const Stack& stack);
 

@@ -89,6 +89,8 @@ struct Registry {
 
 Registry* registry = nullptr;
 std::atomic<SpotId> borrowed_spot = kNowhere;
+std::atomic<const void*> borrowed_context = nullptr;
+std::atomic<const void*> borrowed_variables = nullptr;
 
 // Another code object may take this one's address.
 void FreeCode(PyObject* code) {
@@ -131,9 +133,8 @@ Position PositionOf(RawFrame* frame) {
   return cache.Find(cpython::Address(frame), position) ? position : Register(frame);
 }
 
-struct Found {
+struct Found : Caller {
   RawFrame* frame = nullptr;
-  SpotId spot = kNowhere;
 };
 
 [[gnu::always_inline]] inline Found FindSite(RawFrame* innermost) {
@@ -141,18 +142,23 @@ struct Found {
   CodeKind best_kind = CodeKind::kFramework;
   for (RawFrame* frame = innermost; frame != nullptr; frame = cpython::Caller(frame)) {
     const Position position = PositionOf(frame);
-    if (position.kind == CodeKind::kUser) return {frame, position.spot};
+    if (position.kind == CodeKind::kUser)
+      return {{position.spot, frame == innermost, best_kind == CodeKind::kLibrary}, frame};
     if (best.frame != nullptr && position.kind <= best_kind) continue;
-    best = {frame, position.spot};
+    best = {{position.spot, false, true}, frame};
     best_kind = position.kind;
   }
   const SpotId borrowed = borrowed_spot;
-  return best_kind == CodeKind::kFramework && borrowed != kNowhere ? Found{nullptr, borrowed}
+  return best_kind == CodeKind::kFramework && borrowed != kNowhere ? Found{{borrowed, false, true}}
                                                                    : best;
 }
 
+PyThreadState* ThisThread() {
+  return Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+}
+
 RawFrame* InnermostFrame() {
-  PyThreadState* thread = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+  PyThreadState* thread = ThisThread();
   return thread == nullptr ? nullptr : cpython::Innermost(thread);
 }
 
@@ -178,11 +184,24 @@ void ReclassifyCode() {
   }
 }
 
-SpotId CurrentSpot() { return FindSite(InnermostFrame()).spot; }
+[[gnu::hot]] Caller CurrentCaller() { return FindSite(InnermostFrame()); }
 
-SpotId CurrentSpotWithGil() { return FindSite(cpython::Innermost(PyThreadState_Get())).spot; }
+[[gnu::hot]] Caller CurrentCallerWithGil() {
+  return FindSite(cpython::Innermost(PyThreadState_Get()));
+}
 
-void SetBorrowedSpot(SpotId spot) { borrowed_spot = spot; }
+Task CurrentTask() {
+  const PyThreadState* thread = ThisThread();
+  if (thread == nullptr || thread->context == nullptr)
+    return {borrowed_context, borrowed_variables};
+  return {thread->context, cpython::Variables(thread->context)};
+}
+
+void LendCaller(SpotId spot, Task task) {
+  borrowed_spot = spot;
+  borrowed_context = task.context;
+  borrowed_variables = task.variables;
+}
 
 bool ResultIsDiscarded() {
   RawFrame* frame = InnermostFrame();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "guard/core/budget.h"
 #include "guard/core/sites.h"
 
 using PyObject = struct _object;  // NOLINT(bugprone-reserved-identifier)
@@ -18,11 +19,14 @@ void ReclassifyCode();
 
 // The innermost expression of the user's own code on this thread. Needs no GIL: a thread's frames
 // stand still while it is in a C call.
-SpotId CurrentSpot();
-SpotId CurrentSpotWithGil();  // The same, a little faster.
+Caller CurrentCaller();
+Caller CurrentCallerWithGil();  // The same, a little faster.
+
+// Needs no GIL either.
+Task CurrentTask();
 
 // Stands in where a thread runs nothing but torch, as autograd's threads do.
-void SetBorrowedSpot(SpotId spot);
+void LendCaller(SpotId spot, Task task);
 
 // Whether the innermost frame is about to throw away the result of its call. Needs the GIL.
 bool ResultIsDiscarded();

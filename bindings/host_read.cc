@@ -83,6 +83,9 @@ bool IsPlainGpuTensor(PyObject* tensor) {
 
 PyObject* GuardNumpy(const Call& call) {
   PyObject* result = call.Run();
+  // numpy can write to a constant without torch's knowing.
+  Origin* shared = result != nullptr ? FindOrigin(PlaceOf(call.self()).storage) : nullptr;
+  if (shared != nullptr && shared->recipe.kind == Recipe::kConstant) shared->recipe = {};
   if (result != nullptr || !IsPlainGpuTensor(call.self())) return result;
   return OnError([&](const Error& error) {
     // Bad arguments raise a TypeError as well.

@@ -11,10 +11,22 @@ Incident::Incident(Rule rule, PyObject* error_type, Stack stack)
       stack_(std::move(stack)),
       site_(Runtime::Get().sites().spot(stack_.spot).site),
       scope_(CurrentScope()) {
+  Judge(error_type);
+}
+
+Incident::Incident(Rule rule, SpotId spot, PyObject* error_type)
+    : rule_(rule),
+      stack_(Stack::Capture()),
+      site_(Runtime::Get().sites().spot(spot).site),
+      scope_(CurrentScope()) {
+  Judge(error_type);
+}
+
+void Incident::Judge(PyObject* error_type) {
   situation_.mode = scope_.mode();
-  situation_.handled = IsHandled(stack_, error_type);
-  situation_.suppressed = scope_.allowed[static_cast<size_t>(rule)] ||
-                          Runtime::Get().options().Suppresses(rule, site().file);
+  situation_.handled = error_type != nullptr && IsHandled(stack_, error_type);
+  situation_.suppressed =
+      Has(scope_.allowed, rule_) || Runtime::Get().options().Suppresses(rule_, site().file);
   decision_ = Decide(situation_);
 }
 
@@ -61,6 +73,10 @@ void Incident::PrepareRepair(Explainer explain) {
 }
 
 bool Incident::Store(Action action, int64_t bytes) {
+  if (Timeline* timeline = Runtime::Get().timeline()) {
+    timeline->AddMark(action == Action::kMigrated ? "migration" : "finding", RuleName(rule_),
+                      Runtime::Get().sites().InternSpot({site_}));
+  }
   FindingStore& findings = Runtime::Get().findings();
   if (findings.Repeat(Key(action), bytes) || !explanation_) return false;
   if (!findings.Add(Key(action), site(), *explanation_, bytes)) return false;
@@ -75,17 +91,43 @@ void Incident::Repaired(const std::string& outcome, int64_t bytes) {
     explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
   // The call has taken effect, so a failure from here on must not bring its error back.
   Contain(Part::kGuard, [&] {
-    if (!Store(Action::kMigrated, bytes) || !explanation_) return;
-    const Inside inside;
-    const py::object warn = PythonFunction("errors", "warn");
-    try {
-      warn(FormatFinding(rule_, site(), *explanation_), site().file, site().line);
-    } catch (py::error_already_set& raised) {
-      if (!raised.matches(PyExc_Warning)) throw;
-      raised.restore();
-      throw Interruption(Error::Take());
-    }
+    if (Store(Action::kMigrated, bytes)) Warn();
   });
+}
+
+void Incident::Warn() {
+  if (!explanation_) return;
+  const Inside inside;
+  const py::object warn = PythonFunction("errors", "warn");
+  try {
+    warn(FormatFinding(rule_, site(), *explanation_), site().file, site().line);
+  } catch (py::error_already_set& raised) {
+    if (!raised.matches(PyExc_Warning)) throw;
+    raised.restore();
+    throw Interruption(Error::Take());
+  }
+}
+
+void Incident::CountStrictFailure(const std::string& note) {
+  scope_.raised ? scope_.raised->push_back(note) : Runtime::Get().CountStrictFailure();
+}
+
+void Incident::Flag(const std::string& outcome, Explainer explain) {
+  if (!decision_.record) return;
+  if (!outcome.empty()) {
+    PrepareRepair(explain);
+    return Repaired(outcome, 0);
+  }
+  const bool strict = situation_.mode == Mode::kStrict;
+  const Action action = strict ? Action::kRaised : Action::kObserved;
+  if (strict || !Runtime::Get().findings().Contains(Key(action))) explanation_ = explain();
+  if (Store(action, 0) && situation_.mode == Mode::kMigrate) Warn();
+  if (!strict || !explanation_) return;
+  const std::string text = FormatFinding(rule_, site(), *explanation_);
+  const py::object type = PythonFunction("errors", "DeviceError");
+  if (!IsHandled(stack_, type.ptr()) && !IsExpected(stack_, type.ptr())) CountStrictFailure(text);
+  py::set_error(type, Text(text));
+  throw Interruption(Error::Take());
 }
 
 PyObject* Incident::Raise(const Error& error, Explainer explain) {
@@ -108,9 +150,8 @@ PyObject* Incident::Raise(const Error& error, Explainer explain) {
   if (situation_.handled) (*handled_notes)[key] = note;
   if (decision_.record) {
     Store(*decision_.record, 0);
-    if (situation_.mode == Mode::kStrict && !IsExpected(stack_, error.type())) {
-      scope_.raised ? scope_.raised->push_back(note) : Runtime::Get().CountStrictFailure();
-    }
+    if (situation_.mode == Mode::kStrict && !IsExpected(stack_, error.type()))
+      CountStrictFailure(note);
   }
   return error.Restore();
 }

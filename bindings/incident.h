@@ -17,6 +17,9 @@ class Incident {
   // `error_type` is what the framework raises for it.
   Incident(Rule rule, PyObject* error_type, Stack stack = Stack::Capture());
 
+  // For a fault that belongs to an earlier expression. Without a type, torch raises nothing.
+  Incident(Rule rule, SpotId spot, PyObject* error_type = nullptr);
+
   const Stack& stack() const { return stack_; }
   bool repair() const { return decision_.repair; }
 
@@ -49,7 +52,14 @@ class Incident {
   // Raises `error` again, with the hint as a note if the policy wants one. Returns null.
   PyObject* Raise(const Error& error, Explainer explain);
 
+  // For a fault about which torch is silent. `outcome` is empty if nothing was repaired. Throws an
+  // Interruption in strict mode.
+  void Flag(const std::string& outcome, Explainer explain);
+
  private:
+  void Judge(PyObject* error_type);
+  void Warn();
+  void CountStrictFailure(const std::string& note);
   FindingStore::Key Key(Action action) const { return {rule_, action, site_}; }
   const Site& site() const { return Runtime::Get().sites().site(site_); }
   bool Store(Action action, int64_t bytes);

@@ -7,8 +7,11 @@
 #include "bindings/host_arguments.h"
 #include "bindings/host_read.h"
 #include "bindings/missing_device.h"
+#include "bindings/moved_leaves.h"
+#include "bindings/operator_names.h"
 #include "bindings/operators.h"
 #include "bindings/optimizers.h"
+#include "bindings/recipes.h"
 #include "bindings/scopes.h"
 #include "bindings/tensors.h"
 #include "bindings/torchscript.h"
@@ -18,28 +21,12 @@
 namespace devguard {
 namespace {
 
-using Names = std::initializer_list<absl::string_view>;
-
-bool Among(Names names, absl::string_view name) {
-  return std::find(names.begin(), names.end(), name) != names.end();
-}
-
 Handler HandlerFor(absl::string_view name) {
   if (name == "numpy") return GuardNumpy;
   if (name == "pin_memory") return GuardPinning;
-  const bool arithmetic =
-      Among({"__add__", "__sub__", "__mul__", "__truediv__", "__div__", "__mod__", "__matmul__",
-             "__iadd__", "__isub__", "__imul__", "__idiv__", "__imod__"},
-            name);
-  return arithmetic ? GuardArithmetic : GuardOperator;
-}
-
-// These take one tensor and return none, so they can neither mix devices nor have an origin.
-bool NeedsNoHook(absl::string_view name) {
-  return Among({"item", "size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "tolist",
-                "is_floating_point", "is_complex", "element_size", "__bool__", "__float__",
-                "__int__", "__index__"},
-               name);
+  if (name == "copy_") return GuardCopyInPlace;
+  if (name == "retain_grad") return GuardRetainGrad;
+  return IsArithmetic(name) ? GuardArithmetic : GuardOperator;
 }
 
 void HookOperators(py::handle namespace_dict) {
@@ -50,9 +37,8 @@ void HookOperators(py::handle namespace_dict) {
     PyMethodDef* definition = DefinitionOf(function.ptr());
     if (definition == nullptr || NeedsNoHook(definition->ml_name)) continue;
     Hook& hook = HookDefinition(*definition, definition->ml_name, HandlerFor(definition->ml_name));
-    hook.copies |= Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"},
-                         hook.name);
-    hook.look_first = hook.unrepeatable = WritesBeforeRefusing(hook.name);
+    DescribeOperator(definition->ml_name, hook);
+    hook.plain = !hook.copies && (hook.handler == GuardOperator || hook.handler == GuardArithmetic);
   }
 }
 
@@ -68,6 +54,7 @@ void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
   Hook& hook =
       HookDefinition(*definition, "torch.ops", unrepeatable ? GuardUnrepeatableOp : GuardOperator);
   hook.look_first |= hook.unrepeatable = unrepeatable;
+  hook.plain = true;
 }
 
 // Takes the operator's name, and returns a tuple that starts with its function.
@@ -102,13 +89,15 @@ void HookTensorSlots(py::handle torch_module) {
       [](PyTypeObject* type) {
         return reinterpret_cast<void**>(&type->tp_as_mapping->mp_subscript);
       },
-      Hook::kOne, "__getitem__", GuardOperator);
+      Hook::kOne, "__getitem__", GuardIndexing)
+      .access = Hook::kReads;
   HookSlot(
       torch.tensor_base,
       [](PyTypeObject* type) {
         return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript);
       },
-      Hook::kSetItem, "__setitem__", GuardOperator);
+      Hook::kSetItem, "__setitem__", GuardOperator)
+      .access = Hook::kWrites;
   const SlotFinder constructor = [](PyTypeObject* type) {
     return reinterpret_cast<void**>(&type->tp_new);
   };
@@ -117,10 +106,8 @@ void HookTensorSlots(py::handle torch_module) {
     HookSlot(reinterpret_cast<PyTypeObject*>(legacy.ptr()), constructor, Hook::kTupleAndDict,
              "legacy constructor", GuardConstructor);
   }
-  for (PyGetSetDef* member = torch.tensor_base->tp_getset; member->name != nullptr; ++member) {
-    if (absl::string_view(member->name) != "grad") continue;
-    HookPointer(reinterpret_cast<void**>(&member->set), Hook::kSetter, "grad", GuardGradAssignment);
-  }
+  HookPointer(reinterpret_cast<void**>(&TensorProperty("grad").set), Hook::kSetter, "grad",
+              GuardGradAssignment);
 }
 
 }  // namespace

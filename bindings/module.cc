@@ -5,6 +5,8 @@
 
 #include "bindings/install.h"
 #include "bindings/missing_device.h"
+#include "bindings/moved_leaves.h"
+#include "bindings/report_module.h"
 #include "bindings/scopes.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
@@ -16,37 +18,29 @@
 namespace devguard {
 namespace {
 
-// Python's text may hold bytes that are not UTF-8, as paths do.
-py::object Text(absl::string_view bytes) {
-  return py::reinterpret_steal<py::object>(
-      PyUnicode_DecodeFSDefaultAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size())));
-}
-
-void Check(const absl::Status& status) {
-  if (status.ok()) return;
-  py::set_error(PyExc_ValueError, Text(status.message()));
-  throw py::error_already_set();
-}
-
 void BindOptions(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init([] { return Runtime::Get().options(); }))
       .def("set",
            [](Options& options, const std::string& name, const std::string& value) {
              Check(options.Set(name, value));
-             options.report = AbsolutePattern(options.report);
+             AnchorOutputs(options);
            })
-      .def("check", [](const Options& options) { Check(CheckReportPath(options.report)); })
+      .def("check", [](const Options& options) { Check(CheckOutputs(options)); })
       .def("apply",
            [](const Options& options) {
              Runtime::Get().SetOptions(options);
              ReclassifyCode();
+             FollowTimelineOption();
            })
       .def_property_readonly("mode", [](const Options& options) { return ModeName(options.mode); })
       .def_readonly("simulate", &Options::simulate)
       .def_property_readonly("cache", [](const Options& options) { return Text(options.cache); })
-      .def_property_readonly("report_claim", [](const Options& options) {
-        return Text(options.report.empty() ? "" : ReportClaim(options.report));
+      .def_property_readonly("claims", [](const Options& options) {
+        py::dict claims;
+        for (const auto& [variable, claim] : OutputClaims(options))
+          claims[Text(variable)] = Text(claim);
+        return claims;
       });
   module.def("option_table", [] {
     py::list rows;
@@ -54,7 +48,6 @@ void BindOptions(py::module_& module) {
       rows.append(py::make_tuple(row.name, row.default_value, row.help));
     return rows;
   });
-  module.attr("CLAIM_VARIABLE") = kClaimVariable;
   module.attr("SIMULATE_AUTO") = Options::kSimulateAuto;
 }
 
@@ -114,7 +107,7 @@ void BindRuntime(py::module_& module) {
   });
   module.def("simulator_sink", [] {
     Runtime::Get().MarkSimulated();
-    return reinterpret_cast<uintptr_t>(&RecordSimulatedTransfer);
+    return reinterpret_cast<uintptr_t>(&SimulatorSink());
   });
   module.def("fail_guard",
              [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
@@ -126,12 +119,8 @@ void BindRuntime(py::module_& module) {
   module.def("is_device_refusal", [](const py::set& devices, const std::string& error) {
     return devices.size() > 1 && CurrentScope().mode() != Mode::kOff && BlamesDevices(error);
   });
-  module.def("finish", Finish);
   module.def("where", Where);
-  module.def("report", [] {
-    const Report report = Runtime::Get().Snapshot();
-    return py::make_tuple(ToJson(report), Text(ToText(report, std::numeric_limits<size_t>::max())));
-  });
+  module.def("explain_refused_leaf", ExplainRefusedLeaf);
 }
 
 }  // namespace
@@ -141,4 +130,5 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindOptions(module);
   devguard::BindScopes(module);
   devguard::BindRuntime(module);
+  devguard::BindReports(module);
 }

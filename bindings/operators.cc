@@ -35,7 +35,8 @@ bool NamesDevice(const Call& call) {
 // Everything that decides whether torch accepts a mix of devices, and the line that asks.
 size_t Signature(const Call& call) {
   const bool is_method = call.self() != nullptr && IsTensor(call.self());
-  size_t hash = absl::HashOf(&call.hook(), is_method ? nullptr : call.self(), CurrentSpotWithGil());
+  size_t hash =
+      absl::HashOf(&call.hook(), is_method ? nullptr : call.self(), CurrentCallerWithGil().spot);
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
     hash =
@@ -141,7 +142,8 @@ std::optional<PyObject*> RepairAgain(const Call& call) {
 }  // namespace
 
 PyObject* GuardOperator(const Call& call) {
-  PyObject* result = call.hook().look_first ? LookFirst(call) : RunAndGuard(call);
+  PyObject* result =
+      call.hook().look_first && !call.finished() ? LookFirst(call) : RunAndGuard(call);
   if (result != nullptr) Track(call, result);
   return result;
 }

@@ -117,6 +117,17 @@ PyObject* OnError(absl::FunctionRef<PyObject*(const Error&)> respond) {
   return SlowPath([&] { return respond(error); }, [&] { return error.Restore(); });
 }
 
+py::object Text(absl::string_view bytes) {
+  return Checked(
+      PyUnicode_DecodeFSDefaultAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size())));
+}
+
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  py::set_error(PyExc_ValueError, Text(status.message()));
+  throw py::error_already_set();
+}
+
 py::object Checked(PyObject* result) {
   if (result == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);

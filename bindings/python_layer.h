@@ -77,6 +77,17 @@ PyObject* OnError(absl::FunctionRef<PyObject*(const Error&)> respond);
 // Takes over a new reference, and throws if it is null.
 py::object Checked(PyObject* result);
 
+// Python's text may hold bytes that are not UTF-8, as paths do.
+py::object Text(absl::string_view bytes);
+
+// These raise ValueError.
+void Check(const absl::Status& status);
+template <typename T>
+T Value(absl::StatusOr<T> maybe) {
+  Check(maybe.status());
+  return *std::move(maybe);
+}
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_BINDINGS_PYTHON_LAYER_H_

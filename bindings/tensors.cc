@@ -37,6 +37,13 @@ void LoadTorch(const std::string& library) {
            KeepType(module.attr("device"))};
 }
 
+PyGetSetDef& TensorProperty(const std::string& name) {
+  for (PyGetSetDef* member = torch.tensor_base->tp_getset; member->name != nullptr; ++member) {
+    if (member->name == name) return *member;
+  }
+  throw std::runtime_error("Tensor." + name + " is not a C property in this torch");
+}
+
 int GpuCount() { return py::module_::import("torch.cuda").attr("device_count")().cast<int>(); }
 
 Device ParseDevice(PyObject* device) {

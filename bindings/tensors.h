@@ -26,6 +26,9 @@ inline Torch torch;
 // Loads the compiled part, and checks that tensors are laid out as Unwrap assumes. Throws.
 void LoadTorch(const std::string& library);
 
+// Throws if this torch has no such getter in C.
+PyGetSetDef& TensorProperty(const std::string& name);
+
 // These two call into Python, and throw.
 int GpuCount();
 Device ParseDevice(PyObject* device);  // Anything that torch.device() takes.

@@ -48,6 +48,7 @@ class ScriptPlanner final : public OnTheSpotPlanner {
  private:
   devguard::Explanation Explanation() const { return Explain(call_, *first_, incident_->stack()); }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): Contain lets only an Interruption out.
   bool ShouldRepair(const Misplacement& found) noexcept override {
     const py::gil_scoped_acquire locked;
     bool repair = false;

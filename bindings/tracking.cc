@@ -1,13 +1,12 @@
 #include "bindings/tracking.h"
 
-#include "bindings/frames.h"
+#include "bindings/moved_leaves.h"
+#include "bindings/recipes.h"
 #include "bindings/tensors.h"
 #include "guard/core/runtime.h"
 
 namespace devguard {
 namespace {
-
-OriginTable* origins = nullptr;
 
 Origin MovedOrigin(const Origin* before, const Move& move, const char* function) {
   Origin origin{move.spot, move.spot, function, before == nullptr ? nullptr : before->moves};
@@ -15,29 +14,39 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
   return origin;
 }
 
-[[gnu::noinline]] void TrackMove(const Hook& hook, Place source, Place result) {
-  const Move move{CurrentSpot(), source.device, result.device, ResultIsDiscarded()};
+[[gnu::noinline]] void TrackMove(const Hook& hook, PyObject* from, PyObject* to) {
+  const Place source = PlaceOf(from);
+  const Place result = PlaceOf(to);
+  const Caller caller = CurrentCallerWithGil();
+  const Move move{caller.spot, source.device, result.device, ResultIsDiscarded()};
+  const bool moved_leaf =
+      caller.direct && !move.discarded && torch.api.describe(Unwrap(from)).trainable_leaf;
   Origin* before = origins->Find(source.storage);
   if (move.discarded && source.storage != nullptr) {
     (before != nullptr ? *before : origins->Insert(source.storage)).Add(move);
   } else if (origins->Find(result.storage) == nullptr) {
     Origin origin = MovedOrigin(before, move, hook.name);
+    if (source.device.is_cuda() && result.device.is_cpu())
+      origin.recipe = {Recipe::kDownloaded, 0, false, caller.spot};
+    origin.moved_leaf = moved_leaf;
     origins->Insert(result.storage) = std::move(origin);
   }
+  NoteCopy(from, to, caller);
+  if (moved_leaf) Contain(Part::kSilentFaults, [&] { WatchMovedLeaf(from, to, caller.spot); });
 }
 
 [[gnu::noinline]] void TrackTensor(const Call& call, PyObject* tensor) {
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
 
-  std::optional<Place> first;
+  PyObject* first = nullptr;
   bool is_alias = false;
   int parents = 0;
   Origin origin;
   call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
     if (is_alias || !IsTensor(argument)) return;
     const Place place = PlaceOf(argument);
-    if (!first) first = place;
+    if (first == nullptr) first = argument;
     is_alias = place.storage == result.storage;
     // Hints only trace tensors that were left on the CPU, so GPU work skips the lookups.
     if (is_alias || !result.device.is_cpu() || !place.device.is_cpu()) return;
@@ -47,12 +56,15 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
     if (parent != nullptr) origin.placed_by = parent->placed_by;
   });
   if (is_alias) return;
-  if (call.hook().copies && first && first->device != result.device)
-    return TrackMove(call.hook(), *first, result);
+  if (call.hook().copies && first != nullptr && PlaceOf(first).device != result.device)
+    return TrackMove(call.hook(), first, tensor);
   if (origins->Find(result.storage) != nullptr) return;
 
-  origin.made = CurrentSpotWithGil();
-  if (!first) {
+  const Caller caller = CurrentCallerWithGil();
+  origin.made = caller.spot;
+  if (result.device.is_cpu()) origin.recipe = RecipeOf(call, tensor, caller.spot);
+  if (result.device.is_cuda() && first != nullptr) pace.OnWork(caller.spot, caller.direct);
+  if (first == nullptr) {
     origin.placed = origin.made;
     origin.placed_by = call.hook().name;
   }
@@ -66,18 +78,11 @@ void StartTracking() {
 }
 
 void Track(const Call& call, PyObject* result) {
+  if (IsTensor(result) && !call.hook().copies && TrackCommonResult(call.self(), result)) return;
   Runtime& runtime = Runtime::Get();
   if (result == call.self() || !runtime.Works(Part::kOrigins)) return;
   try {
-    if (IsTensor(result)) {
-      // Most results are new on the GPU, and need no look at the arguments or in the table.
-      const bool is_new = Py_REFCNT(result) == 1 && !call.hook().copies;
-      void* storage = is_new ? torch.api.new_gpu_storage(Unwrap(result)) : nullptr;
-      if (storage == nullptr) return TrackTensor(call, result);
-      const SpotId spot = CurrentSpotWithGil();
-      origins->Insert(storage).made = spot;
-      return;
-    }
+    if (IsTensor(result)) return TrackTensor(call, result);
     if (!PyTuple_Check(result)) return;
     ForEachTensor<1>(result, [&](PyObject* tensor) { TrackTensor(call, tensor); });
   } catch (const std::exception& failure) {

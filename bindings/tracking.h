@@ -1,17 +1,36 @@
-// Records the origin of each call's result. This is the only work on the success path.
-// Everything here needs the GIL.
+// Records the origin of each call's result. Everything here needs the GIL.
 #ifndef DEVGUARD_BINDINGS_TRACKING_H_
 #define DEVGUARD_BINDINGS_TRACKING_H_
 
+#include "bindings/frames.h"
+#include "bindings/tensors.h"
 #include "bindings/trampolines.h"
 #include "guard/core/hints.h"
 #include "guard/core/origins.h"
+#include "guard/core/pace.h"
 
 namespace devguard {
+
+inline OriginTable* origins = nullptr;
 
 void StartTracking();
 
 void Track(const Call& call, PyObject* result);
+
+// Most results are new on the GPU, or written in place, and need no look at the arguments or in
+// the table. Returns false for any other tensor.
+[[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result) noexcept {
+  void* storage = Py_REFCNT(result) == 1 ? torch.api.new_gpu_storage(Unwrap(result)) : nullptr;
+  if (storage == nullptr && result != self) return false;
+  try {
+    const Caller caller = CurrentCallerWithGil();
+    pace.OnWork(caller.spot, caller.direct);
+    if (storage != nullptr) origins->Insert(storage).made = caller.spot;
+  } catch (const std::exception&) {
+    // The tensor goes without an origin.
+  }
+  return true;
+}
 
 // For a tensor that devguard itself has moved in place.
 void TrackRelocation(const Origin* before, Device source, PyObject* tensor, SpotId spot);

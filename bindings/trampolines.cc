@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "bindings/success_path.h"
 
 namespace devguard {
 namespace {
@@ -18,11 +19,6 @@ constexpr size_t kFunctions = 3072;
 constexpr size_t kStatusSlots = 32;
 
 std::array<Hook, kFunctions + kStatusSlots> hooks;
-
-[[gnu::noinline]] PyObject* Enter(PyObject* self, void* first, void* second, void* third,
-                                  Hook& hook) {
-  return hook.handler(Call(hook, self, first, second, third));
-}
 
 template <size_t kIndex>
 PyObject* Function(PyObject* self, void* first, void* second, void* third) {
@@ -167,12 +163,13 @@ bool HookIfPresent(PyObject* owner, const char* name, Handler handler) {
   return definition != nullptr;
 }
 
-void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name,
-              Handler handler) {
+Hook& HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name,
+               Handler handler) {
   void** slot = find(type);
-  void* original = HookPointer(slot, convention, name, handler).original;
-  SpreadToSubclasses(type, find, original, *slot);
-  RetargetWrappers(type, original, *slot);
+  Hook& hook = HookPointer(slot, convention, name, handler);
+  SpreadToSubclasses(type, find, hook.original, *slot);
+  RetargetWrappers(type, hook.original, *slot);
+  return hook;
 }
 
 }  // namespace devguard

@@ -5,6 +5,8 @@
 
 #include <Python.h>
 
+#include <utility>
+
 #include "absl/types/span.h"
 
 namespace devguard {
@@ -25,10 +27,19 @@ struct Hook {
     kSetter
   };
 
+  // What it does with its operands' data.
+  enum Access : uint8_t { kNoData, kReads, kExports, kWrites };
+  // Every convention passes at most four words in registers, and ignores those beyond its own.
+  using Function = PyObject* (*)(PyObject*, void*, void*, void*);
+
   void* original = nullptr;
   Handler handler = nullptr;
   const char* name = "";
   Convention convention = kNoArguments;
+  Access access = kNoData;
+  bool plain = false;  // Its handler only runs it and tracks the result, unless it fails.
+  bool fills = false;  // A factory that needs no data.
+  bool random = false;
   bool copies = false;        // Its result is its first tensor, perhaps on another device.
   bool unrepeatable = false;  // See WritesBeforeRefusing().
   bool look_first = false;    // Its operands are checked before the call.
@@ -41,14 +52,21 @@ class Call {
 
   // Calls the original. A slot's status becomes None or null.
   PyObject* Run() const {
+    if (std::exchange(finished_, false)) return result_;
     if (hook_.convention >= Hook::kSetItem) [[unlikely]] {
       const auto slot = reinterpret_cast<int (*)(PyObject*, void*, void*)>(hook_.original);
       return slot(self_, words_[0], words_[1]) == 0 ? Py_NewRef(Py_None) : nullptr;
     }
-    // Every convention passes at most four words in registers, and ignores those beyond its own.
-    return reinterpret_cast<PyObject* (*)(PyObject*, void*, void*, void*)>(hook_.original)(
-        self_, words_[0], words_[1], words_[2]);
+    return reinterpret_cast<Hook::Function>(hook_.original)(self_, words_[0], words_[1], words_[2]);
   }
+
+  // The original has already run, and the next Run() only returns its result.
+  Call& Finished(PyObject* result) {
+    finished_ = true;
+    result_ = result;
+    return *this;
+  }
+  bool finished() const { return finished_; }
 
   // The same call with another argument, or another tuple of them.
   Call With(PyObject* first) const { return {hook_, self_, first, words_[1], words_[2]}; }
@@ -107,7 +125,11 @@ class Call {
     }
   }
 
+  int64_t begin_ns = 0;  // Set while builds are being timed.
+
  private:
+  mutable bool finished_ = false;
+  PyObject* result_ = nullptr;
   Hook& hook_;
   PyObject* self_;
   void* words_[3];
@@ -125,8 +147,8 @@ bool HookIfPresent(PyObject* owner, const char* name, Handler handler);
 
 // Hooks a slot of `type`, and the copies of it in subclasses and in the wrapper called `name`.
 using SlotFinder = void** (*)(PyTypeObject* type);
-void HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name,
-              Handler handler);
+Hook& HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name,
+               Handler handler);
 
 }  // namespace devguard
 

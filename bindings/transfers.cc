@@ -1,9 +1,13 @@
 #include "bindings/transfers.h"
 
 #include "absl/strings/str_cat.h"
+#include "bindings/frames.h"
 #include "bindings/python_layer.h"
 #include "bindings/trampolines.h"
+#include "cupti_hooks/activity.h"
 #include "cupti_hooks/subscription.h"
+#include "guard/core/intake.h"
+#include "guard/core/runtime.h"
 
 namespace devguard {
 namespace {
@@ -13,43 +17,86 @@ constexpr char kProfilerGap[] = "nothing was counted while torch.profiler had CU
 // Guarded by the GIL.
 bool cuda_started = false;
 bool profiling = false;
+bool has_profiled = false;
+bool subscribed = false;
 
-BlockedTime* Record(const TransferEvent& event) {
+// With the mode off, only a scope can want the events.
+bool IsCounting(Runtime& runtime) {
+  return runtime.Works(Part::kTransfers) &&
+         (runtime.options().mode != Mode::kOff || runtime.accounts().any());
+}
+
+[[gnu::hot]] void Record(const TransferEvent& event) {
   Runtime& runtime = Runtime::Get();
-  if (runtime.options().mode == Mode::kOff || !runtime.Works(Part::kTransfers)) return nullptr;
+  if (!IsCounting(runtime)) return runtime.in_flight().Clear();
   try {
-    return &runtime.ledger().Record(CurrentSpot(), event);
+    const Caller caller = CurrentCaller();
+    Accounts& accounts = runtime.accounts();
+    TakeTransfer(event, caller,
+                 accounts.any() ? accounts.Charge(CurrentTask(), caller.spot, event) : RuleSet());
   } catch (const std::exception& failure) {
     runtime.Fail(Part::kTransfers, failure.what());
-    return nullptr;
+    runtime.accounts().SetBlind(failure.what());
   }
 }
 
-void NoteGap(absl::string_view reason) { Runtime::Get().NoteGap(Part::kTransfers, reason); }
+void RecordOrder(Fence from, Fence to, bool replaces) {
+  Runtime::Get().in_flight().Order(from, to, replaces);
+}
+
+void RecordLaunch(uint32_t correlation) {
+  if (Timeline* timeline = Runtime::Get().timeline())
+    timeline->AddLaunch(correlation, CurrentCaller().spot);
+}
+
+void RecordCapturedCopy() {
+  Runtime& runtime = Runtime::Get();
+  if (runtime.timeline() == nullptr)
+    runtime.NoteGap(Part::kTransfers, "copies inside CUDA graphs are only counted with a timeline");
+}
+
+void NoteBlindness(absl::string_view reason) {
+  Runtime& runtime = Runtime::Get();
+  runtime.NoteGap(Part::kTransfers, reason);
+  if (!runtime.options().timeline.empty()) runtime.NoteGap(Part::kTimeline, reason);
+  runtime.accounts().SetBlind(reason);
+  runtime.in_flight().Clear();
+}
 
 void Subscribe(absl::string_view when) {
   if (!cuda_started) return;
-  if (profiling) return NoteGap(kProfilerGap);
-  const absl::Status status = SubscribeToCupti({Record, NoteGap});
-  if (!status.ok()) NoteGap(absl::StrCat("nothing was counted", when, ": ", status.message()));
+  if (profiling) return NoteBlindness(kProfilerGap);
+  const absl::Status status =
+      SubscribeToCupti({{Record, RecordOrder}, TakeSyncEnd, RecordLaunch, RecordCapturedCopy});
+  subscribed = status.ok();
+  if (!subscribed)
+    return NoteBlindness(absl::StrCat("nothing was counted", when, ": ", status.message()));
+  Runtime::Get().accounts().SetBlind("");
+  FollowTimelineOption();
 }
 
 // Subscribing any earlier would load the driver into a process that may still fork.
 PyObject* AfterCudaStarts(const Call& call) {
   PyObject* result = call.Run();
-  if (result != nullptr && !std::exchange(cuda_started, true)) Subscribe("");
+  if (result != nullptr && !std::exchange(cuda_started, true))
+    Contain(Part::kTransfers, [] { Subscribe(""); });
   return result;
 }
 
 PyObject* BeforeProfiler(const Call& call) {
-  profiling = true;
-  if (UnsubscribeFromCupti()) NoteGap(kProfilerGap);
+  profiling = has_profiled = true;
+  if (std::exchange(subscribed, false)) {
+    StopActivity();
+    UnsubscribeFromCupti();
+    NoteBlindness(kProfilerGap);
+  }
   return call.Run();
 }
 
 PyObject* AfterProfiler(const Call& call) {
   PyObject* result = call.Run();
-  if (std::exchange(profiling, false)) Subscribe(" after torch.profiler");
+  if (std::exchange(profiling, false))
+    Contain(Part::kTransfers, [] { Subscribe(" after torch.profiler"); });
   return result;
 }
 
@@ -61,14 +108,40 @@ void WatchCudaTransfers() {
   HookIfPresent(torch.attr("_C").ptr(), "_cuda_init", AfterCudaStarts);
   HookIfPresent(autograd.ptr(), "_prepare_profiler", BeforeProfiler);
   HookIfPresent(autograd.ptr(), "_disable_profiler", AfterProfiler);
-  profiling = autograd.attr("_profiler_enabled")().cast<bool>();
+  profiling = has_profiled = autograd.attr("_profiler_enabled")().cast<bool>();
   cuda_started = torch.attr("cuda").attr("is_initialized")().cast<bool>();
-  if (cuda_started) NoteGap("nothing was counted before devguard was imported");
+  if (cuda_started)
+    Runtime::Get().NoteGap(Part::kTransfers, "nothing was counted before devguard was imported");
   Subscribe("");
 }
 
-void RecordSimulatedTransfer(TransferKind kind, int64_t bytes) {
-  Record({kind, bytes, std::nullopt});
+void FollowTimelineOption() {
+  Runtime& runtime = Runtime::Get();
+  runtime.timeline_writer().FollowOptions();
+  if (!subscribed) return;
+  if (runtime.options().mode != Mode::kOff) runtime.timeline_writer().Open();
+  const bool wanted = runtime.timeline() != nullptr;
+  WatchDriverCalls(CallGroup::kLaunches, wanted);
+  if (!wanted) return StopActivity();
+  if (const absl::Status status = StartActivity(has_profiled); !status.ok())
+    runtime.NoteGap(Part::kTimeline, status.message());
+}
+
+bool SyncsAreWatched() {
+  Runtime& runtime = Runtime::Get();
+  return (subscribed || runtime.simulated()) && IsCounting(runtime);
+}
+
+void WatchOrdering() { WatchDriverCalls(CallGroup::kOrdering, true); }
+
+const EventSink& SimulatorSink() {
+  static constexpr EventSink kSink = {[](const TransferEvent& event) {
+                                        if (IsCounting(Runtime::Get()))
+                                          Runtime::Get().timeline_writer().Open();
+                                        Record(event);
+                                      },
+                                      RecordOrder};
+  return kSink;
 }
 
 }  // namespace devguard

@@ -1,19 +1,25 @@
-// Feeds the ledger, from CUPTI or from the simulator.
+// Feeds the ledger and the timeline, from CUPTI or from the simulator.
 #ifndef DEVGUARD_BINDINGS_TRANSFERS_H_
 #define DEVGUARD_BINDINGS_TRANSFERS_H_
 
-#include <cstdint>
-
-#include "guard/core/transfer_kind.h"
+#include "guard/core/events.h"
 
 namespace devguard {
 
-// Subscribes to CUPTI once torch has started CUDA, and steps aside for torch.profiler. Needs the
-// GIL.
+// Subscribes to CUPTI once torch has started CUDA, and steps aside for torch.profiler. This and
+// the next three need the GIL.
 void WatchCudaTransfers();
 
-// The simulator's sink. Any thread, with or without the GIL.
-void RecordSimulatedTransfer(TransferKind kind, int64_t bytes);
+// Starts or stops the timeline.
+void FollowTimelineOption();
+
+// Whether every sync is being seen.
+bool SyncsAreWatched();
+
+// From now on, also reports how streams and events wait for each other.
+void WatchOrdering();
+
+const EventSink& SimulatorSink();
 
 }  // namespace devguard
 

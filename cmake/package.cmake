@@ -17,4 +17,4 @@ target_compile_definitions(_native PRIVATE PYBIND11_COMPILER_TYPE="_devguard")
 install(TARGETS _native devguard LIBRARY DESTINATION _devguard)
 # These are compiled on the user's machine, against the user's torch.
 install(DIRECTORY guard/torch guard/simulator DESTINATION _devguard/src/guard)
-install(FILES guard/core/tensor_facts.h guard/core/transfer_kind.h DESTINATION _devguard/src/guard/core)
+install(FILES guard/core/tensor_facts.h guard/core/events.h DESTINATION _devguard/src/guard/core)

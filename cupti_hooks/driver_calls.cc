@@ -6,21 +6,15 @@
 
 #include <array>
 #include <cerrno>
-#include <chrono>
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
+#include "guard/core/clock.h"
 
 namespace devguard {
 namespace {
 
 using Kind = TransferKind;
-
-struct Copy {
-  std::optional<Kind> kind;  // Absent between two host buffers.
-  size_t bytes = 0;
-};
-using Copies = absl::InlinedVector<Copy, 1>;
 
 // A copy made while this thread captures a graph moves nothing yet.
 thread_local int open_captures = 0;
@@ -46,21 +40,40 @@ std::optional<Kind> Direction(bool from_host, bool to_host) {
   return to_host ? Kind::kDeviceToHost : Kind::kDeviceToDevice;
 }
 
+template <typename Params>
+const Params& ParamsOf(const CUpti_CallbackData& call) {
+  return *static_cast<const Params*>(call.functionParams);
+}
+
+// Null and CU_STREAM_LEGACY are the same stream.
+Fence FenceOf(const void* handle) {
+  return handle == CU_STREAM_LEGACY ? 0 : reinterpret_cast<Fence>(handle);
+}
+
+struct Copy {
+  std::optional<Kind> kind;  // Absent between two host buffers.
+  size_t bytes = 0;
+  const void* host = nullptr;
+};
+using Copies = absl::InlinedVector<Copy, 1>;
+
 // The per-thread-stream variants of a call have the same parameters.
 template <typename Params, Kind kKind>
-Copies Directed(const void* params) {
-  return {{kKind, static_cast<const Params*>(params)->ByteCount}};
+Copies Directed(const Params& copy) {
+  const void* host = nullptr;
+  if constexpr (requires { copy.srcHost; }) host = copy.srcHost;
+  if constexpr (requires { copy.dstHost; }) host = copy.dstHost;
+  return {{kKind, copy.ByteCount, host}};
 }
 
 template <typename Params>
-Copies Unified(const void* params) {
-  const auto& copy = *static_cast<const Params*>(params);
+Copies Unified(const Params& copy) {
   return {{Direction(OnHost(copy.src), OnHost(copy.dst)), copy.ByteCount}};
 }
 
 template <typename Params>
-Copies Pitched(const void* params) {
-  const auto& copy = *static_cast<const Params*>(params)->pCopy;
+Copies Pitched(const Params& params) {
+  const auto& copy = *params.pCopy;
   size_t bytes = copy.WidthInBytes * copy.Height;
   if constexpr (requires { copy.Depth; }) bytes *= copy.Depth;
   if constexpr (requires { copy.srcContext; }) return {{Kind::kPeer, bytes}};
@@ -70,8 +83,7 @@ Copies Pitched(const void* params) {
 }
 
 template <typename Params>
-Copies Batch(const void* params) {
-  const auto& batch = *static_cast<const Params*>(params);
+Copies Batch(const Params& batch) {
   Copies copies;
   for (size_t i = 0; i < batch.count; ++i) {
     copies.push_back({Direction(OnHost(batch.srcs[i]), OnHost(batch.dsts[i])), batch.sizes[i]});
@@ -79,28 +91,87 @@ Copies Batch(const void* params) {
   return copies;
 }
 
-Copies Sync(const void* /*params*/) { return {}; }
-
-Copies BeginCapture(const void* /*params*/) {
-  ++open_captures;
-  return {};
+bool Succeeded(const CUpti_CallbackData& call) {
+  return call.callbackSite == CUPTI_API_EXIT &&
+         *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
 }
 
-Copies EndCapture(const void* /*params*/) {
-  if (open_captures > 0) --open_captures;
-  return {};
+void ReportCopies(const Copies& copies, Fence stream, const CUpti_CallbackData& call,
+                  const DriverListener& listener) {
+  const auto begin_ns = static_cast<int64_t>(*call.correlationData);
+  int64_t blocked_ns = NowNs() - begin_ns;
+  for (const Copy& copy : copies) {
+    if (!copy.kind || copy.bytes == 0) continue;
+    if (open_captures > 0) return listener.captured_copy();
+    // A batch blocks once.
+    listener.transfer({*copy.kind,
+                       static_cast<int64_t>(copy.bytes),
+                       stream,
+                       copy.host,
+                       {},
+                       begin_ns,
+                       std::exchange(blocked_ns, 0),
+                       call.correlationId});
+  }
 }
 
-using Reader = Copies (*)(const void* params);
-using ReaderTable = std::array<Reader, CUPTI_DRIVER_TRACE_CBID_SIZE>;
+template <typename Params, Copies (*kRead)(const Params&)>
+void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
+  if (!Succeeded(call)) return;
+  const auto& params = ParamsOf<Params>(call);
+  Fence stream = 0;
+  if constexpr (requires { params.hStream; }) stream = FenceOf(params.hStream);
+  ReportCopies(kRead(params), stream, call, listener);
+}
+
+// The bookkeeping comes before the wait, where the GPU's own work hides it. A stream or an event
+// is the first parameter.
+template <TransferEvent::Awaits kAwaits>
+void OnSync(const CUpti_CallbackData& call, const DriverListener& listener) {
+  const Fence fence = kAwaits == TransferEvent::kDevice ? 0 : FenceOf(ParamsOf<const void*>(call));
+  listener.transfer({.kind = Kind::kSync, .fence = fence, .awaits = kAwaits, .begin_ns = NowNs()});
+}
+
+// A capture is over even if ending it reports an error.
+void OnBeginCapture(const CUpti_CallbackData& call, const DriverListener& /*listener*/) {
+  open_captures += Succeeded(call) ? 1 : 0;
+}
+void OnEndCapture(const CUpti_CallbackData& /*call*/, const DriverListener& /*listener*/) {
+  open_captures -= open_captures > 0 ? 1 : 0;
+}
+
+void OnRecord(const CUpti_CallbackData& call, const DriverListener& listener) {
+  const auto& record = ParamsOf<cuEventRecord_params>(call);
+  listener.order(FenceOf(record.hStream), FenceOf(record.hEvent), true);
+}
+
+void OnStreamWait(const CUpti_CallbackData& call, const DriverListener& listener) {
+  const auto& wait = ParamsOf<cuStreamWaitEvent_params>(call);
+  listener.order(FenceOf(wait.hEvent), FenceOf(wait.hStream), false);
+}
+
+void OnLaunch(const CUpti_CallbackData& call, const DriverListener& listener) {
+  listener.launch(call.correlationId);
+}
+
+struct Watch {
+  enum Role : uint8_t { kAtEntry, kAtExit, kSync };  // A sync is handled at its entry.
+
+  void (*handle)(const CUpti_CallbackData& call, const DriverListener& listener) = nullptr;
+  Role role = kAtExit;
+  CallGroup group = CallGroup::kTransfers;
+};
+using WatchTable = std::array<Watch, CUPTI_DRIVER_TRACE_CBID_SIZE>;
 
 #define CALL(name, ...) table[CUPTI_DRIVER_TRACE_CBID_##name] = __VA_ARGS__
 #define CALLS(name, suffix, ...) CALL(name, CALL(name##suffix, __VA_ARGS__))
-#define DIRECTED(name, suffix, kind) CALLS(name, suffix, Directed<name##_params, Kind::kind>)
-#define SHAPED(name, suffix, reader) CALLS(name, suffix, reader<name##_params>)
+#define DIRECTED(name, suffix, kind) \
+  CALLS(name, suffix, Watch{OnCopy<name##_params, Directed<name##_params, Kind::kind>>})
+#define SHAPED(name, suffix, reader) \
+  CALLS(name, suffix, Watch{OnCopy<name##_params, reader<name##_params>>})
 
-constexpr ReaderTable kReaders = [] {
-  ReaderTable table{};
+constexpr WatchTable kWatches = [] {
+  WatchTable table{};
   DIRECTED(cuMemcpyHtoD_v2, _ptds, kHostToDevice);
   DIRECTED(cuMemcpyHtoDAsync_v2, _ptsz, kHostToDevice);
   DIRECTED(cuMemcpyHtoA_v2, _ptds, kHostToDevice);
@@ -127,63 +198,61 @@ constexpr ReaderTable kReaders = [] {
   SHAPED(cuMemcpy3DPeerAsync, _ptsz, Pitched);
   SHAPED(cuMemcpyBatchAsync, _ptsz, Batch);
   SHAPED(cuMemcpyBatchAsync_v2, _ptsz, Batch);
-  CALLS(cuStreamSynchronize, _ptsz, Sync);
-  CALLS(cuCtxSynchronize, _v2, Sync);
-  CALL(cuEventSynchronize, Sync);
-  CALLS(cuStreamBeginCapture, _ptsz, BeginCapture);
-  CALLS(cuStreamBeginCapture_v2, _ptsz, BeginCapture);
-  CALLS(cuStreamBeginCaptureToGraph, _ptsz, BeginCapture);
-  CALLS(cuStreamEndCapture, _ptsz, EndCapture);
+
+  CALLS(cuStreamSynchronize, _ptsz, Watch{OnSync<TransferEvent::kStream>, Watch::kSync});
+  CALLS(cuCtxSynchronize, _v2, Watch{OnSync<TransferEvent::kDevice>, Watch::kSync});
+  CALL(cuEventSynchronize, Watch{OnSync<TransferEvent::kEvent>, Watch::kSync});
+  CALLS(cuStreamBeginCapture, _ptsz, Watch{OnBeginCapture});
+  CALLS(cuStreamBeginCapture_v2, _ptsz, Watch{OnBeginCapture});
+  CALLS(cuStreamBeginCaptureToGraph, _ptsz, Watch{OnBeginCapture});
+  CALLS(cuStreamEndCapture, _ptsz, Watch{OnEndCapture});
+
+  constexpr Watch kRecord{OnRecord, Watch::kAtEntry, CallGroup::kOrdering};
+  CALLS(cuEventRecord, _ptsz, kRecord);
+  CALLS(cuEventRecordWithFlags, _ptsz, kRecord);
+  CALLS(cuStreamWaitEvent, _ptsz, Watch{OnStreamWait, Watch::kAtEntry, CallGroup::kOrdering});
+
+  constexpr Watch kLaunch{OnLaunch, Watch::kAtEntry, CallGroup::kLaunches};
+  CALLS(cuLaunchKernel, _ptsz, kLaunch);
+  CALLS(cuLaunchKernelEx, _ptsz, kLaunch);
+  CALLS(cuLaunchCooperativeKernel, _ptsz, kLaunch);
+  CALLS(cuGraphLaunch, _ptsz, kLaunch);
+  CALLS(cuMemsetD8_v2, _ptds, kLaunch);
+  CALLS(cuMemsetD8Async, _ptsz, kLaunch);
+  CALLS(cuMemsetD16_v2, _ptds, kLaunch);
+  CALLS(cuMemsetD16Async, _ptsz, kLaunch);
+  CALLS(cuMemsetD32_v2, _ptds, kLaunch);
+  CALLS(cuMemsetD32Async, _ptsz, kLaunch);
+  CALLS(cuMemsetD2D8_v2, _ptds, kLaunch);
+  CALLS(cuMemsetD2D8Async, _ptsz, kLaunch);
+  CALLS(cuMemsetD2D16_v2, _ptds, kLaunch);
+  CALLS(cuMemsetD2D16Async, _ptsz, kLaunch);
+  CALLS(cuMemsetD2D32_v2, _ptds, kLaunch);
+  CALLS(cuMemsetD2D32Async, _ptsz, kLaunch);
   return table;
 }();
 
-int64_t NowNs() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-// The bookkeeping comes before the wait, where the GPU's own work hides it.
-void OnSync(const CUpti_CallbackData& call, const TransferListener& listener) {
-  static thread_local BlockedTime* blocked = nullptr;
-  if (call.callbackSite == CUPTI_API_ENTER) {
-    blocked = listener.record({Kind::kSync, 0, 0});
-    *call.correlationData = NowNs();
-  } else if (BlockedTime* total = std::exchange(blocked, nullptr)) {
-    total->fetch_add(NowNs() - static_cast<int64_t>(*call.correlationData),
-                     std::memory_order_relaxed);
-  }
-}
-
 }  // namespace
 
-std::vector<CUpti_CallbackId> WatchedDriverCalls() {
+std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
   std::vector<CUpti_CallbackId> ids;
-  for (CUpti_CallbackId id = 0; id < kReaders.size(); ++id) {
-    if (kReaders[id] != nullptr) ids.push_back(id);
+  for (CUpti_CallbackId id = 0; id < kWatches.size(); ++id) {
+    if (kWatches[id].handle != nullptr && kWatches[id].group == group) ids.push_back(id);
   }
   return ids;
 }
 
-void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
-                  const TransferListener& listener) {
-  const Reader read = id < kReaders.size() ? kReaders[id] : nullptr;
-  if (read == nullptr) return;
-  if (read == Sync) return OnSync(call, listener);
-  if (call.callbackSite == CUPTI_API_ENTER) {
+[[gnu::hot]] void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
+                               const DriverListener& listener) {
+  if (id >= kWatches.size() || kWatches[id].handle == nullptr) return;
+  const Watch& watch = kWatches[id];
+  const bool entering = call.callbackSite == CUPTI_API_ENTER;
+  if (entering != (watch.role == Watch::kAtExit)) {
+    watch.handle(call, listener);
+  } else if (entering) {
     *call.correlationData = NowNs();
-    return;
-  }
-  // A capture is over even if ending it reports an error.
-  if (*static_cast<const CUresult*>(call.functionReturnValue) != CUDA_SUCCESS && read != EndCapture)
-    return;
-  int64_t blocked_ns = NowNs() - static_cast<int64_t>(*call.correlationData);
-  for (const Copy& copy : read(call.functionParams)) {
-    if (!copy.kind || copy.bytes == 0) continue;
-    if (open_captures > 0) {
-      listener.note_gap("copies inside CUDA graphs are not counted");
-      continue;
-    }
-    // A batch blocks once.
-    listener.record({*copy.kind, static_cast<int64_t>(copy.bytes), std::exchange(blocked_ns, 0)});
+  } else if (watch.role == Watch::kSync) {
+    listener.sync_end(NowNs());
   }
 }
 

@@ -1,5 +1,5 @@
-// Turns CUDA driver callbacks into transfer events. The runtime API, and so torch, CuPy and JAX,
-// all end in these calls.
+// Turns CUDA driver callbacks into events. The runtime API, and so torch, CuPy and JAX, all end
+// in these calls.
 #ifndef DEVGUARD_CUPTI_HOOKS_DRIVER_CALLS_H_
 #define DEVGUARD_CUPTI_HOOKS_DRIVER_CALLS_H_
 
@@ -8,21 +8,24 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
-#include "guard/core/ledger.h"
+#include "guard/core/events.h"
 
 namespace devguard {
 
-// Called on the thread that made the CUDA call, perhaps without the GIL. Must not call CUDA.
-struct TransferListener {
-  BlockedTime* (*record)(const TransferEvent& event);  // Null if nothing was recorded.
-  void (*note_gap)(absl::string_view reason);
+// Called as an EventSink is.
+struct DriverListener : EventSink {
+  void (*sync_end)(int64_t now_ns);
+  void (*launch)(uint32_t correlation);
+  void (*captured_copy)();
 };
 
-std::vector<CUpti_CallbackId> WatchedDriverCalls();
+enum class CallGroup : uint8_t { kTransfers, kOrdering, kLaunches };
+
+std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group);
 
 // Takes both the entry and the exit of a call.
 void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
-                  const TransferListener& listener);
+                  const DriverListener& listener);
 
 }  // namespace devguard
 

@@ -1,50 +1,21 @@
 #include "cupti_hooks/subscription.h"
 
-#include <dlfcn.h>
-#include <link.h>
+#include <bitset>
+#include <new>
+#include <utility>
 
-#include <string>
-
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cupti_hooks/library.h"
 
 namespace devguard {
 namespace {
 
-struct Cupti {
-  decltype(&cuptiSubscribe) subscribe = nullptr;
-  decltype(&cuptiUnsubscribe) unsubscribe = nullptr;
-  decltype(&cuptiEnableCallback) enable = nullptr;
-  decltype(&cuptiGetResultString) describe = nullptr;
-
-  bool complete() const {
-    return subscribe != nullptr && unsubscribe != nullptr && enable != nullptr &&
-           describe != nullptr;
-  }
-};
-
-Cupti cupti;
 CUpti_SubscriberHandle subscriber = nullptr;
-TransferListener current_listener;
+DriverListener current_listener;
+std::bitset<3> watched_groups;
 
-// Only the copy that the framework has loaded: a second one would collide with it.
-Cupti FindLoadedCupti() {
-  std::string path;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t /*size*/, void* found) {
-        if (!absl::StrContains(library->dlpi_name, "/libcupti")) return 0;
-        *static_cast<std::string*>(found) = library->dlpi_name;
-        return 1;
-      },
-      &path);
-  void* handle = path.empty() ? nullptr : dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (handle == nullptr) return {};
-#define CUPTI_API(name) reinterpret_cast<decltype(&(name))>(dlsym(handle, #name))
-  return {CUPTI_API(cuptiSubscribe), CUPTI_API(cuptiUnsubscribe), CUPTI_API(cuptiEnableCallback),
-          CUPTI_API(cuptiGetResultString)};
-}
-
-void Callback(void* /*user*/, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
+[[gnu::hot]] void Callback(void* /*user*/, CUpti_CallbackDomain domain, CUpti_CallbackId id,
+                           const void* data) {
   if (domain != CUPTI_CB_DOMAIN_DRIVER_API) return;
   try {
     OnDriverCall(id, *static_cast<const CUpti_CallbackData*>(data), current_listener);
@@ -55,33 +26,35 @@ void Callback(void* /*user*/, CUpti_CallbackDomain domain, CUpti_CallbackId id, 
 
 }  // namespace
 
-absl::Status SubscribeToCupti(const TransferListener& listener) {
+absl::Status SubscribeToCupti(const DriverListener& listener) {
   if (subscriber != nullptr) return absl::OkStatus();
-  if (!cupti.complete()) cupti = FindLoadedCupti();
-  if (!cupti.complete())
+  const Cupti* cupti = LoadedCupti();
+  if (cupti == nullptr)
     return absl::UnavailableError("this build of torch has loaded no CUPTI library");
-
   current_listener = listener;
   CUpti_SubscriberHandle handle = nullptr;
-  const CUptiResult result = cupti.subscribe(&handle, Callback, nullptr);
-  if (result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) {
+  const CUptiResult result = cupti->Subscribe(&handle, Callback, nullptr);
+  if (result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED)
     return absl::UnavailableError("another tool, such as a profiler, holds CUPTI");
-  }
-  if (result != CUPTI_SUCCESS) {
-    const char* name = "an unknown error";
-    cupti.describe(result, &name);
-    return absl::UnavailableError(absl::StrCat("CUPTI refused with ", name));
-  }
+  if (result != CUPTI_SUCCESS)
+    return absl::UnavailableError(absl::StrCat("CUPTI refused with ", cupti->Describe(result)));
   subscriber = handle;
-  // An older CUPTI rejects the ids of calls that its CUDA does not have.
-  for (const CUpti_CallbackId id : WatchedDriverCalls())
-    cupti.enable(1, handle, CUPTI_CB_DOMAIN_DRIVER_API, id);
+  WatchDriverCalls(CallGroup::kTransfers, true);
   return absl::OkStatus();
+}
+
+void WatchDriverCalls(CallGroup group, bool on) {
+  if (subscriber == nullptr || watched_groups[static_cast<size_t>(group)] == on) return;
+  watched_groups[static_cast<size_t>(group)] = on;
+  // An older CUPTI rejects the ids of calls that its CUDA does not have.
+  for (const CUpti_CallbackId id : DriverCallsOf(group))
+    LoadedCupti()->EnableCallback(on ? 1 : 0, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
 }
 
 bool UnsubscribeFromCupti() {
   if (subscriber == nullptr) return false;
-  cupti.unsubscribe(std::exchange(subscriber, nullptr));
+  LoadedCupti()->Unsubscribe(std::exchange(subscriber, nullptr));
+  watched_groups.reset();
   return true;
 }
 

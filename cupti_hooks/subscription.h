@@ -1,4 +1,4 @@
-// CUPTI's one subscriber slot. The library is loaded at run time, so the guard works without it.
+// CUPTI's one subscriber slot. The library is found at run time, so the guard works without it.
 // Callers serialize these functions, and hold no lock that a callback takes.
 #ifndef DEVGUARD_CUPTI_HOOKS_SUBSCRIPTION_H_
 #define DEVGUARD_CUPTI_HOOKS_SUBSCRIPTION_H_
@@ -8,8 +8,12 @@
 
 namespace devguard {
 
-// Does nothing if already subscribed. The error says why transfers go uncounted.
-absl::Status SubscribeToCupti(const TransferListener& listener);
+// Watches copies and syncs. Does nothing if already subscribed. The error says why they go
+// uncounted.
+absl::Status SubscribeToCupti(const DriverListener& listener);
+
+// Each watched call costs time, so the other groups are only watched when they are needed.
+void WatchDriverCalls(CallGroup group, bool on);
 
 // Frees the slot for another tool. Returns whether devguard held it.
 bool UnsubscribeFromCupti();

@@ -14,6 +14,14 @@ std::string Indented(absl::string_view margin, absl::string_view text) {
 
 }  // namespace
 
+std::set<int> Finding::Ranks() const {
+  std::set<int> ranks;
+  for (const Witness& witness : witnesses) {
+    if (witness.rank) ranks.insert(*witness.rank);
+  }
+  return ranks;
+}
+
 std::string FormatFinding(Rule rule, const Site& site, const Explanation& explanation) {
   std::string fix = "Fix";
   if (const auto& edit = explanation.edit) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -31,15 +32,31 @@ struct Explanation {
   std::optional<Edit> edit;  // Absent if the hint is a pattern, not the user's own code.
   std::optional<Site> origin;
   std::string outcome;  // What devguard did.
+  std::string task;     // The Dask task that was running.
+};
+
+// A process in which a finding occurred.
+struct Witness {
+  std::string process;
+  std::optional<int> rank;
+  std::string gpu;
+  std::string task;
+  int64_t count = 0;
 };
 
 struct Finding {
+  std::optional<double> Cost() const { return saving_seconds ? saving_seconds : cost_seconds; }
+  std::set<int> Ranks() const;
+
   Rule rule{};
   Action action{};
   Site site;
   Explanation explanation;
   int64_t count = 0;
   int64_t bytes = 0;
+  std::optional<double> cost_seconds;  // These two are Advice's.
+  std::optional<double> saving_seconds;
+  std::vector<Witness> witnesses;
 };
 
 // The text of a warning, or of a note on an exception.

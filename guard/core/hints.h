@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "guard/core/advice.h"
 #include "guard/core/evidence.h"
 #include "guard/core/findings.h"
 #include "guard/core/tensor_facts.h"
@@ -55,6 +56,15 @@ struct CallFault {
 };
 
 Explanation ExplainCall(const CallFault& fault, const CallEvidence& evidence);
+
+Explanation ExplainAdvice(const Advice& advice, const CopyEvidence& evidence,
+                          const std::optional<Site>& cause);
+
+Explanation ExplainRace(bool download, bool writes, const Site& access, const CopyEvidence& copy,
+                        const std::optional<Excerpt>& before_access);
+
+enum class LeafSymptom : uint8_t { kEmptyGrad, kOrphaned, kStale, kRefusedByOptimizer };
+Explanation ExplainMovedLeaf(LeafSymptom symptom, const Site& access, const CopyEvidence& copy);
 
 // "It was made at model.py:9", or empty if that is not known.
 std::string Provenance(const History& history);

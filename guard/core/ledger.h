@@ -1,58 +1,48 @@
-// Copies and syncs, summed for each line.
+// The running costs of each expression.
 #ifndef DEVGUARD_GUARD_CORE_LEDGER_H_
 #define DEVGUARD_GUARD_CORE_LEDGER_H_
 
 #include <atomic>
 #include <cstdint>
 #include <mutex>
-#include <optional>
-#include <utility>
-#include <vector>
 
 #include "absl/container/node_hash_map.h"
-#include "guard/core/sites.h"
-#include "guard/core/transfer_kind.h"
+#include "guard/core/costs.h"
+#include "guard/core/sameness.h"
 
 namespace devguard {
-
-using BlockedTime = std::atomic<int64_t>;  // In nanoseconds.
-
-// One copy or sync, from CUPTI or from the simulator.
-struct TransferEvent {
-  TransferKind kind{};
-  int64_t bytes = 0;
-  std::optional<int64_t> blocked_ns;  // Absent where nothing was timed.
-};
-
-struct Transfer {
-  Site site;
-  TransferKind kind{};
-  int64_t count = 0;
-  int64_t bytes = 0;
-  std::optional<double> blocked_seconds;
-};
-
-const char* TransferKindName(TransferKind kind);
 
 // Thread-safe. Takes no other lock while it holds its own, so CUPTI callbacks may call it.
 class Ledger {
  public:
-  // Returns the line's blocked time, to which a caller that has yet to wait can add.
-  BlockedTime& Record(SpotId spot, const TransferEvent& event);
-
-  // In the order of file, line and kind.
-  std::vector<Transfer> Snapshot(const SiteTable& sites) const;
-
- private:
-  struct Totals {
-    int64_t count = 0;
-    int64_t bytes = 0;
-    bool timed = false;
-    BlockedTime blocked_ns = 0;
+  // Its address never changes.
+  struct Row : SpotCosts {
+    Sameness uploads;
+    // The pace at the latest sync.
+    uint32_t work_seen = 0;
+    uint32_t laps_seen = 0;
+    // Added without the lock, since the end of a wait is when the program can least spare time.
+    std::atomic<int64_t> waited_ns = 0;
   };
 
+  template <typename Change>
+  void Update(SpotId spot, const Change& change) {
+    const std::lock_guard lock(mutex_);
+    change(rows_[spot]);
+  }
+
+  CostTable Snapshot() const {
+    CostTable table;
+    const std::lock_guard lock(mutex_);
+    for (const auto& [spot, row] : rows_) {
+      (table[spot] = row).of(TransferKind::kSync).blocked_ns += row.waited_ns;
+    }
+    return table;
+  }
+
+ private:
   mutable std::mutex mutex_;
-  absl::node_hash_map<uint64_t, Totals> totals_;  // By spot and kind.
+  absl::node_hash_map<SpotId, Row> rows_;
 };
 
 }  // namespace devguard

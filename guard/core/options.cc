@@ -31,7 +31,7 @@ absl::Status ParseChoice(absl::string_view what, absl::Span<const char* const> n
 
 template <std::string Options::*kField>
 absl::Status ParsePath(absl::string_view value, Options& options) {
-  options.*kField = std::string(value);
+  (options.*kField).assign(value.data(), value.size());
   return absl::OkStatus();
 }
 
@@ -79,9 +79,13 @@ constexpr OptionRow kOptions[] = {
      ParseSimulate},
     {"report", "", "Path of the JSON report. `%p` is the process id and `%r` the rank.",
      ParsePath<&Options::report>},
+    {"timeline", "",
+     "Path of a Chrome-format trace, named as for `report`. Turns on GPU-side timing.",
+     ParsePath<&Options::timeline>},
     {"summary", "auto",
-     "Whether to print the summary at exit: `always`, `never`, or `auto`: when there is a "
-     "finding, or transfers blocked for at least 1% of the run and one second.",
+     "Whether to print the summary at exit: `always`, `never`, or `auto`: when there is a fault, a "
+     "timeline, advice that costs 1% of the run, or transfers that blocked for 1% of it and one "
+     "second.",
      [](absl::string_view value, Options& options) {
        return ParseChoice("summary", kSummaryNames, value, options.summary);
      }},

@@ -36,6 +36,7 @@ struct Options {
   Mode mode{};
   int simulate = 0;
   std::string report;
+  std::string timeline;
   Summary summary{};
   std::vector<std::string> user_code;
   std::vector<Suppression> suppress;

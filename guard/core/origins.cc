@@ -30,7 +30,7 @@ Origin* OriginTable::Find(void* storage) {
 
 size_t OriginTable::size() const { return old_.size() + std::min(next_, kNurserySize); }
 
-void OriginTable::Promote(void* storage, Origin origin) {
+void OriginTable::Promote(void* storage, Origin&& origin) {
   if (old_.size() >= sweep_at_) {
     absl::erase_if(old_, [this](const auto& entry) { return ops_.unwatch_if_dead(entry.first); });
     sweep_at_ = std::max(kFirstSweep, 2 * old_.size());

@@ -21,6 +21,17 @@ struct Move {
   bool discarded = false;  // The statement threw the copy away, so the tensor stayed.
 };
 
+// How the data of a CPU tensor came about, as far as uploading it is wasteful.
+struct Recipe {
+  enum Kind : uint8_t { kData, kConstant, kWidened, kDownloaded };
+
+  Kind kind = kData;
+  uint8_t narrow_bytes = 0;  // Of an element, before it was widened.
+  bool uploaded = false;
+  SpotId cause = kNowhere;  // The factory, cast or download.
+  int64_t build_ns = 0;     // Zero unless builds are being timed.
+};
+
 struct Origin {
   static constexpr size_t kMaxMoves = 8;
 
@@ -33,6 +44,8 @@ struct Origin {
   SpotId placed = kNowhere;
   const char* placed_by = "";  // Static name of the function called there.
   std::shared_ptr<const std::vector<Move>> moves;
+  Recipe recipe;
+  bool moved_leaf = false;  // `made` is a differentiable move of a leaf.
 };
 
 // A weak reference frees the data as usual, but keeps the address from being reused. An entry can
@@ -71,7 +84,7 @@ class OriginTable {
   static constexpr size_t kNurserySize = 4;
   static constexpr size_t kFirstSweep = 256;
 
-  void Promote(void* storage, Origin origin);
+  void Promote(void* storage, Origin&& origin);
 
   WeakStorageOps ops_;
   // Most tensors die within a few calls, and never cost a hash table insertion.

@@ -15,6 +15,11 @@ constexpr const char* kReaders[] = {
 
 }  // namespace
 
+const char* ActionName(Action action) {
+  constexpr const char* kNames[] = {"migrated", "raised", "observed"};
+  return kNames[static_cast<int>(action)];
+}
+
 Decision Decide(const Situation& situation) {
   if (situation.mode == Mode::kOff) return {};
   const bool repair = situation.mode == Mode::kMigrate && !situation.handled &&
@@ -59,6 +64,8 @@ const char* Reason(Obstacle obstacle) {
       return "CUDA cannot start again in a forked process";
     case Obstacle::kWrittenCopy:
       return "the array is a copy, so a write to it would never reach the tensor";
+    case Obstacle::kNoLeaf:
+      return "making it a leaf now would cut it off from the original";
     case Obstacle::kRetryFailed:
       return "the call also failed with its arguments moved";
   }

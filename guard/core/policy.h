@@ -13,6 +13,8 @@ namespace devguard {
 
 enum class Action : uint8_t { kMigrated, kRaised, kObserved };
 
+const char* ActionName(Action action);
+
 // Why no faithful repair exists.
 enum class Obstacle : uint8_t {
   kNone,
@@ -28,6 +30,7 @@ enum class Obstacle : uint8_t {
   kForked,
   kWrittenCopy,
   kRetryFailed,
+  kNoLeaf,
 };
 
 struct Situation {

@@ -28,10 +28,10 @@ std::string SharedName(absl::string_view pattern, const ProcessIdentity& process
   return Expand(pattern, "%p", process.rank);
 }
 
-absl::Status Unwritable(const std::string& path, int error) {
+absl::Status Unwritable(const std::string& path, int error, const char* option = "report") {
   return absl::FailedPreconditionError(
-      absl::StrCat("cannot write the report to ", path, ": ", std::strerror(error),
-                   ". Set 'report' to a file in a folder that exists and that you can write to."));
+      absl::StrCat("cannot write the ", option, " to ", path, ": ", std::strerror(error), ". Set '",
+                   option, "' to a file in a folder that exists and that you can write to."));
 }
 
 // Returns errno, or 0.
@@ -74,14 +74,15 @@ std::string ReportPath(absl::string_view pattern, const ProcessIdentity& process
   return path;
 }
 
-absl::Status CheckWritable(const std::string& path) {
+absl::Status CheckWritable(const std::string& path, const char* option) {
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return Unwritable(path, EISDIR);
-  if (fs::exists(path, ignored) && access(path.c_str(), W_OK) != 0) return Unwritable(path, errno);
+  if (fs::is_directory(path, ignored)) return Unwritable(path, EISDIR, option);
+  if (fs::exists(path, ignored) && access(path.c_str(), W_OK) != 0)
+    return Unwritable(path, errno, option);
   if (!Replaceable(path)) return absl::OkStatus();
   const int error = WriteWhole(Draft(path), "");
   fs::remove(Draft(path), ignored);
-  return error == 0 ? absl::OkStatus() : Unwritable(path, error);
+  return error == 0 ? absl::OkStatus() : Unwritable(path, error, option);
 }
 
 absl::Status WriteReportFile(const std::string& path, absl::string_view text) {

@@ -24,7 +24,7 @@ bool ClaimedByAncestor(absl::string_view pattern, const ProcessIdentity& process
 
 std::string ReportPath(absl::string_view pattern, const ProcessIdentity& process);
 
-absl::Status CheckWritable(const std::string& path);
+absl::Status CheckWritable(const std::string& path, const char* option);
 
 // A regular file is replaced in one step, so that a reader never sees half a report.
 absl::Status WriteReportFile(const std::string& path, absl::string_view text);

@@ -2,18 +2,21 @@
 
 #include <unistd.h>
 
+#include <climits>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "guard/core/report_file.h"
 #include "guard/core/runtime.h"
+#include "guard/core/snapshot.h"
 
 namespace devguard {
 namespace {
 
-constexpr size_t kSummaryRows = 10;
+constexpr Output kOutputs[] = {kReportOutput, kTimelineOutput};
 
 std::string Variable(const char* name) {
   const char* value = std::getenv(name);
@@ -21,23 +24,26 @@ std::string Variable(const char* name) {
 }
 
 // Read each time, because workers often learn their rank after start-up.
-ProcessIdentity ThisProcess() {
-  ProcessIdentity process{getpid(), "", Variable(kClaimVariable)};
+std::string Rank() {
   for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
-    if (process.rank.empty()) process.rank = Variable(name);
+    if (std::string rank = Variable(name); !rank.empty()) return rank;
   }
-  return process;
+  return "";
+}
+
+ProcessIdentity Identity(const Output& output) {
+  return {getpid(), Rank(), Variable(output.claim_variable)};
 }
 
 void Save(const Report& report) {
   Runtime& runtime = Runtime::Get();
   const std::string& pattern = runtime.options().report;
-  const ProcessIdentity process = ThisProcess();
+  if (pattern.empty() || !runtime.Works(Part::kReportFile)) return;
   // Idle workers would leave a file each.
-  const bool idle_child =
-      report.findings.empty() && report.transfers.empty() && ClaimedByAncestor(pattern, process);
-  if (idle_child) return;
-  const absl::Status status = WriteReportFile(ReportPath(pattern, process), ToJson(report) + "\n");
+  const bool idle = report.findings.empty() && report.transfers.empty();
+  if (idle && ClaimedByAncestor(pattern, Identity(kReportOutput))) return;
+  const absl::Status status =
+      WriteReportFile(OutputPath(kReportOutput, pattern), ToJson(report) + "\n");
   if (!status.ok()) runtime.Fail(Part::kReportFile, status.message());
 }
 
@@ -51,32 +57,68 @@ void FailIfStrict(int status, void* /*unused*/) {
 
 }  // namespace
 
-std::string AbsolutePattern(const std::string& pattern) {
-  if (pattern.empty() || pattern.front() == '/') return pattern;
-  const std::filesystem::path folder =
-      absl::StrReplaceAll(std::filesystem::current_path().string(), {{"%", "%%"}});
-  return (folder / pattern).lexically_normal();
+void AnchorOutputs(Options& options) {
+  for (const Output& output : kOutputs) {
+    std::string& pattern = options.*output.pattern;
+    if (pattern.empty() || pattern.front() == '/') continue;
+    const std::filesystem::path folder =
+        absl::StrReplaceAll(std::filesystem::current_path().string(), {{"%", "%%"}});
+    pattern = (folder / pattern).lexically_normal();
+  }
 }
 
-std::string ReportClaim(const std::string& pattern) { return ClaimReport(pattern, ThisProcess()); }
+absl::Status CheckOutputs(const Options& options) {
+  if (!options.report.empty() && options.report == options.timeline)
+    return absl::InvalidArgumentError("'report' and 'timeline' name the same file.");
+  for (const Output& output : kOutputs) {
+    const std::string& pattern = options.*output.pattern;
+    if (pattern.empty()) continue;
+    if (absl::Status status = CheckWritable(OutputPath(output, pattern), output.option);
+        !status.ok())
+      return status;
+  }
+  return absl::OkStatus();
+}
 
-absl::Status CheckReportPath(const std::string& pattern) {
-  return pattern.empty() ? absl::OkStatus() : CheckWritable(ReportPath(pattern, ThisProcess()));
+std::map<std::string, std::string> OutputClaims(const Options& options) {
+  std::map<std::string, std::string> claims;
+  for (const Output& output : kOutputs) {
+    const std::string& pattern = options.*output.pattern;
+    if (!pattern.empty()) claims[output.claim_variable] = ClaimReport(pattern, Identity(output));
+  }
+  return claims;
+}
+
+std::string OutputPath(const Output& output, const std::string& pattern) {
+  return ReportPath(pattern, Identity(output));
+}
+
+Process DescribeThisProcess() {
+  char host[HOST_NAME_MAX + 1] = {};
+  gethostname(host, sizeof(host) - 1);
+  Process process = Runtime::Get().role();
+  process.host = host;
+  process.pid = getpid();
+  if (int rank = 0; absl::SimpleAtoi(Rank(), &rank)) process.rank = rank;
+  return process;
 }
 
 void SaveReport() {
-  Runtime& runtime = Runtime::Get();
-  if (!runtime.options().report.empty() && runtime.Works(Part::kReportFile))
-    Save(runtime.Snapshot());
+  if (!Runtime::Get().options().report.empty()) Save(Snapshot());
 }
 
 void Finish() {
-  const Options& options = Runtime::Get().options();
+  Runtime& runtime = Runtime::Get();
+  const Options& options = runtime.options();
   if (options.mode == Mode::kOff) return;
-  SaveReport();
-  const Report report = Runtime::Get().Snapshot();
+  // Even a run that never used the GPU replaces an older trace.
+  if (!ClaimedByAncestor(options.timeline, Identity(kTimelineOutput)))
+    runtime.timeline_writer().Open();
+  runtime.timeline_writer().Close();
+  const Report report = Snapshot();
+  Save(report);
   if (WorthPrinting(report, options.summary))
-    std::fprintf(stderr, "%s\n", ToText(report, kSummaryRows).c_str());
+    std::fprintf(stderr, "%s\n", ToText(report, Detail::kSummary).c_str());
 }
 
 void FailExitIfStrict() { on_exit(FailIfStrict, nullptr); }

@@ -2,25 +2,38 @@
 #ifndef DEVGUARD_GUARD_CORE_REPORTING_H_
 #define DEVGUARD_GUARD_CORE_REPORTING_H_
 
+#include <map>
 #include <string>
 
 #include "absl/status/status.h"
 #include "guard/core/options.h"
+#include "guard/core/report.h"
 
 namespace devguard {
 
-// Holds the claim on the report's file name, so that child processes see it.
-inline constexpr char kClaimVariable[] = "_DEVGUARD_REPORT_OWNER";
+// A file that an option names.
+struct Output {
+  const char* option;
+  std::string Options::*pattern;
+  // Holds the claim on the file's name, so that child processes see it.
+  const char* claim_variable;
+};
 
-// Anchors a relative pattern in the present working directory.
-std::string AbsolutePattern(const std::string& pattern);
+inline constexpr Output kReportOutput{"report", &Options::report, "_DEVGUARD_REPORT_OWNER"};
+inline constexpr Output kTimelineOutput{"timeline", &Options::timeline, "_DEVGUARD_TIMELINE_OWNER"};
 
-std::string ReportClaim(const std::string& pattern);
-absl::Status CheckReportPath(const std::string& pattern);
+// Anchors relative patterns in the present working directory.
+void AnchorOutputs(Options& options);
+absl::Status CheckOutputs(const Options& options);
+// The environment variables to set.
+std::map<std::string, std::string> OutputClaims(const Options& options);
+std::string OutputPath(const Output& output, const std::string& pattern);
+
+Process DescribeThisProcess();
 
 void SaveReport();
 
-// Saves the report and prints the summary.
+// Closes the timeline, saves the report and prints the summary.
 void Finish();
 
 // Lets strict findings turn an exit status of 0 into 1.

@@ -36,7 +36,12 @@ enum class Rule : uint8_t {
 #undef DEVGUARD_ENUMERATOR
 };
 
+inline constexpr int kRuleCount = static_cast<int>(Rule::kPageableCopy) + 1;
+
 using RuleSet = std::bitset<32>;
+
+inline bool Has(RuleSet rules, Rule rule) { return rules[static_cast<size_t>(rule)]; }
+bool IsAdvice(Rule rule);
 
 const char* RuleName(Rule rule);
 const char* SeverityName(Rule rule);

@@ -10,7 +10,8 @@ namespace devguard {
 namespace {
 
 const char* PartName(Part part) {
-  constexpr const char* kNames[] = {"guard", "hints", "origins", "transfers", "report file"};
+  constexpr const char* kNames[] = {"guard",       "hints",    "origins",      "transfers",
+                                    "report file", "timeline", "silent faults"};
   return kNames[static_cast<int>(part)];
 }
 
@@ -45,25 +46,26 @@ void Runtime::Fail(Part part, absl::string_view cause) noexcept {
 }
 
 void Runtime::NoteGap(Part part, absl::string_view reason) {
-  const Gap gap{PartName(part), std::string(reason)};
-  const std::lock_guard lock(run_->gaps_mutex);
+  const Gap gap{PartName(part), {reason.data(), reason.size()}};
+  const std::lock_guard lock(run_->mutex);
   if (std::find(run_->gaps.begin(), run_->gaps.end(), gap) == run_->gaps.end()) {
     run_->gaps.push_back(gap);
   }
 }
 
-Report Runtime::Snapshot() const {
-  Report report;
-  report.mode = options().mode;
-  report.pid = getpid();
-  report.simulated = simulated_;
-  report.run_seconds =
-      std::chrono::duration<double>(std::chrono::steady_clock::now() - run_->start).count();
-  report.findings = run_->findings.Snapshot();
-  report.transfers = run_->ledger.Snapshot(sites_);
-  const std::lock_guard lock(run_->gaps_mutex);
-  report.unavailable = run_->gaps;
-  return report;
+std::vector<Gap> Runtime::gaps() const {
+  const std::lock_guard lock(run_->mutex);
+  return run_->gaps;
+}
+
+Process Runtime::role() const {
+  const std::lock_guard lock(run_->mutex);
+  return run_->role;
+}
+
+void Runtime::SetRole(Process role) {
+  const std::lock_guard lock(run_->mutex);
+  run_->role = std::move(role);
 }
 
 }  // namespace devguard

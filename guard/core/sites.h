@@ -23,6 +23,18 @@ struct Site {
   std::string file;
   int line = 0;
   std::string function;
+
+  friend bool operator==(const Site&, const Site&) = default;
+  friend bool operator<(const Site& a, const Site& b) {
+    return std::tie(a.file, a.line, a.function) < std::tie(b.file, b.line, b.function);
+  }
+};
+
+// The user's expression behind a call.
+struct Caller {
+  SpotId spot = kNowhere;
+  bool direct = false;           // It made the call itself.
+  bool through_library = false;  // Code outside torch made it, which the user cannot change.
 };
 
 // Columns count UTF-8 bytes, and are -1 where the interpreter keeps none.

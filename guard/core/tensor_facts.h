@@ -26,6 +26,21 @@ struct Place {
   bool scalar = false;  // No dimensions.
   bool empty = false;   // No elements.
   bool opaque = false;  // A subclass implements its operators, so its data is out of reach.
+  uint8_t element_bytes = 0;
+};
+
+// The bytes of its storage that a tensor spans.
+struct Extent {
+  int64_t begin = 0;
+  int64_t end = 0;
+  bool has_holes = false;
+
+  static constexpr Extent All() { return {0, INT64_MAX}; }
+
+  // Tensors with holes may interleave, so they only count against one that has none.
+  bool Overlaps(Extent other) const {
+    return begin < other.end && other.begin < end && !(has_holes && other.has_holes);
+  }
 };
 
 struct TensorFacts {
@@ -36,6 +51,10 @@ struct TensorFacts {
   int dims = 0;
   int64_t sizes[kMaxDims] = {};
   int64_t bytes = 0;
+  Extent extent;
+  const void* data = nullptr;  // Of a dense CPU tensor.
+  bool pristine = false;       // Known never to have been written to.
+  bool trainable_leaf = false;
   bool needs_gradient = false;  // Requires grad, and grad mode is on.
   bool sole_owner = false;      // Nothing else in libtorch refers to it or to its memory.
 };

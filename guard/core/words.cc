@@ -65,6 +65,10 @@ std::string FormatSeconds(double seconds) {
                      : absl::StrFormat("%.2f s", seconds);
 }
 
+std::string Plural(int64_t count, absl::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
 std::string ShortPath(absl::string_view file) {
   std::error_code error;
   const std::string folder = std::filesystem::current_path(error).string();

@@ -17,6 +17,8 @@ std::string Describe(const TensorFacts& tensor);  // "float32[2, 4]"
 std::string FormatBytes(int64_t bytes);           // "1.5 MB"
 std::string FormatSeconds(double seconds);        // "12.0 ms"
 
+std::string Plural(int64_t count, absl::string_view noun);
+
 // Relative to the working directory, if the file is below it.
 std::string ShortPath(absl::string_view file);
 std::string FileAndLine(absl::string_view file, int line);

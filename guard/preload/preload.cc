@@ -69,6 +69,7 @@ void EnterPython() {
     return;
   slots[0] = {Py_mod_exec, reinterpret_cast<void*>(&Execute)};
   if (*PYTHON_API(Py_Version) >= kPython312) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
     slots[1] = {kMultipleInterpretersSlot, reinterpret_cast<void*>(kOwnGilSupported)};
   }
   PYTHON_API(PyImport_AppendInittab)("sitecustomize", &Initialize);

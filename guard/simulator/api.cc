@@ -10,8 +10,8 @@ namespace devguard::simulator {
 #pragma GCC visibility push(default)
 extern "C" {
 
-void devguard_simulator_install(int count, TransferSink sink) noexcept {
-  InstallDevices(count, sink);
+void devguard_simulator_install(int count, const EventSink* sink) noexcept {
+  InstallDevices(count, *sink);
 }
 
 void devguard_simulator_set_default_generator(c10::GeneratorImpl* generator) noexcept {

@@ -15,7 +15,7 @@ namespace devguard::simulator {
 namespace {
 
 c10::DeviceIndex device_count = 0;
-TransferSink transfer_sink = nullptr;
+EventSink event_sink;
 std::atomic<bool> used = false;
 bool forked_after_use = false;
 thread_local c10::DeviceIndex current_index = 0;
@@ -23,6 +23,19 @@ thread_local std::map<c10::DeviceIndex, c10::StreamId> current_streams;
 
 c10::Stream MakeStream(c10::Device device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, Resolve(device), id);
+}
+
+// Odd, unlike the address of an event.
+Fence FenceOf(const c10::Stream& stream) {
+  return (stream.id() << 8 | stream.device_index()) << 1 | 1;
+}
+
+Fence CurrentFence(c10::Device device) {
+  return FenceOf(MakeStream(device, current_streams[Resolve(device).index()]));
+}
+
+void Await(TransferEvent::Awaits what, Fence fence = 0) {
+  event_sink.transfer({.kind = TransferKind::kSync, .fence = fence, .awaits = what});
 }
 
 class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
@@ -56,19 +69,27 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
                       std::exchange(current_streams[stream.device_index()], stream.id()));
   }
   bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void synchronizeStream(const c10::Stream& /*stream*/) const override {
-    Emit(TransferKind::kSync);
+  void synchronizeStream(const c10::Stream& stream) const override {
+    Await(TransferEvent::kStream, FenceOf(stream));
   }
-  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { Emit(TransferKind::kSync); }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
+    Await(TransferEvent::kDevice);
+  }
 
-  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
-    *event = &device_count;  // Anything but null.
+    if (*event == nullptr) *event = new int;
+    event_sink.order(FenceOf(stream), reinterpret_cast<Fence>(*event), true);
   }
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<int*>(event);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event != nullptr) event_sink.order(reinterpret_cast<Fence>(event), FenceOf(stream), false);
+  }
   bool queryEvent(void* /*event*/) const override { return true; }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) Emit(TransferKind::kSync);
+    if (event != nullptr) Await(TransferEvent::kEvent, reinterpret_cast<Fence>(event));
   }
   // Host time would pass for GPU time.
   double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
@@ -87,7 +108,9 @@ struct Hooks final : at::CUDAHooksInterface {
   c10::DeviceIndex deviceCount() const override { return device_count; }
   c10::DeviceIndex current_device() const override { return current_index; }
   c10::DeviceIndex getCurrentDevice() const override { return current_index; }
-  void deviceSynchronize(c10::DeviceIndex /*index*/) const override { Emit(TransferKind::kSync); }
+  void deviceSynchronize(c10::DeviceIndex /*index*/) const override {
+    Await(TransferEvent::kDevice);
+  }
   std::string showConfig() const override { return "  - CUDA simulated by devguard\n"; }
 
   bool isPinnedPtr(const void* data) const override { return IsPinned(data); }
@@ -105,9 +128,9 @@ static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
 
 }  // namespace
 
-void InstallDevices(int count, TransferSink sink) {
+void InstallDevices(int count, const EventSink& sink) {
   device_count = static_cast<c10::DeviceIndex>(count);
-  transfer_sink = sink;
+  event_sink = sink;
   for (c10::DeviceIndex index = 0; index < device_count; ++index)
     SetDefaultGenerator(NewGenerator({c10::kCUDA, index}));
   pthread_atfork(nullptr, nullptr, [] { forked_after_use = used; });
@@ -127,6 +150,10 @@ c10::Device Resolve(c10::Device device) {
   return {c10::kCUDA, device.has_index() ? device.index() : current_index};
 }
 
-void Emit(TransferKind kind, int64_t bytes) { transfer_sink(kind, bytes); }
+void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host) {
+  event_sink.transfer({kind, bytes, CurrentFence(device), host});
+}
+
+void EmitSync(c10::Device device) { Await(TransferEvent::kStream, CurrentFence(device)); }
 
 }  // namespace devguard::simulator

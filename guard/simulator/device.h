@@ -5,19 +5,19 @@
 
 #include <c10/core/Device.h>
 
-#include "guard/core/transfer_kind.h"
+#include "guard/core/events.h"
 
 namespace devguard::simulator {
 
-using TransferSink = void (*)(TransferKind kind, int64_t bytes);
-
-void InstallDevices(int count, TransferSink sink);
+void InstallDevices(int count, const EventSink& sink);
 
 // Checks the ordinal, and fills in the current one where none is given. Throws in a child that
 // was forked after the first use, as CUDA does.
 c10::Device Resolve(c10::Device device);
 
-void Emit(TransferKind kind, int64_t bytes = 0);
+// On the current stream of `device`.
+void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host = nullptr);
+void EmitSync(c10::Device device);
 
 }  // namespace devguard::simulator
 

@@ -22,27 +22,27 @@ std::vector<c10::IValue> Pop(Op op, Stack* stack) {
 
 bool Given(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
 
-void EmitDownload(int64_t bytes) {
-  Emit(TransferKind::kDeviceToHost, bytes);
-  Emit(TransferKind::kSync);
-}
-
-void EmitCopy(const at::Tensor& target, const at::Tensor& source, bool non_blocking) {
+void EmitCopyBetween(const at::Tensor& target, const at::Tensor& source, bool non_blocking) {
   const bool plain = target.dtype() == source.dtype() && target.sizes() == source.sizes() &&
                      target.strides() == source.strides() && target.is_non_overlapping_and_dense();
   const auto bytes = static_cast<int64_t>(target.nbytes());
   if (target.device() == source.device()) {
     // Anything else is a kernel, not a memcpy.
     if (plain && target.const_data_ptr() != source.const_data_ptr())
-      Emit(TransferKind::kDeviceToDevice, bytes);
+      EmitCopy(target.device(), TransferKind::kDeviceToDevice, bytes);
   } else if (target.is_cuda() && source.is_cuda()) {
-    Emit(TransferKind::kPeer, bytes);
+    EmitCopy(source.device(), TransferKind::kPeer, bytes);
   } else {
     // A blocking copy converts on the host; any other converts on the GPU.
     const at::Tensor& on_wire = target.is_cuda() != non_blocking ? target : source;
-    Emit(target.is_cuda() ? TransferKind::kHostToDevice : TransferKind::kDeviceToHost,
-         target.numel() * on_wire.element_size());
-    if (!non_blocking) Emit(TransferKind::kSync);
+    const at::Tensor& host = target.is_cuda() ? source : target;
+    const c10::Device device = target.is_cuda() ? target.device() : source.device();
+    // Anything else goes through a temporary on the host.
+    const bool direct = host.is_non_overlapping_and_dense() && host.dtype() == on_wire.dtype() &&
+                        host.numel() == target.numel();
+    EmitCopy(device, target.is_cuda() ? TransferKind::kHostToDevice : TransferKind::kDeviceToHost,
+             target.numel() * on_wire.element_size(), direct ? host.const_data_ptr() : nullptr);
+    if (!non_blocking) EmitSync(device);
   }
 }
 
@@ -53,20 +53,55 @@ void Copy(Op op, Stack* stack) {
   Resolve(c10::kCUDA);
   const auto guard = BelowAutograd();
   OnHost(target).copy_(OnHost(source));
-  if (target.numel() > 0) EmitCopy(target, source, arguments[2].toBool());
+  if (target.numel() > 0) EmitCopyBetween(target, source, arguments[2].toBool());
   stack->emplace_back(target);
 }
 
-void Item(Op op, Stack* stack) {
-  const int64_t bytes = stack->back().toTensor().element_size();
+// The host has to learn a value, or how many elements the result has: `kReads` times `kBytes`, or
+// one element.
+template <int64_t kBytes, int kReads = 1>
+void Reading(Op op, Stack* stack) {
+  const at::Tensor input = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
   RunOnHost(op, stack);
-  EmitDownload(bytes);
+  for (int i = 0; i < kReads && input.is_cuda() && input.numel() > 0; ++i) {
+    EmitCopy(input.device(), TransferKind::kDeviceToHost,
+             kBytes > 0 ? kBytes : input.element_size());
+    EmitSync(input.device());
+  }
 }
 
-// The host has to learn how many elements the result has.
-void Nonzero(Op op, Stack* stack) {
+// It checks the repeats and reads their sum, unless it is told the size.
+void RepeatInterleave(Op op, Stack* stack) {
+  if (!stack->back().isNone()) return RunOnHost(op, stack);
+  const at::Tensor repeats = torch::jit::peek(*stack, 0, 2).toTensor();
+  Reading<0>(op, stack);
+  EmitCopy(repeats.device(), TransferKind::kDeviceToHost, sizeof(bool));
+  EmitSync(repeats.device());
+}
+
+// CUDA's kernels take only integer indices on the GPU, so masks are counted and the rest uploaded.
+void Indexing(Op op, Stack* stack) {
+  const auto given = torch::jit::last(*stack, op.schema().arguments().size());
+  const at::Tensor self = given[0].toTensor();
+  const c10::List<c10::IValue> indices = given[1].toList();
+  // A mask with one value to write becomes masked_fill_.
+  const bool fills = given.size() > 2 && given[2].toTensor().is_cpu() &&
+                     given[2].toTensor().numel() == 1 && !given[3].toBool();
   RunOnHost(op, stack);
-  EmitDownload(sizeof(int32_t));
+  for (const c10::IValue index : indices) {
+    if (!Given(index) || !self.is_cuda()) continue;
+    const at::Tensor& tensor = index.toTensor();
+    const bool is_mask = tensor.scalar_type() == c10::kBool;
+    if (tensor.numel() == 0 || (tensor.is_cuda() && (!is_mask || fills))) continue;
+    if (tensor.is_cuda()) {
+      EmitCopy(self.device(), TransferKind::kDeviceToHost, sizeof(int32_t));
+    } else {
+      const at::Tensor sent = is_mask && !fills ? tensor.nonzero() : tensor.contiguous();
+      EmitCopy(self.device(), TransferKind::kHostToDevice, static_cast<int64_t>(sent.nbytes()),
+               sent.const_data_ptr());
+    }
+    EmitSync(self.device());
+  }
 }
 
 void RecordStream(Op op, Stack* stack) { Pop(op, stack); }
@@ -131,8 +166,16 @@ void GruCell(Op op, Stack* stack) {
 
 constexpr OwnKernel kOwnKernels[] = {
     {"aten::copy_", "", Copy, false},
-    {"aten::_local_scalar_dense", "", Item, false},
-    {"aten::nonzero", "", Nonzero, false},
+    {"aten::_local_scalar_dense", "", Reading<0>, false},
+    {"aten::nonzero", "", Reading<sizeof(int32_t)>, false},
+    {"aten::masked_select", "", Reading<sizeof(int32_t)>, false},
+    {"aten::equal", "", Reading<sizeof(bool)>, false},
+    {"aten::_unique2", "", Reading<sizeof(int64_t)>, false},
+    {"aten::unique_consecutive", "", Reading<sizeof(int64_t)>, false},
+    {"aten::bincount", "", Reading<0, 2>, false},
+    {"aten::repeat_interleave", "Tensor", RepeatInterleave, false},
+    {"aten::index", "Tensor", Indexing, false},
+    {"aten::_index_put_impl_", "", Indexing, false},
     {"aten::record_stream", "", RecordStream, false},
     {"aten::native_dropout", "", Dropout, false},
     // These pick a backend by device type, so the choice has to be made on the host too.

@@ -39,6 +39,7 @@ struct NativeFrame {
   uintptr_t offset;
   bool catches;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr)
   friend auto operator<=>(const NativeFrame&, const NativeFrame&) = default;
 };
 

@@ -79,8 +79,9 @@ absl::Status ReadOptions(Options& options) {
     if (!status.ok())
       return absl::InvalidArgumentError(absl::StrCat(variable.first, ": ", status.message()));
   }
-  options.report = AbsolutePattern(options.report);
-  return CheckReportPath(options.report);
+  options.timeline.clear();
+  AnchorOutputs(options);
+  return CheckOutputs(options);
 }
 
 absl::Status Arm(const Options& options) {
@@ -93,7 +94,9 @@ absl::Status Arm(const Options& options) {
   Runtime& runtime = Runtime::Get();
   if (options.simulate > 0) {
     runtime.MarkSimulated();
-    simulator::InstallDevices(options.simulate, [](TransferKind /*kind*/, int64_t /*bytes*/) {});
+    simulator::InstallDevices(options.simulate,
+                              {[](const TransferEvent& /*event*/) {},
+                               [](Fence /*from*/, Fence /*to*/, bool /*replaces*/) {}});
     simulator::AdoptOperators();
   }
   if (options.mode == Mode::kOff) return absl::OkStatus();
@@ -108,11 +111,12 @@ absl::Status Arm(const Options& options) {
 [[gnu::constructor]] void Start() {
   Options options;
   if (const absl::Status status = ReadOptions(options); !status.ok()) {
-    std::fprintf(stderr, "devguard: %s\n", std::string(status.message()).c_str());
+    std::fprintf(stderr, "devguard: %s\n", absl::StrCat(status.message()).c_str());
     _exit(2);
   }
   Runtime::Get().SetOptions(options);
-  if (!options.report.empty()) setenv(kClaimVariable, ReportClaim(options.report).c_str(), 1);
+  for (const auto& [variable, claim] : OutputClaims(options))
+    setenv(variable.c_str(), claim.c_str(), 1);
   if (const absl::Status status = Arm(options); !status.ok()) {
     Runtime::Get().Fail(Part::kGuard, status.message());
     if (options.mode == Mode::kStrict) _exit(1);

@@ -1,5 +1,6 @@
 #include "guard/torch/api.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <cstdio>
@@ -14,7 +15,15 @@ namespace {
 c10::TensorImpl& AsTensor(void* tensor) { return *static_cast<c10::TensorImpl*>(tensor); }
 c10::StorageImpl* AsStorage(void* storage) { return static_cast<c10::StorageImpl*>(storage); }
 
-void* NewGpuStorage(void* tensor) {
+[[gnu::hot]] void Watch(void* storage) { c10::raw::weak_intrusive_ptr::incref(AsStorage(storage)); }
+
+[[gnu::hot]] bool UnwatchIfDead(void* storage) {
+  const bool dead = c10::raw::weak_intrusive_ptr::use_count(AsStorage(storage)) == 0;
+  if (dead) c10::raw::weak_intrusive_ptr::decref(AsStorage(storage));
+  return dead;
+}
+
+[[gnu::hot]] void* NewGpuStorage(void* tensor) {
   const c10::TensorImpl& impl = AsTensor(tensor);
   c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || storage->device_type() != c10::kCUDA) return nullptr;
@@ -57,13 +66,15 @@ constexpr TorchApi kApi = {
     .place = [](void* tensor) { return PlaceOf(AsTensor(tensor)); },
     .describe = [](void* tensor) { return FactsOf(AsTensor(tensor)); },
     .new_gpu_storage = NewGpuStorage,
-    .watch = [](void* storage) { c10::raw::weak_intrusive_ptr::incref(AsStorage(storage)); },
-    .unwatch_if_dead =
-        [](void* storage) {
-          const bool dead = c10::raw::weak_intrusive_ptr::use_count(AsStorage(storage)) == 0;
-          if (dead) c10::raw::weak_intrusive_ptr::decref(AsStorage(storage));
-          return dead;
+    .is_pinned =
+        [](const void* data) {
+          bool pinned = false;
+          ErrorText ignored;
+          Attempt(&ignored, [&] { pinned = at::detail::getCUDAHooks().isPinnedPtr(data); });
+          return pinned;
         },
+    .watch = Watch,
+    .unwatch_if_dead = UnwatchIfDead,
     .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },
     .intercept = Intercept,
     .gradient_devices = GradientDevices,

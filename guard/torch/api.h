@@ -46,6 +46,8 @@ struct TorchApi {
 
   // The tensor's storage, if it is on a GPU and has no other reference, strong or weak.
   void* (*new_gpu_storage)(void* tensor);
+  bool (*is_pinned)(const void* data);
+
   void (*watch)(void* storage);
   bool (*unwatch_if_dead)(void* storage);
   void (*unwatch)(void* storage);

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "guard/torch/relocate.h"
+
 namespace devguard {
 namespace {
 
@@ -32,7 +34,18 @@ struct Fields : c10::TensorImpl {
   static constexpr auto kDevice = &Fields::device_opt_;
   static constexpr auto kShape = &Fields::sizes_and_strides_;
   static constexpr auto kNumel = &Fields::numel_;
+  static constexpr auto kOffset = &Fields::storage_offset_;
 };
+
+Extent ExtentOf(const c10::TensorImpl& tensor) {
+  const auto& shape = tensor.*Fields::kShape;
+  int64_t span = tensor.*Fields::kNumel > 0 ? 1 : 0;
+  for (size_t i = 0; span > 0 && i < shape.size(); ++i)
+    span += (shape.size_at(i) - 1) * shape.stride_at(i);
+  const auto element = static_cast<int64_t>(tensor.dtype().itemsize());
+  const int64_t begin = tensor.*Fields::kOffset * element;
+  return {begin, begin + span * element, span > tensor.*Fields::kNumel};
+}
 
 }  // namespace
 
@@ -42,6 +55,7 @@ Place PlaceOf(const c10::TensorImpl& tensor) {
   place.opaque = tensor.is_python_dispatch();
   place.storage = place.opaque ? nullptr : tensor.unsafe_storage().unsafeGetStorageImpl();
   place.dtype = static_cast<int8_t>(tensor.dtype().toScalarType());
+  place.element_bytes = static_cast<uint8_t>(tensor.dtype().itemsize());
   place.scalar = (tensor.*Fields::kShape).size() == 0;
   place.empty = tensor.*Fields::kNumel == 0;
   return place;
@@ -56,6 +70,17 @@ TensorFacts FactsOf(const c10::TensorImpl& tensor) {
   std::copy_n(sizes.begin(), std::min(facts.dims, TensorFacts::kMaxDims), facts.sizes);
   facts.bytes = tensor.*Fields::kNumel * static_cast<int64_t>(tensor.dtype().itemsize());
   facts.needs_gradient = tensor.requires_grad() && c10::GradMode::is_enabled();
+  facts.extent = ExtentOf(tensor);
+  if (facts.place.storage != nullptr && facts.place.device.is_cpu()) {
+    facts.data =
+        static_cast<const char*>(
+            tensor.unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get()) +
+        facts.extent.begin;
+  }
+  const c10::VariableVersion& version = tensor.version_counter();
+  facts.pristine = version.enabled() && version.current_version() == 0;
+  facts.trainable_leaf =
+      facts.needs_gradient && Handle(const_cast<c10::TensorImpl&>(tensor)).is_leaf();
   facts.sole_owner =
       c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) == 1 &&
       facts.place.storage != nullptr && Users(tensor.unsafe_storage()) == 1;

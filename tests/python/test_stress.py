@@ -55,6 +55,7 @@ def test_fork_while_other_threads_run(program):
 def test_ctrl_c_during_a_repair_interrupts_and_leaves_the_guard_on(program):
     broken = program("""
         import signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         def press_ctrl_c(frame, event, argument):
             if frame.f_code.co_filename.endswith("ownership.py"):
                 sys.setprofile(None)

@@ -1,4 +1,4 @@
-"""Tells child processes, through the environment, who writes the report under its plain name."""
+"""Tells child processes, through the environment, who writes each file under its plain name."""
 
 import os
 
@@ -6,11 +6,11 @@ from _devguard import _native
 
 
 def claim(options: _native.Options) -> None:
-    if options.report_claim:
-        os.environ[_native.CLAIM_VARIABLE] = options.report_claim
+    os.environ.update(options.claims)
 
 
-def claim_pattern(pattern: str) -> None:
+def claim_from_environment() -> None:
     options = _native.Options()
-    options.set("report", os.fsencode(pattern))
+    for name in ("report", "timeline"):
+        options.set(name, os.fsencode(os.environ.get(f"DEVGUARD_{name.upper()}", "")))
     claim(options)

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from _devguard import _native, compiler, settings
+from _devguard import _native, compiler, report_command, settings
 from _devguard.errors import OptionError
 
 LIBRARY = Path(__file__).with_name("libdevguard.so").absolute()
@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         run.add_argument("--" + name.replace("_", "-"), help=text.replace("%", "%%"))
     commands.add_parser("lib", help="print the path of the library to preload")
     commands.add_parser("build", help="compile ahead for the installed torch")
+    report_command.add_arguments(commands.add_parser("report", help="merge and show saved reports"))
     return parser
 
 
@@ -88,8 +89,11 @@ def main() -> int:
     try:
         if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
             return _run(words[1:])
-        if _parser().parse_args(words).command == "build":
+        arguments = _parser().parse_args(words)
+        if arguments.command == "build":
             return _build()
+        if arguments.command == "report":
+            return report_command.main(arguments)
     except OptionError as error:
         print(error, file=sys.stderr)
         return 2

@@ -51,7 +51,8 @@ def is_gpu_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def same_memory(a: object, b: object) -> bool:
-    return a is b or (is_tensor(a) and is_tensor(b) and torch._C._is_alias_of(a, b))
+    torch_c: Any = torch._C
+    return a is b or (is_tensor(a) and is_tensor(b) and torch_c._is_alias_of(a, b))
 
 
 def attribute(owner: object, name: str) -> Any:

@@ -46,10 +46,11 @@ def _watch() -> None:
     # A launcher that never imports torch still owns the report's name, or its children would
     # overwrite each other.
     native = os.path.join(sys.modules["_devguard"].__path__[0], "_native" + EXTENSION_SUFFIXES[0])
-    if os.environ.get("DEVGUARD_REPORT") and os.path.exists(native):
+    writes_files = os.environ.get("DEVGUARD_REPORT") or os.environ.get("DEVGUARD_TIMELINE")
+    if writes_files and os.path.exists(native):
         from _devguard import claim
 
-        claim.claim_pattern(os.environ["DEVGUARD_REPORT"])
+        claim.claim_from_environment()
 
 
 try:

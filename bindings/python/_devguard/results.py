@@ -1,14 +1,13 @@
-"""What `report()` and `where()` return."""
+"""What `report()` and `record()` return."""
 
+import contextlib
+import functools
 import json
-import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from _devguard import _native
-
-if TYPE_CHECKING:
-    import torch
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,17 @@ class Edit:
 
 
 @dataclass(frozen=True)
+class Witness:
+    """A process in which a finding occurred."""
+
+    process: str
+    rank: int | None
+    gpu: str
+    task: str
+    count: int
+
+
+@dataclass(frozen=True)
 class Finding:
     rule: str
     severity: str
@@ -45,6 +55,10 @@ class Finding:
     outcome: str
     count: int
     bytes: int
+    cost_seconds: float | None
+    saving_seconds: float | None
+    ranks: list[int]
+    witnesses: list[Witness]
 
 
 @dataclass(frozen=True)
@@ -55,74 +69,79 @@ class Transfer:
     bytes: int
     blocked_seconds: float | None
     gpu_seconds: float | None
+    kernel_wait_seconds: float | None
+    copy_seconds: float | None
+    idle_seconds: float | None
 
 
 def _typed(row: dict[str, Any]) -> dict[str, Any]:
-    nested = {"site": Site, "origin": Site, "edit": Edit}
-    return {k: nested[k](**value) if k in nested and value else value for k, value in row.items()}
+    nested: dict[str, Any] = {"site": Site, "origin": Site, "edit": Edit}
+    typed = {k: nested[k](**value) if k in nested and value else value for k, value in row.items()}
+    if "witnesses" in typed:
+        typed["witnesses"] = [Witness(**witness) for witness in typed["witnesses"]]
+    return typed
+
+
+@functools.lru_cache(maxsize=4)
+def _content(native: _native.Report) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(native.json())
+    content["findings"] = [Finding(**_typed(row)) for row in content["findings"]]
+    content["transfers"] = [Transfer(**_typed(row)) for row in content["transfers"]]
+    return content
 
 
 class Report:
-    """The findings and transfers of this process so far. It prints as a table."""
+    """Findings and transfers. It prints as a table, and shows as HTML in a notebook."""
 
-    def __init__(self, json_text: str, table: str) -> None:
-        self._json, self._table = json_text, table
-        content = json.loads(json_text)
-        self.findings = [Finding(**_typed(row)) for row in content["findings"]]
-        self.transfers = [Transfer(**_typed(row)) for row in content["transfers"]]
-        self.unavailable: list[dict[str, str]] = content["unavailable"]
+    def __init__(self, source: _native.Report | _native.Bookmark) -> None:
+        self._source = source
+
+    @property
+    def native(self) -> _native.Report:
+        live = isinstance(self._source, _native.Bookmark)
+        return _native.report(self._source) if live else self._source  # type: ignore[arg-type, return-value]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(_content(self.native)["findings"])
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return list(_content(self.native)["transfers"])
+
+    @property
+    def unavailable(self) -> list[dict[str, str]]:
+        """What was lost or could not be measured."""
+        return list(_content(self.native)["unavailable"])
 
     def to_json(self) -> str:
-        return self._json
+        return self.native.json()
+
+    def to_html(self) -> str:
+        """One page that needs nothing else."""
+        from _devguard import page
+
+        return page.render(self.native, whole_page=True)
 
     def __repr__(self) -> str:
-        return self._table
+        return self.native.text()
+
+    def _repr_html_(self) -> str:
+        from _devguard import page
+
+        return page.render(self.native, whole_page=False)
 
 
 def report() -> Report:
     """A snapshot of what this process has found and transferred."""
-    return Report(*_native.report())
+    return Report(_native.report(None))
 
 
-@dataclass(frozen=True)
-class Move:
-    """A copy to another device. If it was `discarded`, the tensor stayed where it was."""
-
-    site: Site
-    source: str
-    target: str
-    discarded: bool
-
-    @property
-    def file(self) -> str:
-        return self.site.file
-
-    @property
-    def line(self) -> int:
-        return self.site.line
-
-
-@dataclass(frozen=True)
-class Location:
-    device: "torch.device"
-    origin: Site | None
-    moves: list[Move]
-
-    def __str__(self) -> str:
-        lines = [f"on {self.device}, from {self.origin or 'a line that devguard did not see'}"]
-        for move in self.moves:
-            note = ", result thrown away" if move.discarded else ""
-            lines.append(f"  {move.source} -> {move.target} at {move.site}{note}")
-        return "\n".join(lines)
-
-
-def where(tensor: "torch.Tensor") -> Location:
-    """The tensor's device, the line that put it there, and its latest moves."""
-    if not isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
-        raise TypeError(f"devguard.where() takes a torch.Tensor, not {type(tensor).__name__}.")
-    origin, moves = _native.where(tensor)
-    return Location(
-        tensor.device,
-        Site(*origin) if origin else None,
-        [Move(Site(*site), source, target, discarded) for site, source, target, discarded in moves],
-    )
+@contextlib.contextmanager
+def record() -> Iterator[Report]:
+    """A report on what the process does inside the block. It is final once the block has ended."""
+    recording = Report(_native.Bookmark())
+    try:
+        yield recording
+    finally:
+        recording._source = recording.native

@@ -1,10 +1,10 @@
-"""`strict` and `allow`. A scope lives in a context variable, so it follows its thread or task."""
+"""`strict`, `allow` and `budget`. Context variables make them follow their thread or task."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
 from _devguard import _native, arming
@@ -25,8 +25,13 @@ class Scope:
 
     def __enter__(self) -> None:
         block = self._block()
-        block.__enter__()
-        _open_blocks.set((*_open_blocks.get(), block))
+        # First, because an account knows its task by the variables that are set when it opens.
+        token = _open_blocks.set((*_open_blocks.get(), block))
+        try:
+            block.__enter__()
+        except BaseException:
+            _open_blocks.reset(token)
+            raise
 
     def __exit__(self, *error: Any) -> None:
         *outer, block = _open_blocks.get()
@@ -52,10 +57,23 @@ class Scope:
 
 
 @contextlib.contextmanager
-def _enter(scope: _native.Scope) -> Iterator[None]:
+def _account(is_budget: bool) -> Iterator[_native.Account]:
+    """Tells the transfer hooks, which run without the GIL, about this task."""
+    variables = copy_context()  # Keeps their address from being reused.
+    account = _native.Account(is_budget)
+    try:
+        yield account
+    finally:
+        account.close()
+        del variables
+
+
+@contextlib.contextmanager
+def _enter(scope: _native.Scope, needs_account: bool) -> Iterator[None]:
     token = _native.scope.set(scope)
     try:
-        yield
+        with _account(False) if needs_account else contextlib.nullcontext():
+            yield
     finally:
         _native.scope.reset(token)
 
@@ -65,7 +83,7 @@ def _strict() -> Iterator[None]:
     arming.arm(strict=True)
     scope = _native.Scope()
     scope.make_strict()
-    with _enter(scope):
+    with _enter(scope, needs_account=_native.Options().mode == "off"):
         yield
     if scope.raised:
         raise DeviceError("A handler swallowed this strict error.\n" + scope.raised[0])
@@ -88,4 +106,37 @@ def allow(*rules: str) -> Scope:
         return inner
 
     scope()  # A misspelt rule on a decorator should fail now, not at the first call.
-    return Scope(lambda: _enter(scope()))
+    return Scope(lambda: _enter(scope(), needs_account=True))
+
+
+def _limit(name: str, value: object) -> int | None:
+    try:
+        if name == "bytes" and isinstance(value, str | float):
+            return _native.parse_bytes(str(value))
+        if value is None or (type(value) is int and 0 <= value < 2**62):
+            return value
+        raise ValueError(f"{name} takes a whole number from 0 up, not {value!r}.")
+    except ValueError as error:
+        raise OptionError(f"devguard: budget(): {error}") from None
+
+
+def budget(
+    *, syncs: int | None = None, bytes: int | float | str | None = None, copies: int | None = None
+) -> Scope:
+    """Raise DeviceError at the end of the block if it has synced or copied more than this.
+
+    Copies and bytes count when they cross between the host and a GPU, or between GPUs.
+    """
+    limits = _limit("syncs", syncs), _limit("copies", copies), _limit("bytes", bytes)
+    if limits == (None, None, None):
+        raise OptionError("devguard: budget(): give syncs, copies or bytes.")
+
+    @contextlib.contextmanager
+    def block() -> Iterator[None]:
+        arming.arm(strict=True)
+        with _account(True) as account:
+            yield
+        if excess := account.excess(*limits):
+            raise DeviceError(excess)
+
+    return Scope(block)

@@ -50,7 +50,9 @@ class Event(torch.Event):
     __module__ = "torch.cuda"
 
     def __new__(cls, enable_timing: bool = False, *args: bool, **kwargs: bool) -> "Event":
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)  # type: ignore[call-arg]
+        new: Any = super().__new__
+        event: Event = new(cls, "cuda", enable_timing=enable_timing)
+        return event
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -108,7 +110,8 @@ def _replace_runtime(count: int) -> None:
         setattr(_C, f"_cuda_{name}", function)
     # torch.cuda bound or defined these when it was imported.
     _cuda.graphs._cuda_isCurrentStreamCapturing = _C._cuda_isCurrentStreamCapturing
-    _cuda._exchange_device = _cuda._maybe_exchange_device = _exchange_device
+    _cuda._exchange_device = _exchange_device
+    _cuda._maybe_exchange_device = lambda index: _exchange_device(index)  # Dynamo wants two.
     _cuda._get_device_properties = _properties
     _cuda._device_count_nvml = lambda: -1
     _cuda._cached_device_count = None

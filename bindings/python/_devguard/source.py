@@ -36,8 +36,9 @@ class Source:
     def __init__(self, file: str, lines: tuple[str, ...]) -> None:
         self.file = file
         self.lines = [line.rstrip("\r\n").encode(errors="replace") for line in lines]
+        self.text = "".join(lines)
         with warnings.catch_warnings(action="ignore"):
-            self.tree = ast.parse("".join(lines))
+            self.tree = ast.parse(self.text)
         self.parents = {c: node for node in ast.walk(self.tree) for c in ast.iter_child_nodes(node)}
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:

@@ -3,8 +3,9 @@
 from _devguard import arming as _arming
 from _devguard.arming import configure
 from _devguard.errors import DeviceError, DeviceWarning, OptionError
-from _devguard.results import Edit, Finding, Location, Move, Report, Site, Transfer, report, where
-from _devguard.scopes import allow, strict
+from _devguard.location import Location, Move, where
+from _devguard.results import Edit, Finding, Report, Site, Transfer, Witness, record, report
+from _devguard.scopes import allow, budget, strict
 
 __all__ = [
     "DeviceError",
@@ -17,8 +18,11 @@ __all__ = [
     "Report",
     "Site",
     "Transfer",
+    "Witness",
     "allow",
+    "budget",
     "configure",
+    "record",
     "report",
     "strict",
     "where",

@@ -1,0 +1,62 @@
+#include "bindings/operator_names.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "guard/core/placement.h"
+
+namespace devguard {
+namespace {
+
+using Names = std::initializer_list<absl::string_view>;
+
+bool Among(Names names, absl::string_view name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+Hook::Access AccessOf(absl::string_view name) {
+  const bool shape_only =
+      absl::EndsWith(name, "_like") || absl::StartsWith(name, "new") ||
+      absl::EndsWith(name, "_as") ||
+      Among({"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_",
+             "swapdims_", "as_strided_", "rename_", "resize_", "resize_as_", "set_", "pin_memory"},
+            name);
+  if (shape_only) return Hook::kNoData;
+  if (Among({"numpy", "equal", "allclose", "is_nonzero"}, name)) return Hook::kExports;
+  const bool in_place = absl::EndsWith(name, "__")
+                            ? absl::StartsWith(name, "__i") && !absl::StartsWith(name, "__in")
+                            : absl::EndsWith(name, "_");
+  return in_place || name == "__setitem__" ? Hook::kWrites : Hook::kReads;
+}
+
+}  // namespace
+
+void DescribeOperator(absl::string_view name, Hook& hook) {
+  hook.copies |=
+      Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, name);
+  hook.look_first = hook.unrepeatable = WritesBeforeRefusing(name);
+  hook.access = AccessOf(name);
+  hook.fills = Among({"zeros", "ones", "full", "empty", "arange", "eye", "linspace", "logspace",
+                      "tril_indices", "triu_indices", "zeros_like", "ones_like", "full_like"},
+                     name) ||
+               absl::EndsWith(name, "_window");
+  hook.random = absl::StartsWith(name, "rand") || absl::StrContains(name, "dropout") ||
+                Among({"bernoulli", "multinomial", "normal", "poisson", "binomial", "rrelu",
+                       "_standard_gamma", "_sample_dirichlet"},
+                      name);
+}
+
+bool NeedsNoHook(absl::string_view name) {
+  return Among({"item", "size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "tolist",
+                "is_floating_point", "is_complex", "element_size", "__bool__", "__float__",
+                "__int__", "__index__"},
+               name);
+}
+
+bool IsArithmetic(absl::string_view name) {
+  return Among({"__add__", "__sub__", "__mul__", "__truediv__", "__div__", "__mod__", "__matmul__",
+                "__iadd__", "__isub__", "__imul__", "__idiv__", "__imod__"},
+               name);
+}
+
+}  // namespace devguard

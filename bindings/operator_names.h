@@ -1,0 +1,20 @@
+// What the name of one of torch's functions says about it.
+#ifndef DEVGUARD_BINDINGS_OPERATOR_NAMES_H_
+#define DEVGUARD_BINDINGS_OPERATOR_NAMES_H_
+
+#include "absl/strings/string_view.h"
+#include "bindings/trampolines.h"
+
+namespace devguard {
+
+void DescribeOperator(absl::string_view name, Hook& hook);
+
+// These take one tensor and return none, so they can neither mix devices nor have an origin.
+bool NeedsNoHook(absl::string_view name);
+
+// Python's arithmetic operators, whose second operand may be a numpy array.
+bool IsArithmetic(absl::string_view name);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_OPERATOR_NAMES_H_

@@ -1,0 +1,42 @@
+"""A report as HTML. The template escapes everything that it is given."""
+
+import functools
+import json
+from pathlib import Path
+
+import jinja2
+
+from _devguard import _native
+
+MAX_LINES = 50
+
+
+def _short(file: str) -> str:
+    return file.removeprefix(f"{Path.cwd()}/")
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(
+        short=_short, seconds=_native.format_seconds, size=_native.format_bytes
+    )
+    return environment.get_template("report.html")
+
+
+def render(report: _native.Report, whole_page: bool, findings_only: bool = False) -> str:
+    content = json.loads(report.json())
+    spans = (content["timeline"] or {}).get("picture", [])
+    return _template().render(
+        report=content,
+        findings=list(zip(content["findings"], report.finding_remarks(), strict=True)),
+        lines=report.line_cells(),
+        max_lines=MAX_LINES,
+        spans=spans,
+        duration=max((span["begin_seconds"] + span["seconds"] for span in spans), default=0),
+        whole_page=whole_page,
+        findings_only=findings_only,
+    )

@@ -1,0 +1,69 @@
+"""`devguard report`: merges saved reports, and shows or converts the result."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from _devguard import _native
+from _devguard.results import Report
+
+MAX_REPORT_BYTES = 64_000_000
+# Escape sequences in a file name or a source line must not reach the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WRITERS: dict[str, tuple[str, Callable[[Report], str]]] = {
+    "html": ("one page that works offline", Report.to_html),
+    "json": ("the merged report", Report.to_json),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    for name, (text, _) in _WRITERS.items():
+        parser.add_argument(f"--{name}", type=Path, metavar="OUT", help=f"write {text}")
+
+
+def _complain(text: str) -> None:
+    print("devguard:", _CONTROLS.sub("\ufffd", text), file=sys.stderr)
+
+
+def _read(path: Path) -> _native.Report:
+    with path.open("rb") as file:
+        content = file.read(MAX_REPORT_BYTES + 1)
+    if len(content) > MAX_REPORT_BYTES:
+        raise ValueError(f"it is over the limit of {_native.format_bytes(MAX_REPORT_BYTES)}")
+    return _native.read_report(content.decode(json.detect_encoding(content)))
+
+
+def main(arguments: argparse.Namespace) -> int:
+    # A file that is named twice counts once.
+    files = {os.path.realpath(path): path for path in arguments.files}
+    outputs = {name: path for name in _WRITERS if (path := getattr(arguments, name))}
+    for name, path in outputs.items():
+        if os.path.realpath(path) in files:
+            _complain(f"--{name} would overwrite {path}, which is one of the reports.")
+            return 2
+    reports = []
+    for path in files.values():
+        try:
+            reports.append(_read(path))
+        except (OSError, ValueError) as error:
+            _complain(f"cannot read {path}: {getattr(error, 'strerror', error)}.")
+    if not reports:
+        return 1
+    merged = Report(_native.merge_reports(reports))
+    for name, path in outputs.items():
+        try:
+            path.write_text(_WRITERS[name][1](merged) + "\n", "utf-8", "replace")
+        except OSError as error:
+            _complain(f"cannot write {path}: {error.strerror}.")
+            return 1
+    if not any(
+        os.path.realpath(path) == os.path.realpath("/dev/stdout") for path in outputs.values()
+    ):
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+        print(_CONTROLS.sub("\ufffd", str(merged)))
+    return int(len(reports) < len(files))

@@ -1,0 +1,101 @@
+#include "bindings/report_module.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings/evidence.h"
+#include "bindings/frames.h"
+#include "bindings/scopes.h"
+#include "guard/core/reporting.h"
+#include "guard/core/runtime.h"
+#include "guard/core/snapshot.h"
+#include "guard/core/words.h"
+
+namespace devguard {
+namespace {
+
+// Each cell is text, in the order of the page's columns.
+py::list LineCells(const Report& report) {
+  py::list rows;
+  const auto time = [](const std::optional<double>& seconds) {
+    return seconds ? FormatSeconds(*seconds) : "-";
+  };
+  for (const LineCost& line : CostsByLine(report.transfers)) {
+    rows.append(py::make_tuple(Text(line.place), line.copies.empty() ? "-" : line.copies,
+                               FormatBytes(line.bytes), line.syncs, time(line.blocked_seconds),
+                               time(line.kernel_wait_seconds), time(line.gpu_seconds),
+                               time(line.idle_seconds)));
+  }
+  return rows;
+}
+
+py::list FindingRemarks(const Report& report) {
+  py::list remarks;
+  for (const Finding& finding : report.findings) {
+    remarks.append(py::make_tuple(IsAdvice(finding.rule) ? DescribeCost(finding) : "",
+                                  Text(DescribeWitnesses(finding, report))));
+  }
+  return remarks;
+}
+
+struct OpenAccount {
+  std::shared_ptr<Accounts::Account> account;
+  std::optional<Bookmark> start;
+};
+
+// Returns what is wrong, or nothing.
+py::object CloseBudget(const OpenAccount& open, const Limits& limits) {
+  Runtime& runtime = Runtime::Get();
+  const std::vector<Transfer> spent = TransfersByLine(open.account->spent, runtime.sites());
+  if (DescribeExcess(limits, spent, {}).empty()) {
+    const std::string& blind = open.account->blind;
+    return Text(blind.empty() ? "" : "devguard: the budget cannot be checked, because " + blind);
+  }
+  return Text(
+      DescribeExcess(limits, spent, Snapshot(open.start ? &*open.start : nullptr).findings));
+}
+
+void BindAccounts(py::module_& module) {
+  py::class_<OpenAccount>(module, "Account")
+      .def(py::init([](bool is_budget) {
+        return OpenAccount{Runtime::Get().accounts().Open(CurrentTask(), CurrentScope().allowed),
+                           is_budget ? std::optional(Bookmark::Now()) : std::nullopt};
+      }))
+      .def("close", [](const OpenAccount& open) { Runtime::Get().accounts().Close(open.account); })
+      .def("excess", [](const OpenAccount& open, std::optional<int64_t> syncs,
+                        std::optional<int64_t> copies, std::optional<int64_t> bytes) {
+        return CloseBudget(open, {syncs, copies, bytes});
+      });
+  module.def("parse_bytes", [](const std::string& text) { return Value(ParseBytes(text)); });
+}
+
+}  // namespace
+
+void BindReports(py::module_& module) {
+  SetEvidenceSource([](SpotId spot, SpotId cause) {
+    // This also runs at exit, where nothing could take an exception.
+    try {
+      return CollectCopyEvidence(spot, cause);
+    } catch (const Interruption&) {
+      PyErr_SetInterrupt();
+      return CopyEvidence{};
+    }
+  });
+  py::class_<Bookmark>(module, "Bookmark").def(py::init(&Bookmark::Now));
+  py::class_<Report>(module, "Report")
+      .def("json", ToJson)
+      .def("text", [](const Report& report) { return Text(ToText(report, Detail::kFull)); })
+      .def("line_cells", LineCells)
+      .def("finding_remarks", FindingRemarks);
+  module.def("report", [](const Bookmark* since) {
+    Runtime::Get().timeline_writer().Settle();
+    return Snapshot(since);
+  });
+  module.def("read_report", [](const std::string& text) { return Value(FromJson(text)); });
+  module.def("merge_reports", Merge);
+  module.def("format_seconds", FormatSeconds);
+  module.def("format_bytes", FormatBytes);
+  module.def("finish", Finish);
+  BindAccounts(module);
+}
+
+}  // namespace devguard

@@ -1,0 +1,28 @@
+// Whether one expression uploads the same bytes time after time.
+#ifndef DEVGUARD_GUARD_CORE_SAMENESS_H_
+#define DEVGUARD_GUARD_CORE_SAMENESS_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/strings/string_view.h"
+
+namespace devguard {
+
+class Sameness {
+ public:
+  // Returns whether `data` is what came last. Large blocks are sampled, and read whole only at
+  // their 2nd, 4th, 8th... match. Data that keeps changing is soon not read at all.
+  bool Repeats(absl::string_view data);
+
+ private:
+  size_t sample_ = 0;
+  size_t whole_ = 0;
+  int64_t matches_ = 0;
+  int64_t misses_ = 0;
+  bool varies_ = false;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_SAMENESS_H_

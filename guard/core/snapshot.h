@@ -1,0 +1,31 @@
+// Puts a report together from the running state.
+#ifndef DEVGUARD_GUARD_CORE_SNAPSHOT_H_
+#define DEVGUARD_GUARD_CORE_SNAPSHOT_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "guard/core/costs.h"
+#include "guard/core/evidence.h"
+#include "guard/core/report.h"
+
+namespace devguard {
+
+// The state at one moment, for a report on what has happened since.
+struct Bookmark {
+  static Bookmark Now();
+
+  int64_t time_ns = 0;
+  std::vector<Finding> findings;
+  CostTable costs;
+};
+
+// Reads the source behind advice. It needs the GIL, so then the functions below do too.
+using EvidenceSource = CopyEvidence (*)(SpotId spot, SpotId cause);
+void SetEvidenceSource(EvidenceSource source);
+
+Report Snapshot(const Bookmark* since = nullptr);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_CORE_SNAPSHOT_H_
