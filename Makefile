@@ -23,6 +23,8 @@ bench: install
 	python -m pip install -q torchvision transformers
 	python benchmarks/footprint.py
 	python benchmarks/overhead.py
+	python benchmarks/savings.py
+	python benchmarks/long_trace.py
 
 install: $(VENV)/.installed
 

@@ -10,12 +10,14 @@ import multiprocessing
 import os
 import random
 import statistics
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 VARIANTS = ["stock", "stock again", "devguard"]
-ALTERNATIVES = ["function mode", "sync debug", "profiler"]
-TURN_SECONDS = 0.01
+ALTERNATIVES = ["timeline", "timeline", "function mode", "sync debug", "profiler"]
+TURN_SECONDS = 0.02
 
 
 def surroundings(variant):
@@ -33,11 +35,12 @@ def surroundings(variant):
     return choices.get(variant, contextlib.nullcontext)()
 
 
-def serve(variant, cores, connection):
-    if variant == "devguard":
+def serve(variant, cores, folder, connection):
+    if variant in ("devguard", "timeline"):
         import devguard
 
-        devguard.configure(summary="never")
+        trace = os.path.join(folder, "%p.json") if variant == "timeline" else None
+        devguard.configure(summary="never", timeline=trace)
     import torch
     import workloads
 
@@ -53,13 +56,19 @@ def serve(variant, cores, connection):
             work = broken(variant == "devguard") if broken else workloads.CORRECT[request]()
             for _ in range(3):
                 work()
-            for thread in os.listdir("/proc/self/task"):
-                with contextlib.suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), cores)
+            # The threads that launch work share two cores, and helper threads keep the rest.
+            for thread in Path("/proc/self/task").iterdir():
+                with contextlib.suppress(OSError):
+                    if (
+                        int(thread.name) == os.getpid()
+                        or "autograd" in (thread / "comm").read_text()
+                    ):
+                        os.sched_setaffinity(int(thread.name), cores)
             request = 3
         with surroundings(variant):
             # The first call after another worker's turn pays for the GPU's context switch.
-            work()
+            for _ in range(1 + request // 4):
+                work()
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(request):
@@ -107,9 +116,12 @@ def main():
     variants = VARIANTS * arguments.workers + ([] if arguments.no_alternatives else ALTERNATIVES)
     cores = sorted(os.sched_getaffinity(0))[-2:]
     context, workers = multiprocessing.get_context("spawn"), []
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     for variant in variants:
         ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(variant, cores, theirs), daemon=True).start()
+        context.Process(
+            target=serve, args=(variant, cores, folder.name, theirs), daemon=True
+        ).start()
         theirs.close()
         workers.append((variant, ours))
 
@@ -130,6 +142,8 @@ def main():
             print(f"  {variant:14} {middle:.3f}x ({low:.3f} to {high:.3f})", flush=True)
     for _, connection in workers:
         connection.send(None)
+    for child in multiprocessing.active_children():
+        child.join()
 
 
 if __name__ == "__main__":

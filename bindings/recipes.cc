@@ -138,11 +138,14 @@ PyObject* GuardIndexing(const Call& call) {
   PyObject* result = GuardOperator(call);
   PyObject* key = call.positional().front();
   if (result == nullptr || !IsTensor(key) || PlaceOf(key).element_bytes != 1) return result;
-  if (torch.api.describe(Unwrap(key)).dims == torch.api.describe(Unwrap(call.self())).dims)
-    return result;
-  Contain(Part::kOrigins, [] {
-    Runtime::Get().ledger().Update(CurrentCallerWithGil().spot,
-                                   [](Ledger::Row& row) { ++row.habits.partial_masks; });
+  if (!PlaceOf(key).device.is_cuda()) return result;
+  const bool partial =
+      torch.api.describe(Unwrap(key)).dims != torch.api.describe(Unwrap(call.self())).dims;
+  Contain(Part::kOrigins, [&] {
+    Runtime::Get().ledger().Update(CurrentCallerWithGil().spot, [&](Ledger::Row& row) {
+      ++row.habits.masks;
+      row.habits.partial_masks += partial ? 1 : 0;
+    });
   });
   return result;
 }

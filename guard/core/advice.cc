@@ -71,6 +71,7 @@ std::vector<Advice> FindAdvice(const CostTable& table) {
                   count,
                   uploads.bytes + downloads.bytes,
                   downloads.count > 0,
+                  costs.habits.masks > 0,
                   costs.habits.partial_masks > 0};
     const int64_t build_ns = BuildTime(costs, count);
     if (uploads.timed + costs.of(TransferKind::kSync).timed > 0)

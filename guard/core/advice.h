@@ -21,6 +21,7 @@ struct Advice {
   int64_t count = 0;
   int64_t bytes = 0;
   bool downloads = false;
+  bool mask = false;
   bool partial_mask = false;
   std::optional<double> cost_seconds;    // For how long it held the host up.
   std::optional<double> saving_seconds;  // Predicted from the timeline.

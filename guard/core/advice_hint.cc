@@ -35,7 +35,7 @@ Remedy CureSync(const Advice& advice, const CopyEvidence& evidence) {
                        evidence.whole, tensor + ".detach().clone()",
                        absl::StrFormat("  # after the loop: torch.stack(%s).tolist()", other));
     case Use::kMaskedSum:
-      if (advice.partial_mask) break;
+      if (!advice.mask || advice.partial_mask) break;
       return Rewritten(
           "A boolean mask makes the host wait while the GPU counts the hits.", line, evidence.whole,
           absl::StrFormat("torch.where(%s, %s, 0)", line.Text(evidence.other), tensor));
@@ -58,14 +58,22 @@ Remedy CureSync(const Advice& advice, const CopyEvidence& evidence) {
     default:
       break;
   }
-  if (evidence.use == Use::kMaskedSum || evidence.use == Use::kMasked) {
+  if (advice.mask && (evidence.use == Use::kMaskedSum || evidence.use == Use::kMasked)) {
     return {
         "Selecting makes the host wait while the GPU counts the hits. Keep the shape fixed "
         "instead.",
         absl::StrFormat("torch.where(%s%s, %s, 0)", other, advice.partial_mask ? "[..., None]" : "",
                         tensor)};
   }
-  return {general.message, "if step % 100 == 0: " + line.text};
+  if (evidence.call && evidence.call->function == "nonzero") {
+    return {"The host waits while the GPU counts the hits. Give the result a fixed size instead.",
+            "torch.nonzero_static(mask, size=most_hits)"};
+  }
+  const std::string read = line.Text(evidence.whole);
+  if (read.empty()) return general;
+  return {general.message,
+          absl::StrCat("if step % 100 == 0: ",
+                       evidence.use == Use::kStatement ? read : "value = " + read)};
 }
 
 Remedy CureRepeatedUpload(const CopyEvidence& evidence) {

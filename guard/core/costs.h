@@ -42,7 +42,8 @@ struct Costs {
     int64_t widened = 0;
     int64_t widened_bytes = 0;  // What narrow uploads would have left out.
     int64_t pageable = 0;
-    int64_t partial_masks = 0;  // Boolean masks that have fewer dimensions than their tensor.
+    int64_t masks = 0;
+    int64_t partial_masks = 0;  // They have fewer dimensions than their tensor.
     int64_t timed_builds = 0;
     int64_t build_ns = 0;  // Host time that went into uploaded tensors.
   };

@@ -12,13 +12,14 @@ namespace {
 
 std::vector<std::pair<TransferKind, int64_t>> events;
 int gaps = 0;
-BlockedTime waited = 0;
+std::vector<std::pair<Fence, Fence>> orderings;
 
-constexpr TransferListener kListener = {[](const TransferEvent& event) {
-                                          events.emplace_back(event.kind, event.bytes);
-                                          return &waited;
-                                        },
-                                        [](absl::string_view /*reason*/) { ++gaps; }};
+constexpr DriverListener kListener = {
+    {[](const TransferEvent& event) { events.emplace_back(event.kind, event.bytes); },
+     [](Fence from, Fence to, bool /*replaces*/) { orderings.emplace_back(from, to); }},
+    [](int64_t /*now_ns*/) {},
+    [](uint32_t /*correlation*/) {},
+    [] { ++gaps; }};
 
 class DriverCalls : public testing::Test {
  protected:
@@ -42,7 +43,8 @@ TEST_F(DriverCalls, CountsCopiesThatSucceedAndSyncs) {
   Make(CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2_ptsz, &copy);
   Make(CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2, &copy, CUDA_ERROR_INVALID_VALUE);
   Make(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, nullptr);
-  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, nullptr);
+  const cuStreamSynchronize_params sync{};
+  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, &sync);
   EXPECT_THAT(events, testing::ElementsAre(std::pair(TransferKind::kDeviceToHost, 4),
                                            std::pair(TransferKind::kSync, 0)));
 }
@@ -73,6 +75,16 @@ TEST_F(DriverCalls, ACapturedCopyIsAGapAndNotATransfer) {
   Make(CUPTI_DRIVER_TRACE_CBID_cuMemcpy2DAsync_v2, &copy);
   EXPECT_EQ(gaps, gaps_before + 1);
   EXPECT_THAT(events, testing::ElementsAre(std::pair(TransferKind::kDeviceToDevice, 24)));
+}
+
+TEST_F(DriverCalls, AnEventFollowsItsStreamAndAWaitingStreamTheEvent) {
+  auto* event = reinterpret_cast<CUevent>(&gaps);
+  const cuEventRecordWithFlags_params record{event, CU_STREAM_LEGACY};
+  const cuStreamWaitEvent_params wait{CU_STREAM_PER_THREAD, event};
+  Make(CUPTI_DRIVER_TRACE_CBID_cuEventRecordWithFlags, &record);
+  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamWaitEvent, &wait);
+  const auto fence = reinterpret_cast<Fence>(event);
+  EXPECT_THAT(orderings, testing::ElementsAre(std::pair(0, fence), std::pair(fence, 2)));
 }
 
 TEST(Subscription, SaysSoWhenNoCuptiIsLoaded) {

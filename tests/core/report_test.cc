@@ -5,8 +5,10 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "guard/core/intake.h"
 #include "guard/core/report_file.h"
 #include "guard/core/runtime.h"
+#include "guard/core/snapshot.h"
 
 namespace devguard {
 namespace {
@@ -19,13 +21,15 @@ TEST(Runtime, CountsFromManyThreadsWhileItIsRead) {
       const Site site{"threads.py", 1, "work"};
       const SiteId id = runtime.sites().InternSite(site);
       const SpotId spot = runtime.sites().InternSpot({id, 1, thread, i % 7});
-      runtime.ledger().Record(spot, {TransferKind::kDeviceToHost, 4, 0}) += 1000;
+      TakeTransfer(
+          {.kind = TransferKind::kDeviceToHost, .bytes = 4, .begin_ns = 0, .blocked_ns = 1000},
+          {spot}, {});
       firsts +=
           runtime.findings().Add({Rule::kHostRead, Action::kMigrated, id}, site, {}, 4) ? 1 : 0;
       if (i % 100 != 0) continue;
       runtime.SetOptions(runtime.options());
       runtime.NoteGap(Part::kTransfers, "once");
-      runtime.Snapshot();
+      Snapshot();
     }
   };
   std::vector<std::thread> threads;
@@ -33,7 +37,7 @@ TEST(Runtime, CountsFromManyThreadsWhileItIsRead) {
   for (int i = 0; i < 16; ++i) threads.emplace_back(work, i);
   for (std::thread& thread : threads) thread.join();
 
-  const Report report = runtime.Snapshot();
+  const Report report = Snapshot();
   EXPECT_EQ(firsts, 1);
   EXPECT_EQ(report.findings.at(0).count, 8000);
   EXPECT_EQ(report.unavailable.size(), 1);
@@ -57,16 +61,26 @@ TEST(Report, TheSummaryRanksLinesByTimeAndJoinsACopyWithItsSync) {
   report.transfers = {{{"a.py", 1}, TransferKind::kHostToDevice, 9, 5000000, 0.001},
                       {{"a.py", 2}, TransferKind::kDeviceToHost, 2, 8, 0.5},
                       {{"a.py", 2}, TransferKind::kSync, 2, 0, 1.0}};
-  EXPECT_EQ(ToText(report, 1),
+  EXPECT_EQ(ToText(report, Detail::kSummary),
             "devguard: 0 findings\n"
             "devguard: transfers on 2 lines\n"
-            "  line    copies  bytes  syncs  blocked\n"
-            "  a.py:2  2 d2h   8 B    2      1.50 s\n"
-            "  and 1 more");
+            "  line    copies  bytes   syncs  blocked\n"
+            "  a.py:2  2 d2h   8 B     2      1.50 s\n"
+            "  a.py:1  9 h2d   5.0 MB  0      1.00 ms");
   report.run_seconds = 100;
   EXPECT_TRUE(WorthPrinting(report, Summary::kAuto));
   report.run_seconds = 200;
   EXPECT_FALSE(WorthPrinting(report, Summary::kAuto));
+}
+
+TEST(Report, TheSummaryHasAdviceFromOnePercentOfTheRun) {
+  Report report{.run_seconds = 100};
+  report.findings.push_back({.rule = Rule::kSyncInLoop, .cost_seconds = 50, .saving_seconds = 0.9});
+  EXPECT_FALSE(WorthPrinting(report, Summary::kAuto));
+  EXPECT_EQ(ToText(report, Detail::kSummary), "devguard: 0 findings");
+  report.findings[0].saving_seconds = 1;
+  EXPECT_TRUE(WorthPrinting(report, Summary::kAuto));
+  EXPECT_NE(ToText(report, Detail::kSummary).find("should save 1.00 s"), std::string::npos);
 }
 
 TEST(ReportPath, ChildrenAddTheirPidUnlessTheNameTellsThemApart) {

@@ -29,7 +29,7 @@ def _fresh_options(monkeypatch):
         if name != "DEVGUARD_CACHE":
             monkeypatch.delenv(name)
     yield
-    devguard.configure(mode=None, suppress=None, user_code=None)
+    devguard.configure(mode=None, suppress=None, user_code=None, timeline=None)
 
 
 @pytest.fixture

@@ -17,8 +17,24 @@ from _devguard.simulator import real_gpu_present
 
 REAL_GPU = real_gpu_present() and not os.environ.get("DEVGUARD_SIMULATE")
 ROOT = Path(__file__).parents[2]
-COMMAND = [sys.executable, "-c", "import sys, _devguard.cli as c; sys.exit(c.main())"]
+COMMAND = [sys.executable, "-m", "_devguard"]
 PRELUDE = "import numpy as np, torch; from torch import nn; import torch.nn.functional as F\n"
+# Leaves trace.json, and totals.json with the count and bytes of each kind of copy.
+PROFILE = """
+import json, runpy, sys
+with torch.profiler.profile() as profiler:
+    {work}
+profiler.export_chrome_trace("trace.json")
+events = json.load(open("trace.json"))["traceEvents"]
+totals = dict()
+for event in events:
+    if event.get("cat") == "gpu_memcpy":
+        kind = dict(HtoD="h2d", DtoH="d2h", DtoD="d2d")[event["name"].split()[1]]
+        count, size = totals.get(kind, (0, 0))
+        totals[kind] = (count + 1, size + event["args"]["bytes"])
+syncs = sum(event["name"] == "cudaStreamSynchronize" for event in events)
+json.dump(dict(totals, sync=(syncs, 0)), open("totals.json", "w"))
+"""
 
 
 def launch(command, cwd, preload=False, **variables):

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import devguard
-from support import REAL_GPU, ROOT, launch, read_report
+from support import PROFILE, REAL_GPU, ROOT, launch, read_report
 
 DEMO = ROOT / "examples/broken_training.py"
 
@@ -77,23 +77,6 @@ def test_a_copy_without_a_direction_is_classified(program):
     written.run()
     assert written.transfers("# up") == {"h2d": (1, 16)}
     assert written.transfers("# down") == {"d2h": (1, 8)}
-
-
-PROFILE = """
-import json, runpy, sys
-with torch.profiler.profile() as profiler:
-    {work}
-profiler.export_chrome_trace("trace.json")
-events = json.load(open("trace.json"))["traceEvents"]
-totals = dict()
-for event in events:
-    if event.get("cat") == "gpu_memcpy":
-        kind = dict(HtoD="h2d", DtoH="d2h", DtoD="d2d")[event["name"].split()[1]]
-        count, size = totals.get(kind, (0, 0))
-        totals[kind] = (count + 1, size + event["args"]["bytes"])
-syncs = sum(event["name"] == "cudaStreamSynchronize" for event in events)
-json.dump(dict(totals, sync=(syncs, 0)), open("totals.json", "w"))
-"""
 
 
 @pytest.mark.gpu

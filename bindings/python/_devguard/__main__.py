@@ -1,0 +1,5 @@
+import sys
+
+from _devguard.cli import main
+
+sys.exit(main())

@@ -1,0 +1,145 @@
+import pytest
+
+import devguard
+
+START = """
+x = torch.arange(8.0).cuda()
+pinned, side, event = torch.zeros(2, 8).pin_memory(), torch.cuda.Stream(), torch.cuda.Event()
+torch.cuda.synchronize()
+torch.cuda._sleep(20_000_000)
+"""
+DOWN = "host = x.to('cpu', non_blocking=True)  # copy\n"
+UP = "up = pinned[0].to('cuda', non_blocking=True)  # copy\n"
+ON_SIDE = "with torch.cuda.stream(side):\n    "
+# Each sets `result` to 28 or 0, if the copy has been waited for.
+RACES = {
+    "operator": DOWN + "result = host.sum()  # access",
+    "element": DOWN + "result = host[7].item() * 4  # access",
+    "list": DOWN + "result = sum(host.tolist())  # access",
+    "numpy": DOWN + "result = np.asarray(host).sum()  # access",
+    "cast": DOWN + "wide = host.double()  # access\nresult = wide.sum()",
+    "in place": DOWN + "result = host.mul_(1).sum()  # access",
+    "same line": "result = x.to('cpu', non_blocking=True).numpy().sum()  # copy # access",
+    "into a buffer": "pinned[1].copy_(x, non_blocking=True)  # copy\nresult = pinned.sum()  # access",
+    "refill": UP + "pinned.fill_(1)  # access\nresult = up.sum()",
+    "assign": UP + "pinned[0, 2] = 1  # access\nresult = up.sum()",
+    "out": UP + "torch.ones(8, out=pinned[0])  # access\nresult = up.sum()",
+    "early event": "event.record()\n" + DOWN + "event.synchronize()\nresult = host.sum()  # access",
+    "wrong stream": ON_SIDE + DOWN + "x[0].item()\nresult = host.sum()  # access",
+    "only the stream waits": ON_SIDE + DOWN
+    + "torch.cuda.current_stream().wait_stream(side)\nresult = host.sum()  # access",
+    "long finished": DOWN + "__import__('time').sleep(0.1)\nresult = host.sum()  # access",
+}  # fmt: skip
+SAFE = {
+    "device": DOWN + "torch.cuda.synchronize()\nhost.sum()",
+    "hidden sync": DOWN + "x[0].item()\nhost.sum()",
+    "event": DOWN + "event.record()\nevent.synchronize()\nhost.sum()",
+    "polled": DOWN + "event.record()\nwhile not event.query(): pass\nhost.sum()",
+    "chain": ON_SIDE + DOWN + "torch.cuda.current_stream().wait_stream(side)\nx[0].item()\nhost.sum()",
+    "views": DOWN + "host[:2].view(2, 1).detach().unsqueeze_(0).float(), torch.zeros_like(host)",
+    "back up": DOWN + "host.to('cuda', non_blocking=True), x.copy_(host, non_blocking=True)",
+    "reading a source": UP + "pinned.sum(), pinned.numpy()",
+    "other half": UP + "pinned[1] = 1\npinned[1].add_(1)",
+    "pageable": "plain = torch.zeros(8)\nplain.to('cuda', non_blocking=True)\nplain.fill_(1)",
+    "fresh buffers": "for i in range(9): torch.ones(8).pin_memory().fill_(i).cuda(non_blocking=True)",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", RACES)
+def test_a_race_is_waited_out_and_its_hint_ends_it(program, name):
+    racy = program(START + RACES[name])
+    expected = 0 if "up =" in racy.source else 28
+    assert float(racy.run()["result"]) == expected
+    finding = racy.finding
+    assert (finding.rule, finding.severity, finding.action) == ("async-race", "warning", "migrated")
+    assert finding.site.line == racy.line("# copy")
+    assert f"train.py:{racy.line('# access')} " in finding.message
+    assert len(racy.warnings) == 1
+    with devguard.strict():
+        assert float(racy.with_hint(finding).run()["result"]) == expected
+
+
+@pytest.mark.parametrize("name", SAFE)
+def test_a_copy_that_was_waited_for_or_is_not_touched_is_no_race(program, name):
+    correct = program(START + SAFE[name])
+    with devguard.strict():
+        correct.run()
+    assert correct.findings == []
+
+
+def test_strict_mode_raises_and_observe_mode_only_records(program):
+    racy = program(START + RACES["operator"])
+    with pytest.raises(devguard.DeviceError, match="async-race at"), devguard.strict():
+        racy.run()
+    devguard.configure(mode="observe")
+    racy.run()
+    assert [finding.action for finding in racy.findings] == ["raised", "observed"]
+    assert (racy.warnings, racy.transfers("# access")) == ([], {})
+
+
+LEAVES = {
+    "parameter": ("nn.Parameter(torch.ones(2).to('cuda'))", """
+        layer = nn.Linear(2, 2).cuda()
+        layer.gate = w = nn.Parameter(torch.ones(2)).to('cuda')  # move
+        (layer(w) * w).sum().backward()  # access
+        """),
+    "grad": (".cuda().detach().requires_grad_()", """
+        w = torch.ones(2, requires_grad=True).cuda()  # move
+        w.sum().backward()
+        w.grad  # access
+        """),
+    "stale": ("w.data = w.data.to('cuda')", """
+        w = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([w])
+        w = w.to('cuda')  # move
+        for _ in range(2):
+            w.sum().backward()  # access
+            optimizer.step()
+        """),
+}  # fmt: skip
+LEGAL_MOVES = """
+master = nn.Parameter(torch.ones(2))
+optimizer = torch.optim.SGD([master])
+for _ in range(3):
+    copy = master.cuda()
+    copy.sum().backward()
+    optimizer.step()
+torch.ones(2, requires_grad=True).cuda().sum().backward()
+kept = nn.Parameter(torch.ones(2)).cuda()
+kept.retain_grad()
+kept.grad, kept.sum().backward()
+asked = nn.Parameter(torch.ones(2)).cuda()
+torch.autograd.grad(asked.sum(), [asked])
+nn.Linear(2, 2).cuda()(torch.ones(2).cuda()).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("name", LEAVES)
+def test_a_moved_leaf_is_named_and_its_hint_makes_it_train(program, name):
+    hint, source = LEAVES[name]
+    broken = program(source)
+    broken.run()
+    finding = broken.finding
+    assert (finding.rule, finding.action) == ("moved-leaf", "observed")
+    assert finding.site.line == broken.line("# move")
+    assert f"train.py:{broken.line('# access')} " in finding.message
+    assert hint in finding.hint
+    assert len(broken.warnings) == 1
+    with pytest.raises(devguard.DeviceError, match="moved-leaf"), devguard.strict():
+        broken.run()
+    with devguard.strict():
+        assert broken.with_hint(finding).run()["w"].grad.is_cuda
+
+
+def test_an_optimizers_refusal_gets_the_hint(program):
+    broken = program("torch.optim.SGD([nn.Parameter(torch.ones(2)).cuda()])")
+    with pytest.raises(ValueError, match="non-leaf") as raised:
+        broken.run()
+    assert "nn.Parameter(torch.ones(2).cuda())" in raised.value.__notes__[0]
+
+
+def test_a_differentiable_move_on_purpose_is_left_alone(program):
+    correct = program(LEGAL_MOVES)
+    with devguard.strict():
+        correct.run()
+    assert correct.findings == []
