@@ -15,16 +15,18 @@ demo: install
 	then echo 'Running on the GPU.'; else echo 'There is no GPU, so this runs on the simulated one.'; fi
 	DEVGUARD_SIMULATE=auto LD_PRELOAD="$$(devguard lib)" python examples/broken_training.py
 
-test: install cpp
+test: install cpp build/sources/sarif
 	build/cpp/tests/core/core_tests --gtest_brief=1
 	python -m pytest -n auto --maxprocesses 8
 
 bench: install
-	python -m pip install -q torchvision transformers
+	python -m pip install -q torchvision transformers distributed
+	python benchmarks/without_gpu.py
 	python benchmarks/footprint.py
 	python benchmarks/overhead.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py
+	python benchmarks/dask_graph.py
 
 install: $(VENV)/.installed
 
@@ -35,6 +37,10 @@ cpp: $(VENV)/.ready
 	  -DDEVGUARD_LIBTORCH="$$(python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')"
 	cmake --build build/cpp -j $$(nproc) --target all mixed_devices
 	cmake --install build/cpp --component standalone --prefix build/cpp/install
+
+# For its copy of the SARIF schema. Without it, one test is skipped.
+build/sources/sarif:
+	-sh cmake/fetch_source.sh $(abspath $@) https://github.com/microsoft/sarif-python-om main python-sarif-python-om
 
 $(VENV)/.ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,11 +1,13 @@
 """Times each workload under stock torch, devguard and the alternatives, interleaved.
 
-Hooks cannot be taken out of a process, so each variant has worker processes of its own. They take
-turns on the same cores, in a shuffled order. A second set of stock workers shows the noise.
+Hooks cannot be taken out of a process, so each variant has worker processes of its own. They are
+forked after torch's import, which gives them one layout in memory, and take turns on the same
+cores in a shuffled order. A second set of stock workers shows the noise.
 """
 
 import argparse
 import contextlib
+import importlib
 import multiprocessing
 import os
 import random
@@ -53,7 +55,7 @@ def serve(variant, cores, folder, connection):
             os.sched_setaffinity(0, range(os.cpu_count()))
             torch.manual_seed(0)
             broken = workloads.BROKEN.get(request)
-            work = broken(variant == "devguard") if broken else workloads.CORRECT[request]()
+            work = broken(variant == "devguard") if broken else getattr(workloads, request)()
             for _ in range(3):
                 work()
             # The threads that launch work share two cores, and helper threads keep the rest.
@@ -84,7 +86,7 @@ def ask(connection, request):
 
 
 def measure(workers, name, seconds):
-    """The median time of a call, for each worker."""
+    """Stock torch's time for a call, and each worker's median ratio to it in the same round."""
     for _, connection in workers:
         connection.send(name)
     for _, connection in workers:
@@ -96,18 +98,30 @@ def measure(workers, name, seconds):
     while time.monotonic() < deadline:
         for worker in random.sample(workers, len(workers)):
             times[worker].append(ask(worker[1], repeats))
-    medians = {}
+    stock_times = (samples for (variant, _), samples in times.items() if variant == "stock")
+    stock = list(map(statistics.median, zip(*stock_times, strict=True)))
+    ratios = {}
     for (variant, _), samples in times.items():
-        medians.setdefault(variant, []).append(statistics.median(samples))
-    return medians
+        ratio = statistics.median(own / base for own, base in zip(samples, stock, strict=True))
+        ratios.setdefault(variant, []).append(ratio)
+    del ratios["stock"]
+    return statistics.median(stock), ratios
 
 
 def main():
+    # Libraries ask whether there is a GPU as they load, and that must not start CUDA before a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     import workloads
 
-    names = [*workloads.CORRECT, *workloads.BROKEN]
+    # Once, instead of in every worker. Optimizers import the first.
+    for library in ("torch._dynamo", "torchvision", "transformers.models.gpt2.modeling_gpt2"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(library)
+    names = [*workloads.CORRECT, *workloads.BROKEN, "ddp_step"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=names, help=", ".join(names))
+    parser.add_argument(
+        "workloads", nargs="*", default=names, help=", ".join({*names, *workloads.LIBRARIES})
+    )
     parser.add_argument("--workers", type=int, default=5, help="for stock torch and for devguard")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
     parser.add_argument("--no-alternatives", action="store_true")
@@ -115,7 +129,7 @@ def main():
 
     variants = VARIANTS * arguments.workers + ([] if arguments.no_alternatives else ALTERNATIVES)
     cores = sorted(os.sched_getaffinity(0))[-2:]
-    context, workers = multiprocessing.get_context("spawn"), []
+    context, workers = multiprocessing.get_context("fork"), []
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     for variant in variants:
         ours, theirs = context.Pipe()
@@ -127,18 +141,18 @@ def main():
 
     print("Time against stock torch: median of the workers (fastest to slowest worker)")
     for name in arguments.workloads:
-        chosen = [w for w in workers if name in workloads.CORRECT or w[0] in VARIANTS]
+        chosen = workers
         # A large model does not fit on the GPU once for every worker.
         chosen = (
             chosen[:6] + chosen[len(VARIANTS) * arguments.workers :]
-            if name in ("resnet50", "gpt2")
+            if name in ("resnet50", "gpt2", *workloads.LIBRARIES)
             else chosen
         )
-        medians = measure(chosen, name, arguments.seconds)
-        stock = statistics.median(medians.pop("stock"))
+        chosen = [w for w in chosen if name in workloads.CORRECT or w[0] in VARIANTS]
+        stock, ratios = measure(chosen, name, arguments.seconds)
         print(f"{name}: stock {stock * 1e6:.2f} us")
-        for variant, values in medians.items():
-            middle, low, high = (f(values) / stock for f in (statistics.median, min, max))
+        for variant, values in ratios.items():
+            middle, low, high = (f(values) for f in (statistics.median, min, max))
             print(f"  {variant:14} {middle:.3f}x ({low:.3f} to {high:.3f})", flush=True)
     for _, connection in workers:
         connection.send(None)

@@ -23,7 +23,7 @@ def predict(folder):
         found = []
         for _ in range(1 + RUNS):
             with devguard.record() as report:
-                runpy.run_path(example)
+                runpy.run_path(str(example))
             found.append(report.findings[0])
         finding, lines = found[-1], example.read_text().splitlines()
         edit, first = finding.edit, lines[finding.edit.line - 1]
@@ -45,7 +45,7 @@ def main():
         for example, (rule, predicted) in predictions.items():
             versions = example, folder / example.name
             times = [
-                [runpy.run_path(path)["seconds"] for path in versions] for _ in range(1 + RUNS)
+                [runpy.run_path(str(path))["seconds"] for path in versions] for _ in range(1 + RUNS)
             ]
             slow, fixed = map(statistics.median, zip(*times[1:], strict=True))
             figures = "".join(

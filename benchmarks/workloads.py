@@ -1,5 +1,7 @@
 """The work that is timed. Each function sets up, and returns the step to repeat."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -27,11 +29,11 @@ def _training(model, loss_of):
     return step
 
 
-def step(device="cuda"):
+def step(device="cuda", wrap=lambda model: model):
     """Launch-bound: four 64-wide layers, one upload and one .item()."""
     layers = [layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.ReLU())]
     batch = torch.randn(32, 64)
-    model = nn.Sequential(*layers).to(device)
+    model = wrap(nn.Sequential(*layers).to(device))
     return _training(model, lambda model: model(batch.to("cuda")).square().mean())
 
 
@@ -51,6 +53,37 @@ def gpt2():
     return _training(model, lambda model: model(ids, labels=ids).loss)
 
 
+def ddp_step():
+    """The launch-bound step under DDP, with one rank."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(
+            "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+    return step(wrap=nn.parallel.DistributedDataParallel)
+
+
+def cupy_add():
+    import cupy
+
+    a = cupy.ones(64)
+    return lambda: a + a
+
+
+def jax_call():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    double, x = jax.jit(lambda x: x * 2), jax.numpy.ones(64)
+    return lambda: double(x)
+
+
+def dgl_on_cpu():
+    from dgl import nn, rand_graph
+
+    graph, x, layer = rand_graph(100, 2000), torch.ones(100, 16), nn.SAGEConv(16, 16, "mean")
+    return lambda: layer(graph, x)
+
+
 def repaired_line(broken):
     a, b = torch.ones(64, device="cuda"), torch.ones(64)
     return (lambda: a + b) if broken else (lambda: a + b.to("cuda"))
@@ -61,5 +94,7 @@ def model_on_cpu(broken):
 
 
 CORRECT = {work.__name__: work for work in (add, item, step, resnet50, gpt2)}
+# These need a library of their own, and have no alternatives to be compared with.
+LIBRARIES = {work.__name__: work for work in (ddp_step, cupy_add, jax_call, dgl_on_cpu)}
 # Stock torch runs these fixed by hand, and devguard runs them broken.
 BROKEN = {work.__name__: work for work in (repaired_line, model_on_cpu)}

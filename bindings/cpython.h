@@ -1,8 +1,10 @@
-// CPython's frame layout, which changes with each version. Only frames.cc includes this.
+// CPython's frame layout, which changes with each version. Its macros are kept to two files.
 #ifndef DEVGUARD_BINDINGS_CPYTHON_H_
 #define DEVGUARD_BINDINGS_CPYTHON_H_
 
+#ifndef Py_BUILD_CORE
 #define Py_BUILD_CORE
+#endif
 #include <Python.h>
 #include <internal/pycore_code.h>
 #include <internal/pycore_context.h>
@@ -24,13 +26,16 @@ inline RawFrame* Complete(RawFrame* frame) {
   return frame;
 }
 
-inline RawFrame* Innermost(PyThreadState* thread) {
+// May be incomplete.
+inline RawFrame* Running(PyThreadState* thread) {
 #if PY_VERSION_HEX >= 0x030D0000
-  return Complete(thread->current_frame);
+  return thread->current_frame;
 #else
-  return Complete(thread->cframe->current_frame);
+  return thread->cframe->current_frame;
 #endif
 }
+
+inline RawFrame* Innermost(PyThreadState* thread) { return Complete(Running(thread)); }
 
 inline RawFrame* Caller(RawFrame* frame) { return Complete(frame->previous); }
 

@@ -54,6 +54,12 @@ struct Reader {
     FIELD(call), FIELD(receiver_call), FIELD(rebindable), FIELD(assignment), FIELD(cause);
     FIELD(chained), FIELD(stays_in_torch), FIELD(loader);
   }
+  static void Read(py::handle object, Edit& value) {
+    FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert);
+  }
+  static void Read(py::handle object, Explanation& value) {
+    FIELD(source), FIELD(message), FIELD(hint), FIELD(edit);
+  }
   static void Read(py::handle object, HostValue& value) {
     FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);
   }
@@ -133,6 +139,10 @@ CopyEvidence CollectCopyEvidence(SpotId spot, SpotId cause) {
                  evidence);
   });
   return collected ? evidence : CopyEvidence{};
+}
+
+Explanation CollectExplanation(const Stack& stack, py::handle explain) {
+  return Collect<Explanation>("adapters.incidents", "explain_at", stack, explain);
 }
 
 std::optional<Excerpt> ExcerptBefore(const Stack& stack) {

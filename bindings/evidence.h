@@ -28,6 +28,9 @@ HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
 
 CopyEvidence CollectCopyEvidence(SpotId spot, SpotId cause);
 
+// `explain` is an adapter's function from the statement at the site to its hint.
+Explanation CollectExplanation(const Stack& stack, py::handle explain);
+
 // The statement at the site, if a line can go before it.
 std::optional<Excerpt> ExcerptBefore(const Stack& stack);
 

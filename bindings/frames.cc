@@ -2,11 +2,11 @@
 
 #include <pthread.h>
 
-#include <array>
 #include <atomic>
 #include <filesystem>
 #include <mutex>
 
+#include "bindings/position_cache.h"
 #include "guard/core/runtime.h"
 
 // Last, because CPython's internal headers define short macros.
@@ -30,41 +30,6 @@ std::string Utf8(PyObject* text) {
   return std::filesystem::path(points).string();
 }
 
-// What is known of one instruction.
-struct Position {
-  SpotId spot = kNowhere;
-  CodeKind kind = CodeKind::kFramework;
-};
-
-// Direct-mapped by the instruction's address. An entry is one word, so readers need no lock.
-class PositionCache {
- public:
-  bool Find(uintptr_t address, Position& position) const {
-    const uint64_t word = words_[Index(address)].load(std::memory_order_relaxed);
-    position = {static_cast<SpotId>((word & kValueMask) >> 2), static_cast<CodeKind>(word & 3)};
-    return word >> kValueBits == Tag(address);
-  }
-
-  void Store(uintptr_t address, Position position) {
-    const uint64_t value = uint64_t{position.spot} << 2 | static_cast<uint64_t>(position.kind);
-    if (value <= kValueMask) words_[Index(address)] = Tag(address) << kValueBits | value;
-  }
-
-  void Forget(uintptr_t address) { words_[Index(address)] = 0; }
-
- private:
-  // Instructions are two bytes long. With the index, the tag covers 49 bits of address.
-  static constexpr int kIndexBits = 12;
-  static constexpr int kValueBits = 28;
-  static constexpr uint64_t kValueMask = (uint64_t{1} << kValueBits) - 1;
-  static size_t Index(uintptr_t address) { return (address >> 1) % (size_t{1} << kIndexBits); }
-  static uint64_t Tag(uintptr_t address) { return address >> (kIndexBits + 1); }
-
-  std::array<std::atomic<uint64_t>, size_t{1} << kIndexBits> words_ = {};
-};
-
-PositionCache cache;
-
 // Lives as long as its code object.
 struct CodeInfo {
   std::string file;
@@ -72,7 +37,7 @@ struct CodeInfo {
   absl::flat_hash_map<uintptr_t, SpotId> spots;
 
   void Uncache() const {
-    for (const auto& [address, spot] : spots) cache.Forget(address);
+    for (const auto& [address, spot] : spots) positions.Forget(address);
   }
 };
 
@@ -124,13 +89,13 @@ SpotId InternSpot(RawFrame* frame, const std::string& file) {
   }
   SpotId& spot = info.spots[cpython::Address(frame)];
   if (spot == kNowhere) spot = InternSpot(frame, info.file);
-  cache.Store(cpython::Address(frame), {spot, info.kind});
+  positions.Store(cpython::Address(frame), {spot, info.kind});
   return {spot, info.kind};
 }
 
 Position PositionOf(RawFrame* frame) {
   Position position;
-  return cache.Find(cpython::Address(frame), position) ? position : Register(frame);
+  return positions.Find(cpython::Address(frame), position) ? position : Register(frame);
 }
 
 struct Found : Caller {
@@ -167,7 +132,13 @@ RawFrame* Raw(void* frame) { return static_cast<RawFrame*>(frame); }
 }  // namespace
 
 void StartWatchingFrames(CodeLayout layout) {
-  if (registry != nullptr) return;
+  if (registry != nullptr) {
+    {
+      const std::lock_guard lock(registry->mutex);
+      registry->layout = std::move(layout);
+    }
+    return ReclassifyCode();
+  }
   registry = new Registry;
   registry->layout = std::move(layout);
   registry->free_code = std::exchange(PyCode_Type.tp_dealloc, FreeCode);

@@ -1,17 +1,31 @@
 #include "bindings/incident.h"
 
 #include "absl/strings/str_cat.h"
+#include "bindings/evidence.h"
 #include "bindings/handlers.h"
+#include "guard/core/job.h"
 #include "guard/core/reporting.h"
 
 namespace devguard {
+
+namespace {
+
+PyObject* task_namer = nullptr;
+PyObject* finding_listener = nullptr;
+
+}  // namespace
+
+void Incident::Listen(py::handle task_name, py::handle on_finding) {
+  task_namer = task_name.inc_ref().ptr();
+  finding_listener = on_finding.inc_ref().ptr();
+}
 
 Incident::Incident(Rule rule, PyObject* error_type, Stack stack)
     : rule_(rule),
       stack_(std::move(stack)),
       site_(Runtime::Get().sites().spot(stack_.spot).site),
       scope_(CurrentScope()) {
-  Judge(error_type);
+  Judge(error_type, stack_.spot);
 }
 
 Incident::Incident(Rule rule, SpotId spot, PyObject* error_type)
@@ -19,12 +33,26 @@ Incident::Incident(Rule rule, SpotId spot, PyObject* error_type)
       stack_(Stack::Capture()),
       site_(Runtime::Get().sites().spot(spot).site),
       scope_(CurrentScope()) {
-  Judge(error_type);
+  Judge(error_type, spot);
 }
 
-void Incident::Judge(PyObject* error_type) {
+void Incident::Judge(PyObject* error_type, SpotId spot) {
   situation_.mode = scope_.mode();
   situation_.handled = error_type != nullptr && IsHandled(stack_, error_type);
+  if (situation_.mode == Mode::kStrict && !situation_.handled) {
+    const auto source = [spot] {
+      return CollectCopyEvidence(spot, kNowhere).statement.value_or(Excerpt{}).text;
+    };
+    // A test that asks for the error gets it.
+    const auto expected = [&] {
+      const py::object type = error_type != nullptr ? py::reinterpret_borrow<py::object>(error_type)
+                                                    : PythonFunction("errors", "DeviceError");
+      return IsExpected(stack_, type.ptr()) ||
+             (error_type == nullptr && IsHandled(stack_, type.ptr()));
+    };
+    known_ = Runtime::Get().baseline().Covers(rule_, site(), source) && !expected();
+    if (known_) situation_.mode = Mode::kMigrate;
+  }
   situation_.suppressed =
       Has(scope_.allowed, rule_) || Runtime::Get().options().Suppresses(rule_, site().file);
   decision_ = Decide(situation_);
@@ -37,7 +65,7 @@ void Incident::Obstruct(Obstacle obstacle) {
 }
 
 void Incident::ObstructIfCapturing() {
-  if (!repair()) return;
+  if (!repair() || !torch_is_imported) return;
   static PyObject* const torch_c = py::module_::import("torch._C").release().ptr();
   static PyObject* const name = PyUnicode_InternFromString("_cuda_isCurrentStreamCapturing");
   if (Checked(PyObject_CallMethodNoArgs(torch_c, name)).ptr() == Py_True)
@@ -79,7 +107,10 @@ bool Incident::Store(Action action, int64_t bytes) {
   }
   FindingStore& findings = Runtime::Get().findings();
   if (findings.Repeat(Key(action), bytes) || !explanation_) return false;
+  explanation_->known = known_;
+  if (task_namer != nullptr) explanation_->task = py::handle(task_namer)().cast<std::string>();
   if (!findings.Add(Key(action), site(), *explanation_, bytes)) return false;
+  if (finding_listener != nullptr) py::handle{finding_listener}();
   // The process may be killed before it can write anything at exit.
   SaveReport();
   return true;
@@ -96,11 +127,16 @@ void Incident::Repaired(const std::string& outcome, int64_t bytes) {
 }
 
 void Incident::Warn() {
-  if (!explanation_) return;
+  if (!explanation_ || known_ ||
+      !FirstOnNode(absl::StrCat(RuleName(rule_), site().file, ":", site().line)))
+    return;
+  std::string text = FormatFinding(rule_, site(), *explanation_);
+  if (const std::optional<int> rank = DescribeThisProcess().rank)
+    absl::StrAppend(&text, "\n  First seen on rank ", *rank, ".");
   const Inside inside;
   const py::object warn = PythonFunction("errors", "warn");
   try {
-    warn(FormatFinding(rule_, site(), *explanation_), site().file, site().line);
+    warn(Text(text), site().file, site().line);
   } catch (py::error_already_set& raised) {
     if (!raised.matches(PyExc_Warning)) throw;
     raised.restore();
@@ -109,7 +145,7 @@ void Incident::Warn() {
 }
 
 void Incident::CountStrictFailure(const std::string& note) {
-  scope_.raised ? scope_.raised->push_back(note) : Runtime::Get().CountStrictFailure();
+  scope_.raised ? scope_.raised->push_back(note) : Runtime::Get().CountStrictFailure(note);
 }
 
 void Incident::Flag(const std::string& outcome, Explainer explain) {

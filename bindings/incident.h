@@ -20,7 +20,11 @@ class Incident {
   // For a fault that belongs to an earlier expression. Without a type, torch raises nothing.
   Incident(Rule rule, SpotId spot, PyObject* error_type = nullptr);
 
+  // `task_name()` names what is running, and `on_finding()` follows each new finding.
+  static void Listen(py::handle task_name, py::handle on_finding);
+
   const Stack& stack() const { return stack_; }
+  bool handled() const { return situation_.handled; }
   bool repair() const { return decision_.repair; }
 
   // Whether a repair would be this line's first finding.
@@ -57,7 +61,7 @@ class Incident {
   void Flag(const std::string& outcome, Explainer explain);
 
  private:
-  void Judge(PyObject* error_type);
+  void Judge(PyObject* error_type, SpotId spot);
   void Warn();
   void CountStrictFailure(const std::string& note);
   FindingStore::Key Key(Action action) const { return {rule_, action, site_}; }
@@ -69,6 +73,7 @@ class Incident {
   SiteId site_;
   Scope scope_;
   Situation situation_;
+  bool known_ = false;
   Decision decision_;
   std::optional<Explanation> explanation_;
 };

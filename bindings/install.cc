@@ -113,6 +113,8 @@ void HookTensorSlots(py::handle torch_module) {
 }  // namespace
 
 void InstallHooks(const std::string& library) {
+  if (torch.loaded()) return;  // The Python layer may have been reloaded.
+  torch_is_imported = true;
   const Inside inside;
   LoadTorch(library);
   StartTracking();

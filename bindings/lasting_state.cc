@@ -38,7 +38,8 @@ LastingState::LastingState(const Stack& stack, const std::vector<PyObject*>& str
   const Inside inside;
   survey_ = PythonFunction("state", "Survey")(
       ToPython(stack), std::vector<py::handle>(strays.begin(), strays.end()));
-  left_out_ = survey_.attr("left_out").cast<bool>();
+  if (survey_.attr("left_out").cast<bool>()) obstacle_ = Obstacle::kLeftOutOfOptimizer;
+  if (survey_.attr("distributed").cast<bool>()) obstacle_ = Obstacle::kDistributed;
 }
 
 LastingState::Moved LastingState::MoveTo(Device device, SpotId spot) {

@@ -16,7 +16,7 @@ class LastingState {
   // Finds the state that belongs with these CPU tensors.
   LastingState(const Stack& stack, const std::vector<PyObject*>& strays);
 
-  Obstacle obstacle() const { return left_out_ ? Obstacle::kLeftOutOfOptimizer : Obstacle::kNone; }
+  Obstacle obstacle() const { return obstacle_; }
 
   struct Moved {
     size_t tensors = 0;
@@ -29,7 +29,7 @@ class LastingState {
 
  private:
   py::object survey_;
-  bool left_out_ = false;
+  Obstacle obstacle_ = Obstacle::kNone;
 };
 
 }  // namespace devguard

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "bindings/adapter_module.h"
 #include "bindings/install.h"
 #include "bindings/missing_device.h"
 #include "bindings/moved_leaves.h"
@@ -35,6 +36,8 @@ void BindOptions(py::module_& module) {
            })
       .def_property_readonly("mode", [](const Options& options) { return ModeName(options.mode); })
       .def_readonly("simulate", &Options::simulate)
+      .def_property_readonly("baseline",
+                             [](const Options& options) { return Text(options.baseline); })
       .def_property_readonly("cache", [](const Options& options) { return Text(options.cache); })
       .def_property_readonly("claims", [](const Options& options) {
         py::dict claims;
@@ -54,6 +57,7 @@ void BindOptions(py::module_& module) {
 void BindScopes(py::module_& module) {
   py::class_<Scope>(module, "Scope")
       .def(py::init(&CurrentScope))
+      .def_property_readonly("mode", [](const Scope& scope) { return ModeName(scope.mode()); })
       .def("make_strict",
            [](Scope& scope) { scope.raised = std::make_shared<std::vector<std::string>>(); })
       .def("allow",
@@ -111,7 +115,19 @@ void BindRuntime(py::module_& module) {
   });
   module.def("fail_guard",
              [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
-  module.def("count_strict_failure", [] { Runtime::Get().CountStrictFailure(); });
+  module.def("count_strict_failure",
+             [](const std::string& note) { Runtime::Get().CountStrictFailure(note); });
+  module.def("take_strict_failures", [] {
+    py::list notes;
+    for (const std::string& note : Runtime::Get().TakeStrictFailures()) notes.append(Text(note));
+    return notes;
+  });
+  module.def("load_baseline", [](const std::string& text, const std::string& root) {
+    Check(Runtime::Get().baseline().Load(text, root));
+  });
+  module.def("accept_all_findings", [] { Runtime::Get().baseline().AcceptAll(); });
+  module.def("name_file", NameFile);
+  module.def("rearm_findings", [] { Runtime::Get().findings().Rearm(); });
   module.def("missing_checkpoint_device",
              [](py::handle location, py::handle refuse, py::handle restore, int64_t bytes) {
                return Checked(RespondToCheckpoint(location, refuse, restore, bytes));
@@ -131,4 +147,5 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindScopes(module);
   devguard::BindRuntime(module);
   devguard::BindReports(module);
+  devguard::BindAdapters(module);
 }

@@ -1,5 +1,6 @@
 #include "bindings/moved_leaves.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "bindings/evidence.h"
 #include "bindings/incident.h"
 #include "bindings/tensors.h"

@@ -38,15 +38,18 @@ PyObject* Error::Restore() const {
 
 bool Inside::Active() { return inside > 0; }
 
-Inside::Inside()
-    : frame_callback_(SetFrameCallback(py::none())),
-      torch_function_guard_(TorchC().attr("DisableTorchFunction")()) {
-  torch_function_guard_.attr("__enter__")();
+Inside::Inside() {
+  if (torch_is_imported) {
+    frame_callback_ = SetFrameCallback(py::none());
+    torch_function_guard_ = TorchC().attr("DisableTorchFunction")();
+    torch_function_guard_.attr("__enter__")();
+  }
   ++inside;
 }
 
 Inside::~Inside() {
   --inside;
+  if (!torch_function_guard_) return;
   const py::error_scope pending;
   try {
     torch_function_guard_.attr("__exit__")(py::none(), py::none(), py::none());

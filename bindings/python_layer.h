@@ -24,6 +24,7 @@ class Error {
   bool Is(PyObject* type) const { return PyErr_GivenExceptionMatches(value_.ptr(), type) != 0; }
   // Python code ran inside the call, so it was no single operator, and hooks in there have seen it.
   bool passed_through_python() const { return static_cast<bool>(traceback_); }
+  py::handle value() const { return value_; }
   bool has_notes() const { return py::hasattr(value_, "__notes__"); }
   std::string Text() const;
   void AddNote(const std::string& note) const;
@@ -34,6 +35,9 @@ class Error {
   py::object value_;
   py::object traceback_;
 };
+
+// Adapters for other libraries run without it.
+inline bool torch_is_imported = false;
 
 // While it lives, this thread's failures are devguard's own, and neither torch.compile nor
 // __torch_function__ sees the Python that runs.

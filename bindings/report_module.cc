@@ -8,6 +8,7 @@
 #include "guard/core/reporting.h"
 #include "guard/core/runtime.h"
 #include "guard/core/snapshot.h"
+#include "guard/core/trace_merge.h"
 #include "guard/core/words.h"
 
 namespace devguard {
@@ -84,6 +85,27 @@ void BindReports(py::module_& module) {
   py::class_<Report>(module, "Report")
       .def("json", ToJson)
       .def("text", [](const Report& report) { return Text(ToText(report, Detail::kFull)); })
+      .def("sarif", ToSarif)
+      .def("baseline", ToBaseline)
+      .def("without_expected",
+           [](Report report) {
+             std::erase_if(report.findings, [](const Finding& finding) {
+               return finding.action == Action::kRaised && !finding.explanation.known;
+             });
+             return report;
+           })
+      .def("only_findings",
+           [](const Report& report) {
+             return Report{
+                 .mode = report.mode, .simulated = report.simulated, .findings = report.findings};
+           })
+      .def("finding_texts",
+           [](const Report& report) {
+             py::list texts;
+             for (const Finding& finding : report.findings)
+               texts.append(Text(FormatFinding(finding.rule, finding.site, finding.explanation)));
+             return texts;
+           })
       .def("line_cells", LineCells)
       .def("finding_remarks", FindingRemarks);
   module.def("report", [](const Bookmark* since) {
@@ -92,6 +114,9 @@ void BindReports(py::module_& module) {
   });
   module.def("read_report", [](const std::string& text) { return Value(FromJson(text)); });
   module.def("merge_reports", Merge);
+  module.def("merge_traces", [](const std::vector<std::string>& inputs, const std::string& output) {
+    return Value(MergeTraces(inputs, output));
+  });
   module.def("format_seconds", FormatSeconds);
   module.def("format_bytes", FormatBytes);
   module.def("finish", Finish);

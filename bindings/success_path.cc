@@ -1,11 +1,17 @@
+#define Py_BUILD_CORE  // For cpython.h.
 #include "bindings/success_path.h"
 
 #include "bindings/frames.h"
+#include "bindings/gpu_choice.h"
+#include "bindings/position_cache.h"
 #include "bindings/races.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
 #include "guard/core/clock.h"
 #include "guard/core/pace.h"
+
+// Last, because CPython's internal headers define short macros.
+#include "bindings/cpython.h"
 
 namespace devguard {
 namespace {
@@ -16,7 +22,12 @@ namespace {
   if ((alerts & kTimingBuilds) != 0) call.begin_ns = NowNs();
   const bool may_race =
       hook.access != Hook::kNoData && (alerts & (kUploadInFlight | kDownloadInFlight)) != 0;
-  return may_race ? GuardInFlight(call) : hook.handler(call);
+  PyObject* result = may_race ? GuardInFlight(call) : hook.handler(call);
+  if ((alerts & kChoosingGpu) == 0 || result == nullptr || !torch.loaded() || !IsTensor(result))
+    return result;
+  const Place place = PlaceOf(result);
+  if (place.device.is_cuda() && !place.opaque && !NoteGpuResult(place.device)) Py_CLEAR(result);
+  return result;
 }
 
 [[gnu::noinline]] PyObject* HandOver(PyObject* self, void* first, void* second, void* third,
@@ -24,18 +35,37 @@ namespace {
   return hook.handler(Call(hook, self, first, second, third).Finished(result));
 }
 
+[[gnu::always_inline]] inline Caller FindCaller() noexcept {
+  cpython::RawFrame* frame = cpython::Running(PyThreadState_Get());
+  Position position;
+  const bool own = frame != nullptr && positions.Find(cpython::Address(frame), position) &&
+                   position.kind == CodeKind::kUser;
+  if (own) [[likely]]
+    return {position.spot, true};
+  try {
+    return CurrentCallerWithGil();
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
 }  // namespace
 
 [[gnu::hot, gnu::noinline]] PyObject* Enter(PyObject* self, void* first, void* second, void* third,
                                             Hook& hook) {
-  // Only a write can race with an upload, and `second` holds the keywords, such as out=.
-  const bool alert = alerts > kUploadInFlight ||
-                     (alerts != 0 && (hook.access == Hook::kWrites || second != nullptr));
-  if (!hook.plain || hook.look_first || alert) [[unlikely]]
-    return EnterWithCare(self, first, second, third, hook);
-  PyObject* result = reinterpret_cast<Hook::Function>(hook.original)(self, first, second, third);
-  if (result == nullptr || !Py_IS_TYPE(result, torch.tensor) || !TrackCommonResult(self, result))
+  if ((static_cast<int>(!hook.plain) | static_cast<int>(hook.look_first) | alerts) != 0)
       [[unlikely]] {
+    // Only a write can race with an upload, and `second` holds the keywords, such as out=.
+    const bool harmless =
+        alerts == kUploadInFlight && hook.access != Hook::kWrites && second == nullptr;
+    if (!hook.plain || hook.look_first || !harmless)
+      return EnterWithCare(self, first, second, third, hook);
+  }
+  // Now, while the interpreter's own data is still in the cache.
+  const Caller caller = FindCaller();
+  PyObject* result = reinterpret_cast<Hook::Function>(hook.original)(self, first, second, third);
+  if (result == nullptr || !Py_IS_TYPE(result, torch.tensor) ||
+      !TrackCommonResult(self, result, caller)) [[unlikely]] {
     return HandOver(self, first, second, third, hook, result);
   }
   return result;

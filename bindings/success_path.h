@@ -14,6 +14,7 @@ namespace devguard {
 enum Alert : uint8_t {
   kUploadInFlight = 1,
   kDownloadInFlight = 2,
+  kChoosingGpu = 8,
   kTimingBuilds = 4,  // The timeline wants to know how long CPU tensors take to make.
 };
 inline uint8_t alerts = 0;

@@ -78,10 +78,13 @@ void StartTracking() {
 }
 
 void Track(const Call& call, PyObject* result) {
-  if (IsTensor(result) && !call.hook().copies && TrackCommonResult(call.self(), result)) return;
   Runtime& runtime = Runtime::Get();
-  if (result == call.self() || !runtime.Works(Part::kOrigins)) return;
+  if (!runtime.Works(Part::kOrigins)) return;
   try {
+    const bool may_be_common = IsTensor(result) && !call.hook().copies;
+    if ((may_be_common && TrackCommonResult(call.self(), result, CurrentCallerWithGil())) ||
+        result == call.self())
+      return;
     if (IsTensor(result)) return TrackTensor(call, result);
     if (!PyTuple_Check(result)) return;
     ForEachTensor<1>(result, [&](PyObject* tensor) { TrackTensor(call, tensor); });

@@ -19,16 +19,15 @@ void Track(const Call& call, PyObject* result);
 
 // Most results are new on the GPU, or written in place, and need no look at the arguments or in
 // the table. Returns false for any other tensor.
-[[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result) noexcept {
-  void* storage = Py_REFCNT(result) == 1 ? torch.api.new_gpu_storage(Unwrap(result)) : nullptr;
-  if (storage == nullptr && result != self) return false;
-  try {
-    const Caller caller = CurrentCallerWithGil();
-    pace.OnWork(caller.spot, caller.direct);
-    if (storage != nullptr) origins->Insert(storage).made = caller.spot;
-  } catch (const std::exception&) {
-    // The tensor goes without an origin.
+[[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result,
+                                                     const Caller& caller) {
+  if (result != self) [[likely]] {
+    void* storage = Py_REFCNT(result) == 1 ? torch.api.watch_if_new(Unwrap(result)) : nullptr;
+    if (storage == nullptr) [[unlikely]]
+      return false;
+    origins->Adopt(storage, caller.spot);
   }
+  pace.OnWork(caller.spot, caller.direct);
   return true;
 }
 

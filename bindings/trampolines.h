@@ -34,6 +34,8 @@ struct Hook {
 
   void* original = nullptr;
   Handler handler = nullptr;
+  Handler inner = nullptr;     // The handler that an adapter's has wrapped.
+  PyObject* rescue = nullptr;  // The adapter's function.
   const char* name = "";
   Convention convention = kNoArguments;
   Access access = kNoData;

@@ -26,11 +26,43 @@ bool IsCounting(Runtime& runtime) {
          (runtime.options().mode != Mode::kOff || runtime.accounts().any());
 }
 
+// Known by direction and size, since nothing else ties a foreign thread's copy to its cause.
+class ExpectedCopies {
+ public:
+  void Add(TransferKind kind, int64_t bytes, SpotId spot) {
+    const std::lock_guard lock(mutex_);
+    entries_[next_++ % entries_.size()] = {kind, bytes, spot};
+  }
+  SpotId Take(const TransferEvent& event) {
+    const std::lock_guard lock(mutex_);
+    for (size_t age = 1; age <= entries_.size(); ++age) {
+      Entry& entry = entries_[(next_ - age) % entries_.size()];
+      if (entry.spot != kNowhere && entry.kind == event.kind && entry.bytes == event.bytes)
+        return std::exchange(entry.spot, kNowhere);
+    }
+    return kNowhere;
+  }
+
+ private:
+  struct Entry {
+    TransferKind kind{};
+    int64_t bytes = 0;
+    SpotId spot = kNowhere;
+  };
+  std::mutex mutex_;
+  std::array<Entry, 64> entries_;
+  size_t next_ = 0;
+};
+
+constinit ExpectedCopies expected_copies;
+
 [[gnu::hot]] void Record(const TransferEvent& event) {
   Runtime& runtime = Runtime::Get();
   if (!IsCounting(runtime)) return runtime.in_flight().Clear();
   try {
-    const Caller caller = CurrentCaller();
+    Caller caller = CurrentCaller();
+    if (caller.spot == kNowhere && event.bytes > 0)
+      caller = {expected_copies.Take(event), false, true};
     Accounts& accounts = runtime.accounts();
     TakeTransfer(event, caller,
                  accounts.any() ? accounts.Charge(CurrentTask(), caller.spot, event) : RuleSet());
@@ -78,29 +110,44 @@ void Subscribe(absl::string_view when) {
 // Subscribing any earlier would load the driver into a process that may still fork.
 PyObject* AfterCudaStarts(const Call& call) {
   PyObject* result = call.Run();
-  if (result != nullptr && !std::exchange(cuda_started, true))
-    Contain(Part::kTransfers, [] { Subscribe(""); });
+  if (result != nullptr) CudaHasStarted();
   return result;
 }
 
 PyObject* BeforeProfiler(const Call& call) {
-  profiling = has_profiled = true;
-  if (std::exchange(subscribed, false)) {
-    StopActivity();
-    UnsubscribeFromCupti();
-    NoteBlindness(kProfilerGap);
-  }
+  YieldCupti(true);
   return call.Run();
 }
 
 PyObject* AfterProfiler(const Call& call) {
   PyObject* result = call.Run();
-  if (std::exchange(profiling, false))
-    Contain(Part::kTransfers, [] { Subscribe(" after torch.profiler"); });
+  YieldCupti(false);
   return result;
 }
 
 }  // namespace
+
+// Also after an earlier failure: each library that starts may bring CUPTI with it.
+void CudaHasStarted() {
+  cuda_started = true;
+  if (!subscribed && !has_profiled && !Runtime::Get().simulated())
+    Contain(Part::kTransfers, [] { Subscribe(""); });
+}
+
+void YieldCupti(bool yield) {
+  has_profiled = true;
+  if (std::exchange(profiling, yield) && !yield)
+    Contain(Part::kTransfers, [] { Subscribe(" after torch.profiler"); });
+  if (!yield || !std::exchange(subscribed, false)) return;
+  StopActivity();
+  UnsubscribeFromCupti();
+  NoteBlindness(kProfilerGap);
+}
+
+void ExpectCopy(bool upload, int64_t bytes) {
+  expected_copies.Add(upload ? TransferKind::kHostToDevice : TransferKind::kDeviceToHost, bytes,
+                      CurrentCallerWithGil().spot);
+}
 
 void WatchCudaTransfers() {
   const py::module_ torch = py::module_::import("torch");
@@ -109,9 +156,10 @@ void WatchCudaTransfers() {
   HookIfPresent(autograd.ptr(), "_prepare_profiler", BeforeProfiler);
   HookIfPresent(autograd.ptr(), "_disable_profiler", AfterProfiler);
   profiling = has_profiled = autograd.attr("_profiler_enabled")().cast<bool>();
-  cuda_started = torch.attr("cuda").attr("is_initialized")().cast<bool>();
-  if (cuda_started)
+  if (torch.attr("cuda").attr("is_initialized")().cast<bool>()) {
+    cuda_started = true;
     Runtime::Get().NoteGap(Part::kTransfers, "nothing was counted before devguard was imported");
+  }
   Subscribe("");
 }
 

@@ -19,6 +19,13 @@ bool SyncsAreWatched();
 // From now on, also reports how streams and events wait for each other.
 void WatchOrdering();
 
+// For other libraries' adapters. The second steps aside for a profiler, or resumes.
+void CudaHasStarted();
+void YieldCupti(bool yield);
+
+// A thread of the library's own is about to make this copy for the calling line.
+void ExpectCopy(bool upload, int64_t bytes);
+
 const EventSink& SimulatorSink();
 
 }  // namespace devguard

@@ -20,8 +20,13 @@ from_apt() {
     -o APT::Sandbox::User="$(id -un)" -o Acquire::Retries=0
   # Third-party repositories often carry no sources; only the download has to succeed.
   apt-get "$@" update >update.log 2>&1 || true
-  apt-get "$@" source --download-only "$package"
-  dpkg-source --no-check -x ./*.dsc src/tree >/dev/null
+  if apt-get "$@" source --download-only "$package"; then
+    dpkg-source --no-check -x ./*.dsc src/tree >/dev/null
+  else
+    # A mirror may lack the distribution's patches, and the original will do.
+    mkdir src/tree
+    tar -xf ./*.orig.tar.* -C src/tree --strip-components=1
+  fi
 }
 
 if ! GIT_TERMINAL_PROMPT=0 timeout 120 git clone -q --depth 1 -b "$tag" "$url" src/tree 2>git.log; then

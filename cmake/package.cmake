@@ -4,8 +4,8 @@ find_package(pybind11 CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources})
 set_target_properties(_native PROPERTIES UNITY_BUILD_BATCH_SIZE 12)
-# It includes Python.h in a way of its own.
-set_source_files_properties(bindings/frames.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# They include Python.h in a way of their own.
+set_source_files_properties(bindings/frames.cc bindings/success_path.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_native PRIVATE devguard_cupti)
 # The module may load before torch, and the system's libstdc++ would then shadow the newer one
 # that some builds of torch need. With a C++ runtime of its own, it must not share pybind11's

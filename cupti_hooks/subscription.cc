@@ -29,8 +29,7 @@ std::bitset<3> watched_groups;
 absl::Status SubscribeToCupti(const DriverListener& listener) {
   if (subscriber != nullptr) return absl::OkStatus();
   const Cupti* cupti = LoadedCupti();
-  if (cupti == nullptr)
-    return absl::UnavailableError("this build of torch has loaded no CUPTI library");
+  if (cupti == nullptr) return absl::UnavailableError("the program has loaded no CUPTI library");
   current_listener = listener;
   CUpti_SubscriberHandle handle = nullptr;
   const CUptiResult result = cupti->Subscribe(&handle, Callback, nullptr);

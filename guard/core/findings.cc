@@ -38,13 +38,18 @@ std::string FormatFinding(Rule rule, const Site& site, const Explanation& explan
 
 bool FindingStore::Contains(const Key& key) const {
   const std::lock_guard lock(mutex_);
-  return positions_.contains(key);
+  return announced_.contains(key);
+}
+
+void FindingStore::Rearm() {
+  const std::lock_guard lock(mutex_);
+  announced_.clear();
 }
 
 bool FindingStore::Repeat(const Key& key, int64_t bytes) {
   const std::lock_guard lock(mutex_);
-  const auto found = positions_.find(key);
-  if (found == positions_.end()) return false;
+  const auto found = announced_.find(key);
+  if (found == announced_.end()) return false;
   ++findings_[found->second].count;
   findings_[found->second].bytes += bytes;
   return true;
@@ -57,7 +62,9 @@ bool FindingStore::Add(const Key& key, const Site& site, const Explanation& expl
   if (added) findings_.push_back({std::get<Rule>(key), std::get<Action>(key), site, explanation});
   ++findings_[entry->second].count;
   findings_[entry->second].bytes += bytes;
-  return added;
+  const bool first = announced_.insert(*entry).second;
+  if (first) findings_[entry->second].explanation = explanation;
+  return first;
 }
 
 std::vector<Finding> FindingStore::Snapshot() const {

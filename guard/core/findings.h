@@ -33,6 +33,7 @@ struct Explanation {
   std::optional<Site> origin;
   std::string outcome;  // What devguard did.
   std::string task;     // The Dask task that was running.
+  bool known = false;   // It is in the baseline.
 };
 
 // A process in which a finding occurred.
@@ -69,6 +70,9 @@ class FindingStore {
 
   bool Contains(const Key& key) const;
 
+  // Has each finding count as unknown until it has been added again. Counts go on.
+  void Rearm();
+
   // Counts one more occurrence, if the finding is known.
   bool Repeat(const Key& key, int64_t bytes);
 
@@ -82,6 +86,7 @@ class FindingStore {
   mutable std::mutex mutex_;
   std::vector<Finding> findings_;
   absl::flat_hash_map<Key, size_t> positions_;
+  absl::flat_hash_map<Key, size_t> announced_;
 };
 
 }  // namespace devguard

@@ -99,6 +99,8 @@ constexpr OptionRow kOptions[] = {
      "Comma-separated `rule` or `rule:path-glob`. Silences findings; the mode still decides on "
      "repair.",
      ParseSuppress},
+    {"baseline", "", "Path of a file of known findings, which strict mode repairs and lets pass.",
+     ParsePath<&Options::baseline>},
     {"cache", "",
      "Folder for the parts compiled against your torch. Without it, `devguard` under "
      "`$XDG_CACHE_HOME` or `~/.cache`.",

@@ -40,6 +40,7 @@ struct Options {
   Summary summary{};
   std::vector<std::string> user_code;
   std::vector<Suppression> suppress;
+  std::string baseline;
   std::string cache;
 };
 

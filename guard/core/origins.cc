@@ -13,6 +13,7 @@ void Origin::Add(const Move& move) {
 }
 
 OriginTable::~OriginTable() {
+  AgeNewborns();
   for (void* storage : young_) {
     if (storage != nullptr) ops_.unwatch(storage);
   }
@@ -21,6 +22,9 @@ OriginTable::~OriginTable() {
 
 Origin* OriginTable::Find(void* storage) {
   if (storage == nullptr) return nullptr;
+  for (uint32_t i = 0; i < newborn_count_; ++i) {
+    if (newborn_[i] == storage) AgeNewborns();
+  }
   for (size_t i = 0; i < kNurserySize; ++i) {
     if (young_[i] == storage) return &young_origins_[i];
   }
@@ -28,7 +32,28 @@ Origin* OriginTable::Find(void* storage) {
   return found == old_.end() ? nullptr : &found->second;
 }
 
-size_t OriginTable::size() const { return old_.size() + std::min(next_, kNurserySize); }
+size_t OriginTable::size() const {
+  return old_.size() + std::min(next_, kNurserySize) + newborn_count_;
+}
+
+[[gnu::hot]] void OriginTable::AgeNewborns() noexcept {
+  for (uint32_t i = 0, count = std::exchange(newborn_count_, 0); i < count; ++i) {
+    try {
+      if (!ops_.unwatch_if_dead(newborn_[i])) Keep(newborn_[i]).made = newborn_spots_[i];
+    } catch (const std::bad_alloc&) {
+      ops_.unwatch(newborn_[i]);
+    }
+  }
+}
+
+Origin& OriginTable::Keep(void* storage) {
+  const size_t slot = next_++ % kNurserySize;
+  void* evicted = std::exchange(young_[slot], nullptr);
+  if (evicted != nullptr && !ops_.unwatch_if_dead(evicted))
+    Promote(evicted, std::move(young_origins_[slot]));
+  young_[slot] = storage;
+  return young_origins_[slot] = {};
+}
 
 void OriginTable::Promote(void* storage, Origin&& origin) {
   if (old_.size() >= sweep_at_) {

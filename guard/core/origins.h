@@ -64,27 +64,38 @@ class OriginTable {
   OriginTable& operator=(const OriginTable&) = delete;
   ~OriginTable();
 
-  // The pointer lasts until the next Insert.
+  // The pointer lasts until the next call of any method.
   Origin* Find(void* storage);
 
   // `storage` must be alive and absent from the table.
   Origin& Insert(void* storage) {
-    const size_t slot = next_++ % kNurserySize;
-    void* evicted = std::exchange(young_[slot], nullptr);
-    if (evicted != nullptr && !ops_.unwatch_if_dead(evicted))
-      Promote(evicted, std::move(young_origins_[slot]));
     ops_.watch(storage);
-    young_[slot] = storage;
-    return young_origins_[slot] = {};
+    return Keep(storage);
+  }
+
+  // The same for a storage that is already watched, and of which only the maker is known.
+  void Adopt(void* storage, SpotId made) noexcept {
+    if (newborn_count_ == kNewborns) [[unlikely]]
+      AgeNewborns();
+    newborn_[newborn_count_] = storage;
+    newborn_spots_[newborn_count_++] = made;
   }
 
   size_t size() const;
 
  private:
+  // With their count they fill one cache line, and malloc's per-thread cache can take them back.
+  static constexpr uint32_t kNewborns = 5;
   static constexpr size_t kNurserySize = 4;
   static constexpr size_t kFirstSweep = 256;
 
+  void AgeNewborns() noexcept;
+  Origin& Keep(void* storage);
   void Promote(void* storage, Origin&& origin);
+
+  alignas(64) std::array<void*, kNewborns> newborn_{};
+  std::array<SpotId, kNewborns> newborn_spots_{};
+  uint32_t newborn_count_ = 0;
 
   WeakStorageOps ops_;
   // Most tensors die within a few calls, and never cost a hash table insertion.

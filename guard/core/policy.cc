@@ -64,6 +64,11 @@ const char* Reason(Obstacle obstacle) {
       return "CUDA cannot start again in a forked process";
     case Obstacle::kWrittenCopy:
       return "the array is a copy, so a write to it would never reach the tensor";
+    case Obstacle::kDistributed:
+      return "DDP or FSDP has already laid these tensors out, and moving them would break its "
+             "buckets or shards";
+    case Obstacle::kNoRepair:
+      return "nothing in a running program can cure this";
     case Obstacle::kNoLeaf:
       return "making it a leaf now would cut it off from the original";
     case Obstacle::kRetryFailed:

@@ -31,6 +31,8 @@ enum class Obstacle : uint8_t {
   kWrittenCopy,
   kRetryFailed,
   kNoLeaf,
+  kDistributed,
+  kNoRepair,
 };
 
 struct Situation {

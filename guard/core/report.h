@@ -51,6 +51,9 @@ struct Report {
 std::string ToJson(const Report& report);
 absl::StatusOr<Report> FromJson(absl::string_view text);
 
+// Files below `root` are named relative to it.
+std::string ToSarif(const Report& report, const std::string& root);
+
 // Joins findings and transfers that have the same line. Takes time in proportion to the input.
 Report Merge(const std::vector<Report>& reports);
 

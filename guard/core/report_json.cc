@@ -27,7 +27,8 @@ FIELDS_OF(Process) {
 FIELDS_OF(PictureSpan) { FIELD(lane), FIELD(begin_seconds), FIELD(seconds), FIELD(place); }
 FIELDS_OF(TimelineSummary) { FIELD(file), FIELD(records), FIELD(lost_records), FIELD(picture); }
 FIELDS_OF(Explanation) {
-  FIELD(origin), FIELD(source), FIELD(message), FIELD(hint), FIELD(edit), FIELD(outcome);
+  FIELD(origin), FIELD(source), FIELD(message), FIELD(hint), FIELD(edit), FIELD(outcome),
+      FIELD(known);
 }
 FIELDS_OF(Finding) {
   FIELD(rule), FIELD(action), FIELD(site);

@@ -27,8 +27,9 @@ std::string Time(const std::optional<double>& seconds) {
 }
 
 void AppendTable(const std::vector<Row>& rows, size_t left_out, std::string& text) {
-  std::vector<int> widths(rows.front().size());
+  std::vector<int> widths;
   for (const Row& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
     for (size_t i = 0; i < row.size(); ++i)
       widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
   }
@@ -56,7 +57,9 @@ void AppendFaults(const Report& report, size_t max_rows, std::string& text) {
         finding.action != Action::kMigrated && hint.find('\n') == std::string::npos;
     rows.push_back({FileAndLine(finding.site.file, finding.site.line), RuleName(finding.rule),
                     absl::StrCat(ActionName(finding.action), " ", Plural(finding.count, "time")),
-                    show_hint ? "Fix: " + hint : ""});
+                    DescribeWitnesses(finding, report), show_hint ? "Fix: " + hint : ""});
+    if (rows.back()[3].empty()) rows.back().erase(rows.back().begin() + 3);
+    if (finding.explanation.known) rows.back()[2] += ", in the baseline";
   }
   absl::StrAppend(&text, "devguard: ", Plural(static_cast<int64_t>(faults), "finding"));
   if (!rows.empty()) AppendTable(rows, faults - rows.size(), text);

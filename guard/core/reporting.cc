@@ -9,19 +9,16 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
+#include "guard/core/job.h"
 #include "guard/core/report_file.h"
 #include "guard/core/runtime.h"
 #include "guard/core/snapshot.h"
+#include "guard/core/words.h"
 
 namespace devguard {
 namespace {
 
 constexpr Output kOutputs[] = {kReportOutput, kTimelineOutput};
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 // Read each time, because workers often learn their rank after start-up.
 std::string Rank() {
@@ -86,6 +83,7 @@ std::map<std::string, std::string> OutputClaims(const Options& options) {
     const std::string& pattern = options.*output.pattern;
     if (!pattern.empty()) claims[output.claim_variable] = ClaimReport(pattern, Identity(output));
   }
+  if (std::string job = FindJob(); !job.empty()) claims[kJobVariable] = std::move(job);
   return claims;
 }
 
@@ -117,8 +115,9 @@ void Finish() {
   runtime.timeline_writer().Close();
   const Report report = Snapshot();
   Save(report);
-  if (WorthPrinting(report, options.summary))
-    std::fprintf(stderr, "%s\n", ToText(report, Detail::kSummary).c_str());
+  const std::optional<Report> shown = LeaveJob(report);
+  if (shown && WorthPrinting(*shown, options.summary))
+    std::fprintf(stderr, "%s\n", ToText(*shown, Detail::kSummary).c_str());
 }
 
 void FailExitIfStrict() { on_exit(FailIfStrict, nullptr); }

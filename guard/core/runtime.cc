@@ -58,6 +58,21 @@ std::vector<Gap> Runtime::gaps() const {
   return run_->gaps;
 }
 
+void Runtime::CountStrictFailure(const std::string& note) {
+  constexpr size_t kMaxNotes = 10;
+  const std::lock_guard lock(run_->mutex);
+  ++run_->strict_failures;
+  std::vector<std::string>& notes = run_->strict_notes;
+  if (notes.size() < kMaxNotes && std::find(notes.begin(), notes.end(), note) == notes.end())
+    notes.push_back(note);
+}
+
+std::vector<std::string> Runtime::TakeStrictFailures() {
+  const std::lock_guard lock(run_->mutex);
+  run_->strict_failures = 0;
+  return std::exchange(run_->strict_notes, {});
+}
+
 Process Runtime::role() const {
   const std::lock_guard lock(run_->mutex);
   return run_->role;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "guard/core/baseline.h"
 #include "guard/core/budget.h"
 #include "guard/core/clock.h"
 #include "guard/core/findings.h"
@@ -67,8 +68,12 @@ class Runtime {
   bool simulated() const { return simulated_; }
 
   // A strict finding must fail the run even if a handler further out swallows its exception.
-  void CountStrictFailure() { ++run_->strict_failures; }
+  void CountStrictFailure(const std::string& note);
   int strict_failures() const { return run_->strict_failures; }
+  // For a test runner, which fails the test instead of the run. Returns the first few notes.
+  std::vector<std::string> TakeStrictFailures();
+
+  Baseline& baseline() { return baseline_; }
 
  private:
   // What a forked child abandons, together with any lock that another thread held in it.
@@ -80,7 +85,8 @@ class Runtime {
     Accounts accounts;
     TimelineWriter timeline_writer;
     std::atomic<int> strict_failures = 0;
-    std::mutex mutex;  // Of the next two.
+    std::mutex mutex;  // Of the next three.
+    std::vector<std::string> strict_notes;
     Process role;
     std::vector<Gap> gaps;
     const Run* parent = nullptr;
@@ -95,6 +101,7 @@ class Runtime {
 
   std::atomic<const KeptOptions*> options_ = new KeptOptions;
   SiteTable sites_;
+  Baseline baseline_;
   Run* run_ = new Run;
   std::atomic<unsigned> failed_ = 0;
   std::atomic<bool> simulated_ = false;

@@ -8,6 +8,7 @@
 #include "guard/core/hints.h"
 #include "guard/core/reporting.h"
 #include "guard/core/runtime.h"
+#include "guard/core/words.h"
 
 namespace devguard {
 namespace {
@@ -45,6 +46,16 @@ void AppendAdvice(const CostTable& costs, std::vector<Finding>& findings) {
   }
 }
 
+void UseKnownNames(Report& report) {
+  const auto rename = [](auto& place) { place.file = KnownName(place.file); };
+  for (Transfer& transfer : report.transfers) rename(transfer.site);
+  for (Finding& finding : report.findings) {
+    rename(finding.site);
+    if (finding.explanation.origin) rename(*finding.explanation.origin);
+    if (finding.explanation.edit) rename(*finding.explanation.edit);
+  }
+}
+
 }  // namespace
 
 Bookmark Bookmark::Now() {
@@ -73,6 +84,7 @@ Report Snapshot(const Bookmark* since) {
     report.unavailable.push_back(
         {"timeline", absl::StrCat(report.timeline->lost_records, " records were lost")});
   }
+  UseKnownNames(report);
   Process& process = report.processes.emplace_back(DescribeThisProcess());
   for (const Transfer& transfer : report.transfers) {
     process.bytes += transfer.bytes;

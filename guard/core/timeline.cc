@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "guard/core/clock.h"
+#include "guard/core/words.h"
 
 namespace devguard {
 namespace {
@@ -140,7 +141,7 @@ const std::string& Timeline::SiteArguments(SpotId spot) {
   std::string& text = site_arguments_[spot];
   if (text.empty()) {
     const Site& site = sites_.SiteOf(spot);
-    text = absl::StrCat("\"file\":", JsonString(site.file), ",\"line\":", site.line,
+    text = absl::StrCat("\"file\":", JsonString(KnownName(site.file)), ",\"line\":", site.line,
                         ",\"function\":", JsonString(site.function));
   }
   return text;

@@ -76,7 +76,7 @@ int TraceFile::RowFor(const Event& event) {
     row.end_ns = event.end_ns;
     return row.id;
   }
-  rows.push_back({pid_ * 100 + ++row_count_, event.end_ns});
+  rows.push_back({pid_ % 100'000 * 10'000 + ++row_count_, event.end_ns});
   AddMetadata("thread_name", rows.back().id, "\"name\":" + JsonString(TrackName(event.track)));
   return rows.back().id;
 }

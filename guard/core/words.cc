@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <numeric>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
 namespace devguard {
@@ -26,6 +29,13 @@ size_t EditDistance(absl::string_view from, absl::string_view to) {
   }
   return row.back();
 }
+
+std::map<std::string, std::string>& FileNames() {
+  static auto* const names = new std::map<std::string, std::string>;
+  return *names;
+}
+
+std::mutex file_names_mutex;
 
 }  // namespace
 
@@ -72,7 +82,40 @@ std::string Plural(int64_t count, absl::string_view noun) {
 std::string ShortPath(absl::string_view file) {
   std::error_code error;
   const std::string folder = std::filesystem::current_path(error).string();
-  return std::string(error ? file : absl::StripPrefix(file, folder + "/"));
+  const std::string name = KnownName(file);
+  return error ? name : absl::StrCat(absl::StripPrefix(name, folder + "/"));
+}
+
+std::string RelativePath(const std::string& file, const std::string& root) {
+  const std::filesystem::path path(file);
+  return path.is_absolute() ? path.lexically_relative(root).string() : file;
+}
+
+std::string BareCode(absl::string_view source) {
+  std::string bare;
+  for (const absl::string_view line : absl::StrSplit(source, '\n')) {
+    for (const char letter : line.substr(0, line.find('#'))) {
+      if (!absl::ascii_isspace(letter)) bare += letter == '\'' ? '"' : letter;
+    }
+  }
+  return bare;
+}
+
+void NameFile(const std::string& file, const std::string& name) {
+  const std::lock_guard lock(file_names_mutex);
+  FileNames()[file] = name;
+}
+
+std::string KnownName(absl::string_view file) {
+  const std::string path = absl::StrCat(file);
+  const std::lock_guard lock(file_names_mutex);
+  const auto found = FileNames().find(path);
+  return found == FileNames().end() ? path : found->second;
+}
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
 }
 
 std::string FileAndLine(absl::string_view file, int line) {

@@ -23,6 +23,19 @@ std::string Plural(int64_t count, absl::string_view noun);
 std::string ShortPath(absl::string_view file);
 std::string FileAndLine(absl::string_view file, int line);
 
+// May start with "../". A name that is no absolute path stays as it is.
+std::string RelativePath(const std::string& file, const std::string& root);
+
+// Without comments, white space and the choice of quotes, which formatters change.
+std::string BareCode(absl::string_view source);
+
+// Gives a temporary file the name that people know it by, such as "Cell In[3]".
+void NameFile(const std::string& file, const std::string& name);
+std::string KnownName(absl::string_view file);
+
+// Empty if it is not set.
+std::string Variable(const char* name);
+
 // Lower case, without surrounding spaces.
 std::string Normalize(absl::string_view text);
 

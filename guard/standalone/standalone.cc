@@ -52,7 +52,7 @@ class NativePlanner final : public OnTheSpotPlanner {
         Decide({options.mode, handled, options.Suppresses(rule, site.file), obstacle});
     if (!decision.record) return decision.repair;
 
-    if (options.mode == Mode::kStrict) runtime.CountStrictFailure();
+    if (options.mode == Mode::kStrict) runtime.CountStrictFailure(site.file);
     const FindingStore::Key key(rule, *decision.record, runtime.sites().InternSite(site));
     const int64_t bytes = decision.repair ? found.bytes : 0;
     if (runtime.findings().Repeat(key, bytes)) return decision.repair;

@@ -23,14 +23,16 @@ c10::StorageImpl* AsStorage(void* storage) { return static_cast<c10::StorageImpl
   return dead;
 }
 
-[[gnu::hot]] void* NewGpuStorage(void* tensor) {
+[[gnu::hot]] void* WatchIfNew(void* tensor) {
   const c10::TensorImpl& impl = AsTensor(tensor);
   c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || storage->device_type() != c10::kCUDA) return nullptr;
   auto borrowed = c10::intrusive_ptr<c10::StorageImpl>::reclaim(storage);
   const bool unique = borrowed.use_count() == 1 && borrowed.weak_use_count() == 1;
   borrowed.release();
-  return unique ? storage : nullptr;
+  if (!unique) return nullptr;
+  c10::raw::weak_intrusive_ptr::incref(storage);
+  return storage;
 }
 
 size_t GradientDevices(Device* devices, size_t capacity) {
@@ -65,7 +67,7 @@ bool Attempt(ErrorText* error, const Work& work) {
 constexpr TorchApi kApi = {
     .place = [](void* tensor) { return PlaceOf(AsTensor(tensor)); },
     .describe = [](void* tensor) { return FactsOf(AsTensor(tensor)); },
-    .new_gpu_storage = NewGpuStorage,
+    .watch_if_new = WatchIfNew,
     .is_pinned =
         [](const void* data) {
           bool pinned = false;

@@ -44,8 +44,9 @@ struct TorchApi {
   Place (*place)(void* tensor);
   TensorFacts (*describe)(void* tensor);
 
-  // The tensor's storage, if it is on a GPU and has no other reference, strong or weak.
-  void* (*new_gpu_storage)(void* tensor);
+  // Watches and returns the tensor's storage, if it is on a GPU and has no other reference, strong
+  // or weak.
+  void* (*watch_if_new)(void* tensor);
   bool (*is_pinned)(const void* data);
 
   void (*watch)(void* storage);

@@ -27,7 +27,12 @@ TEST(OriginTable, KeepsTheLivingAndLetsTheDeadGo) {
     OriginTable table(kCounting);
     std::mt19937 chance(1);
     for (size_t i = 0; i < storages.size(); ++i) {
-      table.Insert(&storages[i]).made = i + 1;
+      if (i % 3 == 0) {
+        table.Insert(&storages[i]).made = i + 1;
+      } else {
+        kCounting.watch(&storages[i]);
+        table.Adopt(&storages[i], i + 1);
+      }
       // All but one in a hundred die: some at once, some much later.
       if (i % 100 != 0) storages[i].alive = chance() % 2 == 0;
       if (i >= 50 && (i - 50) % 100 != 0) storages[i - 50].alive = false;

@@ -40,7 +40,9 @@ json.dump(dict(totals, sync=(syncs, 0)), open("totals.json", "w"))
 def launch(command, cwd, preload=False, **variables):
     environment = {**os.environ, "DEVGUARD_SIMULATE": str(int(not REAL_GPU))}
     environment |= {"LD_PRELOAD": str(LIBRARY)} if preload else {}
-    environment |= {name: str(value) for name, value in variables.items()}
+    environment = {
+        k: str(value) for k, value in (environment | variables).items() if value is not None
+    }
     return subprocess.run(
         list(map(str, command)),
         cwd=cwd,

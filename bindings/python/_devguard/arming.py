@@ -1,14 +1,20 @@
 """Brings the guard up: options at once, and hooks when torch has been imported."""
 
 import atexit
+import functools
+import importlib
 import os
 import site
 import sys
 import sysconfig
 import threading
 
-from _devguard import _native, claim, compiler, import_watch, settings
+from _devguard import _native, adapters, claim, compiler, import_watch, settings
+from _devguard.adapters import library_loads
 from _devguard.errors import DeviceError, OptionError
+
+# The values as they were given, for whoever has to pass them on or put them back.
+settings_in_force: dict[str, object] = {}
 
 _lock = threading.RLock()
 _started = False
@@ -18,18 +24,51 @@ _simulated = 0
 _failure = ""
 
 
-def start() -> None:
+def has_started() -> bool:
+    return _started
+
+
+def start(**defaults: object) -> None:
     """Read the options and wait for torch. Only the first call does anything."""
     global _started
     with _lock:
         if _started:
             return
-        _apply(settings.resolve(settings.ambient()))
+        given = [
+            *(("default", name, value) for name, value in defaults.items()),
+            *settings.ambient(),
+        ]
+        _apply(settings.resolve(given), given)
         _started = True
         atexit.register(_native.finish)
+        atexit.register(_native.settle_gpu_choice)
+        if "_DEVGUARD_JOB" in os.environ:
+            _native.watch_gpu_choice()
         _native.watch_exit()
         os.register_at_fork(before=lambda: claim.claim(_native.Options()))
     import_watch.after("torch", _on_torch)
+    import_watch.after("ctypes", library_loads.watch)
+    for library, module, function in adapters.ADAPTERS:
+        import_watch.after(library, functools.partial(_adapt, library, module, function))
+    for package in adapters.FRAMEWORKS:
+        import_watch.on_failure(package, functools.partial(explain_failure, package))
+
+
+def _adapt(library: str, module: str, function: str) -> None:
+    _native.watch_frames(*_code_layout())
+    try:
+        getattr(importlib.import_module(f"_devguard.adapters.{module}"), function)()
+    except Exception as error:
+        print(f"devguard: {library} is not fully guarded: {error!r}", file=sys.stderr)
+
+
+def explain_failure(package: str, error: Exception) -> None:
+    """For a framework's import or a library's load, which has failed."""
+    from _devguard.adapters import cuda_stack
+
+    start_preloaded()
+    _native.watch_frames(*_code_layout())
+    cuda_stack.explain_failure(error, package)
 
 
 def start_preloaded() -> None:
@@ -44,10 +83,11 @@ def start_preloaded() -> None:
 def configure(**options: object) -> None:
     """Set options for the whole process: all of them, or none if one is wrong."""
     with _lock:
-        resolved = settings.resolve(("configure()", name, value) for name, value in options.items())
+        given = [("configure()", name, value) for name, value in options.items()]
+        resolved = settings.resolve(given)
         if _torch_ready and resolved.simulate != _native.Options().simulate:
             _check_simulator_change(resolved.simulate)
-        _apply(resolved)
+        _apply(resolved, given)
         arm()
 
 
@@ -65,12 +105,16 @@ def arm(strict: bool = False) -> None:
                 if not strict:
                     _native.fail_guard(_failure)
     if _failure and strict:
-        _native.count_strict_failure()
+        _native.count_strict_failure(_failure)
         raise DeviceError(f"devguard: strict mode cannot run unguarded: {_failure}")
 
 
-def _apply(options: _native.Options) -> None:
+def _apply(options: _native.Options, given: list[settings.Setting]) -> None:
+    named = {name.strip().lower().replace("-", "_"): value for _, name, value in given}
+    if "baseline" in named:
+        settings.load_baseline(options.baseline)
     options.apply()
+    settings_in_force.update(named)
     claim.claim(options)
 
 
@@ -121,7 +165,7 @@ def _install(options: _native.Options, hooks: bool) -> None:
 def _code_layout() -> tuple[list[bytes], list[bytes]]:
     own = os.path.dirname(__file__)
     framework = [
-        *sys.modules["torch"].__path__,
+        *getattr(sys.modules.get("torch"), "__path__", ()),
         own,
         os.path.join(os.path.dirname(own), "devguard"),
     ]

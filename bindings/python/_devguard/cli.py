@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from _devguard import _native, compiler, report_command, settings
+from _devguard.doctor import command as doctor_command
 from _devguard.errors import OptionError
 
 LIBRARY = Path(__file__).with_name("libdevguard.so").absolute()
@@ -26,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("lib", help="print the path of the library to preload")
     commands.add_parser("build", help="compile ahead for the installed torch")
     report_command.add_arguments(commands.add_parser("report", help="merge and show saved reports"))
+    doctor_command.add_arguments(commands.add_parser("doctor", help="check the whole CUDA stack"))
     return parser
 
 
@@ -92,6 +94,8 @@ def main() -> int:
         arguments = _parser().parse_args(words)
         if arguments.command == "build":
             return _build()
+        if arguments.command == "doctor":
+            return doctor_command.main(arguments)
         if arguments.command == "report":
             return report_command.main(arguments)
     except OptionError as error:

@@ -9,11 +9,12 @@ from _devguard.source import (
     Source,
     Spot,
     Statement,
+    bound_inside,
     function_name,
+    is_path,
     statement_at,
     statement_of,
 )
-from _devguard.spelling import bound_inside, is_path
 
 _Loop = ast.For | ast.AsyncFor | ast.While
 _OFF_TORCH = {"numpy", "item", "tolist", "from_numpy", "tensor", "as_tensor"}
@@ -98,7 +99,9 @@ def _classify(statement: Statement, evidence: CopyEvidence) -> None:
         return
     if not isinstance(focus, ast.expr):
         return
-    evidence.whole = statement.piece(focus)
+    evidence.whole = statement.piece(
+        focus.value if isinstance(focus, ast.FormattedValue) else focus
+    )
     _classify_read(statement, evidence)
     if evidence.use == Use.ELEMENT and isinstance(focus, ast.Subscript) and is_path(focus.slice):
         evidence.use = Use.OTHER

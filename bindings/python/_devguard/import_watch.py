@@ -1,4 +1,4 @@
-"""Runs a function around the import of a module, without importing it.
+"""Runs functions around the import of a module, without importing it.
 
 Every preloaded interpreter loads this file, so it imports nothing that start-up has not.
 """
@@ -12,16 +12,21 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
-class _Watcher:
-    def __init__(self, name: str) -> None:
-        self.name = name
+class _Callbacks:
+    def __init__(self) -> None:
         self.before: list[Callable[[], None]] = []
         self.after: list[Callable[[], None]] = []
+        self.failed: list[Callable[[Exception], None]] = []
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.waiting: dict[str, _Callbacks] = {}
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != self.name:
+        if name not in self.waiting:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -32,31 +37,37 @@ class _Watcher:
 
     def _wrap(self, spec: "ModuleSpec") -> None:
         loader = spec.loader
-        if loader is None:
+        if loader is None or isinstance(loader, type):
             return
         execute = loader.exec_module
 
         def exec_module(module: "ModuleType") -> None:
-            if module.__name__ != self.name:
+            callbacks = self.waiting.get(spec.name)
+            if module.__name__ != spec.name or callbacks is None:
                 return execute(module)
-            del loader.exec_module
-            while self.before:
-                self.before.pop(0)()
-            execute(module)
-            sys.meta_path.remove(self)
-            for callback in self.after:
+            vars(loader).pop("exec_module", None)
+            while callbacks.before:
+                callbacks.before.pop(0)()
+            try:
+                execute(module)
+            except Exception as error:
+                for explain in callbacks.failed:
+                    explain(error)
+                raise
+            del self.waiting[spec.name]
+            for callback in callbacks.after:
                 callback()
 
         loader.exec_module = exec_module  # type: ignore[method-assign]
 
 
-def _watcher(name: str) -> _Watcher:
-    for finder in sys.meta_path:
-        if isinstance(finder, _Watcher) and finder.name == name:
-            return finder
-    watcher = _Watcher(name)
-    sys.meta_path.insert(0, watcher)
-    return watcher
+_watcher = _Watcher()
+
+
+def _callbacks(name: str) -> _Callbacks:
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+    return _watcher.waiting.setdefault(name, _Callbacks())
 
 
 def before(name: str, callback: "Callable[[], None]") -> None:
@@ -64,7 +75,7 @@ def before(name: str, callback: "Callable[[], None]") -> None:
     if name in sys.modules:
         callback()
     else:
-        _watcher(name).before.append(callback)
+        _callbacks(name).before.append(callback)
 
 
 def after(name: str, callback: "Callable[[], None]") -> None:
@@ -73,4 +84,9 @@ def after(name: str, callback: "Callable[[], None]") -> None:
     if module is not None and not getattr(module.__spec__, "_initializing", False):
         callback()
     else:
-        _watcher(name).after.append(callback)
+        _callbacks(name).after.append(callback)
+
+
+def on_failure(name: str, callback: "Callable[[Exception], None]") -> None:
+    """Call back if the module's code raises."""
+    _callbacks(name).failed.append(callback)

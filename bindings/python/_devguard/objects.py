@@ -3,12 +3,15 @@
 import ast
 import builtins
 import inspect
+import sys
 from collections import UserDict
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-import torch
+# Other libraries' adapters use Frame with no torch in the process.
+if TYPE_CHECKING:
+    import torch
 
 MISSING: Any = object()
 MAX_ITEMS = 1000  # Of any one container.
@@ -38,20 +41,21 @@ class Frame:
 
 
 # isinstance() would ask a lazy proxy for its __class__, and so load it.
-def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    return issubclass(type(value), torch.Tensor)
+def is_tensor(value: object) -> TypeGuard["torch.Tensor"]:
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def is_module(value: object) -> TypeGuard[torch.nn.Module]:
-    return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
+def is_module(value: object) -> TypeGuard["torch.nn.Module"]:
+    module = getattr(sys.modules.get("torch.nn"), "Module", ())
+    return issubclass(type(value), module) and "_modules" in vars(value)
 
 
-def is_gpu_tensor(value: object) -> TypeGuard[torch.Tensor]:
+def is_gpu_tensor(value: object) -> TypeGuard["torch.Tensor"]:
     return is_tensor(value) and value.is_cuda
 
 
 def same_memory(a: object, b: object) -> bool:
-    torch_c: Any = torch._C
+    torch_c: Any = sys.modules["torch._C"]
     return a is b or (is_tensor(a) and is_tensor(b) and torch_c._is_alias_of(a, b))
 
 

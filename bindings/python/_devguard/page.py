@@ -27,7 +27,18 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html")
 
 
-def render(report: _native.Report, whole_page: bool, findings_only: bool = False) -> str:
+def render_finding(report: _native.Report, text: str) -> str:
+    """The finding that a warning's text is about, or nothing."""
+    findings = zip(json.loads(report.json())["findings"], report.finding_texts(), strict=True)
+    match = [(finding, ("", "")) for finding, own in findings if text.startswith(own)]
+    return (
+        _template().render(findings=match[-1:], findings_only=True, report={}, duration=0)
+        if match
+        else ""
+    )
+
+
+def render(report: _native.Report, whole_page: bool) -> str:
     content = json.loads(report.json())
     spans = (content["timeline"] or {}).get("picture", [])
     return _template().render(
@@ -38,5 +49,4 @@ def render(report: _native.Report, whole_page: bool, findings_only: bool = False
         spans=spans,
         duration=max((span["begin_seconds"] + span["seconds"] for span in spans), default=0),
         whole_page=whole_page,
-        findings_only=findings_only,
     )

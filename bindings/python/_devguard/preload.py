@@ -1,6 +1,6 @@
 """The body of the `sitecustomize` module that libdevguard.so adds to a starting interpreter.
 
-It runs in every Python process, so it loads nothing more until torch is imported.
+It runs in every Python process, so it loads nothing more until a GPU library is imported.
 """
 
 import os
@@ -9,6 +9,7 @@ from _frozen_importlib import module_from_spec
 from _frozen_importlib_external import EXTENSION_SUFFIXES, PathFinder
 
 _PACKAGE = os.path.dirname(__file__)
+_started = False
 
 
 def _load(name: str, path: list[str] | None) -> bool:
@@ -20,7 +21,17 @@ def _load(name: str, path: list[str] | None) -> bool:
     return True
 
 
+def _watch_library_loads() -> None:
+    from _devguard.adapters import library_loads
+
+    library_loads.watch()
+
+
 def _start() -> None:
+    global _started
+    if _started:
+        return
+    _started = True
     try:
         from _devguard import arming
     except ImportError as error:
@@ -40,9 +51,11 @@ def _watch() -> None:
     # The interpreter's own installation wins, so that `import devguard` matches it.
     if not _load("_devguard", None):
         _load("_devguard", [os.path.dirname(_PACKAGE)])
-    from _devguard import import_watch
+    from _devguard import adapters, import_watch
 
-    import_watch.before("torch", _start)
+    for library in {entry[0] for entry in adapters.ADAPTERS}:
+        import_watch.before(library, _start)
+    import_watch.after("ctypes", _watch_library_loads)
     # A launcher that never imports torch still owns the report's name, or its children would
     # overwrite each other.
     native = os.path.join(sys.modules["_devguard"].__path__[0], "_native" + EXTENSION_SUFFIXES[0])

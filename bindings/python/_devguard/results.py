@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,7 @@ class Finding:
     hint: str
     edit: Edit | None
     outcome: str
+    known: bool
     count: int
     bytes: int
     cost_seconds: float | None
@@ -132,9 +133,15 @@ class Report:
         return page.render(self.native, whole_page=False)
 
 
+# Each gives the reports of an attached cluster.
+other_processes: list[Callable[[], list[_native.Report]]] = []
+
+
 def report() -> Report:
-    """A snapshot of what this process has found and transferred."""
-    return Report(_native.report(None))
+    """A snapshot of what this process, and any attached cluster, has found and transferred."""
+    others = [report for gather in other_processes for report in gather()]
+    own = _native.report(None)
+    return Report(_native.merge_reports([*others, own]) if others else own)
 
 
 @contextlib.contextmanager

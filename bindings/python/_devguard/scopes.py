@@ -18,7 +18,7 @@ _open_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("devguard.blocks", def
 
 
 class Scope:
-    """A context manager, and a decorator for functions and coroutine functions."""
+    """A context manager, and a decorator for functions, coroutine functions and test classes."""
 
     def __init__(self, block: Callable[[], _Block]) -> None:
         self._block = block
@@ -42,7 +42,12 @@ class Scope:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("A generator runs after its call returns. Use `with` around the loop.")
         if inspect.isclass(function):
-            raise TypeError("Decorate the methods, not the class.")
+            for name, member in inspect.getmembers(function, inspect.isfunction):
+                if name.startswith("test") or name in ("setUp", "tearDown"):
+                    setattr(function, name, self(member))
+            if not any(name.startswith("test") for name in dir(function)):
+                raise TypeError("Only a test class can be decorated. Decorate its methods instead.")
+            return cast(_F, function)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self:

@@ -1,5 +1,6 @@
 """Reads options from pyproject.toml and the environment. The C++ table gives them their meaning."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from _devguard.errors import OptionError
 
 PREFIX = "DEVGUARD_"
 MAX_FILE_BYTES = 1_000_000
+MAX_BASELINE_BYTES = 16_000_000
 
 Setting = tuple[str, str, object]  # Where it comes from, its name, its value.
 
@@ -49,7 +51,9 @@ def _from_file() -> Iterator[Setting]:
         if not isinstance(table, dict):
             raise OptionError(f"devguard: {path}: write the options under [tool.devguard].")
         for name, value in table.items():
-            yield str(path), name, value
+            # Unlike an output, the baseline belongs to the project, wherever it is run from.
+            is_baseline = name.strip().lower() == "baseline" and isinstance(value, str) and value
+            yield str(path), name, path.parent / value if is_baseline else value
 
 
 def _from_environment() -> Iterator[Setting]:
@@ -61,6 +65,19 @@ def _from_environment() -> Iterator[Setting]:
 def ambient() -> list[Setting]:
     """The settings that need no code, weakest first."""
     return [*_from_file(), *_from_environment()]
+
+
+def load_baseline(file: str) -> None:
+    try:
+        with open(file or os.devnull, "rb") as opened:
+            content = opened.read(MAX_BASELINE_BYTES + 1)
+        if len(content) > MAX_BASELINE_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BASELINE_BYTES} bytes")
+        text = content.decode(json.detect_encoding(content))
+        _native.load_baseline(text, os.fsencode(Path(file).resolve().parent))
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise OptionError(f"devguard: cannot read the baseline {file}: {reason}.") from None
 
 
 def resolve(settings: Iterable[Setting]) -> _native.Options:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from _devguard import simulator_limits
+
 NAME = "devguard simulated GPU"
 
 _C: Any = torch._C
@@ -75,18 +77,22 @@ def _exchange_device(index: int) -> int:
 
 def _properties(index: int) -> SimpleNamespace:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    # Launchers hand out GPUs through this variable, and the UUID shows which one a process got.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    number = visible[index] if index < len(visible) and visible[index] else index
     # Compute capability 8.0 is the first with bfloat16, which the CPU's kernels have.
     return SimpleNamespace(
-        name=NAME, major=8, minor=0, total_memory=memory, multi_processor_count=os.cpu_count()
+        name=NAME,
+        uuid=f"simulated-{number}",
+        major=8,
+        minor=0,
+        total_memory=memory,
+        multi_processor_count=os.cpu_count(),
     )
 
 
 def _nothing(*args: object) -> None:
     pass
-
-
-def _no_graphs(*args: object, **kwargs: object) -> None:
-    raise NotImplementedError("devguard's simulated GPU cannot capture CUDA graphs.")
 
 
 def _replace_runtime(count: int) -> None:
@@ -119,7 +125,6 @@ def _replace_runtime(count: int) -> None:
     _cuda._queued_calls.clear()  # They check the hardware against torch's kernels.
     for module in (_cuda, _cuda.streams):
         module.Stream, module.Event = Stream, Event
-    _cuda.CUDAGraph.__new__ = _no_graphs
     # cuDNN would be loaded and asked for its version.
     _C._has_cudnn = False
     torch.backends.cudnn.is_acceptable = lambda tensor: False
@@ -156,6 +161,7 @@ def install(path: Path, count: int, sink: int) -> None:
     _adopt_operators(library)
     _replace_runtime(count)
     _replace_storage_constructor()
+    simulator_limits.install()
     _cuda.default_generators = tuple(torch.Generator(f"cuda:{index}") for index in range(count))
     for generator in _cuda.default_generators:
         library.devguard_simulator_set_default_generator(ctypes.c_void_p(generator._cdata))

@@ -87,6 +87,7 @@ class Statement:
 
     def __init__(self, source: Source, node: ast.AST) -> None:
         self.source, self.focus = source, node
+        self.frame: Frame | None = None  # If it is running.
         self.node = next(n for n in source.ancestors(node) if isinstance(n, ast.stmt))
         self.line = self.node.lineno
         ends = [_end(part)[0] for part in self.expressions()]
@@ -171,3 +172,28 @@ def statement_of(frame: Frame) -> Statement | None:
 def statement_text(frames: list[Frame], site: int) -> str:
     statement = statement_of(frames[site])
     return statement.excerpt.text if statement else ""
+
+
+def root_name(node: ast.AST) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def is_path(node: ast.AST) -> bool:
+    """A name with attributes and constant subscripts: it means the same on a nearby line."""
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Constant) and is_path(node.value)
+    return is_path(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+def bound_inside(statement: Statement) -> set[str]:
+    """Names that exist only within the statement."""
+    names = set()
+    for node in statement.expressions():
+        if isinstance(node, Comprehension):
+            targets = [n for loop in node.generators for n in ast.walk(loop.target)]
+            names |= {target.id for target in targets if isinstance(target, ast.Name)}
+        elif isinstance(node, ast.Lambda):
+            names |= {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)}
+    return names

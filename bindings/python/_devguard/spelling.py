@@ -6,32 +6,15 @@ import torch
 
 from _devguard.objects import Frame, evaluate, is_module, is_tensor
 from _devguard.ownership import state_of
-from _devguard.source import Comprehension, Function, Source, Statement, statement_of
-
-
-def root_name(node: ast.AST) -> str:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-def is_path(node: ast.AST) -> bool:
-    """A name with attributes and constant subscripts: it means the same on a nearby line."""
-    if isinstance(node, ast.Subscript):
-        return isinstance(node.slice, ast.Constant) and is_path(node.value)
-    return is_path(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
-
-
-def bound_inside(statement: Statement) -> set[str]:
-    """Names that exist only within the statement."""
-    names = set()
-    for node in statement.expressions():
-        if isinstance(node, Comprehension):
-            targets = [n for loop in node.generators for n in ast.walk(loop.target)]
-            names |= {target.id for target in targets if isinstance(target, ast.Name)}
-        elif isinstance(node, ast.Lambda):
-            names |= {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)}
-    return names
+from _devguard.source import (
+    Function,
+    Source,
+    Statement,
+    bound_inside,
+    is_path,
+    root_name,
+    statement_of,
+)
 
 
 def _bindings(source: Source, scope: ast.AST, name: str) -> list[int]:

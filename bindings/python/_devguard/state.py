@@ -16,6 +16,7 @@ from _devguard.ownership import Owner, find_optimizer, find_owner, state_of
 
 MAX_STRAYS = 16  # Looked up for one call. The rest follow on later calls.
 MAX_ALIASES = 1000
+_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "ReplicateModule"}
 
 
 def _optimizers() -> list[Optimizer]:
@@ -57,11 +58,22 @@ def _unit(owner: Owner) -> tuple[list[nn.Module], list[torch.Tensor]]:
     return [module], state_of(module, recurse=all(t.is_cpu for t in state_of(module)))
 
 
+def _is_distributed(frames: list[Frame], strays: list[torch.Tensor]) -> bool:
+    """Whether a running module that DDP or FSDP wraps owns one of the strays as lasting state."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return False
+    running = {id(m): m for frame in frames if is_module(m := frame.locals.get("self"))}
+    wrappers = [m for m in running.values() if _WRAPPERS & {c.__name__ for c in type(m).__mro__}]
+    laid_out = [tensor for wrapper in wrappers for tensor in state_of(wrapper)]
+    return any(same_memory(stray, tensor) for stray in strays[:MAX_STRAYS] for tensor in laid_out)
+
+
 class Survey:
     """`groups` are the tensors to move: each parameter with its optimizer state."""
 
     def __init__(self, frames: list[Frame], strays: list[torch.Tensor]) -> None:
         self.left_out = False
+        self.distributed = _is_distributed(frames, strays)
         self._modules: list[nn.Module] = []
         self._optimizers: list[Optimizer] | None = None
         lasting: dict[int, torch.Tensor] = {}

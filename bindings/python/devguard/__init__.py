@@ -1,5 +1,8 @@
 """An in-process tensor-device guard. Importing it arms the guard, before or after torch."""
 
+import importlib as _importlib
+import sys as _sys
+
 from _devguard import arming as _arming
 from _devguard.arming import configure
 from _devguard.errors import DeviceError, DeviceWarning, OptionError
@@ -28,8 +31,18 @@ __all__ = [
     "where",
 ]
 
-_arming.start()
-
 
 def load_ipython_extension(shell: object) -> None:
-    """Let `%load_ext devguard` succeed. Its import has already armed the guard."""
+    """For `%load_ext devguard`. A plain import in a notebook does the same."""
+    _importlib.import_module("_devguard.notebook").install(shell)
+
+
+def __getattr__(name: str) -> object:
+    if name != "dask":
+        raise AttributeError(f"module 'devguard' has no attribute {name!r}")
+    return _importlib.import_module("devguard.dask")
+
+
+_arming.start()
+if _shell := getattr(_sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    load_ipython_extension(_shell)

@@ -1,0 +1,139 @@
+"""CuPy arrays that reach numpy or torch, and numpy arrays that reach CuPy.
+
+Every hook sits on a path that would raise, so correct code runs none of this.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from _devguard import _native, import_watch
+from _devguard.adapters import incidents
+
+# Python functions that refuse a numpy operand. Operators and ufuncs are hooked in C.
+_FUNCTIONS = ["concatenate", "stack", "vstack", "hstack", "dot", "tensordot", "outer", "where"]
+
+
+def host_copy(fetch: Callable[[], Any], dtype: Any, copy: bool | None) -> Any:
+    """What __array__ returns. A caller that did not ask for a copy may mean to write through it."""
+    array = fetch()
+    if dtype is not None and array.dtype != dtype:
+        return array.astype(dtype)
+    array.flags.writeable = bool(copy)
+    return array
+
+
+def _guard_array_protocol(array_type: Any) -> None:
+    original = array_type.__array__
+
+    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
+        try:
+            return original(self, dtype)
+        except TypeError as refusal:
+            error = refusal
+        if copy is False:
+            raise error
+        message = (
+            f"A CuPy array ({self.dtype}{list(self.shape)}) is on the GPU, but numpy can only "
+            "read host memory."
+        )
+        explain = incidents.converted(message, self, "{}.get()")
+        attempt = functools.partial(host_copy, self.get, dtype, copy)
+        return incidents.repair(
+            "host-read", error, explain, attempt, "Copied to the host.", self.nbytes
+        )
+
+    array_type.__array__ = __array__
+
+
+def _spelling() -> str:
+    names = vars(sys.modules["__main__"]).items()
+    return next((name for name, value in names if value is sys.modules["cupy"]), "cupy")
+
+
+def _rescue_operands(
+    error: TypeError, function: Any, args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    cupy, numpy = sys.modules["cupy"], sys.modules["numpy"]
+    inputs = getattr(function, "nin", len(args))
+    strays: list[Any] = []
+
+    def moved(value: Any, move: Callable[[Any], Any]) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(moved(item, move) for item in value)
+        return move(value) if type(value) is numpy.ndarray else value
+
+    moved([*args[inputs:], kwargs.get("out")], strays.append)
+    written = bool(strays)
+    moved(args[:inputs], strays.append)
+    if not strays:
+        raise error
+    stray = strays[0]
+    message = (
+        f"CuPy computes on the GPU, but a numpy array ({stray.dtype}{list(stray.shape)}) is "
+        "on the host."
+    )
+    explain = incidents.converted(message, stray, _spelling() + ".asarray({})")
+    if written:
+        incidents.annotate("mixed-devices", error, explain, obstacle="write")
+        raise error
+
+    def attempt() -> Any:
+        return function(*moved(args[:inputs], cupy.asarray), *args[inputs:], **kwargs)
+
+    size = sum(array.nbytes for array in strays)
+    return incidents.repair("mixed-devices", error, explain, attempt, "Migrated to the GPU.", size)
+
+
+def _guarded(function: Any) -> Any:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError as refusal:
+            error = refusal
+        if hasattr(error, "__notes__"):
+            raise error
+        return _rescue_operands(error, function, list(args), kwargs)
+
+    return call
+
+
+def _rescue_from_numpy(error: TypeError, _: object, args: list[Any], kwargs: object) -> Any:
+    value = args[0] if len(args) == 1 else None
+    package = type(value).__module__.partition(".")[0]
+    if package not in ("cupy", "cudf"):
+        raise error
+    is_frame = package == "cudf"
+    message = (
+        f"torch.from_numpy() takes host arrays, but this {type(value).__name__} is on the "
+        "GPU.\ntorch can share its memory there."
+    )
+
+    def explain(statement: Any) -> incidents.Hint:
+        hint = incidents.converted(message, value, "{}.to_cupy()" if is_frame else "{}")(statement)
+        if "from_numpy" not in hint.hint or hint.edit is None:
+            return incidents.Hint(message, "torch.from_dlpack(x)")
+        hint.hint = hint.hint.replace("from_numpy", "from_dlpack", 1)
+        return hint
+
+    def attempt() -> Any:
+        array: Any = value
+        return sys.modules["torch"].from_dlpack(array.to_cupy() if is_frame else array)
+
+    return incidents.repair(
+        "host-read", error, explain, attempt, "Shared with torch on the GPU, with no copy."
+    )
+
+
+def watch() -> None:
+    cupy = sys.modules["cupy"]
+    _guard_array_protocol(cupy.ndarray)
+    for kernel_type in (cupy.ufunc, cupy.ElementwiseKernel):
+        _native.on_type_error(kernel_type, _rescue_operands)
+    for name in _FUNCTIONS:
+        setattr(cupy, name, _guarded(getattr(cupy, name)))
+    import_watch.after(
+        "torch", lambda: _native.on_type_error(sys.modules["torch"].from_numpy, _rescue_from_numpy)
+    )

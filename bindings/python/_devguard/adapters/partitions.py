@@ -1,0 +1,47 @@
+"""partition-order: by default, Dask sorts a frame by its index while it partitions it."""
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+from _devguard.adapters import incidents
+
+_MESSAGE = (
+    "Partitioning sorts these rows by their index, which is not in order.\n"
+    "They no longer line up with other arrays, and a shuffle is undone."
+)
+
+
+def _explain(statement: Any) -> incidents.Hint:
+    call = statement.call() if statement else None
+    if call is None or call.function not in ("from_pandas", "from_cudf") or not call.arguments:
+        return incidents.Hint(_MESSAGE, "from_pandas(frame, npartitions=n, sort=False)")
+    hint = incidents.rewritten(_MESSAGE, statement, statement.focus, "{}")
+    text, end = hint.hint.encode(), call.whole.end - 1
+    hint.hint = (text[:end].rstrip().removesuffix(b",") + b", sort=False" + text[end:]).decode()
+    return hint
+
+
+def _guarded(partition: Any) -> Any:
+    signature = inspect.signature(partition)
+
+    @functools.wraps(partition)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = partition(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        if "sort" not in given and not given["data"].index.is_monotonic_increasing:
+            incidents.flag("partition-order", _explain)
+        return result
+
+    return call
+
+
+def watch_dask() -> None:
+    dataframe: Any = sys.modules["dask.dataframe"]
+    dataframe.from_pandas = _guarded(dataframe.from_pandas)
+
+
+def watch_dask_cudf() -> None:
+    module: Any = sys.modules["dask_cudf"]
+    module.from_cudf = _guarded(module.from_cudf)

@@ -1,0 +1,86 @@
+"""A Dask worker's side: sends its report to the scheduler's event log."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import warnings
+from typing import Any
+
+from _devguard import _native, arming, gpus
+from _devguard.errors import DeviceWarning
+
+TOPIC = "devguard"
+PERIOD_MS = 1000
+SEND_TIMEOUT = "5s"
+
+
+def identity() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def snapshot() -> dict[str, Any]:
+    choice = _native.gpu_choice()
+    report = _native.report(None)
+    return {"process": identity(), "report": report.json(), "choice": choice}
+
+
+def _task_name() -> str:
+    return str(getattr(sys.modules["distributed.worker"].thread_state, "key", ""))
+
+
+class _Sender:
+    """Sends each new finding at once, and after that only when a count has doubled."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._sent: object = ([], None)
+
+    def on_finding(self) -> None:
+        worker, message = self._worker, snapshot()
+        self._sent = self._shape(message)
+        if threading.get_ident() == worker.thread_id:
+            worker.log_event(TOPIC, message)
+            return
+        # The task waits for the scheduler's answer, since its next line may kill the worker.
+        with contextlib.suppress(OSError, RuntimeError):
+            worker.sync(
+                worker.scheduler.log_event, topic=TOPIC, msg=message, callback_timeout=SEND_TIMEOUT
+            )
+
+    def on_tick(self) -> None:
+        message = snapshot()
+        if (shape := self._shape(message)) != self._sent:
+            self._sent = shape
+            self._worker.log_event(TOPIC, message)
+
+    @staticmethod
+    def _shape(message: dict[str, Any]) -> object:
+        findings = json.loads(message["report"])["findings"]
+        return sorted(finding["count"].bit_length() for finding in findings), message["choice"]
+
+
+def guard(worker: Any, options: dict[str, object] | None = None) -> None:
+    from tornado.ioloop import PeriodicCallback
+
+    arming.start()
+    if options:
+        arming.configure(**options)
+        warnings.simplefilter("ignore", DeviceWarning)  # The client shows them.
+    if TOPIC in worker.periodic_callbacks:
+        return
+    sender = _Sender(worker)
+    _native.become_worker(
+        f"worker {worker.name}", gpus.current_uuid(), _task_name, sender.on_finding
+    )
+    _native.watch_gpu_choice()
+    worker.periodic_callbacks[TOPIC] = PeriodicCallback(sender.on_tick, PERIOD_MS)
+    worker.periodic_callbacks[TOPIC].start()
+
+
+def dask_setup(worker: Any) -> None:
+    """Dask calls this for `--preload devguard.dask`. A scheduler or nanny runs no tasks."""
+    if type(worker).__name__ not in ("Scheduler", "Nanny"):
+        guard(worker)

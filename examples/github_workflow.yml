@@ -1,0 +1,20 @@
+# Fails a pull request on new device faults, on a runner with no GPU, and marks their lines.
+name: devguard
+on: pull_request
+permissions:
+  contents: read
+  security-events: write
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install . pytest torch-devguard
+      - run: pytest --devguard --devguard-baseline=devguard-baseline.json --devguard-sarif=devguard.sarif
+      - uses: github/codeql-action/upload-sarif@v3
+        if: always()
+        with:
+          sarif_file: devguard.sarif

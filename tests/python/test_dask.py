@@ -1,0 +1,130 @@
+"""A real cluster on loopback: a scheduler, and workers that each have a process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import REAL_GPU, ROOT, launch
+
+pytest.importorskip("distributed")
+
+CLIENT = """
+import json, os, subprocess, sys, time, warnings, devguard
+from distributed import Client, KilledWorker, wait
+def worker(name, *flags, **variables):
+    command = [sys.executable, "-m", "distributed.cli.dask_worker", "--scheduler-file=scheduler.json"]
+    command += ["--no-nanny", "--no-dashboard", "--nthreads=1", "--host=127.0.0.1", "--death-timeout=9"]
+    processes.append(subprocess.Popen([*command, "--name", name, *flags], env=os.environ | variables))
+def read(times, die=False):
+    import torch
+    x = torch.ones(2).cuda()
+    for _ in range(times):
+        (x + x).numpy()  # read
+    return os.kill(os.getpid(), 9) if die else None
+def mix():
+    import torch
+    torch.ones(2).cuda() + torch.ones(2)  # mix
+    os.kill(os.getpid(), 9)
+def cupy_task():
+    import cupy, numpy
+    return float(numpy.asarray(cupy.ones(2)).sum())
+processes, heard = [], []
+warnings.showwarning = lambda message, *rest, **more: heard.append(str(message))
+def until(text):
+    deadline = time.monotonic() + 120
+    while not any(text in line for line in heard):
+        assert time.monotonic() < deadline, heard
+        time.sleep(0.05)
+try:
+    worker("early")
+    client = Client(scheduler_file="scheduler.json")
+    client.wait_for_workers(1)
+    devguard.dask.attach(client)
+    worker("late", "--preload", "devguard.dask")
+    worker("bare", "--preload", "import sys; sys.modules['_devguard'] = None")
+    client.wait_for_workers(3)
+    client.gather([client.submit(read, 20_000, workers=[name], key=f"read-{name}") for name in ("early", "late")])
+    until("host-read")
+    until("worker bare is not guarded")
+    if os.environ["DEVGUARD_SIMULATE"] == "0":
+        assert client.submit(cupy_task, workers=["early"]).result() == 2
+    before = devguard.report().to_json()
+    doomed = client.submit(mix, workers=["late"], key="doomed")
+    until("mixed-devices")
+    client.wait_for_workers(2), processes[1].wait()
+    client.retire_workers(names=["bare"], close_workers=True), processes[2].kill()
+    client.submit(read, 1, workers=["early"]).result()
+    messages = len(client.get_events("devguard"))
+    json.dump([heard, json.loads(before), json.loads(devguard.report().to_json()), messages], open("out.json", "w"))
+finally:
+    for process in processes:
+        process.kill()
+"""
+
+
+def test_a_running_cluster_is_guarded_and_a_killed_workers_findings_survive(program, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "distributed.cli.dask_scheduler",
+        "--host=127.0.0.1",
+        "--port=0",
+    ]
+    command += [
+        "--no-dashboard",
+        "--dashboard-address=127.0.0.1:0",
+        "--scheduler-file=scheduler.json",
+    ]
+    written = program("")
+    written.path.write_text(CLIENT)
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ, stderr=subprocess.DEVNULL
+    ) as scheduler:
+        try:
+            run = written.launch(preload=False, DEVGUARD_SIMULATE=0 if REAL_GPU else 2)
+        finally:
+            scheduler.kill()
+    assert run.returncode == 0, run.stderr[-3000:]
+    heard, before, after, messages = json.loads((tmp_path / "out.json").read_text())
+    first = next(text for text in heard if "host-read" in text)
+    assert "Fix, train.py" in first
+    assert ", GPU-" in first
+    assert "in task read-" in first
+    read = next(f for f in before["findings"] if "# read" in f["source"])
+    assert {w["process"]: w["count"] for w in read["witnesses"]} == {
+        "worker early": 20_000,
+        "worker late": 20_000,
+    }
+    assert "pip install torch-devguard" in before["unavailable"][0]["reason"]
+    mixed = next(f for f in after["findings"] if f["rule"] == "mixed-devices")
+    assert [(w["process"], w["task"]) for w in mixed["witnesses"]] == [("worker late", "doomed")]
+    assert any("shared-gpu" in text for text in heard) != REAL_GPU
+    assert messages < 60
+
+
+def test_the_partition_example_scores_as_documented_and_the_hint_cures_it(program, tmp_path):
+    pytest.importorskip("dask.dataframe")
+    example = ROOT / "examples/shuffled_partitions.py"
+    run = launch([sys.executable, example], tmp_path, preload=True, DEVGUARD_REPORT="report.json")
+    assert float(run.stdout.split()[-1]) < 0.5, run.stderr
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert (finding["rule"], finding["action"]) == ("partition-order", "observed")
+    fixed = program("")
+    fixed.path.write_text(example.read_text().replace(finding["source"], finding["hint"]))
+    run = fixed.launch(DEVGUARD_MODE="strict")
+    assert (float(run.stdout.split()[-1]) > 0.9, run.stderr) == (True, "")
+
+
+def test_an_explicit_sort_or_an_ordered_index_is_no_finding(program):
+    pytest.importorskip("dask.dataframe")
+    correct = program("""
+        import dask.dataframe as dd, pandas
+        frame = pandas.DataFrame({"a": [1, 2]}, index=[1, 0])
+        dd.from_pandas(frame, 1, sort=True), dd.from_pandas(frame, 1, False)
+        dd.from_pandas(frame.sort_index(), npartitions=1)
+        """)
+    correct.run()
+    assert correct.findings == []

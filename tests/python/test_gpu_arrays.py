@@ -1,0 +1,94 @@
+"""CuPy and JAX on a real GPU, and cuDF's entry points in its real source."""
+
+import ast
+
+import pytest
+
+import devguard
+from _devguard.adapters.cudf_frames import ENTRY_POINTS
+from support import ROOT, notes, read_report
+
+START = """
+import cupy as cp
+host = np.arange(4.0)
+gpu = cp.asarray(host)
+"""
+# The rule, a part of the hint, and a line whose result is 14.
+FAULTS = {
+    "numpy": ("host-read", "np.asarray(gpu.get())", "result = (np.asarray(gpu) ** 2).sum()"),
+    "pandas": ("host-read", "gpu.get()", "import pandas\nresult = (pandas.DataFrame({'a': np.array(gpu)}).a ** 2).sum()"),
+    "scikit-learn": ("host-read", "gpu.get()", "from sklearn.metrics import mean_squared_error as mse\nresult = 4 * mse(gpu, 0 * host)"),
+    "torch": ("host-read", "torch.from_dlpack(gpu)", "result = torch.from_numpy(gpu).square().sum()"),
+    "operator": ("mixed-devices", "gpu * cp.asarray(host)", "result = (gpu * host).sum()"),
+    "reflected": ("mixed-devices", "cp.asarray(host) * gpu", "result = (host * gpu).sum()"),
+    "in place": ("mixed-devices", "gpu *= cp.asarray(host)", "gpu *= host\nresult = gpu.sum()"),
+    "function": ("mixed-devices", "cp.asarray(host)", "result = (cp.concatenate([gpu, host]) ** 2).sum() / 2"),
+}  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAULTS)
+def test_cupy_is_repaired_and_the_hint_cures_it(program, name):
+    pytest.importorskip("cupy")
+    rule, hint, source = FAULTS[name]
+    broken = program(START + source)
+    assert float(broken.run()["result"]) == 14
+    assert broken.finding.rule == rule
+    assert hint.replace("cp.", "") in broken.finding.hint.replace("cupy.", "").replace("cp.", "")
+    with devguard.strict():
+        assert float(broken.with_hint(broken.finding).run()["result"]) == 14
+    with pytest.raises(TypeError) as raised, devguard.strict():
+        broken.run()
+    assert rule in notes(raised.value)
+
+
+@pytest.mark.gpu
+def test_no_write_is_lost_between_cupy_and_the_host(program):
+    pytest.importorskip("cupy")
+    assert program(START + "torch.from_numpy(gpu)[0] = 7").run()["gpu"][0] == 7
+    with pytest.raises(ValueError, match="read-only"):
+        program(START + "np.asarray(gpu)[0] = 7", "alias.py").run()
+    with pytest.raises(TypeError):
+        program(START + "host += gpu", "out.py").run()
+
+
+@pytest.mark.gpu
+def test_cupy_needs_no_torch(program, tmp_path):
+    pytest.importorskip("cupy")
+    written = program("")
+    written.path.write_text(
+        f"import sys, numpy as np{START}print(np.asarray(gpu * host), 'torch' in sys.modules)"
+    )
+    run = written.launch()
+    assert run.stdout == "[0. 1. 4. 9.] False\n", run.stderr
+    assert "devguard: 2 findings" in run.stderr
+
+
+@pytest.mark.gpu
+def test_jaxs_silent_copies_are_in_the_ledger_without_torch(program, tmp_path):
+    pytest.importorskip("jax")
+    written = program("")
+    written.path.write_text("""import jax, numpy as np
+double = jax.jit(lambda x: x * 2)
+for _ in range(3):
+    y = double(np.ones(25_000, "float32"))
+    np.asarray(y)
+""")
+    run = written.launch(DEVGUARD_REPORT="report.json", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    assert "not fully guarded" not in run.stderr
+    report = read_report(tmp_path / "report.json")
+    rows = {(t["site"]["line"], t["kind"], t["bytes"]) for t in report["transfers"]}
+    assert rows >= {(4, "h2d", 300_000), (5, "d2h", 300_000)}, (report, run.stderr)
+
+
+@pytest.mark.parametrize("entry", ENTRY_POINTS, ids=lambda entry: entry[2])
+def test_what_is_hooked_in_cudf_only_raises_and_names_the_explicit_form(entry):
+    module, class_name, name, explicit, _ = entry
+    source = ROOT / "build/stacks/cudf" / f"{module.replace('.', '/')}.py"
+    if not source.exists():
+        pytest.skip("needs cuDF in build/stacks")
+    tree = ast.parse(source.read_text())
+    owner = next(node for node in tree.body if getattr(node, "name", "") == class_name)
+    last = next(node for node in owner.body if getattr(node, "name", "") == name).body[-1]
+    assert ast.unparse(last).startswith("raise TypeError(")
+    assert explicit in ast.unparse(last)
