@@ -13,7 +13,8 @@ namespace {
 
 // Pseudo files that hold what a person typed. Others, such as "<frozen os>", are generated.
 constexpr const char* kTypedCode[] = {"<string>",      "<stdin",         "<console>",
-                                      "<python-input", "<ipython-input", "<doctest"};
+                                      "<python-input", "<ipython-input", "<doctest",
+                                      "<dynamic-code>"};
 constexpr const char* kLibraryMarks[] = {"/site-packages/", "/dist-packages/"};
 constexpr char kInductorCache[] = "/torchinductor_";
 

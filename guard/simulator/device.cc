@@ -8,6 +8,7 @@
 #include <limits>
 #include <map>
 
+#include "guard/simulator/ddp_timer.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
 
@@ -133,6 +134,7 @@ void InstallDevices(int count, const EventSink& sink) {
   event_sink = sink;
   for (c10::DeviceIndex index = 0; index < device_count; ++index)
     SetDefaultGenerator(NewGenerator({c10::kCUDA, index}));
+  ReplaceDdpTimer();
   pthread_atfork(nullptr, nullptr, [] { forked_after_use = used; });
   c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)] = new DeviceGuardImpl;
   c10::SetAllocator(c10::kCUDA, DeviceAllocator(), std::numeric_limits<uint8_t>::max());

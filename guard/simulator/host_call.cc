@@ -10,16 +10,20 @@
 namespace devguard::simulator {
 namespace {
 
-// Applies `convert` to a tensor, or to each tensor in a list.
+// Applies `convert` to a tensor, or to each tensor in a list or, as in collectives, a list of
+// lists.
 template <typename Convert>
 void MapTensors(c10::IValue& value, const Convert& convert) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) value = convert(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+  } else if (value.isTensorList() || value.isOptionalTensorList() ||
+             (value.isList() && !value.toListRef().empty() &&
+              value.toListRef().front().isTensorList())) {
     const c10::impl::GenericList list = value.toList().copy();
     for (size_t i = 0; i < list.size(); ++i) {
-      const c10::IValue& item = list.get(i);
-      if (item.isTensor() && item.toTensor().defined()) list.set(i, convert(item.toTensor()));
+      c10::IValue item = list.get(i);
+      MapTensors(item, convert);
+      list.set(i, std::move(item));
     }
     value = list;
   }

@@ -168,7 +168,7 @@ def main():
     print(dict(collections.Counter(results.values())))
     if arguments.out:
         with open(arguments.out, "w") as file:
-            json.dump(results, file)
+            json.dump(results, file, indent=0, sort_keys=True)
 
 
 if __name__ == "__main__":

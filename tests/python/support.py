@@ -49,7 +49,7 @@ def launch(command, cwd, preload=False, **variables):
         env=environment,
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=240,
     )
 
 

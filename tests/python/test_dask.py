@@ -17,7 +17,7 @@ from distributed import Client, KilledWorker, wait
 def worker(name, *flags, **variables):
     command = [sys.executable, "-m", "distributed.cli.dask_worker", "--scheduler-file=scheduler.json"]
     command += ["--no-nanny", "--no-dashboard", "--nthreads=1", "--host=127.0.0.1", "--death-timeout=9"]
-    processes.append(subprocess.Popen([*command, "--name", name, *flags], env=os.environ | variables))
+    processes.append(subprocess.Popen([*command, "--name", name, *flags], env=os.environ | variables, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL))
 def read(times, die=False):
     import torch
     x = torch.ones(2).cuda()
@@ -55,7 +55,7 @@ try:
     doomed = client.submit(mix, workers=["late"], key="doomed")
     until("mixed-devices")
     client.wait_for_workers(2), processes[1].wait()
-    client.retire_workers(names=["bare"], close_workers=True), processes[2].kill()
+    processes[2].kill()
     client.submit(read, 1, workers=["early"]).result()
     messages = len(client.get_events("devguard"))
     json.dump([heard, json.loads(before), json.loads(devguard.report().to_json()), messages], open("out.json", "w"))

@@ -121,7 +121,7 @@ def test_expected():
     outputs = ["--devguard-sarif", "out.sarif", "--devguard-report", "out.json"]
     run = run_pytest(tmp_path, suite, *known, *outputs, library=edited)
     assert run.failed == {"new"}, run.stdout
-    old, new = read_report(tmp_path / "out.sarif")["runs"][0]["results"][::2]
+    old, new = read_report(tmp_path / "out.sarif")["runs"][0]["results"]
     assert ("suppressions" in old, "suppressions" in new, new["ruleId"]) == (
         True,
         False,

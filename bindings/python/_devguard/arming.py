@@ -39,6 +39,7 @@ def start(**defaults: object) -> None:
             *settings.ambient(),
         ]
         _apply(settings.resolve(given), given)
+        _native.watch_frames(*_code_layout())
         _started = True
         atexit.register(_native.finish)
         atexit.register(_native.settle_gpu_choice)
@@ -55,7 +56,6 @@ def start(**defaults: object) -> None:
 
 
 def _adapt(library: str, module: str, function: str) -> None:
-    _native.watch_frames(*_code_layout())
     try:
         getattr(importlib.import_module(f"_devguard.adapters.{module}"), function)()
     except Exception as error:
@@ -67,7 +67,6 @@ def explain_failure(package: str, error: Exception) -> None:
     from _devguard.adapters import cuda_stack
 
     start_preloaded()
-    _native.watch_frames(*_code_layout())
     cuda_stack.explain_failure(error, package)
 
 
@@ -121,6 +120,7 @@ def _apply(options: _native.Options, given: list[settings.Setting]) -> None:
 def _on_torch() -> None:
     global _torch_ready
     _torch_ready = True
+    _native.watch_frames(*_code_layout())
     arm()
 
 
@@ -149,7 +149,6 @@ def _install(options: _native.Options, hooks: bool) -> None:
     if not parts:
         return
     libraries = compiler.build(parts, options.cache)
-    _native.watch_frames(*_code_layout())
     if gpus:
         from _devguard import simulator
 

@@ -1,6 +1,7 @@
 """A Dask client's side: installs the plugin, and gathers what the workers find."""
 
 import contextlib
+import importlib
 import json
 import threading
 import warnings
@@ -14,8 +15,6 @@ FETCH_TIMEOUT = 10
 
 
 def _plugin(options: dict[str, object]) -> Any:
-    import importlib
-
     base: Any = importlib.import_module("distributed").WorkerPlugin
     topic, client_process = dask_worker.TOPIC, dask_worker.identity()
 
@@ -25,7 +24,7 @@ def _plugin(options: dict[str, object]) -> Any:
 
         def setup(self, worker: Any) -> None:
             try:
-                module = __import__("importlib").import_module("_devguard.dask_worker")
+                module = importlib.import_module("_devguard.dask_worker")
             except ImportError as error:
                 worker.log_event(
                     topic,
@@ -123,6 +122,29 @@ class _Cluster:
         ]
 
 
+def _keep_file_names(client: Any) -> None:
+    """Newer cloudpickles blank the file name of a function that they send, and a site needs it."""
+
+    # By value, like the plugin: the scheduler pickles tasks again, and needs no devguard.
+    def patch() -> None:
+        table = importlib.import_module("cloudpickle").Pickler._dispatch_table
+        code_type = type((lambda: None).__code__)
+        reduce = table[code_type]
+
+        def reduce_with_name(code: Any) -> tuple[object, ...]:
+            make, fields = reduce(code)
+            named = (
+                code.co_filename if type(f) is str and f == "<dynamic-code>" else f for f in fields
+            )
+            return make, tuple(named)
+
+        if reduce.__name__ != reduce_with_name.__name__:
+            table[code_type] = reduce_with_name
+
+    patch()
+    client.run_on_scheduler(patch)
+
+
 _clusters: dict[str, _Cluster] = {}
 
 
@@ -134,6 +156,7 @@ def attach(client: Any) -> None:
     if cluster.reports not in results.other_processes:
         results.other_processes.append(cluster.reports)
     cluster.client = client
+    _keep_file_names(client)
     client.subscribe_topic(dask_worker.TOPIC, cluster.on_event)
     options = {name: value for name, value in arming.settings_in_force.items() if name in FORWARDED}
     client.register_plugin(_plugin(options | {"summary": "never"}))

@@ -46,8 +46,12 @@ class _Sender:
             return
         # The task waits for the scheduler's answer, since its next line may kill the worker.
         with contextlib.suppress(OSError, RuntimeError):
-            worker.sync(
-                worker.scheduler.log_event, topic=TOPIC, msg=message, callback_timeout=SEND_TIMEOUT
+            sys.modules["distributed.utils"].sync(
+                worker.loop,
+                worker.scheduler.log_event,
+                topic=TOPIC,
+                msg=message,
+                callback_timeout=SEND_TIMEOUT,
             )
 
     def on_tick(self) -> None:

@@ -136,8 +136,23 @@ def _dispatch(call: Any, function: Any, args: tuple[Any, ...]) -> Any:
     return _respond(refuse, cross)
 
 
+# These two have no CPU kernel. torch can do them where the tensors are.
+def _segment_mm(rows: Any, matrices: Any, lengths: Any) -> Any:
+    segments = zip(rows.split(lengths.tolist()), matrices, strict=True)
+    return sys.modules["torch"].cat([segment @ matrix for segment, matrix in segments])
+
+
+def _gather_mm(rows: Any, matrices: Any, row_ids: Any, matrix_ids: Any) -> Any:
+    rows = rows if row_ids is None else rows[row_ids]
+    matrices = matrices if matrix_ids is None else matrices[matrix_ids]
+    return (rows[:, None] @ matrices)[:, 0]
+
+
 @functools.cache
 def engage() -> None:
+    sparse = sys.modules["dgl.backend.pytorch.sparse"]
+    sparse.SEGMENTMM.apply, sparse.GATHERMM.apply = _segment_mm, _gather_mm
+
     function_type = sys.modules["dgl._ffi.function"].Function
     call = function_type.__call__
     function_type.__call__ = lambda self, *args: _dispatch(call, self, args)
