@@ -1,0 +1,1 @@
+"""Judges the chain from the driver to the frameworks, by reading files and asking NVML."""

@@ -1,0 +1,62 @@
+"""Whether devguard itself can guard this interpreter, short of importing torch."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from _devguard import compiler, settings
+from _devguard.doctor.checks import Check, dotted, parse_version
+from _devguard.doctor.packages import Environment
+from _devguard.errors import OptionError
+
+_REINSTALL = "pip install --force-reinstall --no-deps torch-devguard"
+
+
+def _preload() -> Check:
+    from _devguard.cli import LIBRARY  # It imports the doctor.
+
+    # LD_PRELOAD splits at spaces, and a relative path has none.
+    child = subprocess.run(
+        [sys.executable, "-P", "-c", "import sys; sys.exit('_devguard' not in sys.modules)"],
+        cwd=LIBRARY.parent,
+        env=os.environ
+        | {"LD_PRELOAD": f"./{LIBRARY.name}", "DEVGUARD_REPORT": "", "DEVGUARD_TIMELINE": ""},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if child.returncode == 0:
+        return Check("devguard", "ok", f"{LIBRARY.name} arms a new Python process.")
+    message = f"{LIBRARY} does not arm a new Python process.\n{child.stderr}".strip()
+    return Check("devguard", "fault", message, _REINSTALL)
+
+
+def _torch_hooks(environment: Environment) -> Check:
+    try:
+        cache = settings.resolve(settings.ambient()).cache
+    except OptionError as error:
+        return Check("devguard", "fault", str(error).removeprefix("devguard: "))
+    torch = environment.find("torch")
+    if torch is None:
+        return Check("devguard", "note", "torch is not installed, so there is nothing to compile.")
+    if parse_version(torch.version) < compiler.OLDEST_TORCH:
+        hint = f"{torch.pip} install 'torch>={dotted(compiler.OLDEST_TORCH)}'"
+        return Check("devguard", "fault", f"torch {torch.version} is too old to be guarded.", hint)
+    try:
+        found = compiler._find_compiler()[0]
+    except compiler.BuildError as error:
+        # The exact file's name depends on the imported torch, so any build for this release counts.
+        release = torch.version.partition("+")[0]
+        if any(compiler._cache_root(cache).glob(f"torch-{release}*/torch-*.so")):
+            return Check("devguard", "ok", f"The hooks for torch {release} are compiled already.")
+        reason = str(error)
+        return Check("devguard", "fault", reason[0].upper() + reason[1:], "apt-get install g++")
+    return Check(
+        "devguard", "ok", f"{found} is there to compile the hooks for torch {torch.version}."
+    )
+
+
+def check(environment: Environment) -> Iterator[Check]:
+    yield _preload()
+    yield _torch_hooks(environment)

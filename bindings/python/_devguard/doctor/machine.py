@@ -1,0 +1,106 @@
+"""The driver and its GPUs. NVML answers without starting CUDA."""
+
+import contextlib
+import importlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from _devguard.doctor.checks import Check, Version, dotted
+
+INSTALL_DRIVER = "sudo ubuntu-drivers install  # or your distribution's NVIDIA driver; then reboot"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: Version
+
+
+@dataclass(frozen=True)
+class Machine:
+    driver: str = ""
+    ceiling: Version = ()  # The newest CUDA that the driver runs. It is not an installation.
+    gpus: tuple[Gpu, ...] = ()
+    cards: int = 0  # On the PCI bus, counted only when the driver does not answer.
+    failure: str = ""  # Why a driver that is installed does not answer.
+
+
+def _cards() -> int:
+    count = 0
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            if (device / "vendor").read_text().strip() == "0x10de":
+                count += (device / "class").read_text().startswith("0x03")
+    return count
+
+
+def read() -> Machine:
+    nvml: Any = importlib.import_module("pynvml")
+    try:
+        nvml.nvmlInit()
+        try:
+            cuda = nvml.nvmlSystemGetCudaDriverVersion()
+            handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+            gpus = tuple(
+                Gpu(nvml.nvmlDeviceGetName(gpu), nvml.nvmlDeviceGetCudaComputeCapability(gpu))
+                for gpu in handles
+            )
+            ceiling = (cuda // 1000, cuda % 1000 // 10)
+            return Machine(nvml.nvmlSystemGetDriverVersion(), ceiling, gpus)
+        finally:
+            nvml.nvmlShutdown()
+    except nvml.NVMLError as error:
+        absent = error.value in (
+            nvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+            nvml.NVML_ERROR_DRIVER_NOT_LOADED,
+        )
+        return Machine(cards=_cards(), failure="" if absent else str(error))
+
+
+def check_driver(machine: Machine) -> Check:
+    if machine.failure:
+        return Check(
+            "driver",
+            "fault",
+            f"The NVIDIA driver does not answer: {machine.failure}.\n"
+            "After an upgrade, the old kernel module stays loaded until a reboot.",
+            "sudo reboot",
+        )
+    if machine.driver:
+        message = f"Driver {machine.driver} runs CUDA up to {dotted(machine.ceiling)}."
+        if not machine.gpus:
+            return Check("driver", "note", f"{message}\nIt sees no GPU.")
+        return Check("driver", "ok", message)
+    if not machine.cards:
+        return Check("driver", "note", "This machine has no NVIDIA GPU and no NVIDIA driver.")
+    message = "This machine has an NVIDIA GPU, but no driver for it is loaded."
+    if os.path.exists("/.dockerenv"):
+        message = "The host has an NVIDIA GPU, but this container was not given its driver."
+        return Check("driver", "fault", message, "docker run --gpus all IMAGE")
+    return Check("driver", "fault", message, INSTALL_DRIVER)
+
+
+def check_visibility(machine: Machine) -> Check | None:
+    """Says so if CUDA_VISIBLE_DEVICES hides every GPU."""
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if value is None or not machine.gpus:
+        return None
+    # CUDA ignores the first invalid entry and all that follow it.
+    first = value.split(",")[0].strip()
+    if first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < len(machine.gpus)):
+        return None
+    message = (
+        f"CUDA_VISIBLE_DEVICES={value!r} hides every GPU.\n"
+        f"This machine has {len(machine.gpus)}, numbered from 0."
+    )
+    return Check("gpu", "warning", message, "unset CUDA_VISIBLE_DEVICES")
+
+
+def check(machine: Machine) -> list[Check]:
+    checks = [check_driver(machine)]
+    for index, gpu in enumerate(machine.gpus):
+        message = f"GPU {index} is {gpu.name}, compute capability {dotted(gpu.capability)}."
+        checks.append(Check("gpu", "ok", message))
+    return checks + list(filter(None, [check_visibility(machine)]))
