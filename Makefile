@@ -17,7 +17,7 @@ demo: install
 
 test: install cpp build/sources/sarif
 	build/cpp/tests/core/core_tests --gtest_brief=1
-	python -m pytest -n auto --maxprocesses 8
+	python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 bench: install
 	python -m pip install -q torchvision transformers distributed

@@ -56,8 +56,7 @@ def serve(variant, cores, folder, connection):
             torch.manual_seed(0)
             broken = workloads.BROKEN.get(request)
             work = broken(variant == "devguard") if broken else getattr(workloads, request)()
-            for _ in range(3):
-                work()
+            work()
             # The threads that launch work share two cores, and helper threads keep the rest.
             for thread in Path("/proc/self/task").iterdir():
                 with contextlib.suppress(OSError):
@@ -66,7 +65,7 @@ def serve(variant, cores, folder, connection):
                         or "autograd" in (thread / "comm").read_text()
                     ):
                         os.sched_setaffinity(int(thread.name), cores)
-            request = 3
+            request = 1
         with surroundings(variant):
             # The first call after another worker's turn pays for the GPU's context switch.
             for _ in range(1 + request // 4):
@@ -77,6 +76,8 @@ def serve(variant, cores, folder, connection):
                 work()
             torch.cuda.synchronize()
             seconds = time.perf_counter() - start
+        if torch.cuda.memory_reserved() > 1e9:
+            torch.cuda.empty_cache()  # Room for the next worker. The warm-up takes it back.
         connection.send(seconds / request)
 
 
@@ -89,6 +90,8 @@ def measure(workers, name, seconds):
     """Stock torch's time for a call, and each worker's median ratio to it in the same round."""
     for _, connection in workers:
         connection.send(name)
+        if name == "resnet50":  # Its steps do not fit on the GPU side by side.
+            connection.poll(None)
     for _, connection in workers:
         connection.recv()
     reference = workers[0][1]

@@ -33,7 +33,7 @@ class ExpectedCopies {
     const std::lock_guard lock(mutex_);
     entries_[next_++ % entries_.size()] = {kind, bytes, spot};
   }
-  SpotId Take(const TransferEvent& event) {
+  [[gnu::cold, gnu::noinline]] SpotId Take(const TransferEvent& event) {
     const std::lock_guard lock(mutex_);
     for (size_t age = 1; age <= entries_.size(); ++age) {
       Entry& entry = entries_[(next_ - age) % entries_.size()];

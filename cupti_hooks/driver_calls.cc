@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <optional>
 
@@ -18,6 +19,7 @@ using Kind = TransferKind;
 
 // A copy made while this thread captures a graph moves nothing yet.
 thread_local int open_captures = 0;
+std::atomic<bool> has_captured = false;  // Cheaper to read.
 
 // The driver reserves device addresses without access rights, so the kernel can tell the two
 // apart. Asking CUDA is not allowed in a callback.
@@ -96,13 +98,14 @@ bool Succeeded(const CUpti_CallbackData& call) {
          *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
 }
 
-void ReportCopies(const Copies& copies, Fence stream, const CUpti_CallbackData& call,
-                  const DriverListener& listener) {
+[[gnu::hot]] void ReportCopies(const Copies& copies, Fence stream, const CUpti_CallbackData& call,
+                               const DriverListener& listener) {
   const auto begin_ns = static_cast<int64_t>(*call.correlationData);
   int64_t blocked_ns = NowNs() - begin_ns;
   for (const Copy& copy : copies) {
     if (!copy.kind || copy.bytes == 0) continue;
-    if (open_captures > 0) return listener.captured_copy();
+    if (has_captured.load(std::memory_order_relaxed) && open_captures > 0)
+      return listener.captured_copy();
     // A batch blocks once.
     listener.transfer({*copy.kind,
                        static_cast<int64_t>(copy.bytes),
@@ -116,7 +119,7 @@ void ReportCopies(const Copies& copies, Fence stream, const CUpti_CallbackData& 
 }
 
 template <typename Params, Copies (*kRead)(const Params&)>
-void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
+[[gnu::hot]] void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
   if (!Succeeded(call)) return;
   const auto& params = ParamsOf<Params>(call);
   Fence stream = 0;
@@ -127,13 +130,14 @@ void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
 // The bookkeeping comes before the wait, where the GPU's own work hides it. A stream or an event
 // is the first parameter.
 template <TransferEvent::Awaits kAwaits>
-void OnSync(const CUpti_CallbackData& call, const DriverListener& listener) {
+[[gnu::hot]] void OnSync(const CUpti_CallbackData& call, const DriverListener& listener) {
   const Fence fence = kAwaits == TransferEvent::kDevice ? 0 : FenceOf(ParamsOf<const void*>(call));
   listener.transfer({.kind = Kind::kSync, .fence = fence, .awaits = kAwaits, .begin_ns = NowNs()});
 }
 
 // A capture is over even if ending it reports an error.
 void OnBeginCapture(const CUpti_CallbackData& call, const DriverListener& /*listener*/) {
+  has_captured = true;
   open_captures += Succeeded(call) ? 1 : 0;
 }
 void OnEndCapture(const CUpti_CallbackData& /*call*/, const DriverListener& /*listener*/) {

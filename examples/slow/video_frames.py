@@ -7,7 +7,7 @@ from torch import nn
 
 device = "cuda"
 model = nn.Conv2d(3, 16, 3, stride=2).to(device).requires_grad_(False)
-video = torch.randint(256, (64, 3, 720, 1280), dtype=torch.uint8)
+video = torch.randint(256, (40, 3, 720, 1280), dtype=torch.uint8)
 
 features = []
 torch.cuda.synchronize()

@@ -41,7 +41,8 @@ void Count(const TransferEvent& event, Costs& costs) {
 
 // Data that went through numpy or Python has no lineage, but its upload gives it away: it
 // encloses the download in the source, or follows it at once with as many bytes.
-bool ComesBack(const ThreadState& state, const TransferEvent& upload, SpotId spot) {
+[[gnu::noinline]] bool ComesBack(const ThreadState& state, const TransferEvent& upload,
+                                 SpotId spot) {
   if (state.download == kNowhere || state.download_work != pace.work()) return false;
   const SiteTable& sites = Runtime::Get().sites();
   const Site& down = sites.SiteOf(state.download);
@@ -54,9 +55,8 @@ bool ComesBack(const ThreadState& state, const TransferEvent& upload, SpotId spo
   return down.line < up.line && upload.bytes == state.download_bytes && upload.bytes > kOneElement;
 }
 
-void TakeCopy(const TransferEvent& event, const Caller& caller, RuleSet allowed) {
-  Runtime& runtime = Runtime::Get();
-  ThreadState& state = thread_state;
+[[gnu::always_inline]] inline void TakeCopy(const TransferEvent& event, const Caller& caller,
+                                            RuleSet allowed, Runtime& runtime, ThreadState& state) {
   const bool own_upload = event.kind == TransferKind::kHostToDevice && !caller.through_library;
   const bool comes_back =
       own_upload && !Has(allowed, Rule::kRoundTrip) && ComesBack(state, event, caller.spot);
@@ -77,12 +77,11 @@ void TakeCopy(const TransferEvent& event, const Caller& caller, RuleSet allowed)
   state.download_work = pace.work();
 }
 
-void TakeSync(const TransferEvent& event, const Caller& caller, RuleSet allowed) {
-  Runtime& runtime = Runtime::Get();
-  ThreadState& state = thread_state;
+[[gnu::always_inline]] inline void TakeSync(const TransferEvent& event, const Caller& caller,
+                                            RuleSet allowed, Runtime& runtime, ThreadState& state) {
   const bool ends_copy = !std::exchange(state.copy.awaited, true) && state.copy.spot == caller.spot;
   const TransferEvent& copy = state.copy.event;
-  const bool protects_buffer = runtime.in_flight().Await(event);
+  const bool protects_buffer = runtime.in_flight().any() && runtime.in_flight().Await(event);
   const bool is_upload = ends_copy && copy.kind == TransferKind::kHostToDevice;
   // Waiting for an event is how a pipeline is meant to be paced.
   const bool avoidable = !is_upload && !protects_buffer && !caller.through_library &&
@@ -103,13 +102,17 @@ void TakeSync(const TransferEvent& event, const Caller& caller, RuleSet allowed)
 
 }  // namespace
 
-void TakeTransfer(const TransferEvent& event, const Caller& caller, RuleSet allowed) {
+[[gnu::hot]] void TakeTransfer(const TransferEvent& event, const Caller& caller, RuleSet allowed) {
+  Runtime& runtime = Runtime::Get();
+  ThreadState& state = thread_state;
   const bool is_sync = event.kind == TransferKind::kSync;
-  is_sync ? TakeSync(event, caller, allowed) : TakeCopy(event, caller, allowed);
-  Timeline* timeline = Runtime::Get().timeline();
-  if (timeline == nullptr) return;
+  is_sync ? TakeSync(event, caller, allowed, runtime, state)
+          : TakeCopy(event, caller, allowed, runtime, state);
+  Timeline* timeline = runtime.timeline();
+  if (timeline == nullptr) [[likely]]
+    return;
   if (is_sync && event.begin_ns != TransferEvent::kUntimed) {
-    thread_state.wait.timeline = timeline;
+    state.wait.timeline = timeline;
   } else {
     timeline->AddCall(event, caller.spot);
   }

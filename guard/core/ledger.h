@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <thread>
 
 #include "absl/container/node_hash_map.h"
 #include "guard/core/costs.h"
@@ -28,7 +29,9 @@ class Ledger {
   template <typename Change>
   void Update(SpotId spot, const Change& change) {
     const std::lock_guard lock(mutex_);
-    change(rows_[spot]);
+    if (latest_ == nullptr || latest_spot_ != spot) [[unlikely]]
+      Select(spot);
+    change(*latest_);
   }
 
   CostTable Snapshot() const {
@@ -41,7 +44,27 @@ class Ledger {
   }
 
  private:
-  mutable std::mutex mutex_;
+  // Inline, since a call into the C library would cost more than the sums that it guards.
+  class SpinLock {
+   public:
+    void lock() {
+      while (taken_.exchange(true, std::memory_order_acquire))
+        [[unlikely]] std::this_thread::yield();
+    }
+    void unlock() { taken_.store(false, std::memory_order_release); }
+
+   private:
+    std::atomic<bool> taken_ = false;
+  };
+
+  [[gnu::noinline]] void Select(SpotId spot) {
+    latest_ = &rows_[spot];
+    latest_spot_ = spot;
+  }
+
+  mutable SpinLock mutex_;
+  SpotId latest_spot_ = kNowhere;  // A copy and its sync have the same.
+  Row* latest_ = nullptr;
   absl::node_hash_map<SpotId, Row> rows_;
 };
 

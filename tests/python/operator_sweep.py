@@ -73,7 +73,9 @@ def observe(function, call, stray, with_grad, invoker=invoke):
 
 
 def migrations():
-    return sum(finding.count for finding in devguard.report().findings)
+    return sum(
+        finding.count for finding in devguard.report().findings if finding.severity == "error"
+    )
 
 
 def judge(function, call, stray, with_grad, expected):

@@ -34,7 +34,7 @@ def test_cupy_is_repaired_and_the_hint_cures_it(program, name):
     broken = program(START + source)
     assert float(broken.run()["result"]) == 14
     assert broken.finding.rule == rule
-    assert hint.replace("cp.", "") in broken.finding.hint.replace("cupy.", "").replace("cp.", "")
+    assert hint in broken.finding.hint
     with devguard.strict():
         assert float(broken.with_hint(broken.finding).run()["result"]) == 14
     with pytest.raises(TypeError) as raised, devguard.strict():

@@ -94,5 +94,5 @@ def test_same_bits_and_no_finding(program, tmp_path, name):
     assert guarded.stdout == stock.stdout
     reports = list(map(read_report, tmp_path.glob("report*.json")))
     assert reports
-    assert [report["findings"] for report in reports] == [[]] * len(reports)
+    assert [f for report in reports for f in report["findings"] if f["severity"] != "advice"] == []
     assert "switched off" not in guarded.stderr

@@ -47,8 +47,8 @@ def _guard_array_protocol(array_type: Any) -> None:
     array_type.__array__ = __array__
 
 
-def _spelling() -> str:
-    names = vars(sys.modules["__main__"]).items()
+def _spelling(statement: Any) -> str:
+    names = statement.frame.variables().items() if statement else ()
     return next((name for name, value in names if value is sys.modules["cupy"]), "cupy")
 
 
@@ -74,7 +74,10 @@ def _rescue_operands(
         f"CuPy computes on the GPU, but a numpy array ({stray.dtype}{list(stray.shape)}) is "
         "on the host."
     )
-    explain = incidents.converted(message, stray, _spelling() + ".asarray({})")
+
+    def explain(statement: Any) -> incidents.Hint:
+        return incidents.converted(message, stray, _spelling(statement) + ".asarray({})")(statement)
+
     if written:
         incidents.annotate("mixed-devices", error, explain, obstacle="write")
         raise error
