@@ -26,7 +26,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 x, recent = torch.ones(8, device=device), [None] * 1000
 for step in range(1, 1_000_001):
     recent[step % 1000] = (x + x).relu()
-    recent[step % 1000][0].item()
+    if step % 100 == 0:
+        recent[step % 1000][0].item()
     if step in (100_000, 1_000_000):
         print(int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6)
 """

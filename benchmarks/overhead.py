@@ -76,8 +76,6 @@ def serve(variant, cores, folder, connection):
                 work()
             torch.cuda.synchronize()
             seconds = time.perf_counter() - start
-        if torch.cuda.memory_reserved() > 1e9:
-            torch.cuda.empty_cache()  # Room for the next worker. The warm-up takes it back.
         connection.send(seconds / request)
 
 
@@ -90,8 +88,6 @@ def measure(workers, name, seconds):
     """Stock torch's time for a call, and each worker's median ratio to it in the same round."""
     for _, connection in workers:
         connection.send(name)
-        if name == "resnet50":  # Its steps do not fit on the GPU side by side.
-            connection.poll(None)
     for _, connection in workers:
         connection.recv()
     reference = workers[0][1]

@@ -41,8 +41,8 @@ def resnet50():
     from torchvision.models import resnet50
 
     images, labels = (
-        torch.randn(128, 3, 224, 224, device="cuda"),
-        torch.randint(1000, (128,)).cuda(),
+        torch.randn(64, 3, 224, 224, device="cuda"),
+        torch.randint(1000, (64,)).cuda(),
     )
     return _training(resnet50().cuda(), lambda m: nn.functional.cross_entropy(m(images), labels))
 

@@ -1,6 +1,7 @@
 #include "bindings/frames.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <filesystem>
@@ -118,7 +119,13 @@ struct Found : Caller {
                                                                    : best;
 }
 
-PyThreadState* ThisThread() {
+// The main thread's state lasts until exit. Asking CPython for it takes four calls.
+std::atomic<void*> main_thread = nullptr;
+PyThreadState* main_state = nullptr;
+
+[[gnu::always_inline]] inline PyThreadState* ThisThread() {
+  if (main_thread.load(std::memory_order_relaxed) == __builtin_thread_pointer()) [[likely]]
+    return main_state;
   return Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
 }
 
@@ -142,9 +149,16 @@ void StartWatchingFrames(CodeLayout layout) {
   registry = new Registry;
   registry->layout = std::move(layout);
   registry->free_code = std::exchange(PyCode_Type.tp_dealloc, FreeCode);
+  if (gettid() == getpid()) {
+    main_state = PyThreadState_Get();
+    main_thread = __builtin_thread_pointer();
+  }
+  pthread_atfork(nullptr, nullptr, ForgetMainThread);
   const auto unlock = [] { registry->mutex.unlock(); };
   pthread_atfork([] { registry->mutex.lock(); }, unlock, unlock);
 }
+
+void ForgetMainThread() { main_thread = nullptr; }
 
 void ReclassifyCode() {
   if (registry == nullptr) return;
@@ -155,7 +169,10 @@ void ReclassifyCode() {
   }
 }
 
-[[gnu::hot]] Caller CurrentCaller() { return FindSite(InnermostFrame()); }
+[[gnu::hot]] Caller CurrentCaller() {
+  PyThreadState* thread = ThisThread();
+  return FindSite(thread == nullptr ? nullptr : cpython::Innermost(thread));
+}
 
 [[gnu::hot]] Caller CurrentCallerWithGil() {
   return FindSite(cpython::Innermost(PyThreadState_Get()));

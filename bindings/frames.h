@@ -17,6 +17,9 @@ namespace devguard {
 void StartWatchingFrames(CodeLayout layout);
 void ReclassifyCode();
 
+// Must come before the interpreter is finalized.
+void ForgetMainThread();
+
 // The innermost expression of the user's own code on this thread. Needs no GIL: a thread's frames
 // stand still while it is in a C call.
 Caller CurrentCaller();

@@ -119,7 +119,10 @@ void BindReports(py::module_& module) {
   });
   module.def("format_seconds", FormatSeconds);
   module.def("format_bytes", FormatBytes);
-  module.def("finish", Finish);
+  module.def("finish", [] {
+    ForgetMainThread();
+    Finish();
+  });
   BindAccounts(module);
 }
 

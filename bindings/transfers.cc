@@ -169,6 +169,7 @@ void FollowTimelineOption() {
   if (!subscribed) return;
   if (runtime.options().mode != Mode::kOff) runtime.timeline_writer().Open();
   const bool wanted = runtime.timeline() != nullptr;
+  QuickClock::Calibrate(/*exact=*/wanted);
   WatchDriverCalls(CallGroup::kLaunches, wanted);
   if (!wanted) return StopActivity();
   if (const absl::Status status = StartActivity(has_profiled); !status.ok())

@@ -101,7 +101,7 @@ bool Succeeded(const CUpti_CallbackData& call) {
 [[gnu::hot]] void ReportCopies(const Copies& copies, Fence stream, const CUpti_CallbackData& call,
                                const DriverListener& listener) {
   const auto begin_ns = static_cast<int64_t>(*call.correlationData);
-  int64_t blocked_ns = NowNs() - begin_ns;
+  int64_t blocked_ns = QuickClock::NowNs() - begin_ns;
   for (const Copy& copy : copies) {
     if (!copy.kind || copy.bytes == 0) continue;
     if (has_captured.load(std::memory_order_relaxed) && open_captures > 0)
@@ -132,7 +132,8 @@ template <typename Params, Copies (*kRead)(const Params&)>
 template <TransferEvent::Awaits kAwaits>
 [[gnu::hot]] void OnSync(const CUpti_CallbackData& call, const DriverListener& listener) {
   const Fence fence = kAwaits == TransferEvent::kDevice ? 0 : FenceOf(ParamsOf<const void*>(call));
-  listener.transfer({.kind = Kind::kSync, .fence = fence, .awaits = kAwaits, .begin_ns = NowNs()});
+  listener.transfer(
+      {.kind = Kind::kSync, .fence = fence, .awaits = kAwaits, .begin_ns = QuickClock::NowNs()});
 }
 
 // A capture is over even if ending it reports an error.
@@ -246,17 +247,28 @@ std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
   return ids;
 }
 
-[[gnu::hot]] void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
-                               const DriverListener& listener) {
+[[gnu::hot, gnu::flatten]] void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
+                                             const DriverListener& listener) {
+  const bool entering = call.callbackSite == CUPTI_API_ENTER;
+  // The two calls of .item() skip the table, which is seldom in the cache.
+  if (id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize) {
+    return entering ? OnSync<TransferEvent::kStream>(call, listener)
+                    : listener.sync_end(QuickClock::NowNs());
+  }
+  if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2) {
+    using Params = cuMemcpyDtoHAsync_v2_params;
+    if (!entering) return OnCopy<Params, Directed<Params, Kind::kDeviceToHost>>(call, listener);
+    *call.correlationData = QuickClock::NowNs();
+    return;
+  }
   if (id >= kWatches.size() || kWatches[id].handle == nullptr) return;
   const Watch& watch = kWatches[id];
-  const bool entering = call.callbackSite == CUPTI_API_ENTER;
   if (entering != (watch.role == Watch::kAtExit)) {
     watch.handle(call, listener);
   } else if (entering) {
-    *call.correlationData = NowNs();
+    *call.correlationData = QuickClock::NowNs();
   } else if (watch.role == Watch::kSync) {
-    listener.sync_end(NowNs());
+    listener.sync_end(QuickClock::NowNs());
   }
 }
 

@@ -106,6 +106,11 @@ void Indexing(Op op, Stack* stack) {
 
 void RecordStream(Op op, Stack* stack) { Pop(op, stack); }
 
+void NoCudnn(Op op, Stack* stack) {
+  Pop(op, stack);
+  stack->emplace_back(false);
+}
+
 // The CPU's kernel would draw from the CPU's generator.
 void Dropout(Op op, Stack* stack) {
   const auto arguments = Pop(op, stack);
@@ -177,6 +182,10 @@ constexpr OwnKernel kOwnKernels[] = {
     {"aten::index", "Tensor", Indexing, false},
     {"aten::_index_put_impl_", "", Indexing, false},
     {"aten::record_stream", "", RecordStream, false},
+    {"aten::_use_cudnn_ctc_loss", "", NoCudnn, false},
+    {"aten::_use_cudnn_ctc_loss", "Tensor", NoCudnn, false},
+    {"aten::_use_miopen_ctc_loss", "", NoCudnn, false},
+    {"aten::_use_miopen_ctc_loss", "Tensor", NoCudnn, false},
     {"aten::native_dropout", "", Dropout, false},
     // These pick a backend by device type, so the choice has to be made on the host too.
     {"aten::convolution", "", RunOnHost, false},

@@ -20,6 +20,7 @@ constexpr Argument kHostTensors[] = {{"index", "indices"},
                                      {"_index_put_impl", "indices"},
                                      {"bernoulli", "p"},
                                      {"bernoulli", "self"},
+                                     {"bernoulli", "out"},
                                      {"_ctc_loss", "input_lengths"},
                                      {"_ctc_loss", "target_lengths"},
                                      {"_ctc_loss_backward", "input_lengths"},
@@ -48,8 +49,8 @@ bool Listed(c10::ArrayRef<Argument> table, const c10::OperatorHandle& op,
 
 bool MayStayOnHost(const c10::OperatorHandle& op, const c10::Argument& argument,
                    const at::Tensor& tensor) {
-  if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) return false;
   if (Listed(kHostTensors, op, argument)) return true;
+  if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) return false;
   return tensor.dim() == 0 && (tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
                                op.hasTag(at::Tag::pointwise) || Listed(kHostScalars, op, argument));
 }

@@ -262,7 +262,9 @@ def test_probe_runs_each_framework_and_the_guard(doctor):
 @pytest.mark.gpu
 def test_a_healthy_gpu_machine_gets_a_clean_verdict(doctor):
     verdict = doctor()
-    assert checks(verdict, status="fault") + checks(verdict, status="warning") == []
+    assert checks(verdict, status="fault") == []
+    # The CPU build of DGL, which other tests need, earns its warning.
+    assert {check["subject"] for check in checks(verdict, status="warning")} <= {"dgl"}
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     assert f"up to {version.value // 1000}." in checks(verdict, "driver")[0]["message"]

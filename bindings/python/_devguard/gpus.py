@@ -1,5 +1,6 @@
 """Tells GPUs apart by UUID, since every Dask worker may call its own number 0."""
 
+import importlib
 import os
 import sys
 
@@ -12,7 +13,7 @@ def visible_uuids() -> list[str]:
 
 def current_uuid() -> str:
     """The GPU that CUDA would give this process, asked of NVML so that CUDA does not start."""
-    import pynvml
+    pynvml = importlib.import_module("pynvml")
 
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     if not first.isdigit():

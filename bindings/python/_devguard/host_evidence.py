@@ -16,8 +16,7 @@ from _devguard.objects import (
     members,
     same_memory,
 )
-from _devguard.source import Statement
-from _devguard.spelling import is_path, root_name
+from _devguard.source import Statement, is_path, root_name
 
 _HOST_RESULTS = {"item", "tolist", "cpu", "numpy", "size", "dim", "numel"}
 

@@ -42,7 +42,7 @@ def _show_findings_as_html() -> None:
         html = page.render_finding(_native.report(None), str(message))
         _display({"text/plain": str(message)} | ({"text/html": html} if html else {}), raw=True)
 
-    warnings.showwarning = showwarning  # type: ignore[assignment]
+    warnings.showwarning = showwarning
 
 
 def _run_cell(shell: Any, line: str, cell: str) -> Any:

@@ -75,7 +75,7 @@ class Guard:
         if self._updating and baseline is None:
             raise pytest.UsageError("--devguard-update-baseline needs --devguard-baseline FILE.")
         for path in filter(
-            None, [self._path("sarif"), self._path("report"), self._updating and baseline]
+            None, [self._path("sarif"), self._path("report"), baseline if self._updating else None]
         ):
             if not os.access(path.parent, os.W_OK) or path.is_dir():
                 raise pytest.UsageError(f"devguard: cannot write {path}.")

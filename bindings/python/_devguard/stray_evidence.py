@@ -11,8 +11,8 @@ from _devguard import source
 from _devguard.evidence import Holder, SourceAssignment, SourceCall, StrayEvidence
 from _devguard.objects import Frame, evaluate, is_tensor, members, same_memory
 from _devguard.ownership import Member, Owner, find_optimizer, find_owner
-from _devguard.source import Function, Spot, Statement
-from _devguard.spelling import DeviceSpeller, bound_inside, is_path, root_name
+from _devguard.source import Function, Spot, Statement, bound_inside, is_path, root_name
+from _devguard.spelling import DeviceSpeller
 
 
 def _reads(statement: Statement, frame: Frame) -> Iterator[tuple[ast.expr, Any]]:
