@@ -97,8 +97,8 @@ void OnTypeError(py::handle target, py::handle rescue) {
 PyObject* ExpectUploads(const Call& call) {
   for (PyObject* argument : call.positional()) {
     if (absl::string_view(Py_TYPE(argument)->tp_name) != "numpy.ndarray") continue;
-    Contain(Part::kTransfers,
-            [&] { ExpectCopy(true, py::handle(argument).attr("nbytes").cast<int64_t>()); });
+    ContainAll(Part::kTransfers,
+               [&] { ExpectCopy(true, py::handle(argument).attr("nbytes").cast<int64_t>()); });
   }
   return call.Run();
 }

@@ -135,7 +135,7 @@ void CheckMovedLeaves(const Call& backward) {
 }
 
 void ExplainRefusedLeaf(py::handle tensor, py::handle error) {
-  Contain(Part::kSilentFaults, [&] {
+  ContainAll(Part::kSilentFaults, [&] {
     const SpotId spot = MovedAt(tensor);
     if (spot == kNowhere) return;
     PyErr_SetObject(PyExc_ValueError, error.ptr());
@@ -149,7 +149,7 @@ void ExplainRefusedLeaf(py::handle tensor, py::handle error) {
 }
 
 PyObject* GuardRetainGrad(const Call& call) {
-  Contain(Part::kSilentFaults, [&] {
+  ContainAll(Part::kSilentFaults, [&] {
     if (MovedAt(call.self()) == kNowhere) return;
     FindOrigin(PlaceOf(call.self()).storage)->moved_leaf = false;
     TheSuspects().by_node.erase(NodeNumber(call.self()));

@@ -100,6 +100,14 @@ bool Contain(Part part, absl::FunctionRef<void()> work) {
   return false;
 }
 
+void ContainAll(Part part, absl::FunctionRef<void()> work) {
+  try {
+    Contain(part, work);
+  } catch (const Interruption& interruption) {
+    if (interruption.error.Is(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+  }
+}
+
 PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock) {
   PyObject* result = nullptr;
   try {

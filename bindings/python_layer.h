@@ -72,6 +72,9 @@ struct Interruption : std::exception {
 // Interruption escapes.
 bool Contain(Part part, absl::FunctionRef<void()> work);
 
+// The same, for a hook that has no way to fail. Ctrl-C is delivered again afterwards.
+void ContainAll(Part part, absl::FunctionRef<void()> work);
+
 // Wraps the slow path of a hook. If that fails, or the guard is off, `stock` gives the outcome.
 PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock);
 

@@ -129,7 +129,7 @@ PyObject* GuardCopyInPlace(const Call& call) {
     return result;
   PyObject* source = call.positional().front();
   if (PlaceOf(source).device == PlaceOf(call.self()).device) return result;
-  Contain(Part::kOrigins, [&] { NoteCopy(source, call.self(), CurrentCallerWithGil()); });
+  ContainAll(Part::kOrigins, [&] { NoteCopy(source, call.self(), CurrentCallerWithGil()); });
   return result;
 }
 
@@ -141,7 +141,7 @@ PyObject* GuardIndexing(const Call& call) {
   if (!PlaceOf(key).device.is_cuda()) return result;
   const bool partial =
       torch.api.describe(Unwrap(key)).dims != torch.api.describe(Unwrap(call.self())).dims;
-  Contain(Part::kOrigins, [&] {
+  ContainAll(Part::kOrigins, [&] {
     Runtime::Get().ledger().Update(CurrentCallerWithGil().spot, [&](Ledger::Row& row) {
       ++row.habits.masks;
       row.habits.partial_masks += partial ? 1 : 0;

@@ -55,6 +55,12 @@ namespace {
                                             Hook& hook) {
   if ((static_cast<int>(!hook.plain) | static_cast<int>(hook.look_first) | alerts) != 0)
       [[unlikely]] {
+    if (hook.rescue != nullptr &&
+        hook.inner == nullptr) {  // Another library's, with nothing to track.
+      PyObject* result =
+          reinterpret_cast<Hook::Function>(hook.original)(self, first, second, third);
+      return result != nullptr ? result : HandOver(self, first, second, third, hook, result);
+    }
     // Only a write can race with an upload, and `second` holds the keywords, such as out=.
     const bool harmless =
         alerts == kUploadInFlight && hook.access != Hook::kWrites && second == nullptr;

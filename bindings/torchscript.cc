@@ -84,7 +84,7 @@ PyObject* GuardScript(const Call& call) {
   ScriptPlanner planner(call);
   py::object was_optimizing;
   if (!RepairedScripts().empty() && !call.positional().empty()) {
-    Contain(Part::kGuard, [&] {
+    ContainAll(Part::kGuard, [&] {
       if (RepairedScripts().contains(NameOf(call)))
         was_optimizing = SetOptimizing(py::bool_(false));
     });
@@ -92,7 +92,7 @@ PyObject* GuardScript(const Call& call) {
   PyObject* result = planner.Finish(RunWith(call, planner));
   if (was_optimizing) {
     const py::error_scope pending;
-    Contain(Part::kGuard, [&] { SetOptimizing(was_optimizing); });
+    ContainAll(Part::kGuard, [&] { SetOptimizing(was_optimizing); });
   }
   if (result != nullptr) Track(call, result);
   return result;

@@ -32,7 +32,7 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
     origins->Insert(result.storage) = std::move(origin);
   }
   NoteCopy(from, to, caller);
-  if (moved_leaf) Contain(Part::kSilentFaults, [&] { WatchMovedLeaf(from, to, caller.spot); });
+  if (moved_leaf) ContainAll(Part::kSilentFaults, [&] { WatchMovedLeaf(from, to, caller.spot); });
 }
 
 [[gnu::noinline]] void TrackTensor(const Call& call, PyObject* tensor) {

@@ -3,6 +3,7 @@
 
 #include "guard/simulator/device.h"
 #include "guard/simulator/generator.h"
+#include "guard/simulator/memory.h"
 #include "guard/simulator/operators.h"
 
 namespace devguard::simulator {
@@ -17,6 +18,16 @@ void devguard_simulator_install(int count, const EventSink* sink) noexcept {
 void devguard_simulator_set_default_generator(c10::GeneratorImpl* generator) noexcept {
   SetDefaultGenerator(
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)));
+}
+
+// Returns false if memory runs out.
+bool devguard_simulator_resize(c10::StorageImpl* storage, size_t bytes) noexcept {
+  try {
+    Resize(*storage, bytes);
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 // Returns null, or the reason for a failure.

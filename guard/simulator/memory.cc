@@ -106,6 +106,15 @@ void Refresh(const c10::Storage& device_storage, const c10::Storage& twin) {
   device_storage.set_nbytes(twin.nbytes());
 }
 
+void Resize(c10::StorageImpl& device_storage, size_t bytes) {
+  c10::Storage twin(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
+                    c10::GetCPUAllocator(), /*resizable=*/true);
+  std::copy_n(static_cast<const char*>(device_storage.data()),
+              std::min(bytes, device_storage.nbytes()), static_cast<char*>(twin.mutable_data()));
+  device_storage.set_data_ptr_noswap(Own(std::move(twin), device_storage.device()));
+  device_storage.set_nbytes(bytes);
+}
+
 at::Tensor Alias(const at::Tensor& model, c10::Storage storage) {
   const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU
                                                            : c10::DispatchKey::CUDA);

@@ -19,6 +19,8 @@ c10::Storage Mirror(c10::Storage twin, c10::Device device);
 // Catches up with a kernel that has reallocated the twin.
 void Refresh(const c10::Storage& device_storage, const c10::Storage& twin);
 
+void Resize(c10::StorageImpl& device_storage, size_t bytes);
+
 // A tensor over `storage`, on its device, with the shape and dtype of `model`.
 at::Tensor Alias(const at::Tensor& model, c10::Storage storage);
 

@@ -105,6 +105,23 @@ def test_a_running_cluster_is_guarded_and_a_killed_workers_findings_survive(prog
     assert messages < 60
 
 
+@pytest.mark.gpu
+def test_a_local_cuda_cluster_is_guarded_without_starting_cuda(program):
+    pytest.importorskip("dask_cuda")
+    run = program("""
+        import devguard
+        from dask_cuda import LocalCUDACluster
+        from distributed import Client
+        if __name__ == "__main__":
+            with LocalCUDACluster(dashboard_address=None) as cluster, Client(cluster) as client:
+                devguard.dask.attach(client)
+                assert not any(client.run(lambda: torch.cuda.is_initialized()).values())
+                client.submit(lambda: torch.ones(2).cuda().numpy()).result()
+                print(devguard.report().findings[0].witnesses[0].gpu)
+        """).launch(preload=False)
+    assert run.stdout.startswith("GPU-"), run.stderr
+
+
 def test_the_partition_example_scores_as_documented_and_the_hint_cures_it(program, tmp_path):
     pytest.importorskip("dask.dataframe")
     example = ROOT / "examples/shuffled_partitions.py"
@@ -124,7 +141,8 @@ def test_an_explicit_sort_or_an_ordered_index_is_no_finding(program):
         import dask.dataframe as dd, pandas
         frame = pandas.DataFrame({"a": [1, 2]}, index=[1, 0])
         dd.from_pandas(frame, 1, sort=True), dd.from_pandas(frame, 1, False)
-        dd.from_pandas(frame.sort_index(), npartitions=1)
+        __import__("pickle").dumps(dd.from_pandas)
+        dd.from_pandas(frame.sort_index(), npartitions=1).merge(frame, on="a").compute()
         """)
     correct.run()
     assert correct.findings == []

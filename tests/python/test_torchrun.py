@@ -75,6 +75,21 @@ def test_state_under_ddp_is_not_moved(program):
 
 
 @pytest.mark.simulated
+def test_fsdp_trains_with_a_repair_but_its_state_is_not_moved(program):
+    run = torchrun(program(START + PLACED + """
+from torch.distributed.fsdp import fully_shard
+model = fully_shard(nn.Linear(2, 2).cuda())
+model(torch.ones(1, 2)).mul(torch.ones(2)).sum().backward()
+assert model.weight.grad.full_tensor().tolist() == [[1, 1], [1, 1]]
+dist.barrier()
+model.register_buffer("late", torch.ones(2))
+model.register_forward_hook(lambda layer, inputs, output: output + layer.late)
+model(torch.ones(1, 2).cuda())
+"""))  # fmt: skip
+    assert "Not migrated: DDP or FSDP" in run.stderr, run.stderr
+
+
+@pytest.mark.simulated
 def test_ranks_that_forget_set_device_share_a_gpu(program):
     written = program(
         START + "x = torch.ones(2).cuda()\nfor _ in range(300): x + x\ndist.barrier()"

@@ -107,6 +107,8 @@ def _compile(compiler: list[str], libraries: dict[str, Path]) -> None:
                 _OPTIMIZE[part],
                 f"-I{_SOURCES}",
                 f"-I{torch / 'include'}",
+                # conda keeps the libraries and their headers in the environment's own folders.
+                f"-idirafter{(torch / 'lib/libc10.so').resolve().parents[1] / 'include'}",
             ]
             command += [word for file in files[1:] for word in ("-include", str(file))]
             command += [str(files[0]), f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu", f"-o{draft}"]

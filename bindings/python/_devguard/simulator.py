@@ -104,6 +104,7 @@ def _replace_runtime(count: int) -> None:
         "setDevice": _C._accelerator_setDeviceIndex,
         "synchronize": lambda: _C._accelerator_synchronizeDevice(_C._accelerator_getDeviceIndex()),
         "getCurrentStream": lambda index: tuple(_identity(stream(index)).values()),
+        "getCurrentRawStream": lambda index: stream(index).stream_id,
         "getDefaultStream": lambda index: (0, index, stream(index).device_type),
         "setStream": lambda **identity: _C._accelerator_setStream(torch.Stream(**identity)),
         "isCurrentStreamCapturing": lambda: False,
@@ -147,6 +148,23 @@ def _replace_storage_constructor() -> None:
     torch.UntypedStorage.__new__ = new  # type: ignore[method-assign]
 
 
+def _replace_storage_resize(library: ctypes.CDLL) -> None:
+    # FSDP frees and refills its parameters this way.
+    original = torch.UntypedStorage.resize_
+    library.devguard_simulator_resize.restype = ctypes.c_bool
+
+    def resize_(self: Any, size: int) -> Any:
+        if not self.is_cuda or not self.resizable():
+            return original(self, size)
+        if not library.devguard_simulator_resize(
+            ctypes.c_void_p(self._cdata), ctypes.c_size_t(size)
+        ):
+            raise torch.OutOfMemoryError(f"The simulated GPU has no room for {size} bytes.")
+        return self
+
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign]
+
+
 def _adopt_operators(library: ctypes.CDLL) -> None:
     library.devguard_simulator_adopt_operators.restype = ctypes.c_char_p
     if reason := library.devguard_simulator_adopt_operators():
@@ -161,6 +179,7 @@ def install(path: Path, count: int, sink: int) -> None:
     _adopt_operators(library)
     _replace_runtime(count)
     _replace_storage_constructor()
+    _replace_storage_resize(library)
     simulator_limits.install()
     _cuda.default_generators = tuple(torch.Generator(f"cuda:{index}") for index in range(count))
     for generator in _cuda.default_generators:

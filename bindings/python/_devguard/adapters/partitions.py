@@ -23,25 +23,27 @@ def _explain(statement: Any) -> incidents.Hint:
     return hint
 
 
-def _guarded(partition: Any) -> Any:
+def _guarded(partition: Any, module: str) -> Any:
     signature = inspect.signature(partition)
 
     @functools.wraps(partition)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = partition(*args, **kwargs)
         given = signature.bind(*args, **kwargs).arguments
-        if "sort" not in given and not given["data"].index.is_monotonic_increasing:
+        by_dask = sys._getframe(1).f_globals.get("__name__", "").startswith(("dask.", "dask_cudf."))
+        if "sort" not in given and not by_dask and not given["data"].index.is_monotonic_increasing:
             incidents.flag("partition-order", _explain)
         return result
 
+    call.__module__ = module  # Where pickle will find it.
     return call
 
 
 def watch_dask() -> None:
     dataframe: Any = sys.modules["dask.dataframe"]
-    dataframe.from_pandas = _guarded(dataframe.from_pandas)
+    dataframe.from_pandas = _guarded(dataframe.from_pandas, "dask.dataframe")
 
 
 def watch_dask_cudf() -> None:
     module: Any = sys.modules["dask_cudf"]
-    module.from_cudf = _guarded(module.from_cudf)
+    module.from_cudf = _guarded(module.from_cudf, "dask_cudf")
