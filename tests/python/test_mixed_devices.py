@@ -131,7 +131,7 @@ CASES = {
     "torchscript writes once": """
         unit = torch.jit.CompilationUnit("def f(a, b):\\n  a.add_(1)\\n  return a * b.sum() + b\\n")
         leaf = make(3).requires_grad_()
-        result = [unit.f(x.clone(), leaf) for _ in range(4)] + [unit.f(x, leaf), x]
+        result = [unit.f(a, leaf) for a in [x.clone(), x.clone(), x.clone(), x.clone(), x]] + [x]
         result[3].sum().backward()
         result.append(leaf.grad)
         """,

@@ -41,9 +41,21 @@ def test_reports_are_merged_and_shown(tmp_path):
     assert (merged["findings"][0]["count"], merged["transfers"][0]["gpu_seconds"]) == (9, None)
 
 
+def assert_contains(new, old):
+    """Later releases may add fields."""
+    if isinstance(old, dict):
+        for key in old:
+            assert_contains(new[key], old[key])
+    elif isinstance(old, list):
+        for pair in zip(new, old, strict=True):
+            assert_contains(*pair)
+    else:
+        assert new == old
+
+
 def test_a_saved_report_comes_back_whole(tmp_path):
     assert report(tmp_path, RECORDED, "--json", "again.json").returncode == 0
-    assert read_report(tmp_path / "again.json") == read_report(RECORDED)
+    assert_contains(read_report(tmp_path / "again.json"), read_report(RECORDED))
 
 
 BAD = {

@@ -1,0 +1,377 @@
+"""Broken programs, each with the hint that it must get."""
+
+NET = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+        {member}
+
+    def forward(self, x):
+        return {result}
+
+y = Net().to("cuda")(torch.ones(2, 3, device="cuda"))
+"""
+
+# The program, the hint that it must get, and what its message must say.
+CASES = {
+    "plain attribute": (
+        NET.format(member="self.pe = torch.arange(3.0)", result="self.fc(x) + self.pe[:3]"),
+        'self.register_buffer("pe", torch.arange(3.0))',
+        "Net.pe (float32[3]) is on cpu",
+    ),
+    "attribute of a submodule": (
+        """
+        class Encoder(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.pe = torch.ones(
+                    3,
+                )
+            def forward(self, x):
+                return x + self.pe
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.encoder = Encoder()
+            def forward(self, x):
+                return self.encoder(x)
+        Model().cuda()(torch.ones(3, device="cuda"))
+        """,
+        'self.register_buffer("pe", torch.ones(\n    3,\n))',
+        "Model.encoder.pe",
+    ),
+    "layers in a list": (
+        NET.format(member="self.heads = [nn.Linear(3, 1)]", result="self.heads[0](self.fc(x))"),
+        "self.heads = nn.ModuleList([nn.Linear(3, 1)])",
+        "Net.heads[0].weight",
+    ),
+    "layers in a dict": (
+        NET.format(member='self.by = {"a": nn.Linear(3, 1)}', result='self.by["a"](x)'),
+        'self.by = nn.ModuleDict({"a": nn.Linear(3, 1)})',
+        "plain dict",
+    ),
+    "parameters in a list": (
+        NET.format(member="self.w = [nn.Parameter(torch.ones(3))]", result="x * self.w[0]"),
+        "self.w = nn.ParameterList([nn.Parameter(torch.ones(3))])",
+        "Net.w[0]",
+    ),
+    "factory in forward": (
+        NET.format(member="pass", result="x + torch.arange(3)"),
+        "return x + torch.arange(3, device=x.device)",
+        "x is on cuda:0, but torch.arange(3) (int64[3]) is on cpu",
+    ),
+    "factory behind other calls": (
+        """
+        def attend(scores):
+            future = torch.ones(4, 4, dtype=torch.bool).triu(1)
+            return scores.masked_fill(future, 0.0)
+        attend(torch.ones(4, 4, device="cuda"))
+        """,
+        "future = torch.ones(4, 4, dtype=torch.bool, device=scores.device).triu(1)",
+        "future (bool[4, 4])",
+    ),
+    "factory above the anchor": (
+        """
+        mask = torch.ones(3)
+        x = torch.ones(3).cuda()
+        y = x * mask
+        """,
+        'mask = torch.ones(3, device="cuda")',
+        "mask (float32[3])",
+    ),
+    "factory in a generator": (
+        """
+        lstm = nn.LSTM(3, 2).cuda()
+        x = torch.ones(4, 1, 3, device="cuda")
+        start = tuple(torch.zeros(1, 1, 2) for _ in range(2))
+        lstm(x, start)
+        """,
+        "start = tuple(torch.zeros(1, 1, 2, device=x.device) for _ in range(2))",
+        "start[0]",
+    ),
+    "accumulator": (
+        """
+        device = torch.device("cuda")
+        total = torch.tensor(0.0)
+        for _ in range(2):
+            total += torch.ones(3, device=device).sum()
+        """,
+        "total = torch.tensor(0.0, device=device)",
+        "total (float32[])",
+    ),
+    "two factories": (
+        """
+        x = torch.ones(4, 4, device="cuda")
+        difference = torch.eye(4) - torch.eye(4).roll(1, 1)
+        y = difference @ x
+        """,
+        "difference = difference.to(x.device)",
+        "difference",
+    ),
+    "batch from a loader": (
+        """
+        device = "cuda"
+        model = nn.Linear(3, 1).to(device)
+        for (x,) in torch.utils.data.DataLoader([(torch.ones(3),)] * 2):
+            model(x)
+        """,
+        "x = x.to(device)",
+        "x (float32[1, 3])",
+    ),
+    "batch in a dict": (
+        """
+        model = nn.Linear(3, 1).cuda()
+        batch = {"input": torch.from_numpy(np.ones(3, "float32"))}
+        model(**batch)
+        """,
+        "batch = {k: t.to(next(model.parameters()).device) for k, t in batch.items()}",
+        "batch['input']",
+    ),
+    "list with a stray": (
+        """
+        parts = [torch.ones(2).cuda(), torch.from_numpy(np.ones(2, "float32"))]
+        torch.stack(parts)
+        """,
+        'parts = [t.to("cuda") for t in parts]',
+        "parts[1]",
+    ),
+    "global read in a function": (
+        """
+        scale = torch.from_numpy(np.ones(2))
+        def apply(x):
+            return x * scale
+        apply(torch.ones(2).cuda())
+        """,
+        "return x * scale.to(x.device)",
+        "scale",
+    ),
+    "move thrown away": (
+        """
+        images = torch.ones(3)
+        images.to("cuda")
+        nn.Linear(3, 1).cuda()(images)
+        """,
+        'images = images.to("cuda")',
+        "returns a copy, which was thrown away",
+    ),
+    "legacy cast": (
+        """
+        labels = torch.zeros(2, dtype=torch.int32, device="cuda")
+        labels = labels.type(torch.LongTensor)
+        F.cross_entropy(torch.ones(2, 3, device="cuda"), labels)
+        """,
+        "labels = labels.long()",
+        "torch.LongTensor is a CPU type",
+    ),
+    "legacy constructor": (
+        """
+        x = torch.ones(2, device="cuda")
+        y = x + torch.FloatTensor([1, 2])
+        """,
+        "y = x + torch.FloatTensor([1, 2]).to(x.device)",
+        "It was made at",
+    ),
+    "loss with weights": (
+        """
+        criterion = nn.CrossEntropyLoss(weight=torch.ones(3))
+        criterion(torch.ones(2, 3).cuda(), torch.zeros(2).long().cuda())
+        """,
+        'criterion = nn.CrossEntropyLoss(weight=torch.ones(3)).to("cuda")',
+        "criterion.weight",
+    ),
+    "model never moved": (
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.fc = nn.Linear(3, 1)
+            def forward(self, x):
+                return self.fc(x)
+        device = torch.device("cuda")
+        model = Net()
+        model(torch.ones(3, device=device))
+        """,
+        "model = Net().to(device)",
+        "Net.fc.weight",
+    ),
+    "head replaced after the move": (
+        """
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 5)).cuda()
+        model[1] = nn.Linear(3, 2)
+        model(torch.ones(3).cuda())
+        """,
+        'model[1] = nn.Linear(3, 2).to("cuda")',
+        "model[1].weight",
+    ),
+    "index of a CPU table": (
+        """
+        ids = torch.arange(4)
+        keep = torch.ones(4, device="cuda") > 0
+        kept = ids[keep]
+        """,
+        "keep = keep.cpu()",
+        "ids is on cpu, but keep (bool[4]) is on cuda:0",
+    ),
+    "optimizer state after a resume": (
+        """
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        model.cuda()
+        optimizer.step()  # resumed
+        """,
+        "optimizer.load_state_dict(optimizer.state_dict())",
+        "exp_avg in optimizer.state",
+    ),
+    "assigned gradient": (
+        """
+        weight, grad = nn.Parameter(torch.ones(2)), torch.ones(2).cuda() * 2
+        weight.grad = grad
+        """,
+        "grad = grad.cpu()",
+        "weight is on cpu",
+    ),
+    "gradient argument": (
+        """
+        y = torch.ones(2, device="cuda", requires_grad=True) * 2
+        y.backward(torch.ones(2))
+        """,
+        "y.backward(torch.ones(2, device=y.device))",
+        "backward() runs on cuda:0",
+    ),
+    "gradient from a custom function": (
+        """
+        class Host(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x): return x.clone()
+            @staticmethod
+            def backward(ctx, grad):
+                return torch.from_numpy(grad.cpu().numpy() * 2)
+        Host.apply(torch.ones(2, device="cuda", requires_grad=True)).sum().backward()
+        """,
+        'return torch.from_numpy(grad.cpu().numpy() * 2).to("cuda")',
+        "It was made at",
+    ),
+    "lengths": (
+        """
+        lengths = torch.tensor([2, 1]).cuda()
+        nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2, 1).cuda(), lengths)
+        """,
+        "lengths = lengths.cpu()",
+        "reads 'lengths' on the cpu",
+    ),
+    "cpu generator": (
+        'noise = torch.randn(2, generator=torch.Generator(), device="cuda")',
+        'noise = torch.randn(2, generator=torch.Generator()).to("cuda")',
+        "The generator is on cpu",
+    ),
+    "gpu generator": (
+        """
+        generator = torch.Generator("cuda").manual_seed(1)
+        list(torch.utils.data.DataLoader(range(4), generator=generator))
+        """,
+        'generator = torch.Generator(device="cpu").manual_seed(1)',
+        "The generator is on cuda",
+    ),
+    "rng state": (
+        "state = torch.get_rng_state().cuda()\ntorch.set_rng_state(state)",
+        "state = state.cpu()",
+        "state (uint8[",
+    ),
+    "legacy constructor with a device": (
+        'x = torch.FloatTensor([1, 2], device="cuda")',
+        'x = torch.FloatTensor([1, 2]).to("cuda")',
+        "only make CPU tensors",
+    ),
+    "pinning gpu data": (
+        """
+        loader = torch.utils.data.DataLoader(torch.ones(2).cuda(), pin_memory=True)
+        list(loader)
+        """,
+        "loader = torch.utils.data.DataLoader(torch.ones(2).cuda(), pin_memory=False)",
+        "already on cuda:0",
+    ),
+    "absent gpu": (
+        'device = torch.device("cuda:63")\nnn.Linear(2, 2).to(device)',
+        'device = torch.device("cuda")',
+        "no cuda:63",
+    ),
+    "checkpoint for an absent gpu": (
+        """
+        import io
+        file = io.BytesIO(); torch.save(torch.ones(2), file); file.seek(0)
+        x = torch.load(file, "cuda:63")
+        """,
+        'x = torch.load(file, map_location="cuda")',
+        "asks for cuda:63",
+    ),
+    "meta weights": (
+        """
+        model = nn.Linear(2, 2, device="meta")
+        model.load_state_dict(nn.Linear(2, 2).state_dict())
+        model.cuda()
+        """,
+        "model.load_state_dict(nn.Linear(2, 2).state_dict(), assign=True)",
+        "still on meta",
+    ),
+    "numpy operand": (
+        """
+        field, density = torch.ones(2).cuda(), np.ones(2)
+        scaled = field / density
+        """,
+        "scaled = field / torch.as_tensor(density, device=field.device)",
+        "density is a numpy array",
+    ),
+    "two reads on a line": (
+        """
+        device = "cuda"
+        a, b = torch.ones(2, requires_grad=True).cuda(), torch.ones(2).cuda()
+        pair = a.detach().to(device).numpy(), b.numpy()
+        """,
+        "pair = a.detach().cpu().numpy(), b.cpu().numpy()",
+        "a (float32[2]) is on cuda:0, but numpy can only read host memory",
+    ),
+    "bfloat16 with a graph": (
+        """
+        logits = torch.ones(2, dtype=torch.bfloat16, device="cuda", requires_grad=True) * 2
+        scores = logits.numpy()
+        """,
+        "scores = logits.detach().float().cpu().numpy()",
+        "logits (bfloat16[2])",
+    ),
+    "list of losses": (
+        """
+        losses = [torch.ones(2).cuda().sum() for _ in range(2)]
+        mean = np.mean(losses)
+        """,
+        "mean = np.mean([t.cpu().numpy() for t in losses])",
+        "losses",
+    ),
+    "expression into numpy": (
+        """
+        é = torch.ones(2).cuda()
+        y = ("ü", np.abs(é - 1))
+        """,
+        'y = ("ü", np.abs((é - 1).cpu().numpy()))',
+        "é - 1",
+    ),
+    "assignment into an array": (
+        """
+        log, errors = np.zeros((2, 2)), torch.ones(2).cuda()
+        log[0, :] = errors
+        """,
+        "log[0, :] = errors.cpu().numpy()",
+        "errors",
+    ),
+    "two arguments of a metric": (
+        """
+        from sklearn.metrics import accuracy_score
+        truth, guess = torch.ones(2).cuda(), torch.ones(2).cuda()
+        accuracy_score(truth, y_pred=guess)
+        """,
+        "accuracy_score(truth.cpu().numpy(), y_pred=guess.cpu().numpy())",
+        "sklearn can only read host memory",
+    ),
+}
