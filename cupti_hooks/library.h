@@ -7,13 +7,21 @@
 
 namespace devguard {
 
-#define DEVGUARD_CUPTI_FUNCTIONS(ROW)                                            \
-  ROW(Subscribe)                                                                 \
-  ROW(Unsubscribe)                                                               \
-  ROW(EnableCallback) ROW(GetResultString) ROW(GetTimestamp) ROW(ActivityEnable) \
-      ROW(ActivityDisable) ROW(ActivityRegisterCallbacks) ROW(ActivityFlushAll)  \
-          ROW(ActivityGetNextRecord) ROW(ActivityGetNumDroppedRecords)           \
-              ROW(ActivityRegisterTimestampCallback)
+// clang-format off
+#define DEVGUARD_CUPTI_FUNCTIONS(ROW) \
+  ROW(Subscribe) \
+  ROW(Unsubscribe) \
+  ROW(EnableCallback) \
+  ROW(GetResultString) \
+  ROW(GetTimestamp) \
+  ROW(ActivityEnable) \
+  ROW(ActivityDisable) \
+  ROW(ActivityRegisterCallbacks) \
+  ROW(ActivityFlushAll) \
+  ROW(ActivityGetNextRecord) \
+  ROW(ActivityGetNumDroppedRecords) \
+  ROW(ActivityRegisterTimestampCallback)
+// clang-format on
 
 struct Cupti {
 #define DEVGUARD_POINTER(name) decltype(&cupti##name) name = nullptr;

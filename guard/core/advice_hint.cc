@@ -20,8 +20,8 @@ Remedy Rewritten(std::string message, const Excerpt& excerpt, const Piece& piece
 
 Remedy CureSync(const Advice& advice, const CopyEvidence& evidence) {
   const std::string waits = "The host waits here for all queued GPU work, on every step.";
-  const Remedy general{waits + "\nKeep the value on the GPU, or read it less often.",
-                       "if step % 100 == 0: print(loss.item())"};
+  Remedy general{waits + "\nKeep the value on the GPU, or read it less often.",
+                 "if step % 100 == 0: print(loss.item())"};
   if (!evidence.statement) return general;
   const Excerpt& line = *evidence.statement;
   const std::string tensor = line.Receiver(evidence.tensor);

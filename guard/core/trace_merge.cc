@@ -57,7 +57,7 @@ absl::StatusOr<std::vector<std::string>> MergeTraces(const std::vector<std::stri
       nlohmann::json event = ParseEvent(line);
       if (!event.is_object() || !event["tid"].is_number_integer()) continue;
       event["pid"] = process;
-      event["tid"] = process * 10'000 + event["tid"].get<int64_t>() % 10'000;
+      event["tid"] = int64_t{process} * 10'000 + event["tid"].get<int64_t>() % 10'000;
       if (event.contains("ts") && event["ts"].is_number())
         event["ts"] =
             std::round((event["ts"].get<double>() + static_cast<double>(epoch - start)) * 1000) /
