@@ -1,5 +1,7 @@
 """pytest loads this in every run, so it only declares options, and arms nothing until asked to."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -36,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _guard(config: pytest.Config) -> "Guard":
+def _guard(config: pytest.Config) -> Guard:
     from _devguard.pytest_guard import Guard
 
     guard: Guard | None = config.pluginmanager.get_plugin(_NAME)
@@ -74,7 +76,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 @pytest.fixture
-def devguard_report(request: pytest.FixtureRequest) -> Iterator["Report"]:
+def devguard_report(request: pytest.FixtureRequest) -> Iterator[Report]:
     """The findings and transfers of this test, so far."""
     from _devguard.results import record
 
