@@ -109,6 +109,17 @@ def test_it_says_what_it_cannot_run():
         torch.cuda.CUDAGraph()
 
 
+@pytest.mark.simulated
+def test_it_says_that_it_cannot_run_compiled_kernels(program):
+    with pytest.raises(Exception, match="simulated GPU cannot run Inductor"):
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="cuda"))
+    with pytest.raises(NotImplementedError, match="custom CUDA kernels"):
+        program("from torch.utils.cpp_extension import load\nload('a', ['a.cu'])").run()
+    triton = pytest.importorskip("triton")
+    with pytest.raises(NotImplementedError, match="Triton kernels"):
+        program("@triton.jit\ndef kernel(x): pass\nkernel[(1,)](0)").run(triton=triton)
+
+
 def test_two_gpus(program):
     run = program("""
         y = torch.ones(2, device="cuda:1").add_(torch.ones(2, device="cuda:0"))
