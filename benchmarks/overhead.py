@@ -1,8 +1,9 @@
 """Times each workload under stock torch, devguard and the alternatives, interleaved.
 
-Hooks cannot be taken out of a process, so each variant has worker processes of its own. They are
-forked after torch's import, which gives them one layout in memory, and take turns on the same
-cores in a shuffled order. A second set of stock workers shows the noise.
+Hooks cannot be taken out of a process, so each variant has worker processes of its own, whose
+short turns alternate with those of a stock reference. Two stock processes already differ by a few
+percent. Each worker is therefore timed twice, as stock and then as its variant. Its figure is the
+quotient, against that of the workers that stay stock, whose spread shows the noise that is left.
 """
 
 import argparse
@@ -17,146 +18,172 @@ import time
 import warnings
 from pathlib import Path
 
-VARIANTS = ["stock", "stock again", "devguard"]
-ALTERNATIVES = ["timeline", "timeline", "function mode", "sync debug", "profiler"]
-TURN_SECONDS = 0.02
+# Libraries ask whether there is a GPU as they load, and that must not start CUDA before a fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import torch
+import variants
+import workloads
+
+COMPARED = ["stock", "devguard"]
+ON_CUPTI = ["empty callbacks", "timeline"]
+ALTERNATIVES = ["function mode", "sync debug", "profiler"]
+TURN_SECONDS = 0.004
+MIN_ROUNDS = 3
+CORES = sorted(os.sched_getaffinity(0))
 
 
-def surroundings(variant):
-    import torch
-    from torch.utils._pytree import tree_leaves, tree_map_only
+class Bench:
+    """The side of a worker that runs in its process."""
 
-    class MoveOperands(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            leaves = [a for arg in args for a in (tree_leaves(arg) if type(arg) is list else [arg])]
-            if len({leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)}) > 1:
-                args = tree_map_only(torch.Tensor, torch.Tensor.cuda, args)
-            return function(*args, **kwargs or {})
+    def __init__(self):
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(1)
+        self.works, self.surroundings = {}, contextlib.nullcontext
 
-    choices = {"function mode": MoveOperands, "profiler": torch.profiler.profile}
-    return choices.get(variant, contextlib.nullcontext)()
+    def prepare(self, name, *arguments):
+        torch.manual_seed(0)
+        self.works[name] = getattr(workloads, name)(*arguments)
+        if name not in workloads.LARGE:  # These only fit one at a time.
+            self.turn(name, 1)
 
+    def become(self, variant, folder):
+        self.surroundings = variants.become(variant, folder)
 
-def serve(variant, cores, folder, connection):
-    if variant in ("devguard", "timeline"):
-        import devguard
+    def pin(self):
+        """Cores differ in speed, so in every worker the threads that launch work share the same."""
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):
+                number = int(thread.name)
+                launches = number == os.getpid() or "autograd" in (thread / "comm").read_text()
+                os.sched_setaffinity(number, CORES[-1:] if launches else CORES[:-1] or CORES)
 
-        trace = os.path.join(folder, "%p.json") if variant == "timeline" else None
-        devguard.configure(summary="never", timeline=trace)
-    import torch
-    import workloads
+    def unpin(self):
+        os.sched_setaffinity(0, CORES)
 
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    if variant == "sync debug":
-        torch.cuda.set_sync_debug_mode("warn")
-    while request := connection.recv():
-        if isinstance(request, str):
-            os.sched_setaffinity(0, range(os.cpu_count()))
-            torch.manual_seed(0)
-            broken = workloads.BROKEN.get(request)
-            work = broken(variant == "devguard") if broken else getattr(workloads, request)()
-            work()
-            # The threads that launch work share two cores, and helper threads keep the rest.
-            for thread in Path("/proc/self/task").iterdir():
-                with contextlib.suppress(OSError):
-                    if (
-                        int(thread.name) == os.getpid()
-                        or "autograd" in (thread / "comm").read_text()
-                    ):
-                        os.sched_setaffinity(int(thread.name), cores)
-            request = 1
-        with surroundings(variant):
-            # The first call after another worker's turn pays for the GPU's context switch.
-            for _ in range(1 + request // 4):
+    def turn(self, name, calls):
+        work = self.works[name]
+        wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+        with self.surroundings():
+            # The first calls after another worker's turn pay for cold caches and a context switch.
+            for _ in range(1 + calls // 2):
                 work()
-            torch.cuda.synchronize()
+            wait()
             start = time.perf_counter()
-            for _ in range(request):
+            for _ in range(calls):
                 work()
-            torch.cuda.synchronize()
+            wait()
             seconds = time.perf_counter() - start
-        connection.send(seconds / request)
+        if name in workloads.LARGE:  # The GPU cannot hold every worker's activations.
+            torch.cuda.empty_cache()
+        return seconds / calls
 
 
-def ask(connection, request):
-    connection.send(request)
-    return connection.recv()
+def serve(connection):
+    bench = Bench()
+    while request := connection.recv():
+        connection.send(getattr(bench, request[0])(*request[1:]))
 
 
-def measure(workers, name, seconds):
-    """Stock torch's time for a call, and each worker's median ratio to it in the same round."""
-    for _, connection in workers:
-        connection.send(name)
-    for _, connection in workers:
-        connection.recv()
-    reference = workers[0][1]
-    repeats = max(1, int(TURN_SECONDS / ask(reference, max(1, int(0.01 / ask(reference, 3))))))
-    times = {worker: [] for worker in workers}
+class Worker:
+    def __init__(self, variant):
+        self.variant = variant
+        self.connection, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(
+            target=serve, args=[theirs], daemon=True
+        ).start()
+        theirs.close()
+
+    def ask(self, *request):
+        self.connection.send(request)
+        return self.connection.recv()
+
+
+def tell(workers, *request):
+    for worker in workers:
+        worker.connection.send(request)
+    for worker in workers:
+        worker.connection.recv()
+
+
+def measure(reference, workers, name, seconds):
+    """The reference's time for a call, and each worker's ratio to the turns around its own."""
+    tell([reference, *workers], "pin")
+    calls = max(1, int(TURN_SECONDS / min(reference.ask("turn", name, 1) for _ in range(2))))
+    stock, ratios = [reference.ask("turn", name, calls)], {worker: [] for worker in workers}
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline or len(ratios[workers[0]]) < MIN_ROUNDS:
         for worker in random.sample(workers, len(workers)):
-            times[worker].append(ask(worker[1], repeats))
-    stock_times = (samples for (variant, _), samples in times.items() if variant == "stock")
-    stock = list(map(statistics.median, zip(*stock_times, strict=True)))
-    ratios = {}
-    for (variant, _), samples in times.items():
-        ratio = statistics.median(own / base for own, base in zip(samples, stock, strict=True))
-        ratios.setdefault(variant, []).append(ratio)
-    del ratios["stock"]
-    return statistics.median(stock), ratios
+            own = worker.ask("turn", name, calls)
+            stock.append(reference.ask("turn", name, calls))
+            ratios[worker].append(own / statistics.mean(stock[-2:]))
+    tell([reference, *workers], "unpin")
+    return statistics.median(stock), {w: statistics.median(r) for w, r in ratios.items()}
 
 
-def main():
-    # Libraries ask whether there is a GPU as they load, and that must not start CUDA before a fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    import workloads
+def chosen_for(name, workers):
+    if name in workloads.LARGE:  # The GPU sets their pace, which is steady.
+        others = {w.variant: w for w in workers if w.variant in ("timeline", *ALTERNATIVES)}
+        workers = [*[w for w in workers if w.variant in COMPARED][:4], *others.values()]
+    return [w for w in workers if name in workloads.CORRECT or w.variant in COMPARED]
 
-    # Once, instead of in every worker. Optimizers import the first.
-    for library in ("torch._dynamo", "torchvision", "transformers.models.gpt2.modeling_gpt2"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(library)
+
+def parse_arguments():
     names = [*workloads.CORRECT, *workloads.BROKEN, "ddp_step"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", default=names, help=", ".join({*names, *workloads.LIBRARIES})
+        "workloads", nargs="*", default=names, help=", ".join({*names, *workloads.OTHERS})
     )
     parser.add_argument("--workers", type=int, default=5, help="for stock torch and for devguard")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
     parser.add_argument("--no-alternatives", action="store_true")
-    arguments = parser.parse_args()
+    return parser.parse_args()
 
-    variants = VARIANTS * arguments.workers + ([] if arguments.no_alternatives else ALTERNATIVES)
-    cores = sorted(os.sched_getaffinity(0))[-2:]
-    context, workers = multiprocessing.get_context("fork"), []
-    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    for variant in variants:
-        ours, theirs = context.Pipe()
-        context.Process(
-            target=serve, args=(variant, cores, folder.name, theirs), daemon=True
-        ).start()
-        theirs.close()
-        workers.append((variant, ours))
 
+def show(name, stock_seconds, quotients):
+    print(f"{name}: stock {stock_seconds * 1e6:.2f} us")
+    stock = statistics.median(q for worker, q in quotients.items() if worker.variant == "stock")
+    for variant in dict.fromkeys(worker.variant for worker in quotients):
+        values = [q / stock for worker, q in quotients.items() if worker.variant == variant]
+        middle, low, high = (f(values) for f in (statistics.median, min, max))
+        print(f"  {variant:16} {middle:.3f}x ({low:.3f} to {high:.3f})", flush=True)
+
+
+def compare(reference, workers, names, seconds, folder):
+    before = {}
+    for name in names:
+        chosen = chosen_for(name, workers)
+        tell([reference, *chosen], "prepare", name)
+        before[name] = measure(reference, chosen, name, seconds / 2)[1]
+    for worker in workers:
+        worker.ask("become", worker.variant, folder)
     print("Time against stock torch: median of the workers (fastest to slowest worker)")
-    for name in arguments.workloads:
-        chosen = workers
-        # A large model does not fit on the GPU once for every worker.
-        chosen = (
-            chosen[:6] + chosen[len(VARIANTS) * arguments.workers :]
-            if name in ("resnet50", "gpt2", *workloads.LIBRARIES)
-            else chosen
+    for name in names:
+        if name in workloads.BROKEN:
+            tell([w for w in before[name] if w.variant == "devguard"], "prepare", name, True)
+        # Starting the profiler takes as long as a round of all the others.
+        slow = [w for w in before[name] if w.variant == "profiler"]
+        stock, after = measure(
+            reference, [w for w in before[name] if w not in slow], name, seconds / 2
         )
-        chosen = [w for w in chosen if name in workloads.CORRECT or w[0] in VARIANTS]
-        stock, ratios = measure(chosen, name, arguments.seconds)
-        print(f"{name}: stock {stock * 1e6:.2f} us")
-        for variant, values in ratios.items():
-            middle, low, high = (f(values) for f in (statistics.median, min, max))
-            print(f"  {variant:14} {middle:.3f}x ({low:.3f} to {high:.3f})", flush=True)
-    for _, connection in workers:
-        connection.send(None)
-    for child in multiprocessing.active_children():
-        child.join()
+        after |= measure(reference, slow, name, 0)[1] if slow else {}
+        show(name, stock, {worker: after[worker] / before[name][worker] for worker in after})
+
+
+def main():
+    arguments = parse_arguments()
+    # Once, instead of in every worker. Optimizers import the first.
+    libraries = [workloads.IMPORTS.get(name) for name in arguments.workloads]
+    for library in ["torch._dynamo", *filter(None, libraries)]:
+        importlib.import_module(library)
+    others = [] if arguments.no_alternatives else [*ON_CUPTI * 3, *ALTERNATIVES]
+    reference, *workers = map(Worker, ["stock", *COMPARED * arguments.workers, *others])
+    with tempfile.TemporaryDirectory() as folder:
+        compare(reference, workers, arguments.workloads, arguments.seconds, folder)
+        for worker in (reference, *workers):
+            worker.connection.send(None)
+        for child in multiprocessing.active_children():
+            child.join()
 
 
 if __name__ == "__main__":

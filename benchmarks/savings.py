@@ -1,9 +1,9 @@
 """Applies devguard's hint to each slow example, and sets the predicted saving beside the real one.
 
-The prediction comes from runs with the timeline. Both versions are then timed without it, in the
-same process, because what large CPU tensors cost depends on the state of its heap.
+Each round predicts from a run with the timeline, and then times both versions without it.
 """
 
+import ctypes
 import runpy
 import statistics
 import tempfile
@@ -13,12 +13,25 @@ from pathlib import Path
 import devguard
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples/slow").glob("*.py"))
-RUNS = 3
+ROUNDS = 7
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-def top_finding(example):
+def steady_the_heap():
+    """Left to itself, glibc makes large CPU tensors several times as dear in some runs."""
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+
+
+def timed(program):
+    return runpy.run_path(str(program))["seconds"]
+
+
+def top_finding(example, folder):
+    devguard.configure(timeline=folder / "trace.json")
     with devguard.record() as report:
-        runpy.run_path(str(example))
+        timed(example)
+    devguard.configure(timeline=None)
     return report.findings[0]
 
 
@@ -31,20 +44,26 @@ def apply_hint(example, finding, target):
 
 
 def compare(example, folder):
-    devguard.configure(timeline=folder / f"{example.stem}.json", summary="never")
-    found = [top_finding(example) for _ in range(RUNS)]
-    predicted = statistics.median(finding.saving_seconds for finding in found)
-    devguard.configure(timeline=None)
-    versions = example, folder / example.name
-    apply_hint(example, found[-1], versions[1])
-    times = [[runpy.run_path(str(path))["seconds"] for path in versions] for _ in range(RUNS)]
-    slow, fixed = map(statistics.median, zip(*times, strict=True))
-    figures = "".join(f"{value * 1000:9.0f} ms" for value in (slow, predicted, slow - fixed))
-    error = predicted / (slow - fixed) - 1
-    print(f"{example.stem:20}{found[-1].rule:18}{figures}  {error:+.0%}", flush=True)
+    fixed, finding = folder / example.name, top_finding(example, folder)
+    apply_hint(example, finding, fixed)
+    timed(fixed)  # Loads its kernels.
+    rounds = []
+    for _ in range(ROUNDS):
+        predicted, slow = top_finding(example, folder).saving_seconds, timed(example)
+        rounds.append((slow, predicted, slow - timed(fixed)))
+    slow, predicted, measured = map(statistics.median, zip(*rounds, strict=True))
+    figures = "".join(f"{value * 1000:9.0f} ms" for value in (slow, predicted, measured))
+    savings = sorted(saving * 1000 for *_, saving in rounds)
+    print(
+        f"{example.stem:20}{finding.rule:18}{figures} ({savings[0]:.0f} to {savings[-1]:.0f})"
+        f"  {predicted / measured - 1:+.0%}",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
+    steady_the_heap()
+    devguard.configure(summary="never")
     print(f"{'example':20}{'rule':18}{'as written':>12}{'predicted':>12}{'measured':>12}")
     with tempfile.TemporaryDirectory() as name:
         for example in EXAMPLES:

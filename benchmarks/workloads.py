@@ -37,20 +37,24 @@ def step(device="cuda", wrap=lambda model: model):
     return _training(model, lambda model: model(batch.to("cuda")).square().mean())
 
 
-def resnet50():
+def resnet50(batch=256):
     from torchvision.models import resnet50
 
-    images, labels = (
-        torch.randn(64, 3, 224, 224, device="cuda"),
-        torch.randint(1000, (64,)).cuda(),
-    )
-    return _training(resnet50().cuda(), lambda m: nn.functional.cross_entropy(m(images), labels))
+    with torch.device("cuda"):
+        images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
+        model = resnet50()
+    return _training(model, lambda model: nn.functional.cross_entropy(model(images), labels))
+
+
+def small_resnet50():
+    """At this batch size, a slow host barely keeps up with a fast GPU."""
+    return resnet50(64)
 
 
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    ids = torch.randint(50257, (4, 512)).cuda()
+    ids = torch.randint(50257, (8, 512)).cuda()
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config())
     return _training(model, lambda model: model(ids, labels=ids).loss)
@@ -87,17 +91,25 @@ def dgl_on_cpu():
     return lambda: layer(graph, x)
 
 
-def repaired_line(broken):
+def repaired_line(broken=False):
     a, b = torch.ones(64, device="cuda"), torch.ones(64)
     return (lambda: a + b) if broken else (lambda: a + b.to("cuda"))
 
 
-def model_on_cpu(broken):
+def model_on_cpu(broken=False):
     return step("cpu" if broken else "cuda")
 
 
-CORRECT = {work.__name__: work for work in (add, item, step, resnet50, gpt2)}
-# These need a library of their own, and have no alternatives to be compared with.
-LIBRARIES = {work.__name__: work for work in (ddp_step, cupy_add, jax_call, dgl_on_cpu)}
+CORRECT = [work.__name__ for work in (add, item, step, resnet50, gpt2)]
+LARGE = ["resnet50", "gpt2"]
+IMPORTS = {
+    "resnet50": "torchvision",
+    "small_resnet50": "torchvision",
+    "gpt2": "transformers.models.gpt2.modeling_gpt2",
+    "cupy_add": "cupy",
+    "dgl_on_cpu": "dgl",
+}
+# These have no alternatives to be compared with.
+OTHERS = [work.__name__ for work in (ddp_step, small_resnet50, cupy_add, jax_call, dgl_on_cpu)]
 # Stock torch runs these fixed by hand, and devguard runs them broken.
-BROKEN = {work.__name__: work for work in (repaired_line, model_on_cpu)}
+BROKEN = [work.__name__ for work in (repaired_line, model_on_cpu)]
