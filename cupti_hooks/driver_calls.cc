@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <new>
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
@@ -237,6 +238,26 @@ constexpr WatchTable kWatches = [] {
   return table;
 }();
 
+void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = QuickClock::NowNs(); }
+
+[[gnu::hot, gnu::noinline]] void OnWatchedCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
+                                               const DriverListener& listener) {
+  if (id >= kWatches.size() || kWatches[id].handle == nullptr) return;
+  const Watch& watch = kWatches[id];
+  const bool entering = call.callbackSite == CUPTI_API_ENTER;
+  try {
+    if (entering != (watch.role == Watch::kAtExit)) {
+      watch.handle(call, listener);
+    } else if (entering) {
+      NoteBeginning(call);
+    } else if (watch.role == Watch::kSync) {
+      listener.sync_end(QuickClock::NowNs());
+    }
+  } catch (const std::bad_alloc&) {
+    // An exception must not unwind through the driver.
+  }
+}
+
 }  // namespace
 
 std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
@@ -247,29 +268,17 @@ std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
   return ids;
 }
 
-[[gnu::hot, gnu::flatten]] void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
-                                             const DriverListener& listener) {
-  const bool entering = call.callbackSite == CUPTI_API_ENTER;
-  // The two calls of .item() skip the table, which is seldom in the cache.
-  if (id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize) {
-    return entering ? OnSync<TransferEvent::kStream>(call, listener)
-                    : listener.sync_end(QuickClock::NowNs());
+// While a download is in flight the host waits anyway, which hides all that is done then. Only its
+// two ends delay the program, so they touch as little code as can be.
+[[gnu::hot]] void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
+                               const DriverListener& listener) {
+  if (call.callbackSite == CUPTI_API_ENTER) {
+    if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2) [[likely]]
+      return NoteBeginning(call);
+  } else if (id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize) [[likely]] {
+    return listener.sync_end(QuickClock::NowNs());
   }
-  if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2) {
-    using Params = cuMemcpyDtoHAsync_v2_params;
-    if (!entering) return OnCopy<Params, Directed<Params, Kind::kDeviceToHost>>(call, listener);
-    *call.correlationData = QuickClock::NowNs();
-    return;
-  }
-  if (id >= kWatches.size() || kWatches[id].handle == nullptr) return;
-  const Watch& watch = kWatches[id];
-  if (entering != (watch.role == Watch::kAtExit)) {
-    watch.handle(call, listener);
-  } else if (entering) {
-    *call.correlationData = QuickClock::NowNs();
-  } else if (watch.role == Watch::kSync) {
-    listener.sync_end(QuickClock::NowNs());
-  }
+  OnWatchedCall(id, call, listener);
 }
 
 }  // namespace devguard

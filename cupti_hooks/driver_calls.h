@@ -14,7 +14,7 @@ namespace devguard {
 
 // Called as an EventSink is.
 struct DriverListener : EventSink {
-  void (*sync_end)(int64_t now_ns);
+  void (*sync_end)(int64_t now_ns);  // Must not throw.
   void (*launch)(uint32_t correlation);
   void (*captured_copy)();
 };
@@ -23,7 +23,7 @@ enum class CallGroup : uint8_t { kTransfers, kOrdering, kLaunches };
 
 std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group);
 
-// Takes both the entry and the exit of a call.
+// Takes both the entry and the exit of a call. Does not throw.
 void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
                   const DriverListener& listener);
 

@@ -1,7 +1,6 @@
 #include "cupti_hooks/subscription.h"
 
 #include <bitset>
-#include <new>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -14,14 +13,10 @@ CUpti_SubscriberHandle subscriber = nullptr;
 DriverListener current_listener;
 std::bitset<3> watched_groups;
 
-[[gnu::hot]] void Callback(void* /*user*/, CUpti_CallbackDomain domain, CUpti_CallbackId id,
-                           const void* data) {
-  if (domain != CUPTI_CB_DOMAIN_DRIVER_API) return;
-  try {
+[[gnu::hot, gnu::flatten]] void Callback(void* /*user*/, CUpti_CallbackDomain domain,
+                                         CUpti_CallbackId id, const void* data) {
+  if (domain == CUPTI_CB_DOMAIN_DRIVER_API) [[likely]]
     OnDriverCall(id, *static_cast<const CUpti_CallbackData*>(data), current_listener);
-  } catch (const std::bad_alloc&) {
-    // An exception must not unwind through the driver.
-  }
 }
 
 }  // namespace

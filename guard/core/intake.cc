@@ -100,6 +100,14 @@ void Count(const TransferEvent& event, Costs& costs) {
   if (!is_upload) pace.OnSync(caller.spot);
 }
 
+[[gnu::noinline]] void PostSync(const Wait& wait, int64_t end_ns) {
+  try {
+    wait.timeline->AddSync({wait.stall_begin_ns, end_ns, wait.spot}, wait.begin_ns);
+  } catch (const std::bad_alloc&) {
+    wait.timeline->AddLost(1);
+  }
+}
+
 }  // namespace
 
 [[gnu::hot]] void TakeTransfer(const TransferEvent& event, const Caller& caller, RuleSet allowed) {
@@ -122,8 +130,8 @@ void Count(const TransferEvent& event, Costs& costs) {
   Wait& wait = thread_state.wait;
   if (wait.total == nullptr) return;
   std::exchange(wait.total, nullptr)->fetch_add(now_ns - wait.begin_ns, std::memory_order_relaxed);
-  if (wait.timeline != nullptr)
-    wait.timeline->AddSync({wait.stall_begin_ns, now_ns, wait.spot}, wait.begin_ns);
+  if (wait.timeline != nullptr) [[unlikely]]
+    PostSync(wait, now_ns);
 }
 
 const LatestCopy& ThisThreadsCopy() { return thread_state.copy; }
