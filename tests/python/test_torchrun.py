@@ -74,8 +74,9 @@ def test_state_under_ddp_is_not_moved(program):
     assert "Not migrated: DDP or FSDP" in run.stderr
 
 
-@pytest.mark.simulated
 def test_fsdp_trains_with_a_repair_but_its_state_is_not_moved(program):
+    # On real GPUs it needs NCCL, which takes one rank for each.
+    job = {"ranks": 1, "BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"} if REAL_GPU else {}
     run = torchrun(program(START + PLACED + """
 from torch.distributed.fsdp import fully_shard
 model = fully_shard(nn.Linear(2, 2).cuda())
@@ -85,7 +86,7 @@ dist.barrier()
 model.register_buffer("late", torch.ones(2))
 model.register_forward_hook(lambda layer, inputs, output: output + layer.late)
 model(torch.ones(1, 2).cuda())
-"""))  # fmt: skip
+"""), **job)  # fmt: skip
     assert "Not migrated: DDP or FSDP" in run.stderr, run.stderr
 
 
