@@ -9,6 +9,7 @@ import textwrap
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 
 import devguard
@@ -51,6 +52,18 @@ def launch(command, cwd, preload=False, **variables):
         text=True,
         timeout=240,
     )
+
+
+def stack(name, importable=False):
+    """A set of real packages from .ci/fetch_stacks."""
+    folder = ROOT / "build/stacks" / name / "site-packages"
+    if not (folder / ".fetched").exists():
+        pytest.skip("needs .ci/fetch_stacks")
+    if importable and not (folder / ".fetched").read_text().startswith(
+        sys.implementation.cache_tag
+    ):
+        pytest.skip("needs .ci/fetch_stacks for this Python")
+    return folder
 
 
 class Program:

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from support import Program, launch, read_report
-from test_doctor import JIT_LINKER, TORCH_SITE, merge, stack, without_driver
+from support import Program, launch, read_report, stack
+from test_doctor import JIT_LINKER, TORCH_SITE, merge, without_driver
 
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 

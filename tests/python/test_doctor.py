@@ -14,7 +14,7 @@ from _devguard.doctor import machine
 from _devguard.doctor.diagnosis import Diagnosis
 from _devguard.doctor.machine import Gpu, Machine
 from _devguard.doctor.packages import Environment
-from support import COMMAND, REAL_GPU, ROOT, launch
+from support import COMMAND, REAL_GPU, ROOT, launch, stack
 
 TORCH_SITE = Path(torch.__file__).parents[1]
 HOPPER = Machine("580.65.06", (13, 0), (Gpu("H100", (9, 0)),))
@@ -22,17 +22,6 @@ JIT_LINKER = "nvidia/nvjitlink/lib"
 without_driver = pytest.mark.skipif(
     bool(machine.read().driver), reason="needs a machine with no driver"
 )
-
-
-def stack(name, importable=False):
-    folder = ROOT / "build/stacks" / name / "site-packages"
-    if not (folder / ".fetched").exists():
-        pytest.skip("needs .ci/fetch_stacks")
-    if importable and not (folder / ".fetched").read_text().startswith(
-        sys.implementation.cache_tag
-    ):
-        pytest.skip("needs .ci/fetch_stacks for this Python")
-    return folder
 
 
 def merge(target, *folders):

@@ -1,12 +1,12 @@
-"""CuPy and JAX on a real GPU, and cuDF's entry points in its real source."""
+"""CuPy and JAX on a real GPU, and the real cuDF as far as it works without one."""
 
-import ast
+import functools
+import pickle
 
 import pytest
 
 import devguard
-from _devguard.adapters.cudf_frames import ENTRY_POINTS
-from support import ROOT, notes, read_report
+from support import Program, notes, read_report, stack
 
 START = """
 import cupy as cp
@@ -53,6 +53,12 @@ def test_no_write_is_lost_between_cupy_and_the_host(program):
 
 
 @pytest.mark.gpu
+def test_cupys_hooked_functions_still_pickle():
+    cupy = pytest.importorskip("cupy")
+    assert pickle.loads(pickle.dumps(cupy.concatenate)) is cupy.concatenate
+
+
+@pytest.mark.gpu
 def test_cupy_needs_no_torch(program, tmp_path):
     pytest.importorskip("cupy")
     written = program("")
@@ -81,14 +87,34 @@ for _ in range(3):
     assert rows >= {(4, "h2d", 300_000), (5, "d2h", 300_000)}, (report, run.stderr)
 
 
-@pytest.mark.parametrize("entry", ENTRY_POINTS, ids=lambda entry: entry[2])
-def test_what_is_hooked_in_cudf_only_raises_and_names_the_explicit_form(entry):
-    module, class_name, name, explicit, _ = entry
-    source = ROOT / "build/stacks/cudf" / f"{module.replace('.', '/')}.py"
-    if not source.exists():
-        pytest.skip("needs cuDF in build/stacks")
-    tree = ast.parse(source.read_text())
-    owner = next(node for node in tree.body if getattr(node, "name", "") == class_name)
-    last = next(node for node in owner.body if getattr(node, "name", "") == name).body[-1]
-    assert ast.unparse(last).startswith("raise TypeError(")
-    assert explicit in ast.unparse(last)
+# A range holds no GPU memory, so the real cuDF can do all this on a machine without a GPU.
+CUDF = """import os, site
+site.addsitedir(os.environ["PYTHONPATH"])  # numba-cuda installs itself with a .pth file.
+import cudf, numpy as np, pyarrow
+rows = cudf.RangeIndex(3)
+array = np.asarray(rows)
+column = pyarrow.array(rows)
+items = list(rows)
+print(array.tolist(), column.to_pylist(), items)
+for kind in (cudf.Series, cudf.DataFrame, cudf.MultiIndex):
+    assert (kind.__array__, kind.__arrow_array__) == (rows.__array__.__func__, rows.__arrow_array__.__func__)
+assert cudf.Series.__iter__ is rows.__iter__.__func__
+"""
+
+
+def test_cudf_is_repaired_and_the_hints_cure_it(tmp_path):
+    site = {"PYTHONPATH": stack("cudf", importable=True), "DEVGUARD_SIMULATE": None}
+    broken = Program(tmp_path / "frames.py", CUDF, prelude="")
+    run = broken.launch(DEVGUARD_REPORT="report.json", **site)
+    assert (run.returncode, run.stdout) == (0, "[0, 1, 2] [0, 1, 2] [0, 1, 2]\n"), run.stderr
+    findings = read_report(tmp_path / "report.json")["findings"]
+    assert [finding["hint"] for finding in findings] == [
+        "array = np.asarray(rows.to_numpy())",
+        "column = pyarrow.array(rows.to_arrow())",
+        "items = list(rows.to_pandas())",
+    ]
+    refused = broken.launch(DEVGUARD_MODE="strict", **site)
+    assert refused.returncode != 0 and findings[0]["hint"] in refused.stderr
+    cured = functools.reduce(lambda text, f: text.replace(f["source"], f["hint"]), findings, CUDF)
+    fixed = Program(tmp_path / "fixed.py", cured, prelude="").launch(DEVGUARD_MODE="strict", **site)
+    assert (fixed.returncode, fixed.stdout) == (0, run.stdout), fixed.stderr

@@ -22,7 +22,7 @@ def _to_iterator(frame: Any) -> Any:
 
 
 # The module, the class and its method that only raises, the explicit form, and the repair.
-ENTRY_POINTS: list[tuple[str, str, str, str, Callable[..., Any]]] = [
+_ENTRY_POINTS: list[tuple[str, str, str, str, Callable[..., Any]]] = [
     ("cudf.core.frame", "Frame", "__array__", "to_numpy", _to_numpy),
     ("cudf.core.frame", "Frame", "__arrow_array__", "to_arrow", _to_arrow),
     ("cudf.core.mixins.notiterable", "NotIterable", "__iter__", "to_pandas", _to_iterator),
@@ -47,6 +47,6 @@ def _guarded(original: Any, explicit: str, convert: Callable[..., Any]) -> Any:
 
 
 def watch() -> None:
-    for module, class_name, name, explicit, convert in ENTRY_POINTS:
+    for module, class_name, name, explicit, convert in _ENTRY_POINTS:
         owner = getattr(sys.modules[module], class_name)
         setattr(owner, name, _guarded(getattr(owner, name), explicit, convert))
