@@ -26,32 +26,35 @@ bool IsCounting(Runtime& runtime) {
          (runtime.options().mode != Mode::kOff || runtime.accounts().any());
 }
 
-// Known by direction and size, since nothing else ties a foreign thread's copy to its cause.
+// Known by direction and size, since nothing else ties a foreign thread's copy to its cause. Each
+// entry is one word, because a fork could leave a lock taken.
 class ExpectedCopies {
  public:
   void Add(TransferKind kind, int64_t bytes, SpotId spot) {
-    const std::lock_guard lock(mutex_);
-    entries_[next_++ % entries_.size()] = {kind, bytes, spot};
+    entries_[next_++ % entries_.size()] = {Key(kind, bytes), spot};
   }
   [[gnu::cold, gnu::noinline]] SpotId Take(const TransferEvent& event) {
-    const std::lock_guard lock(mutex_);
-    for (size_t age = 1; age <= entries_.size(); ++age) {
-      Entry& entry = entries_[(next_ - age) % entries_.size()];
-      if (entry.spot != kNowhere && entry.kind == event.kind && entry.bytes == event.bytes)
-        return std::exchange(entry.spot, kNowhere);
+    for (size_t age = 1, next = next_; age <= entries_.size(); ++age) {
+      std::atomic<Entry>& slot = entries_[(next - age) % entries_.size()];
+      Entry entry = slot;
+      if (entry.spot != kNowhere && entry.key == Key(event.kind, event.bytes) &&
+          slot.compare_exchange_strong(entry, {}))
+        return entry.spot;
     }
     return kNowhere;
   }
 
  private:
-  struct Entry {
-    TransferKind kind{};
-    int64_t bytes = 0;
-    SpotId spot = kNowhere;
+  struct alignas(8) Entry {
+    uint32_t key;
+    SpotId spot;
   };
-  std::mutex mutex_;
-  std::array<Entry, 64> entries_;
-  size_t next_ = 0;
+  static uint32_t Key(TransferKind kind, int64_t bytes) {
+    return static_cast<uint32_t>(bytes * kTransferKinds + static_cast<int>(kind));
+  }
+
+  std::array<std::atomic<Entry>, 64> entries_{};
+  std::atomic<size_t> next_ = 0;
 };
 
 constinit ExpectedCopies expected_copies;
@@ -131,13 +134,13 @@ PyObject* AfterProfiler(const Call& call) {
 void CudaHasStarted() {
   cuda_started = true;
   if (!subscribed && !has_profiled && !Runtime::Get().simulated())
-    Contain(Part::kTransfers, [] { Subscribe(""); });
+    ContainAll(Part::kTransfers, [] { Subscribe(""); });
 }
 
 void YieldCupti(bool yield) {
   has_profiled = true;
   if (std::exchange(profiling, yield) && !yield)
-    Contain(Part::kTransfers, [] { Subscribe(" after torch.profiler"); });
+    ContainAll(Part::kTransfers, [] { Subscribe(" after torch.profiler"); });
   if (!yield || !std::exchange(subscribed, false)) return;
   StopActivity();
   UnsubscribeFromCupti();
