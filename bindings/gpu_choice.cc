@@ -28,36 +28,39 @@ std::map<int, GpuUse>& GpuUses() {
   return *uses;
 }
 
-std::pair<int, GpuUse> BusiestGpu() {
-  return *std::max_element(GpuUses().begin(), GpuUses().end(), [](const auto& a, const auto& b) {
-    return a.second.results < b.second.results;
-  });
+// They cannot change once CUDA has started.
+const std::vector<std::string>& VisibleGpus() {
+  static auto* const visible = new std::vector<std::string>;
+  if (visible->empty()) {
+    const Inside inside;
+    auto uuids = PythonFunction("gpus", "visible_uuids")().cast<std::vector<std::string>>();
+    if (visible->empty()) *visible = std::move(uuids);  // Python may have let another thread in.
+  }
+  return *visible;
 }
 
-std::vector<std::string> VisibleGpus() {
-  const Inside inside;
-  return PythonFunction("gpus", "visible_uuids")().cast<std::vector<std::string>>();
-}
-
-void NoteChoice(const std::string& uuid) {
+// Enters the busiest GPU as this process's own. Returns it with the line that first used it.
+std::pair<std::string, SpotId> NoteChoice() {
+  const auto [index, use] = *std::max_element(
+      GpuUses().begin(), GpuUses().end(),
+      [](const auto& a, const auto& b) { return a.second.results < b.second.results; });
   Process role = Runtime::Get().role();
-  role.gpu = uuid;
+  role.gpu = VisibleGpus().at(index);
   Runtime::Get().SetRole(role);
+  return {role.gpu, use.first};
 }
 
 void CompareWithOtherRanks() {
   alerts &= ~kChoosingGpu;
-  const auto [index, use] = BusiestGpu();
-  const std::vector<std::string> visible = VisibleGpus();
-  NoteChoice(visible.at(index));
+  const auto [gpu, first_use] = NoteChoice();
   std::vector<GpuChoice> choices;
   for (const std::string& text :
-       PostToJob("gpu", absl::StrCat(DescribeThisProcess().Label(), "\n", visible[index], "\n",
-                                     absl::StrJoin(visible, "\n")))) {
+       PostToJob("gpu", absl::StrCat(DescribeThisProcess().Label(), "\n", gpu, "\n",
+                                     absl::StrJoin(VisibleGpus(), "\n")))) {
     const std::vector<std::string> lines = absl::StrSplit(text, '\n');
     choices.push_back({lines.at(0), "", lines.at(1), {lines.begin() + 2, lines.end()}});
   }
-  FlagSharedGpu(choices, true, use.first);
+  FlagSharedGpu(choices, true, first_use);
 }
 
 }  // namespace
@@ -89,12 +92,9 @@ void SettleGpuChoice() {
 
 py::object ChosenGpu() {
   if (GpuUses().empty()) return py::none();
-  const auto [index, use] = BusiestGpu();
-  const std::vector<std::string> visible = VisibleGpus();
-  NoteChoice(visible.at(index));
-  const Site& site = Runtime::Get().sites().SiteOf(use.first);
-  return py::make_tuple(visible[index], visible,
-                        py::make_tuple(site.file, site.line, site.function));
+  const auto [gpu, first_use] = NoteChoice();
+  const Site& site = Runtime::Get().sites().SiteOf(first_use);
+  return py::make_tuple(gpu, VisibleGpus(), py::make_tuple(site.file, site.line, site.function));
 }
 
 void FlagSharedGpu(const std::vector<GpuChoice>& choices, bool are_ranks, SpotId spot) {

@@ -13,6 +13,12 @@ namespace {
 PyObject* task_namer = nullptr;
 PyObject* finding_listener = nullptr;
 
+// Whether the program catches the error of a fault that has none of its own, or a test asks for it.
+bool AwaitsDeviceError(const Stack& stack) {
+  const py::object type = PythonFunction("errors", "DeviceError");
+  return IsHandled(stack, type.ptr()) || IsExpected(stack, type.ptr());
+}
+
 }  // namespace
 
 void Incident::Listen(py::handle task_name, py::handle on_finding) {
@@ -45,10 +51,7 @@ void Incident::Judge(PyObject* error_type, SpotId spot) {
     };
     // A test that asks for the error gets it.
     const auto expected = [&] {
-      const py::object type = error_type != nullptr ? py::reinterpret_borrow<py::object>(error_type)
-                                                    : PythonFunction("errors", "DeviceError");
-      return IsExpected(stack_, type.ptr()) ||
-             (error_type == nullptr && IsHandled(stack_, type.ptr()));
+      return error_type != nullptr ? IsExpected(stack_, error_type) : AwaitsDeviceError(stack_);
     };
     known_ = Runtime::Get().baseline().Covers(rule_, site(), source) && !expected();
     if (known_) situation_.mode = Mode::kMigrate;
@@ -160,9 +163,8 @@ void Incident::Flag(const std::string& outcome, Explainer explain) {
   if (Store(action, 0) && situation_.mode == Mode::kMigrate) Warn();
   if (!strict || !explanation_) return;
   const std::string text = FormatFinding(rule_, site(), *explanation_);
-  const py::object type = PythonFunction("errors", "DeviceError");
-  if (!IsHandled(stack_, type.ptr()) && !IsExpected(stack_, type.ptr())) CountStrictFailure(text);
-  py::set_error(type, Text(text));
+  if (!AwaitsDeviceError(stack_)) CountStrictFailure(text);
+  py::set_error(PythonFunction("errors", "DeviceError"), Text(text));
   throw Interruption(Error::Take());
 }
 

@@ -111,10 +111,10 @@ class _Cluster:
                 fetched = self.client.run(
                     dask_worker.snapshot, on_error="ignore", callback_timeout=FETCH_TIMEOUT
                 )
-            for message in [
-                *fetched.values(),
-                *(e[1] for e in self.client.get_events(dask_worker.TOPIC)),
-            ]:
+            # Each report holds all that its process has sent before.
+            logged = (message for _, message in self.client.get_events(dask_worker.TOPIC))
+            latest = {m.get("unguarded") or m["process"]: m for m in [*logged, *fetched.values()]}
+            for message in latest.values():
                 self._take(message)
         gaps = {"schema": 1, "findings": [], "transfers": [], "unavailable": self._gaps}
         return [

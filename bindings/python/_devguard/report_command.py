@@ -10,6 +10,7 @@ from pathlib import Path
 
 from _devguard import _native
 from _devguard.results import Report
+from _devguard.settings import read_json_text
 
 MAX_REPORT_BYTES = 64_000_000
 # Escape sequences in a file name or a source line must not reach the terminal.
@@ -56,14 +57,6 @@ def _complain(text: str) -> None:
     print("devguard:", _CONTROLS.sub("\ufffd", text), file=sys.stderr)
 
 
-def _read(path: Path) -> _native.Report:
-    with path.open("rb") as file:
-        content = file.read(MAX_REPORT_BYTES + 1)
-    if len(content) > MAX_REPORT_BYTES:
-        raise ValueError(f"it is over the limit of {_native.format_bytes(MAX_REPORT_BYTES)}")
-    return _native.read_report(content.decode(json.detect_encoding(content)))
-
-
 def main(arguments: argparse.Namespace) -> int:
     # A file that is named twice counts once.
     files = {os.path.realpath(path): path for path in arguments.files}
@@ -76,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
     reports = {}
     for path in files.values():
         try:
-            reports[path] = _read(path)
+            reports[path] = _native.read_report(read_json_text(path, MAX_REPORT_BYTES))
         except (OSError, ValueError) as error:
             _complain(f"cannot read {path}: {getattr(error, 'strerror', error)}.")
     if not reports:

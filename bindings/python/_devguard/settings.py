@@ -67,13 +67,17 @@ def ambient() -> list[Setting]:
     return [*_from_file(), *_from_environment()]
 
 
+def read_json_text(path: Path, limit: int) -> str:
+    with path.open("rb") as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        raise ValueError(f"it is over the limit of {_native.format_bytes(limit)}")
+    return content.decode(json.detect_encoding(content))
+
+
 def load_baseline(file: str) -> None:
     try:
-        with open(file or os.devnull, "rb") as opened:
-            content = opened.read(MAX_BASELINE_BYTES + 1)
-        if len(content) > MAX_BASELINE_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_BASELINE_BYTES} bytes")
-        text = content.decode(json.detect_encoding(content))
+        text = read_json_text(Path(file or os.devnull), MAX_BASELINE_BYTES)
         _native.load_baseline(text, os.fsencode(Path(file).resolve().parent))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
