@@ -44,8 +44,8 @@ class Bench:
     def prepare(self, name, *arguments):
         torch.manual_seed(0)
         self.works[name] = getattr(workloads, name)(*arguments)
-        if name not in workloads.LARGE:  # These only fit one at a time.
-            self.turn(name, 1)
+        # Large ones only fit one at a time, so a batch of two loads their kernels.
+        (getattr(workloads, name)(2) if name in workloads.LARGE else self.works[name])()
 
     def become(self, variant, folder):
         self.surroundings = variants.become(variant, folder)

@@ -51,10 +51,10 @@ def small_resnet50():
     return resnet50(64)
 
 
-def gpt2():
+def gpt2(batch=8):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    ids = torch.randint(50257, (8, 512)).cuda()
+    ids = torch.randint(50257, (batch, 512)).cuda()
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config())
     return _training(model, lambda model: model(ids, labels=ids).loss)

@@ -5,7 +5,7 @@ import pytest
 
 import devguard
 import trace_processor
-from support import PROFILE, REAL_GPU, ROOT, read_report
+from support import PROFILE, REAL_GPU, ROOT, Program, read_report, stack
 
 ON = {"DEVGUARD_TIMELINE": "trace.json", "DEVGUARD_REPORT": "report.json"}
 RECORDED = ROOT / "tests/python/data"
@@ -142,6 +142,31 @@ def test_gpu_work_has_its_line_stream_bytes_and_memory(program):
     stall = row(report, written, "# stall", "sync")
     assert stall["kernel_wait_seconds"] > stall["idle_seconds"] > stall["copy_seconds"] > 0
     assert report["unavailable"] == []
+
+
+# Without torch, which would bring its own CUPTI.
+@pytest.mark.gpu
+def test_cupti_12_serves_as_well(tmp_path):
+    pytest.importorskip("cupy")
+    library = stack("cupti12") / "nvidia/cuda_cupti/lib/libcupti.so.12"
+    source = f"""
+        import ctypes, cupy, numpy
+        from _devguard import _native
+        ctypes.CDLL("{library}")
+        cupy.zeros(1)
+        _native.cuda_has_started()
+        x = cupy.asarray(numpy.ones(1000, "float32"))  # up
+        y = cupy.sin(x)  # kernel
+        y.get()  # down
+        assert "libcupti.so.13" not in open("/proc/self/maps").read()
+        """
+    written = Program(tmp_path / "old.py", source, prelude="")
+    events, report = traced(written)
+    assert "sin" in on_line(events, written, "# kernel", "kernel")[0]["name"]
+    for mark, kind in (("# up", "h2d"), ("# down", "d2h")):
+        copies = row(report, written, mark, kind)
+        assert (copies["count"], copies["bytes"]) == (1, 4000)
+        assert 0 < copies["gpu_seconds"] < 0.01
 
 
 @pytest.mark.gpu

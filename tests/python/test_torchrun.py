@@ -20,7 +20,7 @@ class Data:
     def __getitem__(self, index): return torch.full((2,), float(index + rank))
 model = DDP(nn.Linear(2, 1).cuda())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for x in torch.utils.data.DataLoader(Data(), num_workers=1):
+for x in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork"):
     loss = (model(x.cuda()) * torch.ones(1, 1)).sum()  # shared
     optimizer.zero_grad(); loss.backward(); optimizer.step()
 if rank == 1:
