@@ -125,14 +125,19 @@ def chosen_for(name, workers):
     if name in workloads.LARGE:  # The GPU sets their pace, which is steady.
         others = {w.variant: w for w in workers if w.variant in ("timeline", *ALTERNATIVES)}
         workers = [*[w for w in workers if w.variant in COMPARED][:4], *others.values()]
-    return [w for w in workers if name in workloads.CORRECT or w.variant in COMPARED]
+    wanted = COMPARED + [*ON_CUPTI, *ALTERNATIVES] * (name in workloads.CORRECT)
+    wanted += ["no adapters"] * (name in workloads.ADAPTED)
+    return [worker for worker in workers if worker.variant in wanted]
 
 
 def parse_arguments():
-    names = [*workloads.CORRECT, *workloads.BROKEN, "ddp_step"]
+    names = [*workloads.CORRECT, *workloads.BROKEN, *workloads.DISTRIBUTED]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", default=names, help=", ".join({*names, *workloads.OTHERS})
+        "workloads",
+        nargs="*",
+        default=names,
+        help=", ".join([*names, "small_resnet50", *workloads.ADAPTED]),
     )
     parser.add_argument("--workers", type=int, default=5, help="for stock torch and for devguard")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
@@ -177,6 +182,8 @@ def main():
     for library in ["torch._dynamo", *filter(None, libraries)]:
         importlib.import_module(library)
     others = [] if arguments.no_alternatives else [*ON_CUPTI * 3, *ALTERNATIVES]
+    if set(arguments.workloads) & set(workloads.ADAPTED):
+        others += ["no adapters"] * arguments.workers
     reference, *workers = map(Worker, ["stock", *COMPARED * arguments.workers, *others])
     with tempfile.TemporaryDirectory() as folder:
         compare(reference, workers, arguments.workloads, arguments.seconds, folder)

@@ -30,7 +30,11 @@ def subscribe_and_do_nothing():
 
 def become(variant, folder):
     """Returns what makes the context for each turn."""
-    if variant in ("devguard", "timeline"):
+    if variant == "no adapters":
+        from _devguard.adapters import ADAPTERS
+
+        ADAPTERS.clear()
+    if variant in ("devguard", "timeline", "no adapters"):
         import devguard
 
         trace = os.path.join(folder, "%p.json") if variant == "timeline" else None

@@ -37,13 +37,13 @@ def step(device="cuda", wrap=lambda model: model):
     return _training(model, lambda model: model(batch.to("cuda")).square().mean())
 
 
-def resnet50(batch=256):
+def resnet50(batch=256, wrap=lambda model: model):
     from torchvision.models import resnet50
 
     with torch.device("cuda"):
         images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
         model = resnet50()
-    return _training(model, lambda model: nn.functional.cross_entropy(model(images), labels))
+    return _training(wrap(model), lambda model: nn.functional.cross_entropy(model(images), labels))
 
 
 def small_resnet50():
@@ -60,13 +60,20 @@ def gpt2(batch=8):
     return _training(model, lambda model: model(ids, labels=ids).loss)
 
 
-def ddp_step():
-    """The launch-bound step under DDP, with one rank."""
+def _on_one_rank(model):
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group(
             "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
         )
-    return step(wrap=nn.parallel.DistributedDataParallel)
+    return nn.parallel.DistributedDataParallel(model)
+
+
+def ddp_step():
+    return step(wrap=_on_one_rank)
+
+
+def ddp_resnet50(batch=256):
+    return resnet50(batch, _on_one_rank)
 
 
 def cupy_add():
@@ -101,15 +108,17 @@ def model_on_cpu(broken=False):
 
 
 CORRECT = [work.__name__ for work in (add, item, step, resnet50, gpt2)]
-LARGE = ["resnet50", "gpt2"]
+LARGE = ["resnet50", "gpt2", "ddp_resnet50"]
 IMPORTS = {
     "resnet50": "torchvision",
     "small_resnet50": "torchvision",
+    "ddp_resnet50": "torchvision",
     "gpt2": "transformers.models.gpt2.modeling_gpt2",
     "cupy_add": "cupy",
     "dgl_on_cpu": "dgl",
 }
-# These have no alternatives to be compared with.
-OTHERS = [work.__name__ for work in (ddp_step, small_resnet50, cupy_add, jax_call, dgl_on_cpu)]
+# These need a library of their own.
+ADAPTED = [work.__name__ for work in (cupy_add, jax_call, dgl_on_cpu)]
+DISTRIBUTED = [work.__name__ for work in (ddp_step, ddp_resnet50)]
 # Stock torch runs these fixed by hand, and devguard runs them broken.
 BROKEN = [work.__name__ for work in (repaired_line, model_on_cpu)]
