@@ -11,6 +11,7 @@ import pytest
 
 from _devguard import _native, arming, import_watch, scopes
 from _devguard.errors import OptionError
+from _devguard.pytest_plugin import wants_report
 
 _LIMITS = ("syncs", "bytes", "copies")
 _UNSUPPORTED = "devguard's simulated GPU"
@@ -24,9 +25,7 @@ def _marks(item: pytest.Item) -> dict[str, Any] | None:
     """The markers' keywords, the nearest winning. None if the test does not ask for the guard."""
     markers = list(item.iter_markers("devguard"))
     if not markers:
-        return (
-            {"mode": "migrate"} if "devguard_report" in getattr(item, "fixturenames", ()) else None
-        )
+        return {"mode": "migrate"} if wants_report(item) else None
     keywords = {k: v for marker in reversed(markers) for k, v in marker.kwargs.items()}
     unknown = keywords.keys() - {"mode", "allow", *_LIMITS}
     if unknown or any(marker.args for marker in markers):

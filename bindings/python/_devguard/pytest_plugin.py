@@ -48,6 +48,10 @@ def _guard(config: pytest.Config) -> Guard:
     return guard
 
 
+def wants_report(item: pytest.Item) -> bool:
+    return "devguard_report" in getattr(item, "fixturenames", ())
+
+
 # Before any conftest.py, which may ask whether there is a GPU.
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -67,12 +71,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
-    for item in session.items:
-        if item.get_closest_marker("devguard") or "devguard_report" in getattr(
-            item, "fixturenames", ()
-        ):
-            _guard(session.config)
-            return
+    if any(item.get_closest_marker("devguard") or wants_report(item) for item in session.items):
+        _guard(session.config)
 
 
 @pytest.fixture
