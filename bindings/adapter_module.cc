@@ -90,6 +90,7 @@ void OnTypeError(py::handle target, py::handle rescue) {
                    ? HookDefinition(*definition, definition->ml_name, RescueFailure)
                    : HookCallsOf(target, RescueFailure);
   if (hook.handler != RescueFailure) hook.inner = std::exchange(hook.handler, RescueFailure);
+  hook.dormant |= hook.inner == nullptr;
   hook.rescue = rescue.inc_ref().ptr();
 }
 

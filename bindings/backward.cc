@@ -29,7 +29,7 @@ std::list<BackwardPass>& RunningPasses() {
   return *passes;
 }
 
-void LendLatestPass() {
+[[gnu::hot]] void LendLatestPass() {
   const BackwardPass* latest = RunningPasses().empty() ? nullptr : &RunningPasses().back();
   LendCaller(latest != nullptr ? latest->spot : kNowhere,
              latest != nullptr ? latest->task : Task{});
@@ -161,7 +161,7 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
 
 }  // namespace
 
-PyObject* GuardBackward(const Call& call) {
+[[gnu::hot]] PyObject* GuardBackward(const Call& call) {
   pace.OnBackward();
   try {
     Contain(Part::kSilentFaults, [&] { CheckMovedLeaves(call); });

@@ -106,8 +106,13 @@ struct Found : Caller {
 [[gnu::always_inline]] inline Found FindSite(RawFrame* innermost) {
   Found best;
   CodeKind best_kind = CodeKind::kFramework;
-  for (RawFrame* frame = innermost; frame != nullptr; frame = cpython::Caller(frame)) {
-    const Position position = PositionOf(frame);
+  for (RawFrame* frame = innermost; frame != nullptr; frame = frame->previous) {
+    Position position;
+    // Only complete frames are cached, so a hit spares the look at its code.
+    if (!positions.Find(cpython::Address(frame), position)) {
+      if (cpython::Complete(frame) != frame) continue;
+      position = Register(frame);
+    }
     if (position.kind == CodeKind::kUser)
       return {{position.spot, frame == innermost, best_kind == CodeKind::kLibrary}, frame};
     if (best.frame != nullptr && position.kind <= best_kind) continue;
@@ -174,24 +179,28 @@ void ReclassifyCode() {
   return FindSite(thread == nullptr ? nullptr : cpython::Innermost(thread));
 }
 
-[[gnu::hot]] Caller CurrentCallerWithGil() {
-  return FindSite(cpython::Innermost(PyThreadState_Get()));
+[[gnu::hot]] Caller CurrentCallerWithGil() noexcept {
+  try {
+    return FindSite(cpython::Innermost(PyThreadState_Get()));
+  } catch (const std::exception&) {
+    return {};
+  }
 }
 
-Task CurrentTask() {
+[[gnu::hot]] Task CurrentTask() {
   const PyThreadState* thread = ThisThread();
   if (thread == nullptr || thread->context == nullptr)
     return {borrowed_context, borrowed_variables};
   return {thread->context, cpython::Variables(thread->context)};
 }
 
-void LendCaller(SpotId spot, Task task) {
+[[gnu::hot]] void LendCaller(SpotId spot, Task task) {
   borrowed_spot = spot;
   borrowed_context = task.context;
   borrowed_variables = task.variables;
 }
 
-bool ResultIsDiscarded() {
+[[gnu::hot, gnu::flatten]] bool ResultIsDiscarded() {
   RawFrame* frame = InnermostFrame();
   if (frame == nullptr) return false;
   // Unspecialized, with zeros for the caches. The code object keeps it for the next time.
@@ -246,7 +255,7 @@ PyObject* Frame::ContextManager(int depth) const {
   return exit != nullptr && PyMethod_Check(exit) ? PyMethod_GET_SELF(exit) : exit;
 }
 
-Frame Frame::Innermost() { return Frame(InnermostFrame()); }
+[[gnu::hot, gnu::flatten]] Frame Frame::Innermost() { return Frame(InnermostFrame()); }
 
 Stack Stack::Capture(Frame from) {
   RawFrame* innermost = Raw(from.raw_);

@@ -23,7 +23,7 @@ void ForgetMainThread();
 // The innermost expression of the user's own code on this thread. Needs no GIL: a thread's frames
 // stand still while it is in a C call.
 Caller CurrentCaller();
-Caller CurrentCallerWithGil();  // The same, a little faster.
+Caller CurrentCallerWithGil() noexcept;  // The same, a little faster. Nowhere if it fails.
 
 // Needs no GIL either.
 Task CurrentTask();

@@ -95,7 +95,7 @@ PyObject* GuardNumpy(const Call& call) {
   });
 }
 
-PyObject* GuardArithmetic(const Call& call) {
+[[gnu::hot]] PyObject* GuardArithmetic(const Call& call) {
   PyObject* result = GuardOperator(call);
   if (result != Py_NotImplemented || call.positional().size() != 1) return result;
   // A subclass of ndarray may well know what to do with a GPU tensor.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "bindings/backward.h"
 #include "bindings/host_arguments.h"
@@ -48,7 +49,8 @@ PyObject* GuardUnrepeatableOp(const Call& call) { return GuardOperator(call); }
 // Each torch.ops function is a pybind11 object with a definition of its own.
 void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
   PyMethodDef* definition = DefinitionOf(function.ptr());
-  if (definition == nullptr) return;
+  // Optimizers mark each step for the profiler, with no tensor.
+  if (definition == nullptr || absl::StartsWith(qualified_name, "profiler::")) return;
   const bool unrepeatable =
       absl::ConsumePrefix(&qualified_name, "aten::") && WritesBeforeRefusing(qualified_name);
   Hook& hook =
@@ -69,9 +71,11 @@ PyObject* AfterOpsLookup(const Call& call) {
   return result;
 }
 
-void HookRequired(py::handle owner, const char* name, Handler handler) {
-  if (!HookIfPresent(owner.ptr(), name, handler))
+Hook& HookRequired(py::handle owner, const char* name, Handler handler) {
+  Hook* hook = HookIfPresent(owner.ptr(), name, handler);
+  if (hook == nullptr)
     throw std::runtime_error(std::string(name) + " is not a C function in this torch");
+  return *hook;
 }
 
 void HookTorchOps(py::handle torch_c) {
@@ -107,7 +111,8 @@ void HookTensorSlots(py::handle torch_module) {
              "legacy constructor", GuardConstructor);
   }
   HookPointer(reinterpret_cast<void**>(&TensorProperty("grad").set), Hook::kSetter, "grad",
-              GuardGradAssignment);
+              GuardGradAssignment)
+      .dormant = true;
 }
 
 }  // namespace
@@ -127,7 +132,7 @@ void InstallHooks(const std::string& library) {
   HookTensorSlots(module);
   HookTorchOps(torch_c);
   HookRequired(torch_c.attr("_ImperativeEngine"), "run_backward", GuardBackward);
-  HookRequired(torch_c, "_group_tensors_by_device_and_dtype", GuardGrouping);
+  HookRequired(torch_c, "_group_tensors_by_device_and_dtype", GuardGrouping).dormant = true;
   HookRequired(torch_c.attr("Generator"), "set_state", GuardRngState);
   // TorchScript is on its way out of torch.
   for (const char* type : {"ScriptFunction", "ScriptMethod"}) {
@@ -135,7 +140,7 @@ void InstallHooks(const std::string& library) {
   }
   for (const char* name :
        {"_cuda_setDevice", "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"}) {
-    HookIfPresent(torch_c.ptr(), name, GuardSetDevice);
+    if (Hook* hook = HookIfPresent(torch_c.ptr(), name, GuardSetDevice)) hook->dormant = true;
   }
   WatchCustomFunctions();
   WatchForks();

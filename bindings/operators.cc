@@ -11,7 +11,7 @@
 namespace devguard {
 namespace {
 
-bool HasMisfitTensors(const Call& call) {
+[[gnu::hot, gnu::flatten]] bool HasMisfitTensors(const Call& call) {
   std::optional<Device> last;
   bool mixed = false;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
@@ -93,7 +93,7 @@ bool Explains(const Misplacement& found, const Error& error) {
   });
 }
 
-PyObject* RunAndGuard(const Call& call) {
+[[gnu::hot]] PyObject* RunAndGuard(const Call& call) {
   PyObject* result = call.Run();
   return result != nullptr ? result : OnFailure(call);
 }
@@ -120,7 +120,7 @@ std::optional<PyObject*> RepairAgain(const Call& call) {
   return result;
 }
 
-[[gnu::noinline]] PyObject* LookFirst(const Call& call) {
+[[gnu::hot, gnu::noinline]] PyObject* LookFirst(const Call& call) {
   if (!HasMisfitTensors(call)) return RunAndGuard(call);
   // A failure inside devguard must not run the operator a second time.
   bool ran = false;
@@ -141,7 +141,7 @@ std::optional<PyObject*> RepairAgain(const Call& call) {
 
 }  // namespace
 
-PyObject* GuardOperator(const Call& call) {
+[[gnu::hot]] PyObject* GuardOperator(const Call& call) {
   PyObject* result =
       call.hook().look_first && !call.finished() ? LookFirst(call) : RunAndGuard(call);
   if (result != nullptr) Track(call, result);

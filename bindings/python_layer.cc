@@ -76,7 +76,7 @@ py::list ToPython(const Stack& stack) {
   return frames;
 }
 
-bool Contain(Part part, absl::FunctionRef<void()> work) {
+[[gnu::hot]] bool Contain(Part part, absl::FunctionRef<void()> work) {
   Runtime& runtime = Runtime::Get();
   if (!runtime.Works(part)) return false;
   try {

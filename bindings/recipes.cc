@@ -28,7 +28,8 @@ Recipe::Kind Judge(const Recipe& recipe, const TensorFacts& source, int64_t sent
   return recipe.kind == Recipe::kDownloaded && recipe.uploaded ? Recipe::kData : recipe.kind;
 }
 
-void CountHabits(Recipe recipe, const TensorFacts& source, bool pageable, const LatestCopy& copy) {
+[[gnu::hot]] void CountHabits(Recipe recipe, const TensorFacts& source, bool pageable,
+                              const LatestCopy& copy) {
   const int64_t sent = copy.event.bytes;
   // A blocking .to(device, dtype) casts on the host.
   if (recipe.kind == Recipe::kData && sent > source.bytes &&
@@ -60,7 +61,7 @@ void CountHabits(Recipe recipe, const TensorFacts& source, bool pageable, const 
 
 }  // namespace
 
-Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot) {
+[[gnu::hot]] Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot) {
   Recipe recipe{call.hook().random ? Recipe::kData : Recipe::kConstant, 0, false, spot};
   PyObject* parent = nullptr;
   Recipe inherited;
@@ -101,7 +102,7 @@ Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot) {
   return recipe;
 }
 
-void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
+[[gnu::hot]] void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
   const bool download = PlaceOf(target).device.is_cpu();
   const LatestCopy copy = ThisThreadsCopy();
   const Device gpu = PlaceOf(download ? source : target).device;
@@ -134,7 +135,7 @@ PyObject* GuardCopyInPlace(const Call& call) {
 }
 
 // The hint for a mask depends on its shape, which the source does not show.
-PyObject* GuardIndexing(const Call& call) {
+[[gnu::hot]] PyObject* GuardIndexing(const Call& call) {
   PyObject* result = GuardOperator(call);
   PyObject* key = call.positional().front();
   if (result == nullptr || !IsTensor(key) || PlaceOf(key).element_bytes != 1) return result;

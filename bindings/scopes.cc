@@ -16,7 +16,7 @@ py::handle ScopeVariable() {
   return variable;
 }
 
-Scope CurrentScope() {
+[[gnu::hot]] Scope CurrentScope() {
   py::object scope;
   if (PyContextVar_Get(ScopeVariable().ptr(), nullptr, &scope.ptr()) != 0)
     throw py::error_already_set();

@@ -16,9 +16,13 @@
 namespace devguard {
 namespace {
 
-[[gnu::noinline]] PyObject* EnterWithCare(PyObject* self, void* first, void* second, void* third,
-                                          Hook& hook) {
+[[gnu::hot, gnu::noinline]] PyObject* EnterWithCare(PyObject* self, void* first, void* second,
+                                                    void* third, Hook& hook) {
   Call call(hook, self, first, second, third);
+  if (hook.dormant) {
+    PyObject* result = call.Run();
+    return result != nullptr ? result : hook.handler(call.Finished(result));
+  }
   if ((alerts & kTimingBuilds) != 0) call.begin_ns = NowNs();
   const bool may_race =
       hook.access != Hook::kNoData && (alerts & (kUploadInFlight | kDownloadInFlight)) != 0;
@@ -30,11 +34,6 @@ namespace {
   return result;
 }
 
-[[gnu::noinline]] PyObject* HandOver(PyObject* self, void* first, void* second, void* third,
-                                     Hook& hook, PyObject* result) {
-  return hook.handler(Call(hook, self, first, second, third).Finished(result));
-}
-
 [[gnu::always_inline]] inline Caller FindCaller() noexcept {
   cpython::RawFrame* frame = cpython::Running(PyThreadState_Get());
   Position position;
@@ -42,11 +41,7 @@ namespace {
                    position.kind == CodeKind::kUser;
   if (own) [[likely]]
     return {position.spot, true};
-  try {
-    return CurrentCallerWithGil();
-  } catch (const std::exception&) {
-    return {};
-  }
+  return CurrentCallerWithGil();
 }
 
 }  // namespace
@@ -55,12 +50,6 @@ namespace {
                                             Hook& hook) {
   if ((static_cast<int>(!hook.plain) | static_cast<int>(hook.look_first) | alerts) != 0)
       [[unlikely]] {
-    if (hook.rescue != nullptr &&
-        hook.inner == nullptr) {  // Another library's, with nothing to track.
-      PyObject* result =
-          reinterpret_cast<Hook::Function>(hook.original)(self, first, second, third);
-      return result != nullptr ? result : HandOver(self, first, second, third, hook, result);
-    }
     // Only a write can race with an upload, and `second` holds the keywords, such as out=.
     const bool harmless =
         alerts == kUploadInFlight && hook.access != Hook::kWrites && second == nullptr;
@@ -70,10 +59,12 @@ namespace {
   // Now, while the interpreter's own data is still in the cache.
   const Caller caller = FindCaller();
   PyObject* result = reinterpret_cast<Hook::Function>(hook.original)(self, first, second, third);
-  if (result == nullptr || !Py_IS_TYPE(result, torch.tensor) ||
-      !TrackCommonResult(self, result, caller)) [[unlikely]] {
-    return HandOver(self, first, second, third, hook, result);
-  }
+  const bool is_tensor = result != nullptr && Py_IS_TYPE(result, torch.tensor);
+  if (is_tensor && TrackCommonResult(self, result, caller)) [[likely]]
+    return result;
+  Call call(hook, self, first, second, third);
+  if (!is_tensor) return hook.handler(call.Finished(result));
+  TrackOtherResult(call, result, caller);
   return result;
 }
 

@@ -14,10 +14,10 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
   return origin;
 }
 
-[[gnu::noinline]] void TrackMove(const Hook& hook, PyObject* from, PyObject* to) {
+[[gnu::hot, gnu::noinline]] void TrackMove(const Hook& hook, PyObject* from, PyObject* to,
+                                           const Caller& caller) {
   const Place source = PlaceOf(from);
   const Place result = PlaceOf(to);
-  const Caller caller = CurrentCallerWithGil();
   const Move move{caller.spot, source.device, result.device, ResultIsDiscarded()};
   const bool moved_leaf =
       caller.direct && !move.discarded && torch.api.describe(Unwrap(from)).trainable_leaf;
@@ -35,7 +35,8 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
   if (moved_leaf) ContainAll(Part::kSilentFaults, [&] { WatchMovedLeaf(from, to, caller.spot); });
 }
 
-[[gnu::noinline]] void TrackTensor(const Call& call, PyObject* tensor) {
+[[gnu::hot, gnu::noinline]] void TrackTensor(const Call& call, PyObject* tensor,
+                                             const Caller& caller) {
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
 
@@ -57,10 +58,9 @@ Origin MovedOrigin(const Origin* before, const Move& move, const char* function)
   });
   if (is_alias) return;
   if (call.hook().copies && first != nullptr && PlaceOf(first).device != result.device)
-    return TrackMove(call.hook(), first, tensor);
+    return TrackMove(call.hook(), first, tensor, caller);
   if (origins->Find(result.storage) != nullptr) return;
 
-  const Caller caller = CurrentCallerWithGil();
   origin.made = caller.spot;
   if (result.device.is_cpu()) origin.recipe = RecipeOf(call, tensor, caller.spot);
   if (result.device.is_cuda() && first != nullptr) pace.OnWork(caller.spot, caller.direct);
@@ -77,17 +77,20 @@ void StartTracking() {
   origins = new OriginTable({torch.api.watch, torch.api.unwatch_if_dead, torch.api.unwatch});
 }
 
-void Track(const Call& call, PyObject* result) {
+[[gnu::hot]] void Track(const Call& call, PyObject* result) {
+  const bool is_tensor = IsTensor(result);
+  if ((!is_tensor && !PyTuple_Check(result)) || (call.hook().copies && result == call.self()))
+    return;
+  const Caller caller = CurrentCallerWithGil();
+  if (!is_tensor || call.hook().copies || !TrackCommonResult(call.self(), result, caller))
+    TrackOtherResult(call, result, caller);
+}
+
+[[gnu::hot]] void TrackOtherResult(const Call& call, PyObject* result, const Caller& caller) {
   Runtime& runtime = Runtime::Get();
   if (!runtime.Works(Part::kOrigins)) return;
   try {
-    const bool may_be_common = IsTensor(result) && !call.hook().copies;
-    if ((may_be_common && TrackCommonResult(call.self(), result, CurrentCallerWithGil())) ||
-        result == call.self())
-      return;
-    if (IsTensor(result)) return TrackTensor(call, result);
-    if (!PyTuple_Check(result)) return;
-    ForEachTensor<1>(result, [&](PyObject* tensor) { TrackTensor(call, tensor); });
+    ForEachTensor<1>(result, [&](PyObject* tensor) { TrackTensor(call, tensor, caller); });
   } catch (const std::exception& failure) {
     runtime.Fail(Part::kOrigins, failure.what());
   }
@@ -99,7 +102,9 @@ void TrackRelocation(const Origin* before, Device source, PyObject* tensor, Spot
   origins->Insert(place.storage) = MovedOrigin(before, {spot, source, place.device}, "");
 }
 
-Origin* FindOrigin(void* storage) { return origins == nullptr ? nullptr : origins->Find(storage); }
+[[gnu::hot]] Origin* FindOrigin(void* storage) {
+  return origins == nullptr ? nullptr : origins->Find(storage);
+}
 
 History HistoryOf(void* storage, SpotId fault) {
   const Origin* origin = FindOrigin(storage);

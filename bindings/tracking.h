@@ -31,6 +31,9 @@ void Track(const Call& call, PyObject* result);
   return true;
 }
 
+// For those that are left: a view, a tensor on the CPU, a copy or a tuple.
+void TrackOtherResult(const Call& call, PyObject* result, const Caller& caller);
+
 // For a tensor that devguard itself has moved in place.
 void TrackRelocation(const Origin* before, Device source, PyObject* tensor, SpotId spot);
 

@@ -155,12 +155,11 @@ Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler)
                      ConventionOf(definition.ml_flags), name, handler);
 }
 
-bool HookIfPresent(PyObject* owner, const char* name, Handler handler) {
+Hook* HookIfPresent(PyObject* owner, const char* name, Handler handler) {
   const pybind11::object member = pybind11::getattr(owner, name, pybind11::none());
   // numpy wraps its functions for __array_function__.
   PyMethodDef* definition = DefinitionOf(pybind11::getattr(member, "__wrapped__", member).ptr());
-  if (definition != nullptr) HookDefinition(*definition, name, handler);
-  return definition != nullptr;
+  return definition != nullptr ? &HookDefinition(*definition, name, handler) : nullptr;
 }
 
 Hook& HookSlot(PyTypeObject* type, SlotFinder find, Hook::Convention convention, const char* name,

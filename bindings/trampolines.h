@@ -39,8 +39,9 @@ struct Hook {
   const char* name = "";
   Convention convention = kNoArguments;
   Access access = kNoData;
-  bool plain = false;  // Its handler only runs it and tracks the result, unless it fails.
-  bool fills = false;  // A factory that needs no data.
+  bool plain = false;    // Its handler only runs it and tracks the result, unless it fails.
+  bool dormant = false;  // Its handler only runs it, unless it fails.
+  bool fills = false;    // A factory that needs no data.
   bool random = false;
   bool copies = false;        // Its result is its first tensor, perhaps on another device.
   bool unrepeatable = false;  // See WritesBeforeRefusing().
@@ -53,7 +54,7 @@ class Call {
       : hook_(hook), self_(self), words_{first, second, third} {}
 
   // Calls the original. A slot's status becomes None or null.
-  PyObject* Run() const {
+  [[gnu::always_inline]] PyObject* Run() const {
     if (std::exchange(finished_, false)) return result_;
     if (hook_.convention >= Hook::kSetItem) [[unlikely]] {
       const auto slot = reinterpret_cast<int (*)(PyObject*, void*, void*)>(hook_.original);
@@ -77,7 +78,7 @@ class Call {
   Hook& hook() const { return hook_; }
   PyObject* self() const { return self_; }
 
-  absl::Span<PyObject* const> positional() const {
+  [[gnu::always_inline]] absl::Span<PyObject* const> positional() const {
     const auto* words = reinterpret_cast<PyObject* const*>(words_);
     switch (hook_.convention) {
       case Hook::kNoArguments:
@@ -144,8 +145,8 @@ PyMethodDef* DefinitionOf(PyObject* callable);
 Hook& HookDefinition(PyMethodDef& definition, const char* name, Handler handler);
 Hook& HookPointer(void** pointer, Hook::Convention convention, const char* name, Handler handler);
 
-// Hooks the builtin that `owner` has under this name, and returns whether it has one.
-bool HookIfPresent(PyObject* owner, const char* name, Handler handler);
+// Hooks the builtin that `owner` has under this name. Returns null if it has none.
+Hook* HookIfPresent(PyObject* owner, const char* name, Handler handler);
 
 // Hooks a slot of `type`, and the copies of it in subclasses and in the wrapper called `name`.
 using SlotFinder = void** (*)(PyTypeObject* type);

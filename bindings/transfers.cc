@@ -21,7 +21,7 @@ bool has_profiled = false;
 bool subscribed = false;
 
 // With the mode off, only a scope can want the events.
-bool IsCounting(Runtime& runtime) {
+[[gnu::hot]] bool IsCounting(Runtime& runtime) {
   return runtime.Works(Part::kTransfers) &&
          (runtime.options().mode != Mode::kOff || runtime.accounts().any());
 }
@@ -179,7 +179,7 @@ void FollowTimelineOption() {
     runtime.NoteGap(Part::kTimeline, status.message());
 }
 
-bool SyncsAreWatched() {
+[[gnu::hot]] bool SyncsAreWatched() {
   Runtime& runtime = Runtime::Get();
   return (subscribed || runtime.simulated()) && IsCounting(runtime);
 }

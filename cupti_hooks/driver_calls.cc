@@ -120,7 +120,7 @@ bool Succeeded(const CUpti_CallbackData& call) {
 }
 
 template <typename Params, Copies (*kRead)(const Params&)>
-[[gnu::hot]] void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
+void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
   if (!Succeeded(call)) return;
   const auto& params = ParamsOf<Params>(call);
   Fence stream = 0;

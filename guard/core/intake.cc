@@ -41,8 +41,8 @@ void Count(const TransferEvent& event, Costs& costs) {
 
 // Data that went through numpy or Python has no lineage, but its upload gives it away: it
 // encloses the download in the source, or follows it at once with as many bytes.
-[[gnu::noinline]] bool ComesBack(const ThreadState& state, const TransferEvent& upload,
-                                 SpotId spot) {
+[[gnu::hot, gnu::noinline]] bool ComesBack(const ThreadState& state, const TransferEvent& upload,
+                                           SpotId spot) {
   if (state.download == kNowhere || state.download_work != pace.work()) return false;
   const SiteTable& sites = Runtime::Get().sites();
   const Site& down = sites.SiteOf(state.download);

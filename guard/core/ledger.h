@@ -57,7 +57,7 @@ class Ledger {
     std::atomic<bool> taken_ = false;
   };
 
-  [[gnu::noinline]] void Select(SpotId spot) {
+  [[gnu::hot, gnu::noinline]] void Select(SpotId spot) {
     latest_ = &rows_[spot];
     latest_spot_ = spot;
   }

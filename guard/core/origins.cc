@@ -5,7 +5,7 @@
 
 namespace devguard {
 
-void Origin::Add(const Move& move) {
+[[gnu::hot]] void Origin::Add(const Move& move) {
   auto history = std::make_shared<std::vector<Move>>();
   if (moves) history->assign(moves->begin() + (moves->size() == kMaxMoves ? 1 : 0), moves->end());
   history->push_back(move);
@@ -20,7 +20,7 @@ OriginTable::~OriginTable() {
   for (const auto& entry : old_) ops_.unwatch(entry.first);
 }
 
-Origin* OriginTable::Find(void* storage) {
+[[gnu::hot]] Origin* OriginTable::Find(void* storage) {
   if (storage == nullptr) return nullptr;
   for (uint32_t i = 0; i < newborn_count_; ++i) {
     if (newborn_[i] == storage) AgeNewborns();
@@ -46,7 +46,7 @@ size_t OriginTable::size() const {
   }
 }
 
-Origin& OriginTable::Keep(void* storage) {
+[[gnu::hot]] Origin& OriginTable::Keep(void* storage) {
   const size_t slot = next_++ % kNurserySize;
   void* evicted = std::exchange(young_[slot], nullptr);
   if (evicted != nullptr && !ops_.unwatch_if_dead(evicted))
@@ -55,7 +55,7 @@ Origin& OriginTable::Keep(void* storage) {
   return young_origins_[slot] = {};
 }
 
-void OriginTable::Promote(void* storage, Origin&& origin) {
+[[gnu::hot]] void OriginTable::Promote(void* storage, Origin&& origin) {
   if (old_.size() >= sweep_at_) {
     absl::erase_if(old_, [this](const auto& entry) { return ops_.unwatch_if_dead(entry.first); });
     sweep_at_ = std::max(kFirstSweep, 2 * old_.size());

@@ -13,7 +13,7 @@ constexpr size_t kProbeBytes = 32;
 constexpr size_t kReadWholeUpTo = kProbes * kProbeBytes;
 constexpr int64_t kPatience = 8;
 
-size_t HashOfSample(absl::string_view data) {
+[[gnu::hot]] size_t HashOfSample(absl::string_view data) {
   if (data.size() <= kReadWholeUpTo) return absl::HashOf(data);
   size_t hash = data.size();
   for (size_t i = 0; i < kProbes; ++i) {
@@ -25,7 +25,7 @@ size_t HashOfSample(absl::string_view data) {
 
 }  // namespace
 
-bool Sameness::Repeats(absl::string_view data) {
+[[gnu::hot]] bool Sameness::Repeats(absl::string_view data) {
   if (varies_) return false;
   const size_t sample = HashOfSample(data);
   if (std::exchange(sample_, sample) != sample) {

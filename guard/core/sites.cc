@@ -61,7 +61,7 @@ const Site& SiteTable::site(SiteId id) const {
   return sites_[id];
 }
 
-const Spot& SiteTable::spot(SpotId id) const {
+[[gnu::hot]] const Spot& SiteTable::spot(SpotId id) const {
   const std::lock_guard lock(mutex_);
   return spots_[id];
 }

@@ -49,7 +49,7 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
 
 }  // namespace
 
-Place PlaceOf(const c10::TensorImpl& tensor) {
+[[gnu::hot]] Place PlaceOf(const c10::TensorImpl& tensor) {
   Place place;
   place.device = FromTorch((tensor.*Fields::kDevice).value_or(c10::kCPU));
   place.opaque = tensor.is_python_dispatch();
@@ -61,7 +61,7 @@ Place PlaceOf(const c10::TensorImpl& tensor) {
   return place;
 }
 
-TensorFacts FactsOf(const c10::TensorImpl& tensor) {
+[[gnu::hot]] TensorFacts FactsOf(const c10::TensorImpl& tensor) {
   TensorFacts facts;
   facts.place = PlaceOf(tensor);
   facts.dtype_name = DtypeName(tensor.dtype().toScalarType());
