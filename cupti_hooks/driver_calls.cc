@@ -101,7 +101,7 @@ bool Succeeded(const CUpti_CallbackData& call) {
 
 [[gnu::hot]] void ReportCopies(const Copies& copies, Fence stream, const CUpti_CallbackData& call,
                                const DriverListener& listener) {
-  const auto begin_ns = static_cast<int64_t>(*call.correlationData);
+  const auto begin_ns = QuickClock::ToNs(*call.correlationData);
   int64_t blocked_ns = QuickClock::NowNs() - begin_ns;
   for (const Copy& copy : copies) {
     if (!copy.kind || copy.bytes == 0) continue;
@@ -238,7 +238,7 @@ constexpr WatchTable kWatches = [] {
   return table;
 }();
 
-void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = QuickClock::NowNs(); }
+void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = QuickClock::Read(); }
 
 [[gnu::hot, gnu::noinline]] void OnWatchedCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
                                                const DriverListener& listener) {

@@ -30,12 +30,13 @@ bool CounterKeepsItsRate() {
 void QuickClock::Calibrate(bool exact) {
   const ClockReading now;
   if (exact || now.ns - kAtLoad.ns < kShortestCalibrationNs || !CounterKeepsItsRate()) {
-    ns_per_tick_ = 0;
-  } else if (ns_per_tick_ == 0) {
+    reads_counter_ = false;
+  } else if (!reads_counter_) {
     const double scale =
         static_cast<double>(now.ns - kAtLoad.ns) / static_cast<double>(now.ticks - kAtLoad.ticks);
     offset_ns_ = now.ns - static_cast<int64_t>(static_cast<double>(now.ticks) * scale);
     ns_per_tick_ = scale;
+    reads_counter_ = true;
   }
 }
 #else

@@ -19,18 +19,29 @@ class QuickClock {
   // Until the first call, and if `exact`, readings are NowNs()'s.
   static void Calibrate(bool exact);
 
-  static int64_t NowNs() {
+  // Reading and converting are apart, for a caller that has time for the second only later. The
+  // lowest bit tells ticks from nanoseconds.
+  static uint64_t Read() {
 #ifdef __x86_64__
-    if (const double scale = ns_per_tick_.load(std::memory_order_relaxed); scale > 0) [[likely]] {
-      return static_cast<int64_t>(
-                 static_cast<double>(static_cast<int64_t>(__builtin_ia32_rdtsc())) * scale) +
-             offset_ns_.load(std::memory_order_relaxed);
-    }
+    if (reads_counter_.load(std::memory_order_acquire)) [[likely]]
+      return __builtin_ia32_rdtsc() | 1;
 #endif
-    return devguard::NowNs();
+    return static_cast<uint64_t>(devguard::NowNs()) & ~uint64_t{1};
   }
 
+  static int64_t ToNs(uint64_t reading) {
+    const auto value = static_cast<int64_t>(reading);
+    if ((reading & 1) == 0) [[unlikely]]
+      return value;
+    return static_cast<int64_t>(static_cast<double>(value) *
+                                ns_per_tick_.load(std::memory_order_relaxed)) +
+           offset_ns_.load(std::memory_order_relaxed);
+  }
+
+  static int64_t NowNs() { return ToNs(Read()); }
+
  private:
+  static inline std::atomic<bool> reads_counter_ = false;
   static inline std::atomic<double> ns_per_tick_ = 0;
   static inline std::atomic<int64_t> offset_ns_ = 0;
 };
