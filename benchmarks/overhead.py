@@ -29,6 +29,7 @@ COMPARED = ["stock", "devguard"]
 ON_CUPTI = ["empty callbacks", "timeline"]
 ALTERNATIVES = ["function mode", "sync debug", "profiler"]
 TURN_SECONDS = 0.004
+MIN_CALLS = 8  # A step takes several calls to refill the caches and branch predictors.
 MIN_ROUNDS = 3
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -109,7 +110,8 @@ def tell(workers, *request):
 def measure(reference, workers, name, seconds):
     """The reference's time for a call, and each worker's ratio to the turns around its own."""
     tell([reference, *workers], "pin")
-    calls = max(1, int(TURN_SECONDS / min(reference.ask("turn", name, 1) for _ in range(2))))
+    once = min(reference.ask("turn", name, 1) for _ in range(2))
+    calls = 1 if name in workloads.LARGE else max(int(TURN_SECONDS / once), MIN_CALLS)
     stock, ratios = [reference.ask("turn", name, calls)], {worker: [] for worker in workers}
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline or len(ratios[workers[0]]) < MIN_ROUNDS:
