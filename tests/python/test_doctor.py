@@ -14,7 +14,7 @@ from _devguard.doctor import machine
 from _devguard.doctor.diagnosis import Diagnosis
 from _devguard.doctor.machine import Gpu, Machine
 from _devguard.doctor.packages import Environment
-from support import COMMAND, REAL_GPU, ROOT, launch, stack
+from support import COMMAND, REAL_GPU, launch, stack
 
 TORCH_SITE = Path(torch.__file__).parents[1]
 HOPPER = Machine("580.65.06", (13, 0), (Gpu("H100", (9, 0)),))
