@@ -139,7 +139,7 @@ def parse_arguments():
         "workloads",
         nargs="*",
         default=names,
-        help=", ".join([*names, "small_resnet50", *workloads.ADAPTED]),
+        help=", ".join([*names, *workloads.ADAPTED]),
     )
     parser.add_argument("--workers", type=int, default=5, help="for stock torch and for devguard")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")

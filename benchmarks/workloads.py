@@ -46,11 +46,6 @@ def resnet50(batch=256, wrap=lambda model: model):
     return _training(wrap(model), lambda model: nn.functional.cross_entropy(model(images), labels))
 
 
-def small_resnet50():
-    """At this batch size, a slow host barely keeps up with a fast GPU."""
-    return resnet50(64)
-
-
 def gpt2(batch=8):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -111,7 +106,6 @@ CORRECT = [work.__name__ for work in (add, item, step, resnet50, gpt2)]
 LARGE = ["resnet50", "gpt2", "ddp_resnet50"]
 IMPORTS = {
     "resnet50": "torchvision",
-    "small_resnet50": "torchvision",
     "ddp_resnet50": "torchvision",
     "gpt2": "transformers.models.gpt2.modeling_gpt2",
     "cupy_add": "cupy",
