@@ -6,6 +6,7 @@
 #include "bindings/trampolines.h"
 #include "cupti_hooks/activity.h"
 #include "cupti_hooks/subscription.h"
+#include "guard/core/expected_copies.h"
 #include "guard/core/intake.h"
 #include "guard/core/runtime.h"
 
@@ -21,41 +22,10 @@ bool has_profiled = false;
 bool subscribed = false;
 
 // With the mode off, only a scope can want the events.
-[[gnu::hot]] bool IsCounting(Runtime& runtime) {
+[[gnu::always_inline]] inline bool IsCounting(Runtime& runtime) {
   return runtime.Works(Part::kTransfers) &&
          (runtime.options().mode != Mode::kOff || runtime.accounts().any());
 }
-
-// Known by direction and size, since nothing else ties a foreign thread's copy to its cause. Each
-// entry is one word, because a fork could leave a lock taken.
-class ExpectedCopies {
- public:
-  void Add(TransferKind kind, int64_t bytes, SpotId spot) {
-    entries_[next_++ % entries_.size()] = {Key(kind, bytes), spot};
-  }
-  [[gnu::cold, gnu::noinline]] SpotId Take(const TransferEvent& event) {
-    for (size_t age = 1, next = next_; age <= entries_.size(); ++age) {
-      std::atomic<Entry>& slot = entries_[(next - age) % entries_.size()];
-      Entry entry = slot;
-      if (entry.spot != kNowhere && entry.key == Key(event.kind, event.bytes) &&
-          slot.compare_exchange_strong(entry, {}))
-        return entry.spot;
-    }
-    return kNowhere;
-  }
-
- private:
-  struct alignas(8) Entry {
-    uint32_t key;
-    SpotId spot;
-  };
-  static uint32_t Key(TransferKind kind, int64_t bytes) {
-    return static_cast<uint32_t>(bytes * kTransferKinds + static_cast<int>(kind));
-  }
-
-  std::array<std::atomic<Entry>, 64> entries_{};
-  std::atomic<size_t> next_ = 0;
-};
 
 constinit ExpectedCopies expected_copies;
 
@@ -65,7 +35,7 @@ constinit ExpectedCopies expected_copies;
   try {
     Caller caller = CurrentCaller();
     if (caller.spot == kNowhere && event.bytes > 0)
-      caller = {expected_copies.Take(event), false, true};
+      caller = {expected_copies.Take(event.kind, event.bytes), false, true};
     Accounts& accounts = runtime.accounts();
     TakeTransfer(event, caller,
                  accounts.any() ? accounts.Charge(CurrentTask(), caller.spot, event) : RuleSet());
@@ -179,7 +149,7 @@ void FollowTimelineOption() {
     runtime.NoteGap(Part::kTimeline, status.message());
 }
 
-[[gnu::hot]] bool SyncsAreWatched() {
+bool SyncsAreWatched() {
   Runtime& runtime = Runtime::Get();
   return (subscribed || runtime.simulated()) && IsCounting(runtime);
 }
