@@ -1,9 +1,9 @@
 #include "bindings/backward.h"
 
 #include <array>
-#include <list>
-#include <thread>
+#include <memory>
 
+#include "bindings/backward_passes.h"
 #include "bindings/evidence.h"
 #include "bindings/incident.h"
 #include "bindings/moved_leaves.h"
@@ -13,28 +13,6 @@
 
 namespace devguard {
 namespace {
-
-struct BackwardPass {
-  Frame caller;
-  SpotId spot;
-  Scope scope;
-  Task task;
-  int readers = 0;                     // Threads that are looking at the caller's frames.
-  std::optional<Explanation> refusal;  // For the error that autograd is about to raise.
-};
-
-// Autograd does not say which pass a task belongs to, so its threads borrow from the latest.
-std::list<BackwardPass>& RunningPasses() {
-  static auto* const passes = new std::list<BackwardPass>;
-  return *passes;
-}
-
-[[gnu::hot]] void LendLatestPass() {
-  const BackwardPass* latest = RunningPasses().empty() ? nullptr : &RunningPasses().back();
-  LendCaller(latest != nullptr ? latest->spot : kNowhere,
-             latest != nullptr ? latest->task : Task{});
-  LendScope(latest != nullptr ? &latest->scope : nullptr);
-}
 
 struct StrayGradient {
   size_t index;
@@ -61,7 +39,7 @@ py::tuple PutInPlace(const py::tuple& gradients, const std::vector<StrayGradient
   };
   incident.ObstructIfCapturing();
   if (!incident.repair()) {
-    pass.refusal = explain();
+    pass.refusal = std::make_unique<Explanation>(explain());
     return gradients;
   }
   incident.PrepareRepair(explain);
@@ -96,7 +74,17 @@ std::vector<StrayGradient> StrayRootGradients(absl::Span<PyObject* const> argume
   return strays;
 }
 
-PyObject* RunPass(const Call& call, BackwardPass& pass) {
+// As for loss.backward().
+[[gnu::always_inline]] inline bool HasOneRootInPlace(absl::Span<PyObject* const> arguments) {
+  const auto only_tensor = [](PyObject* tuple) {
+    return PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == 1 &&
+           Py_IS_TYPE(PyTuple_GET_ITEM(tuple, 0), torch.tensor);
+  };
+  return arguments.size() >= 2 && only_tensor(arguments[0]) && only_tensor(arguments[1]) &&
+         DeviceOf(PyTuple_GET_ITEM(arguments[0], 0)) == DeviceOf(PyTuple_GET_ITEM(arguments[1], 0));
+}
+
+[[gnu::noinline]] PyObject* RunWithRootsInPlace(const Call& call, BackwardPass& pass) {
   const std::vector<StrayGradient> strays = StrayRootGradients(call.positional());
   if (strays.empty()) return call.Run();
   PyObject* arguments = SlowPath(
@@ -141,8 +129,8 @@ bool AllOnOneDevice(PyObject* gradients) {
 PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
                           PyObject* names) {
   PyObject* result = PyObject_Vectorcall(original, arguments, count, names);
-  if (result == nullptr || RunningPasses().empty() || AllOnOneDevice(result)) return result;
-  BackwardPass& pass = RunningPasses().back();
+  if (result == nullptr || LatestPass() == nullptr || AllOnOneDevice(result)) return result;
+  BackwardPass& pass = *LatestPass();
   ++pass.readers;
   PyObject* checked = SlowPath(
       [&] {
@@ -159,38 +147,40 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
   return checked;
 }
 
+// False if that has raised.
+[[gnu::noinline]] bool LeavesPass(const Call& call) {
+  try {
+    Contain(Part::kSilentFaults, [&] { CheckMovedLeaves(call); });
+    return true;
+  } catch (const Interruption& interruption) {
+    interruption.error.Restore();
+    return false;
+  }
+}
+
+[[gnu::noinline]] PyObject* RaiseWith(const Explanation& refusal) {
+  return OnError([&](const Error& error) {
+    Incident incident(Rule::kMixedDevices, error.type());
+    if (incident.repair()) incident.Obstruct(Obstacle::kUnrepeatable);
+    return incident.Raise(error, [&] { return refusal; });
+  });
+}
+
 }  // namespace
 
 [[gnu::hot]] PyObject* GuardBackward(const Call& call) {
   pace.OnBackward();
-  try {
-    Contain(Part::kSilentFaults, [&] { CheckMovedLeaves(call); });
-  } catch (const Interruption& interruption) {
-    return interruption.error.Restore();
-  }
-  std::list<BackwardPass>& passes = RunningPasses();
-  auto pass = passes.end();
-  Contain(Part::kGuard, [&] {
-    pass = passes.insert(passes.end(), {Frame::Innermost(), CurrentCallerWithGil().spot,
-                                        CurrentScope(), CurrentTask()});
-  });
-  if (pass == passes.end()) return call.Run();
-  LendLatestPass();
-  PyObject* result = RunPass(call, *pass);
-  // After an error, autograd returns while other tasks may still be running.
-  while (pass->readers > 0) {
-    const py::gil_scoped_release unlocked;
-    std::this_thread::yield();
-  }
-  const std::optional<Explanation> refusal = std::move(pass->refusal);
-  passes.erase(pass);
-  LendLatestPass();
-  if (result != nullptr || !refusal) return result;
-  return OnError([&](const Error& error) {
-    Incident incident(Rule::kMixedDevices, error.type());
-    if (incident.repair()) incident.Obstruct(Obstacle::kUnrepeatable);
-    return incident.Raise(error, [&] { return *refusal; });
-  });
+  if (leaves_have_moved && !LeavesPass(call)) [[unlikely]]
+    return nullptr;
+  BackwardPass* pass = BeginPass();
+  if (pass == nullptr) [[unlikely]]
+    return call.Run();
+  PyObject* result =
+      HasOneRootInPlace(call.positional()) ? call.Run() : RunWithRootsInPlace(call, *pass);
+  const std::unique_ptr<Explanation> refusal = EndPass(pass);
+  if (result != nullptr || !refusal) [[likely]]
+    return result;
+  return RaiseWith(*refusal);
 }
 
 PyObject* GuardGradAssignment(const Call& call) {

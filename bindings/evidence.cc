@@ -101,7 +101,7 @@ SpotId DiscardedMove(const Origin& origin, Device destination) {
 
 StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,
                                    Device destination) {
-  const Origin* known = FindOrigin(stray.storage);
+  const Origin* known = FindOrigin(stray.place);
   const Origin origin = known == nullptr ? Origin{} : *known;
   const py::object position = stray.position.keyword != nullptr
                                   ? py::reinterpret_borrow<py::object>(stray.position.keyword)
@@ -116,10 +116,10 @@ Explanation ExplainTensor(const Stack& stack, const char* function, const char* 
   Operand operand{torch.api.describe(Unwrap(stray.value.ptr())), argument};
   operand.destination = destination;
   Suspect located = stray;
-  located.storage = operand.tensor.place.storage;
+  located.place = operand.tensor.place;
   const StrayEvidence evidence = CollectStrayEvidence(stack, located, anchor, destination);
-  return ExplainStray(
-      {function, operand, !anchor.is_none(), HistoryOf(located.storage, stack.spot)}, evidence);
+  return ExplainStray({function, operand, !anchor.is_none(), HistoryOf(located.place, stack.spot)},
+                      evidence);
 }
 
 Explanation ExplainFault(const Stack& stack, const CallFault& fault) {

@@ -12,7 +12,7 @@ namespace devguard {
 struct Suspect {
   py::object value = py::none();  // None if torch derived it from an argument.
   Call::Position position;
-  void* storage = nullptr;
+  Place place;
 };
 
 StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,

@@ -141,6 +141,25 @@ RawFrame* InnermostFrame() {
 
 RawFrame* Raw(void* frame) { return static_cast<RawFrame*>(frame); }
 
+[[gnu::noinline]] bool PopsNext(RawFrame* frame) {
+  if (frame == nullptr) return false;
+  // Unspecialized, with zeros for the caches. The code object keeps it for the next time.
+  PyObject* bytecode = PyCode_GetCode(cpython::Code(frame));
+  if (bytecode == nullptr) {
+    PyErr_Clear();
+    return false;
+  }
+  const char* bytes = PyBytes_AS_STRING(bytecode);
+  Py_ssize_t next = 2 * static_cast<Py_ssize_t>(cpython::Instruction(frame) + 1);
+  while (next < PyBytes_GET_SIZE(bytecode) && bytes[next] == CACHE) next += 2;
+  const bool pops = next < PyBytes_GET_SIZE(bytecode) && bytes[next] == POP_TOP;
+  Py_DECREF(bytecode);
+  Position position;
+  if (!pops && positions.Find(cpython::Address(frame), position))
+    positions.Store(cpython::Address(frame), {position.spot, position.kind, true});
+  return pops;
+}
+
 }  // namespace
 
 void StartWatchingFrames(CodeLayout layout) {
@@ -195,26 +214,17 @@ void ReclassifyCode() {
 }
 
 [[gnu::hot]] void LendCaller(SpotId spot, Task task) {
-  borrowed_spot = spot;
-  borrowed_context = task.context;
-  borrowed_variables = task.variables;
+  borrowed_spot.store(spot, std::memory_order_relaxed);
+  borrowed_context.store(task.context, std::memory_order_relaxed);
+  borrowed_variables.store(task.variables, std::memory_order_relaxed);
 }
 
-[[gnu::hot, gnu::flatten]] bool ResultIsDiscarded() {
-  RawFrame* frame = InnermostFrame();
-  if (frame == nullptr) return false;
-  // Unspecialized, with zeros for the caches. The code object keeps it for the next time.
-  PyObject* bytecode = PyCode_GetCode(cpython::Code(frame));
-  if (bytecode == nullptr) {
-    PyErr_Clear();
+[[gnu::hot]] bool ResultIsDiscarded() {
+  RawFrame* frame = cpython::Running(PyThreadState_Get());
+  Position position;
+  if (frame != nullptr && positions.Find(cpython::Address(frame), position) && position.uses_result)
     return false;
-  }
-  const char* bytes = PyBytes_AS_STRING(bytecode);
-  Py_ssize_t next = 2 * static_cast<Py_ssize_t>(cpython::Instruction(frame) + 1);
-  while (next < PyBytes_GET_SIZE(bytecode) && bytes[next] == CACHE) next += 2;
-  const bool discarded = next < PyBytes_GET_SIZE(bytecode) && bytes[next] == POP_TOP;
-  Py_DECREF(bytecode);
-  return discarded;
+  return PopsNext(cpython::Complete(frame));
 }
 
 bool IsTemporary(PyObject* object) { return cpython::IsTemporary(object); }

@@ -38,7 +38,7 @@ PyObject* RespondToRead(const Call& call, const Error& error) {
   const std::string module = CalledModule(incident.stack());
   const auto explain = [&] {
     const HostReadEvidence evidence = CollectHostReadEvidence(incident.stack(), tensor);
-    return ExplainHostRead(facts, HistoryOf(facts.place.storage, incident.stack().spot),
+    return ExplainHostRead(facts, HistoryOf(facts.place, incident.stack().spot),
                            module.substr(0, module.find('.')), evidence);
   };
   incident.Obstruct(HostReadObstacle(facts, OnlyReads(module)));
@@ -84,7 +84,7 @@ bool IsPlainGpuTensor(PyObject* tensor) {
 PyObject* GuardNumpy(const Call& call) {
   PyObject* result = call.Run();
   // numpy can write to a constant without torch's knowing.
-  Origin* shared = result != nullptr ? FindOrigin(PlaceOf(call.self()).storage) : nullptr;
+  Origin* shared = result != nullptr ? FindOrigin(PlaceOf(call.self())) : nullptr;
   if (shared != nullptr && shared->recipe.kind == Recipe::kConstant) shared->recipe = {};
   if (result != nullptr || !IsPlainGpuTensor(call.self())) return result;
   return OnError([&](const Error& error) {

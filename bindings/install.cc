@@ -39,7 +39,7 @@ void HookOperators(py::handle namespace_dict) {
     if (definition == nullptr || NeedsNoHook(definition->ml_name)) continue;
     Hook& hook = HookDefinition(*definition, definition->ml_name, HandlerFor(definition->ml_name));
     DescribeOperator(definition->ml_name, hook);
-    hook.plain = !hook.copies && (hook.handler == GuardOperator || hook.handler == GuardArithmetic);
+    hook.plain = hook.handler == GuardOperator || hook.handler == GuardArithmetic;
   }
 }
 

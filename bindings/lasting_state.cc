@@ -54,7 +54,7 @@ LastingState::Moved LastingState::MoveTo(Device device, SpotId spot) {
       void* impl = Unwrap(tensor.ptr());
       if (!seen.insert(impl).second) continue;
       const TensorFacts facts = torch.api.describe(impl);
-      const Origin* origin = FindOrigin(facts.place.storage);
+      const Origin* origin = FindOrigin(facts.place);
       tensors.push_back(tensor);
       impls.push_back(impl);
       origins.push_back(origin == nullptr ? Origin{} : *origin);

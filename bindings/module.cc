@@ -56,7 +56,7 @@ void BindOptions(py::module_& module) {
 
 void BindScopes(py::module_& module) {
   py::class_<Scope>(module, "Scope")
-      .def(py::init(&CurrentScope))
+      .def(py::init(&NewScope))
       .def_property_readonly("mode", [](const Scope& scope) { return ModeName(scope.mode()); })
       .def("make_strict",
            [](Scope& scope) { scope.raised = std::make_shared<std::vector<std::string>>(); })
@@ -82,9 +82,8 @@ py::object SiteTuple(SpotId spot) {
 }
 
 py::tuple Where(py::handle tensor) {
-  const Origin* known = torch.loaded() && IsTensor(tensor.ptr())
-                            ? FindOrigin(PlaceOf(tensor.ptr()).storage)
-                            : nullptr;
+  const Origin* known =
+      torch.loaded() && IsTensor(tensor.ptr()) ? FindOrigin(PlaceOf(tensor.ptr())) : nullptr;
   const Origin origin = known == nullptr ? Origin{} : *known;
   py::list moves;
   for (const Move& move : origin.moves ? *origin.moves : std::vector<Move>{}) {

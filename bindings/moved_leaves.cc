@@ -34,8 +34,7 @@ int64_t NodeNumber(py::handle tensor) {
 }
 
 SpotId MovedAt(py::handle tensor) {
-  const Origin* origin =
-      IsTensor(tensor.ptr()) ? FindOrigin(PlaceOf(tensor.ptr()).storage) : nullptr;
+  const Origin* origin = IsTensor(tensor.ptr()) ? FindOrigin(PlaceOf(tensor.ptr())) : nullptr;
   if (origin == nullptr || !origin->moved_leaf) return kNowhere;
   const SpotId spot = origin->made;
   const Inside inside;
@@ -86,7 +85,7 @@ bool FillsEveryLeaf(const Call& backward) {
 
 void WatchMovedLeaf(PyObject* source, PyObject* copy, SpotId spot) {
   Suspects& suspects = TheSuspects();
-  const bool first = suspects.looks.empty();
+  const bool first = !std::exchange(leaves_have_moved, true);
   if (suspects.looks[spot] >= kLooksPerSpot || suspects.by_node.size() >= kMaxSuspects) return;
   const Inside inside;
   if (first) {
@@ -151,7 +150,7 @@ void ExplainRefusedLeaf(py::handle tensor, py::handle error) {
 PyObject* GuardRetainGrad(const Call& call) {
   ContainAll(Part::kSilentFaults, [&] {
     if (MovedAt(call.self()) == kNowhere) return;
-    FindOrigin(PlaceOf(call.self()).storage)->moved_leaf = false;
+    FindOrigin(PlaceOf(call.self()))->moved_leaf = false;
     TheSuspects().by_node.erase(NodeNumber(call.self()));
   });
   return call.Run();

@@ -12,7 +12,9 @@ namespace devguard {
 // After a differentiable move of a leaf. Throws.
 void WatchMovedLeaf(PyObject* source, PyObject* copy, SpotId spot);
 
-// Before run_backward(). Throws an Interruption in strict mode.
+inline bool leaves_have_moved = false;
+
+// Before run_backward(), if they have. Throws an Interruption in strict mode.
 void CheckMovedLeaves(const Call& backward);
 
 // Adds the hint to an optimizer's refusal of `tensor`, if that is a moved leaf.

@@ -35,6 +35,7 @@ void DescribeOperator(absl::string_view name, Hook& hook) {
   hook.copies |=
       Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, name);
   hook.look_first = hook.unrepeatable = WritesBeforeRefusing(name);
+  hook.takes_host_data |= TakesHostArguments(name);
   hook.access = AccessOf(name);
   hook.fills = Among({"zeros", "ones", "full", "empty", "arange", "eye", "linspace", "logspace",
                       "tril_indices", "triu_indices", "zeros_like", "ones_like", "full_like"},

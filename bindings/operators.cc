@@ -11,15 +11,25 @@
 namespace devguard {
 namespace {
 
-[[gnu::hot, gnu::flatten]] bool HasMisfitTensors(const Call& call) {
+struct DeviceSurvey {
+  // Not inlined: one copy of this loop is fewer cache lines than one for each kind of argument.
+  [[gnu::hot, gnu::noinline]] void Add(PyObject* argument) {
+    ForEachTensor(argument, [this](PyObject* tensor) {
+      const Device device = DeviceOf(tensor);
+      mixed |= last && *last != device;
+      last = device;
+    });
+  }
+
   std::optional<Device> last;
   bool mixed = false;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    const Device device = PlaceOf(tensor).device;
-    mixed |= last && *last != device;
-    last = device;
-  });
-  return mixed || (last && last->is_cuda() && TakesHostArguments(call.hook().name));
+};
+
+[[gnu::hot, gnu::flatten]] bool HasMisfitTensors(const Call& call) {
+  DeviceSurvey survey;
+  call.ForEachArgument(
+      [&](PyObject* argument, Call::Position /*position*/) { survey.Add(argument); });
+  return survey.mixed || (call.hook().takes_host_data && survey.last && survey.last->is_cuda());
 }
 
 bool NamesDevice(const Call& call) {
@@ -93,7 +103,7 @@ bool Explains(const Misplacement& found, const Error& error) {
   });
 }
 
-[[gnu::hot]] PyObject* RunAndGuard(const Call& call) {
+[[gnu::always_inline]] inline PyObject* RunAndGuard(const Call& call) {
   PyObject* result = call.Run();
   return result != nullptr ? result : OnFailure(call);
 }
@@ -120,8 +130,7 @@ std::optional<PyObject*> RepairAgain(const Call& call) {
   return result;
 }
 
-[[gnu::hot, gnu::noinline]] PyObject* LookFirst(const Call& call) {
-  if (!HasMisfitTensors(call)) return RunAndGuard(call);
+[[gnu::noinline]] PyObject* RunMisfit(const Call& call) {
   // A failure inside devguard must not run the operator a second time.
   bool ran = false;
   PyObject* result = SlowPath(
@@ -142,8 +151,8 @@ std::optional<PyObject*> RepairAgain(const Call& call) {
 }  // namespace
 
 [[gnu::hot]] PyObject* GuardOperator(const Call& call) {
-  PyObject* result =
-      call.hook().look_first && !call.finished() ? LookFirst(call) : RunAndGuard(call);
+  const bool misfit = call.hook().look_first && !call.finished() && HasMisfitTensors(call);
+  PyObject* result = misfit ? RunMisfit(call) : RunAndGuard(call);
   if (result != nullptr) Track(call, result);
   return result;
 }

@@ -13,6 +13,7 @@ namespace devguard {
 struct Position {
   SpotId spot = kNowhere;
   CodeKind kind = CodeKind::kFramework;
+  bool uses_result = false;  // Set once it has been seen to.
 };
 
 // Direct-mapped by the instruction's address. An entry is one word, so readers need no lock.
@@ -20,12 +21,14 @@ class PositionCache {
  public:
   bool Find(uintptr_t address, Position& position) const {
     const uint64_t word = words_[Index(address)].load(std::memory_order_relaxed);
-    position = {static_cast<SpotId>((word & kValueMask) >> 2), static_cast<CodeKind>(word & 3)};
+    position = {static_cast<SpotId>((word & kValueMask) >> 3), static_cast<CodeKind>(word & 3),
+                (word & 4) != 0};
     return word >> kValueBits == Tag(address);
   }
 
   void Store(uintptr_t address, Position position) {
-    const uint64_t value = uint64_t{position.spot} << 2 | static_cast<uint64_t>(position.kind);
+    const uint64_t value = uint64_t{position.spot} << 3 | (position.uses_result ? 4U : 0U) |
+                           static_cast<uint64_t>(position.kind);
     if (value <= kValueMask) words_[Index(address)] = Tag(address) << kValueBits | value;
   }
 

@@ -20,7 +20,7 @@ SpotId CopiedAt(PyObject* object) {
   auto owner = py::reinterpret_borrow<py::object>(object);
   while (PyObject_TypeCheck(owner.ptr(), array_type)) owner = owner.attr("base");
   if (owner.ptr() == object || !IsTensor(owner.ptr())) return kNowhere;
-  const Origin* origin = FindOrigin(PlaceOf(owner.ptr()).storage);
+  const Origin* origin = FindOrigin(PlaceOf(owner.ptr()));
   return origin != nullptr && origin->placed_by == kHostCopy ? origin->made : kNowhere;
 }
 
@@ -89,7 +89,7 @@ void HookWrites(py::handle type) {
 void MakeReadOnly(py::handle array) {
   array.attr("setflags")(false);
   const py::object base = array.attr("base");
-  if (Origin* origin = IsTensor(base.ptr()) ? FindOrigin(PlaceOf(base.ptr()).storage) : nullptr) {
+  if (Origin* origin = IsTensor(base.ptr()) ? FindOrigin(PlaceOf(base.ptr())) : nullptr) {
     origin->placed_by = kHostCopy;
   }
   if (array_type == nullptr) HookWrites(py::type::handle_of(array));

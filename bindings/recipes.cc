@@ -28,8 +28,7 @@ Recipe::Kind Judge(const Recipe& recipe, const TensorFacts& source, int64_t sent
   return recipe.kind == Recipe::kDownloaded && recipe.uploaded ? Recipe::kData : recipe.kind;
 }
 
-[[gnu::hot]] void CountHabits(Recipe recipe, const TensorFacts& source, bool pageable,
-                              const LatestCopy& copy) {
+void CountHabits(Recipe recipe, const TensorFacts& source, bool pageable, const LatestCopy& copy) {
   const int64_t sent = copy.event.bytes;
   // A blocking .to(device, dtype) casts on the host.
   if (recipe.kind == Recipe::kData && sent > source.bytes &&
@@ -61,13 +60,13 @@ Recipe::Kind Judge(const Recipe& recipe, const TensorFacts& source, int64_t sent
 
 }  // namespace
 
-[[gnu::hot]] Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot) {
+Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot) {
   Recipe recipe{call.hook().random ? Recipe::kData : Recipe::kConstant, 0, false, spot};
   PyObject* parent = nullptr;
   Recipe inherited;
   int parents = 0;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    const Origin* origin = FindOrigin(PlaceOf(tensor).storage);
+    const Origin* origin = FindOrigin(PlaceOf(tensor));
     inherited = origin != nullptr ? origin->recipe : Recipe{};
     parent = tensor;
     recipe.build_ns = std::max(recipe.build_ns, inherited.build_ns);
@@ -102,7 +101,12 @@ Recipe::Kind Judge(const Recipe& recipe, const TensorFacts& source, int64_t sent
   return recipe;
 }
 
-[[gnu::hot]] void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
+[[gnu::hot]] bool WasSmallBlockingCopy(SpotId spot) {
+  const LatestCopy& copy = ThisThreadsCopy();
+  return copy.spot == spot && copy.awaited && copy.event.bytes < kLargeCopyBytes;
+}
+
+void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
   const bool download = PlaceOf(target).device.is_cpu();
   const LatestCopy copy = ThisThreadsCopy();
   const Device gpu = PlaceOf(download ? source : target).device;
@@ -114,7 +118,7 @@ Recipe::Kind Judge(const Recipe& recipe, const TensorFacts& source, int64_t sent
   const bool large = copy.event.bytes >= kLargeCopyBytes;
   const bool unawaited = !copy.awaited && copy.event.host == host.data;
   const bool pinned = (large || unawaited) && torch.api.is_pinned(host.data);
-  Origin* origin = FindOrigin(host.place.storage);
+  Origin* origin = FindOrigin(host.place);
   if (origin == nullptr && pinned) origin = &origins->Insert(host.place.storage);
   const Recipe recipe = origin != nullptr && !download ? origin->recipe : Recipe{};
   if (origin != nullptr && !download) origin->recipe.uploaded = true;

@@ -10,6 +10,9 @@ namespace devguard {
 // For a new CPU tensor that `call` has made from other CPU tensors, or from none.
 Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot);
 
+// Whether this thread's latest copy was made there, and can be neither in flight nor worth pinning.
+bool WasSmallBlockingCopy(SpotId spot);
+
 // After a copy from one tensor to another, on any devices.
 void NoteCopy(PyObject* source, PyObject* target, const Caller& caller);
 

@@ -14,10 +14,10 @@ namespace {
 
 Suspect FindSuspect(const Call& call, const Operand& operand) {
   Suspect suspect;
-  suspect.storage = operand.tensor.place.storage;
+  suspect.place = operand.tensor.place;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
-    if (suspect.value.is_none() && place.storage == suspect.storage &&
+    if (suspect.value.is_none() && place.storage == suspect.place.storage &&
         place.device == operand.device()) {
       suspect.value = py::reinterpret_borrow<py::object>(tensor);
       suspect.position = position;
@@ -48,7 +48,7 @@ Explanation Explain(const Call& call, const Misplacement& found, const Stack& st
       has_anchor ? FindSuspect(call, found.operands[found.plan.anchor]) : Suspect{};
   const StrayEvidence evidence =
       CollectStrayEvidence(stack, stray, anchor.value, found.stray().destination);
-  return ExplainStray({found.op, found.stray(), has_anchor, HistoryOf(stray.storage, stack.spot)},
+  return ExplainStray({found.op, found.stray(), has_anchor, HistoryOf(stray.place, stack.spot)},
                       evidence);
 }
 

@@ -22,10 +22,17 @@ struct Scope {
 // The contextvars.ContextVar that holds the current Scope.
 py::handle ScopeVariable();
 
-Scope CurrentScope();
+// For Python to change and enter. Until the first call, nobody needs to look for one.
+Scope NewScope();
+
+inline bool scopes_exist = false;
+Scope LookUpScope();
+[[gnu::always_inline]] inline Scope CurrentScope() {
+  return scopes_exist ? LookUpScope() : Scope{};
+}
 
 // What autograd's threads use while a backward pass runs. Null when none does.
-void LendScope(const Scope* scope);
+inline const Scope* lent_scope = nullptr;
 
 }  // namespace devguard
 

@@ -60,7 +60,7 @@ namespace {
   const Caller caller = FindCaller();
   PyObject* result = reinterpret_cast<Hook::Function>(hook.original)(self, first, second, third);
   const bool is_tensor = result != nullptr && Py_IS_TYPE(result, torch.tensor);
-  if (is_tensor && TrackCommonResult(self, result, caller)) [[likely]]
+  if (is_tensor && TrackIfCommon(hook, self, result, caller)) [[likely]]
     return result;
   Call call(hook, self, first, second, third);
   if (!is_tensor) return hook.handler(call.Finished(result));

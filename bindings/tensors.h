@@ -44,10 +44,11 @@ inline bool IsTensor(PyObject* object) {
 inline void* Unwrap(PyObject* tensor) { return *reinterpret_cast<void**>(tensor + 1); }
 
 inline Place PlaceOf(PyObject* tensor) { return torch.api.place(Unwrap(tensor)); }
+inline Device DeviceOf(PyObject* tensor) { return torch.api.device(Unwrap(tensor)); }
 
 // Calls visit(tensor) for the object, or for the tensors in a tuple or list and in those inside it.
 template <int kDepth = 2, typename Visit>
-void ForEachTensor(PyObject* object, const Visit& visit) {
+[[gnu::always_inline]] inline void ForEachTensor(PyObject* object, const Visit& visit) {
   if (IsTensor(object)) return visit(object);
   if constexpr (kDepth > 0) {
     if (!PyTuple_Check(object) && !PyList_Check(object)) return;

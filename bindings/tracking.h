@@ -17,21 +17,30 @@ void StartTracking();
 
 void Track(const Call& call, PyObject* result);
 
-// Most results are new on the GPU, or written in place, and need no look at the arguments or in
-// the table. Returns false for any other tensor.
+// Most results are new on the GPU, views there, or written in place, and need no look at the
+// arguments or in the table. Returns false for any other tensor.
 [[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result,
                                                      const Caller& caller) {
   if (result != self) [[likely]] {
-    void* storage = Py_REFCNT(result) == 1 ? torch.api.watch_if_new(Unwrap(result)) : nullptr;
-    if (storage == nullptr) [[unlikely]]
-      return false;
-    origins->Adopt(storage, caller.spot);
+    const Sighting storage =
+        Py_REFCNT(result) == 1 ? torch.api.watch_if_new(Unwrap(result)) : Sighting{};
+    if (storage.made == nullptr) return storage.known;
+    origins->Adopt({.storage = storage.made, .made = caller.spot});
   }
   pace.OnWork(caller.spot, caller.direct);
   return true;
 }
 
-// For those that are left: a view, a tensor on the CPU, a copy or a tuple.
+// The same for .to() and its kin: a cast on the GPU, or an upload that no rule has an eye on.
+bool TrackCommonCopy(const Hook& hook, PyObject* self, PyObject* result, const Caller& caller);
+
+[[gnu::always_inline]] inline bool TrackIfCommon(const Hook& hook, PyObject* self, PyObject* result,
+                                                 const Caller& caller) {
+  return hook.copies ? result == self || TrackCommonCopy(hook, self, result, caller)
+                     : TrackCommonResult(self, result, caller);
+}
+
+// For those that are left: a tensor on the CPU, another copy or a tuple.
 void TrackOtherResult(const Call& call, PyObject* result, const Caller& caller);
 
 // For a tensor that devguard itself has moved in place.
@@ -39,10 +48,10 @@ void TrackRelocation(const Origin* before, Device source, PyObject* tensor, Spot
 
 // Null for a storage that is older than the guard, or that no Python call made. The pointer lasts
 // until the next call into torch.
-Origin* FindOrigin(void* storage);
+Origin* FindOrigin(const Place& place);
 
 // A temporary made on the `fault` line is traced to the line that chose its device.
-History HistoryOf(void* storage, SpotId fault);
+History HistoryOf(const Place& place, SpotId fault);
 
 }  // namespace devguard
 

@@ -43,9 +43,10 @@ struct Hook {
   bool dormant = false;  // Its handler only runs it, unless it fails.
   bool fills = false;    // A factory that needs no data.
   bool random = false;
-  bool copies = false;        // Its result is its first tensor, perhaps on another device.
-  bool unrepeatable = false;  // See WritesBeforeRefusing().
-  bool look_first = false;    // Its operands are checked before the call.
+  bool copies = false;           // Its result is its first tensor, perhaps on another device.
+  bool unrepeatable = false;     // See WritesBeforeRefusing().
+  bool look_first = false;       // Its operands are checked before the call.
+  bool takes_host_data = false;  // See TakesHostArguments().
 };
 
 class Call {

@@ -120,7 +120,7 @@ bool Succeeded(const CUpti_CallbackData& call) {
 }
 
 template <typename Params, Copies (*kRead)(const Params&)>
-void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
+[[gnu::hot]] void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
   if (!Succeeded(call)) return;
   const auto& params = ParamsOf<Params>(call);
   Fence stream = 0;
@@ -268,8 +268,8 @@ std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
   return ids;
 }
 
-// While a download is in flight the host waits anyway, which hides all that is done then. Only its
-// two ends delay the program, so they touch as little code as can be.
+// While a download into pinned memory is in flight, as for .item(), the host waits anyway. Only
+// its two ends delay the program, so they touch as little code as can be.
 [[gnu::hot]] void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
                                const DriverListener& listener) {
   if (call.callbackSite == CUPTI_API_ENTER) {

@@ -20,6 +20,14 @@ struct Wait {
   int64_t stall_begin_ns = 0;  // That of its copy, in which a pageable download does its waiting.
 };
 
+// How an upload stands to a download in the source. A loop has the same pair on every step.
+struct Pairing {
+  SpotId download = kNowhere;
+  SpotId upload = kNowhere;
+  bool encloses = false;
+  bool follows = false;
+};
+
 struct ThreadState {
   Wait wait;
   LatestCopy copy;
@@ -27,11 +35,12 @@ struct ThreadState {
   SpotId download = kNowhere;
   int64_t download_bytes = 0;
   uint32_t download_work = 0;
+  Pairing pairing;
 };
 
 constinit thread_local ThreadState thread_state;
 
-void Count(const TransferEvent& event, Costs& costs) {
+[[gnu::always_inline]] inline void Count(const TransferEvent& event, Costs& costs) {
   Costs::Transfers& sums = costs.of(event.kind);
   ++sums.count;
   sums.bytes += event.bytes;
@@ -39,20 +48,26 @@ void Count(const TransferEvent& event, Costs& costs) {
   sums.blocked_ns += event.blocked_ns;
 }
 
+[[gnu::noinline]] Pairing Pair(SpotId download, SpotId upload) {
+  const SiteTable& sites = Runtime::Get().sites();
+  const Site& down = sites.SiteOf(download);
+  const Site& up = sites.SiteOf(upload);
+  const bool together = down.file == up.file && down.function == up.function;
+  const bool encloses = together && down.line == up.line &&
+                        sites.spot(upload).column <= sites.spot(download).column &&
+                        sites.spot(upload).end_column > sites.spot(download).end_column;
+  return {download, upload, encloses, together && down.line < up.line};
+}
+
 // Data that went through numpy or Python has no lineage, but its upload gives it away: it
 // encloses the download in the source, or follows it at once with as many bytes.
-[[gnu::hot, gnu::noinline]] bool ComesBack(const ThreadState& state, const TransferEvent& upload,
-                                           SpotId spot) {
+bool ComesBack(ThreadState& state, const TransferEvent& upload, SpotId spot) {
   if (state.download == kNowhere || state.download_work != pace.work()) return false;
-  const SiteTable& sites = Runtime::Get().sites();
-  const Site& down = sites.SiteOf(state.download);
-  const Site& up = sites.SiteOf(spot);
-  if (down.file != up.file || down.function != up.function) return false;
-  if (down.line == up.line) {
-    return sites.spot(spot).column <= sites.spot(state.download).column &&
-           sites.spot(spot).end_column > sites.spot(state.download).end_column;
-  }
-  return down.line < up.line && upload.bytes == state.download_bytes && upload.bytes > kOneElement;
+  Pairing& pairing = state.pairing;
+  if (pairing.download != state.download || pairing.upload != spot) [[unlikely]]
+    pairing = Pair(state.download, spot);
+  return pairing.encloses ||
+         (pairing.follows && upload.bytes == state.download_bytes && upload.bytes > kOneElement);
 }
 
 [[gnu::always_inline]] inline void TakeCopy(const TransferEvent& event, const Caller& caller,
@@ -134,6 +149,6 @@ void Count(const TransferEvent& event, Costs& costs) {
     PostSync(wait, now_ns);
 }
 
-const LatestCopy& ThisThreadsCopy() { return thread_state.copy; }
+[[gnu::hot]] const LatestCopy& ThisThreadsCopy() { return thread_state.copy; }
 
 }  // namespace devguard

@@ -2,6 +2,7 @@
 #ifndef DEVGUARD_GUARD_CORE_LEDGER_H_
 #define DEVGUARD_GUARD_CORE_LEDGER_H_
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -29,9 +30,10 @@ class Ledger {
   template <typename Change>
   void Update(SpotId spot, const Change& change) {
     const std::lock_guard lock(mutex_);
-    if (latest_ == nullptr || latest_spot_ != spot) [[unlikely]]
-      Select(spot);
-    change(*latest_);
+    Recent& recent = recent_[spot % recent_.size()];
+    if (recent.row == nullptr || recent.spot != spot) [[unlikely]]
+      recent = {spot, RowOf(spot)};
+    change(*recent.row);
   }
 
   CostTable Snapshot() const {
@@ -57,14 +59,15 @@ class Ledger {
     std::atomic<bool> taken_ = false;
   };
 
-  [[gnu::hot, gnu::noinline]] void Select(SpotId spot) {
-    latest_ = &rows_[spot];
-    latest_spot_ = spot;
-  }
+  struct Recent {
+    SpotId spot = kNowhere;
+    Row* row = nullptr;
+  };
+
+  [[gnu::noinline]] Row* RowOf(SpotId spot) { return &rows_[spot]; }
 
   mutable SpinLock mutex_;
-  SpotId latest_spot_ = kNowhere;  // A copy and its sync have the same.
-  Row* latest_ = nullptr;
+  std::array<Recent, 32> recent_;  // A step has few lines that copy, and they spare it the hashing.
   absl::node_hash_map<SpotId, Row> rows_;
 };
 

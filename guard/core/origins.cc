@@ -5,7 +5,13 @@
 
 namespace devguard {
 
-[[gnu::hot]] void Origin::Add(const Move& move) {
+Origin Origin::Moved(const Origin* before, const Move& move, const char* function) {
+  Origin origin{move.spot, move.spot, function, before == nullptr ? nullptr : before->moves};
+  origin.Add(move);
+  return origin;
+}
+
+void Origin::Add(const Move& move) {
   auto history = std::make_shared<std::vector<Move>>();
   if (moves) history->assign(moves->begin() + (moves->size() == kMaxMoves ? 1 : 0), moves->end());
   history->push_back(move);
@@ -13,18 +19,23 @@ namespace devguard {
 }
 
 OriginTable::~OriginTable() {
-  AgeNewborns();
+  while (newborns_.size() > 0) ops_.unwatch(newborns_.Pop().storage);
   for (void* storage : young_) {
     if (storage != nullptr) ops_.unwatch(storage);
   }
   for (const auto& entry : old_) ops_.unwatch(entry.first);
 }
 
-[[gnu::hot]] Origin* OriginTable::Find(void* storage) {
-  if (storage == nullptr) return nullptr;
-  for (uint32_t i = 0; i < newborn_count_; ++i) {
-    if (newborn_[i] == storage) AgeNewborns();
+Origin* OriginTable::Find(void* storage) {
+  if (Origin* origin = FindOnHost(storage)) return origin;
+  for (uint32_t i = newborns_.size(); i-- > 0;) {
+    if (newborns_[i].storage == storage) return Raise(newborns_.Remove(i));
   }
+  return nullptr;
+}
+
+[[gnu::hot]] Origin* OriginTable::FindOnHost(void* storage) {
+  if (storage == nullptr) return nullptr;
   for (size_t i = 0; i < kNurserySize; ++i) {
     if (young_[i] == storage) return &young_origins_[i];
   }
@@ -33,16 +44,20 @@ OriginTable::~OriginTable() {
 }
 
 size_t OriginTable::size() const {
-  return old_.size() + std::min(next_, kNurserySize) + newborn_count_;
+  return old_.size() + std::min(next_, kNurserySize) + newborns_.size();
 }
 
-[[gnu::hot]] void OriginTable::AgeNewborns() noexcept {
-  for (uint32_t i = 0, count = std::exchange(newborn_count_, 0); i < count; ++i) {
-    try {
-      if (!ops_.unwatch_if_dead(newborn_[i])) Keep(newborn_[i]).made = newborn_spots_[i];
-    } catch (const std::bad_alloc&) {
-      ops_.unwatch(newborn_[i]);
+Origin* OriginTable::Raise(const Newborn& newborn) noexcept {
+  try {
+    Origin origin{newborn.made};
+    if (newborn.uploaded_by != nullptr) {
+      origin = Origin::Moved(nullptr, {newborn.made, {}, {Device::kCuda, newborn.gpu}},
+                             newborn.uploaded_by);
     }
+    return &(Keep(newborn.storage) = std::move(origin));
+  } catch (const std::bad_alloc&) {
+    ops_.unwatch(newborn.storage);
+    return nullptr;
   }
 }
 

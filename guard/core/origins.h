@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "guard/core/newborns.h"
 #include "guard/core/sites.h"
 #include "guard/core/tensor_facts.h"
 
@@ -34,6 +35,9 @@ struct Recipe {
 
 struct Origin {
   static constexpr size_t kMaxMoves = 8;
+
+  // Of the copy that `move` has made.
+  static Origin Moved(const Origin* before, const Move& move, const char* function);
 
   // Keeps the latest kMaxMoves.
   void Add(const Move& move);
@@ -66,6 +70,7 @@ class OriginTable {
 
   // The pointer lasts until the next call of any method.
   Origin* Find(void* storage);
+  Origin* FindOnHost(void* storage);  // Quicker, since no newborn is.
 
   // `storage` must be alive and absent from the table.
   Origin& Insert(void* storage) {
@@ -73,31 +78,31 @@ class OriginTable {
     return Keep(storage);
   }
 
-  // The same for a storage that is already watched, and of which only the maker is known.
-  void Adopt(void* storage, SpotId made) noexcept {
-    if (newborn_count_ == kNewborns) [[unlikely]]
-      AgeNewborns();
-    newborn_[newborn_count_] = storage;
-    newborn_spots_[newborn_count_++] = made;
+  // The same for a GPU storage that is already watched. The dead go as steadily as the new come,
+  // so that malloc can hand each one straight back, still in the cache.
+  [[gnu::always_inline]] void Adopt(const Newborn& newborn) noexcept {
+    for (int i = 0; i < 2 && newborns_.size() > 0 && ops_.unwatch_if_dead(newborns_[0].storage);
+         ++i)
+      newborns_.Pop();
+    if (newborns_.size() == Newborns::kCapacity) [[unlikely]]
+      Raise(newborns_.Pop());
+    newborns_.Push(newborn);
+    __builtin_prefetch(newborns_[0].storage);
+    __builtin_prefetch(newborns_[1].storage);
   }
 
   size_t size() const;
 
  private:
-  // With their count they fill one cache line, and malloc's per-thread cache can take them back.
-  static constexpr uint32_t kNewborns = 5;
   static constexpr size_t kNurserySize = 4;
   static constexpr size_t kFirstSweep = 256;
 
-  void AgeNewborns() noexcept;
+  Origin* Raise(const Newborn& newborn) noexcept;  // Null if memory runs out.
   Origin& Keep(void* storage);
   void Promote(void* storage, Origin&& origin);
 
-  alignas(64) std::array<void*, kNewborns> newborn_{};
-  std::array<SpotId, kNewborns> newborn_spots_{};
-  uint32_t newborn_count_ = 0;
-
-  WeakStorageOps ops_;
+  alignas(64) WeakStorageOps ops_;
+  Newborns newborns_;
   // Most tensors die within a few calls, and never cost a hash table insertion.
   std::array<void*, kNurserySize> young_{};
   std::array<Origin, kNurserySize> young_origins_;

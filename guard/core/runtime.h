@@ -35,7 +35,7 @@ enum class Part : uint8_t {
 // Thread-safe, and never destroyed: hooks may run on other threads while the process exits.
 class Runtime {
  public:
-  static Runtime& Get() {
+  [[gnu::always_inline]] static Runtime& Get() {
     static auto* const runtime = new Runtime;
     return *runtime;
   }

@@ -1,6 +1,8 @@
 #include "guard/core/sameness.h"
 
+#include <array>
 #include <bit>
+#include <cstring>
 #include <utility>
 
 #include "absl/hash/hash.h"
@@ -13,19 +15,24 @@ constexpr size_t kProbeBytes = 32;
 constexpr size_t kReadWholeUpTo = kProbes * kProbeBytes;
 constexpr int64_t kPatience = 8;
 
-[[gnu::hot]] size_t HashOfSample(absl::string_view data) {
-  if (data.size() <= kReadWholeUpTo) return absl::HashOf(data);
+[[gnu::noinline]] size_t HashOfWhole(absl::string_view data) { return absl::HashOf(data); }
+
+size_t HashOfSample(absl::string_view data) {
+  if (data.size() <= kReadWholeUpTo) return HashOfWhole(data);
   size_t hash = data.size();
   for (size_t i = 0; i < kProbes; ++i) {
     const size_t at = (data.size() - kProbeBytes) * i / (kProbes - 1);
-    hash = absl::HashOf(hash, data.substr(at, kProbeBytes));
+    // As words, which abseil mixes inline.
+    std::array<uint64_t, kProbeBytes / sizeof(uint64_t)> probe{};
+    std::memcpy(probe.data(), &data[at], kProbeBytes);
+    for (const uint64_t word : probe) hash = absl::HashOf(hash, word);
   }
   return hash;
 }
 
 }  // namespace
 
-[[gnu::hot]] bool Sameness::Repeats(absl::string_view data) {
+[[gnu::hot, gnu::flatten]] bool Sameness::Repeats(absl::string_view data) {
   if (varies_) return false;
   const size_t sample = HashOfSample(data);
   if (std::exchange(sample_, sample) != sample) {
@@ -34,7 +41,7 @@ constexpr int64_t kPatience = 8;
     return false;
   }
   if (data.size() > kReadWholeUpTo && std::has_single_bit(static_cast<uint64_t>(matches_ + 1))) {
-    const size_t whole = absl::HashOf(data);
+    const size_t whole = HashOfWhole(data);
     varies_ = whole_ != 0 && whole_ != whole;
     whole_ = whole;
   }

@@ -2,6 +2,7 @@
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <cstdio>
 
@@ -23,17 +24,32 @@ c10::StorageImpl* AsStorage(void* storage) { return static_cast<c10::StorageImpl
   return dead;
 }
 
-[[gnu::hot]] void* WatchIfNew(void* tensor) {
-  const c10::TensorImpl& impl = AsTensor(tensor);
-  c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
-  if (storage == nullptr || storage->device_type() != c10::kCUDA) return nullptr;
-  auto borrowed = c10::intrusive_ptr<c10::StorageImpl>::reclaim(storage);
-  const bool unique = borrowed.use_count() == 1 && borrowed.weak_use_count() == 1;
-  borrowed.release();
-  if (!unique) return nullptr;
-  c10::raw::weak_intrusive_ptr::incref(storage);
-  return storage;
+// A new storage has a second user if autograd has saved the result, as for relu, or if the result
+// is a view of a temporary, as for linear.
+bool OnlyAutogradShares(const c10::TensorImpl& result) {
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(result.autograd_meta());
+  if (meta == nullptr) return false;
+  if (!meta->is_view_) return meta->grad_fn_ != nullptr;
+  const auto& view = static_cast<const torch::autograd::DifferentiableViewMeta&>(*meta);
+  return view.has_bw_view() && view.get_backward_view().base_.use_count() == 1;
 }
+
+[[gnu::hot]] Sighting WatchIfNew(void* result) {
+  const c10::TensorImpl& impl = AsTensor(result);
+  c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr || storage->device_type() != c10::kCUDA) return {};
+  auto borrowed = c10::intrusive_ptr<c10::StorageImpl>::reclaim(storage);
+  const bool shared = borrowed.use_count() > 1;
+  const bool watched = borrowed.weak_use_count() > 1;
+  borrowed.release();
+  if (watched || (shared && !OnlyAutogradShares(impl))) return {.known = watched};
+  c10::raw::weak_intrusive_ptr::incref(storage);
+  return {.made = storage};
+}
+
+[[gnu::hot, gnu::flatten]] Place PlaceOfHandle(void* tensor) { return PlaceOf(AsTensor(tensor)); }
+[[gnu::hot]] Device DeviceOfHandle(void* tensor) { return DeviceOf(AsTensor(tensor)); }
+[[gnu::hot]] bool RequiresGrad(void* tensor) { return AsTensor(tensor).requires_grad(); }
 
 size_t GradientDevices(Device* devices, size_t capacity) {
   const auto node = torch::autograd::get_current_node();
@@ -65,9 +81,11 @@ bool Attempt(ErrorText* error, const Work& work) {
 }
 
 constexpr TorchApi kApi = {
-    .place = [](void* tensor) { return PlaceOf(AsTensor(tensor)); },
-    .describe = [](void* tensor) { return FactsOf(AsTensor(tensor)); },
+    .place = PlaceOfHandle,
+    .device = DeviceOfHandle,
+    .requires_grad = RequiresGrad,
     .watch_if_new = WatchIfNew,
+    .describe = [](void* tensor) { return FactsOf(AsTensor(tensor)); },
     .is_pinned =
         [](const void* data) {
           bool pinned = false;

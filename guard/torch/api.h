@@ -40,13 +40,19 @@ struct ErrorText {
   char text[512];
 };
 
+// The storage of a call's result. Both fields are empty unless it is on a GPU.
+struct Sighting {
+  void* made = nullptr;  // Set if the call has certainly made it. It is watched from now on.
+  bool known = false;    // It was being watched already.
+};
+
 struct TorchApi {
   Place (*place)(void* tensor);
-  TensorFacts (*describe)(void* tensor);
+  Device (*device)(void* tensor);
+  bool (*requires_grad)(void* tensor);
+  Sighting (*watch_if_new)(void* result);
 
-  // Watches and returns the tensor's storage, if it is on a GPU and has no other reference, strong
-  // or weak.
-  void* (*watch_if_new)(void* tensor);
+  TensorFacts (*describe)(void* tensor);
   bool (*is_pinned)(const void* data);
 
   void (*watch)(void* storage);

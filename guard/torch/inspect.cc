@@ -49,9 +49,13 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
 
 }  // namespace
 
+[[gnu::hot, gnu::flatten]] Device DeviceOf(const c10::TensorImpl& tensor) {
+  return FromTorch((tensor.*Fields::kDevice).value_or(c10::kCPU));
+}
+
 [[gnu::hot]] Place PlaceOf(const c10::TensorImpl& tensor) {
   Place place;
-  place.device = FromTorch((tensor.*Fields::kDevice).value_or(c10::kCPU));
+  place.device = DeviceOf(tensor);
   place.opaque = tensor.is_python_dispatch();
   place.storage = place.opaque ? nullptr : tensor.unsafe_storage().unsafeGetStorageImpl();
   place.dtype = static_cast<int8_t>(tensor.dtype().toScalarType());
@@ -61,7 +65,7 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
   return place;
 }
 
-[[gnu::hot]] TensorFacts FactsOf(const c10::TensorImpl& tensor) {
+TensorFacts FactsOf(const c10::TensorImpl& tensor) {
   TensorFacts facts;
   facts.place = PlaceOf(tensor);
   facts.dtype_name = DtypeName(tensor.dtype().toScalarType());

@@ -8,6 +8,7 @@
 
 namespace devguard {
 
+Device DeviceOf(const c10::TensorImpl& tensor);
 Place PlaceOf(const c10::TensorImpl& tensor);
 TensorFacts FactsOf(const c10::TensorImpl& tensor);
 // Its owners, less the Python object that torch keeps for a storage once anything has asked for it.

@@ -31,7 +31,7 @@ TEST(OriginTable, KeepsTheLivingAndLetsTheDeadGo) {
         table.Insert(&storages[i]).made = i + 1;
       } else {
         kCounting.watch(&storages[i]);
-        table.Adopt(&storages[i], i + 1);
+        table.Adopt({.storage = &storages[i], .made = static_cast<SpotId>(i + 1)});
       }
       // All but one in a hundred die: some at once, some much later.
       if (i % 100 != 0) storages[i].alive = chance() % 2 == 0;
@@ -39,9 +39,32 @@ TEST(OriginTable, KeepsTheLivingAndLetsTheDeadGo) {
     }
     for (size_t i = 0; i < storages.size(); i += 100)
       EXPECT_EQ(table.Find(&storages[i])->made, i + 1);
-    EXPECT_LT(table.size(), 600);
+    EXPECT_LT(table.size(), 600 + Newborns::kCapacity);
   }
   for (const Counts& counts : storages) ASSERT_EQ(counts.watchers, 0);
+}
+
+TEST(OriginTable, LetsShortLivesGoAtOnceEvenAfterALongOne) {
+  std::vector<Counts> storages(2000, {.watchers = 1});
+  OriginTable table(kCounting);
+  for (Counts& storage : storages) {
+    table.Adopt({.storage = &storage, .made = 1});
+    storage.alive = &storage == storages.data();
+  }
+  EXPECT_EQ(table.size(), 2);
+  EXPECT_EQ(table.Find(storages.data())->made, 1);
+}
+
+TEST(OriginTable, AnAdoptedUploadHasItsMove) {
+  Counts storage{.watchers = 1};
+  OriginTable table(kCounting);
+  table.Adopt({&storage, "cuda", 7, 1});
+  const Origin& origin = *table.Find(&storage);
+  EXPECT_EQ(origin.placed, 7);
+  EXPECT_STREQ(origin.placed_by, "cuda");
+  ASSERT_EQ(origin.moves->size(), 1);
+  EXPECT_TRUE(origin.moves->front().source.is_cpu());
+  EXPECT_EQ(origin.moves->front().target, (Device{Device::kCuda, 1}));
 }
 
 TEST(Origin, KeepsItsLatestMovesAndSharesNoneBack) {

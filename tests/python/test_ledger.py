@@ -45,6 +45,23 @@ def test_copies_on_autograds_thread_belong_to_the_backward_line(program):
     assert written.transfers("backward")["d2h"] == (1, 16)
 
 
+def test_a_backward_pass_keeps_its_line_when_an_earlier_one_ends(program):
+    written = program("""
+        import threading
+        began, may_end = threading.Event(), threading.Event()
+        first = torch.ones(1, requires_grad=True)
+        first.register_hook(lambda _: (began.set(), may_end.wait(20)) and None)
+        earlier = threading.Thread(target=lambda: first.sum().backward())
+        earlier.start()
+        began.wait(20)
+        second = torch.ones(4, requires_grad=True).cuda()
+        second.register_hook(lambda _: (may_end.set(), earlier.join()) and None)
+        second.square().sum().backward()  # later
+        """)
+    written.run()
+    assert written.transfers("# later")["d2h"] == (1, 16)
+
+
 def test_only_a_real_gpu_is_timed(program):
     written = program("torch.ones(2).cuda()")
     written.run()

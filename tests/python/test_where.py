@@ -29,8 +29,47 @@ def test_origin_and_moves(program):
     ]
 
 
+def test_results_that_share_their_memory_with_autograd(program):
+    written = program("""
+        weight = torch.ones(2, 2, device="cuda", requires_grad=True)
+        viewed = nn.functional.linear(torch.ones(3, 1, 2, device="cuda"), weight, weight[0])
+        saved = viewed.relu()  # saved
+        saved.sum().backward()
+        older = weight.grad.requires_grad_().view(-1)[1:]
+        """)
+    names = written.run()
+    assert devguard.where(names["viewed"]).origin.line == written.line("viewed =")
+    assert devguard.where(names["saved"]).origin.line == written.line("# saved")
+    assert devguard.where(names["older"]).origin is None
+
+
+def test_origins_last_through_many_later_results(program):
+    written = program("""
+        kept = []
+        for _ in range(1500):
+            kept.append(torch.ones(2).cuda())  # moved
+            kept.append((kept[-1] + 1) * 2)  # computed
+        """)
+    places = [devguard.where(tensor) for tensor in written.run()["kept"]]
+    moved, computed = written.line("# moved"), written.line("# computed")
+    assert [place.origin.line for place in places] == [moved, computed] * 1500
+    assert [[move.line for move in place.moves] for place in places] == [[moved], []] * 1500
+
+
+def test_each_upload_of_a_loop_has_its_move(program):
+    written = program("""
+        batches = [torch.randn(2) for _ in range(3)]
+        uploads = [batch.to("cuda") for batch in batches]
+        """)
+    names = written.run()
+    for batch, upload in zip(names["batches"], names["uploads"], strict=True):
+        assert devguard.where(batch).moves == []
+        [move] = devguard.where(upload).moves
+        assert (move.line, move.source, move.target) == (written.line("uploads ="), "cpu", "cuda:0")
+
+
 def test_a_move_that_was_thrown_away(program):
-    written = program("x = torch.ones(2)\nfor _ in range(50): x.to('cuda')")
+    written = program("x = torch.randn(2)\nfor _ in range(50): x.to('cuda')")
     location = devguard.where(written.run()["x"])
     assert (location.device.type, location.origin.line) == ("cpu", 2)
     assert {(move.line, move.discarded) for move in location.moves} == {(3, True)}
