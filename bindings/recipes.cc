@@ -60,7 +60,7 @@ void CountHabits(Recipe recipe, const TensorFacts& source, bool pageable, const 
 
 }  // namespace
 
-Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot) {
+[[gnu::hot]] Recipe RecipeOf(const Call& call, PyObject* result, SpotId spot) {
   Recipe recipe{call.hook().random ? Recipe::kData : Recipe::kConstant, 0, false, spot};
   PyObject* parent = nullptr;
   Recipe inherited;

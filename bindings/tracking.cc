@@ -8,7 +8,8 @@
 namespace devguard {
 namespace {
 
-void TrackMove(const Hook& hook, PyObject* from, PyObject* to, const Caller& caller) {
+[[gnu::noinline]] void TrackMove(const Hook& hook, PyObject* from, PyObject* to,
+                                 const Caller& caller) {
   const Place source = PlaceOf(from);
   const Place result = PlaceOf(to);
   const Move move{caller.spot, source.device, result.device, ResultIsDiscarded()};
@@ -29,7 +30,7 @@ void TrackMove(const Hook& hook, PyObject* from, PyObject* to, const Caller& cal
   if (moved_leaf) ContainAll(Part::kSilentFaults, [&] { WatchMovedLeaf(from, to, caller.spot); });
 }
 
-void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller) {
+[[gnu::hot]] void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller) {
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
 
@@ -98,7 +99,7 @@ void StartTracking() {
   return true;
 }
 
-void TrackOtherResult(const Call& call, PyObject* result, const Caller& caller) {
+[[gnu::hot]] void TrackOtherResult(const Call& call, PyObject* result, const Caller& caller) {
   Runtime& runtime = Runtime::Get();
   if (!runtime.Works(Part::kOrigins)) return;
   try {
@@ -117,7 +118,7 @@ void TrackRelocation(const Origin* before, Device source, PyObject* tensor, Spot
   origins->Insert(place.storage) = Origin::Moved(before, {spot, source, place.device}, "");
 }
 
-Origin* FindOrigin(const Place& place) {
+[[gnu::hot]] Origin* FindOrigin(const Place& place) {
   if (origins == nullptr) return nullptr;
   return place.device.is_cpu() ? origins->FindOnHost(place.storage) : origins->Find(place.storage);
 }

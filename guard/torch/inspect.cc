@@ -65,7 +65,7 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
   return place;
 }
 
-TensorFacts FactsOf(const c10::TensorImpl& tensor) {
+[[gnu::hot]] TensorFacts FactsOf(const c10::TensorImpl& tensor) {
   TensorFacts facts;
   facts.place = PlaceOf(tensor);
   facts.dtype_name = DtypeName(tensor.dtype().toScalarType());
