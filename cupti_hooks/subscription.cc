@@ -47,9 +47,7 @@ void WatchDriverCalls(CallGroup group, bool on) {
 
 bool UnsubscribeFromCupti() {
   if (subscriber == nullptr) return false;
-  // Unsubscribing alone would leave the driver calling into CUPTI.
-  for (size_t group = 0; group < watched_groups.size(); ++group)
-    WatchDriverCalls(static_cast<CallGroup>(group), false);
+  watched_groups.reset();
   LoadedCupti()->Unsubscribe(std::exchange(subscriber, nullptr));
   return true;
 }
