@@ -12,6 +12,7 @@ import statistics
 
 import psutil
 from distributed import Client, LocalCluster
+from spread import show_ratios
 
 TASKS = 10_000
 
@@ -66,8 +67,7 @@ def main():
     before = statistics.median(ratios[:rounds])
     print(f"Dask graph: stock {statistics.median(stock):.1f} s of CPU time")
     for name, part in (("stock again", ratios[:rounds]), ("devguard", ratios[rounds:])):
-        middle, low, high = (f(part) / before for f in (statistics.median, min, max))
-        print(f"  {name:16} {middle:.3f}x ({low:.3f} to {high:.3f})")
+        show_ratios(name, [ratio / before for ratio in part])
 
 
 if __name__ == "__main__":

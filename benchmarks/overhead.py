@@ -24,6 +24,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import torch
 import variants
 import workloads
+from spread import show_ratios
 
 COMPARED = ["stock", "devguard"]
 ON_CUPTI = ["empty callbacks", "timeline"]
@@ -151,9 +152,7 @@ def show(name, stock_seconds, quotients):
     print(f"{name}: stock {stock_seconds * 1e6:.2f} us")
     stock = statistics.median(q for worker, q in quotients.items() if worker.variant == "stock")
     for variant in dict.fromkeys(worker.variant for worker in quotients):
-        values = [q / stock for worker, q in quotients.items() if worker.variant == variant]
-        middle, low, high = (f(values) for f in (statistics.median, min, max))
-        print(f"  {variant:16} {middle:.3f}x ({low:.3f} to {high:.3f})", flush=True)
+        show_ratios(variant, [q / stock for w, q in quotients.items() if w.variant == variant])
 
 
 def compare(reference, workers, names, seconds, folder):
@@ -168,8 +167,8 @@ def compare(reference, workers, names, seconds, folder):
     for name in names:
         if name in workloads.BROKEN:
             tell([w for w in before[name] if w.variant == "devguard"], "prepare", name, True)
-        # Starting the profiler takes as long as a round of all the others.
-        slow = [w for w in before[name] if w.variant == "profiler"]
+        # On small work, starting the profiler takes as long as a round of all the others.
+        slow = [w for w in before[name] if w.variant == "profiler" and name not in workloads.LARGE]
         stock, after = measure(
             reference, [w for w in before[name] if w not in slow], name, seconds / 2
         )
