@@ -27,7 +27,7 @@ import workloads
 from spread import show_ratios
 
 COMPARED = ["stock", "devguard"]
-ON_CUPTI = ["empty callbacks", "timeline"]
+ON_CUPTI = ["empty callbacks", "timeline", "unread records"]
 ALTERNATIVES = ["function mode", "sync debug", "profiler"]
 TURN_SECONDS = 0.004
 MIN_CALLS = 8  # A step takes several calls to refill the caches and branch predictors.

@@ -9,6 +9,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # cuMemcpyHtoDAsync, cuMemcpyDtoHAsync and cuStreamSynchronize, as CUPTI numbers them.
 DRIVER_DOMAIN, COPIES_AND_SYNCS = 1, (277, 279, 126)
+LAUNCHES = (307, 652)  # cuLaunchKernel and cuLaunchKernelEx.
+RECORDS = (1, 2, 10)  # Of copies, memsets and concurrent kernels.
+BUFFER_BYTES = 1 << 20
+
+_Word = ctypes.POINTER(ctypes.c_size_t)
+_malloc = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
+_spare_buffers = []
 
 
 class MoveOperands(torch.overrides.TorchFunctionMode):
@@ -19,13 +26,36 @@ class MoveOperands(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def subscribe_and_do_nothing():
-    """The least that any tool pays to see copies and syncs."""
-    cupti = ctypes.CDLL(f"libcupti.so.{torch.version.cuda.partition('.')[0]}")
-    subscriber = ctypes.c_void_p()
+def load_cupti():
+    return ctypes.CDLL(f"libcupti.so.{torch.version.cuda.partition('.')[0]}")
+
+
+def subscribe_and_do_nothing(calls):
+    """The least that any tool pays to see these calls."""
+    cupti, subscriber = load_cupti(), ctypes.c_void_p()
     assert cupti.cuptiSubscribe(ctypes.byref(subscriber), ctypes.CDLL(None).abs, None) == 0
-    for call in COPIES_AND_SYNCS:
+    for call in calls:
         assert cupti.cuptiEnableCallback(1, subscriber, DRIVER_DOMAIN, call) == 0
+
+
+@ctypes.CFUNCTYPE(None, _Word, _Word, _Word)
+def _lend_buffer(buffer, size, max_records):
+    buffer[0] = _spare_buffers.pop() if _spare_buffers else _malloc(BUFFER_BYTES)
+    size[0], max_records[0] = BUFFER_BYTES, 0
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32, *[ctypes.c_size_t] * 3)
+def _take_buffer_back(context, stream, buffer, size, used):
+    _spare_buffers.append(buffer)
+
+
+def record_and_read_nothing():
+    """The least that any tool pays for a timeline whose kernels are tied to their callers."""
+    subscribe_and_do_nothing(COPIES_AND_SYNCS + LAUNCHES)
+    cupti = load_cupti()
+    assert cupti.cuptiActivityRegisterCallbacks(_lend_buffer, _take_buffer_back) == 0
+    for kind in RECORDS:
+        assert cupti.cuptiActivityEnable(kind) == 0
 
 
 def become(variant, folder):
@@ -40,7 +70,9 @@ def become(variant, folder):
         trace = os.path.join(folder, "%p.json") if variant == "timeline" else None
         devguard.configure(summary="never", timeline=trace)
     elif variant == "empty callbacks":
-        subscribe_and_do_nothing()
+        subscribe_and_do_nothing(COPIES_AND_SYNCS)
+    elif variant == "unread records":
+        record_and_read_nothing()
     elif variant == "sync debug":
         torch.cuda.set_sync_debug_mode("warn")
     contexts = {"function mode": MoveOperands, "profiler": torch.profiler.profile}
