@@ -163,7 +163,6 @@ def compare(reference, workers, names, seconds, folder):
         before[name] = measure(reference, chosen, name, seconds / 2)[1]
     for worker in workers:
         worker.ask("become", worker.variant, folder)
-    print("Time against stock torch: median of the workers (fastest to slowest worker)")
     for name in names:
         if name in workloads.BROKEN:
             tell([w for w in before[name] if w.variant == "devguard"], "prepare", name, True)
@@ -185,13 +184,18 @@ def main():
     others = [] if arguments.no_alternatives else [*ON_CUPTI * 3, *ALTERNATIVES]
     if set(arguments.workloads) & set(workloads.ADAPTED):
         others += ["no adapters"] * arguments.workers
-    reference, *workers = map(Worker, ["stock", *COMPARED * arguments.workers, *others])
-    with tempfile.TemporaryDirectory() as folder:
-        compare(reference, workers, arguments.workloads, arguments.seconds, folder)
-        for worker in (reference, *workers):
-            worker.connection.send(None)
-        for child in multiprocessing.active_children():
-            child.join()
+    # Workers that hold two large models each do not fit on an 80 GB card.
+    small = [name for name in arguments.workloads if name not in workloads.LARGE]
+    large = [[name] for name in arguments.workloads if name in workloads.LARGE]
+    print("Time against stock torch: median of the workers (fastest to slowest worker)", flush=True)
+    for names in filter(None, [small, *large]):
+        reference, *workers = map(Worker, ["stock", *COMPARED * arguments.workers, *others])
+        with tempfile.TemporaryDirectory() as folder:
+            compare(reference, workers, names, arguments.seconds, folder)
+            for worker in (reference, *workers):
+                worker.connection.send(None)
+            for child in multiprocessing.active_children():
+                child.join()
 
 
 if __name__ == "__main__":
