@@ -23,6 +23,7 @@ constexpr WeakStorageOps kCounting = {
 
 TEST(OriginTable, KeepsTheLivingAndLetsTheDeadGo) {
   std::vector<Counts> storages(20000);
+  std::vector<Counts> temporaries(size_t{2} * Newborns::kCapacity, {.alive = false});
   {
     OriginTable table(kCounting);
     std::mt19937 chance(1);
@@ -40,6 +41,12 @@ TEST(OriginTable, KeepsTheLivingAndLetsTheDeadGo) {
     for (size_t i = 0; i < storages.size(); i += 100)
       EXPECT_EQ(table.Find(&storages[i])->made, i + 1);
     EXPECT_LT(table.size(), 600 + Newborns::kCapacity);
+    // The dead that still wait in the queue leave it as later results come.
+    for (Counts& temporary : temporaries) {
+      kCounting.watch(&temporary);
+      table.Adopt({.storage = &temporary});
+    }
+    EXPECT_LT(table.size(), 600);
   }
   for (const Counts& counts : storages) ASSERT_EQ(counts.watchers, 0);
 }

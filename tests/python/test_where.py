@@ -68,8 +68,9 @@ def test_each_upload_of_a_loop_has_its_move(program):
         assert (move.line, move.source, move.target) == (written.line("uploads ="), "cpu", "cuda:0")
 
 
-def test_a_move_that_was_thrown_away(program):
-    written = program("x = torch.randn(2)\nfor _ in range(50): x.to('cuda')")
+@pytest.mark.parametrize("factory", ["ones", "randn"])
+def test_a_move_that_was_thrown_away(program, factory):
+    written = program(f"x = torch.{factory}(2)\nfor _ in range(50): x.to('cuda')")
     location = devguard.where(written.run()["x"])
     assert (location.device.type, location.origin.line) == ("cpu", 2)
     assert {(move.line, move.discarded) for move in location.moves} == {(3, True)}
