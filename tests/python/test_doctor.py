@@ -260,3 +260,36 @@ def test_a_healthy_gpu_machine_gets_a_clean_verdict(doctor):
     capability = "compute capability {}.{}.".format(*torch.cuda.get_device_capability())
     assert checks(verdict, "gpu")[0]["message"].endswith(capability)
     assert " ".join(torch.cuda.get_arch_list()) in checks(verdict, "torch")[0]["message"]
+
+
+# The driver's side of NVML, under the real pynvml. Bit n of DENIED is GPU n, and bit 8 the driver.
+NVML = """
+#include <stdlib.h>
+#include <string.h>
+static int Answer(int bit) { return atoi(getenv("DENIED")) >> bit & 1 ? 4 /* NO_PERMISSION */ : 0; }
+int nvmlInitWithFlags(unsigned flags) { return Answer(8); }
+int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetCudaDriverVersion(int* version) { *version = 13000; return 0; }
+int nvmlSystemGetDriverVersion(char* text, unsigned size) { strcpy(text, "580.65.06"); return 0; }
+int nvmlDeviceGetCount_v2(unsigned* count) { *count = 3; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void** gpu) { *gpu = gpu; return Answer(index); }
+int nvmlDeviceGetName(void* gpu, char* text, unsigned size) { strcpy(text, "H100"); return 0; }
+int nvmlDeviceGetCudaComputeCapability(void* gpu, int* a, int* b) { *a = 9, *b = 0; return 0; }
+"""
+
+
+@pytest.mark.parametrize(
+    "denied, status, usable", [(0b101, "ok", 1), (0b111, "fault", 0), (1 << 8, "fault", 0)]
+)
+def test_a_denied_gpu_is_no_broken_driver(doctor, tmp_path, denied, status, usable):
+    (tmp_path / "nvml.c").write_text(NVML)
+    build = launch(["cc", "-shared", "-fPIC", "nvml.c", "-o", "libnvidia-ml.so.1"], tmp_path)
+    assert build.returncode == 0, build.stderr
+    verdict = doctor("--site", tmp_path, LD_LIBRARY_PATH=tmp_path, DENIED=denied)
+    driver = checks(verdict, "driver")[0]
+    assert (driver["status"], len(checks(verdict, "gpu", "ok"))) == (status, usable)
+    assert "reboot" not in driver["message"] + driver["hint"]
+    if usable:
+        assert "2 of the machine's 3 GPUs" in checks(verdict, "gpu", "note")[0]["message"]
+    else:
+        assert "no permission" in driver["message"]

@@ -25,6 +25,7 @@ class Machine:
     gpus: tuple[Gpu, ...] = ()
     cards: int = 0  # On the PCI bus, counted only when the driver does not answer.
     failure: str = ""  # Why a driver that is installed does not answer.
+    denied: int = 0  # GPUs that this process may not use. CUDA does not number them.
 
 
 def _cards() -> int:
@@ -36,21 +37,28 @@ def _cards() -> int:
     return count
 
 
+def _gpu(nvml: Any, index: int) -> Gpu | None:
+    try:
+        gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+        return Gpu(nvml.nvmlDeviceGetName(gpu), nvml.nvmlDeviceGetCudaComputeCapability(gpu))
+    except nvml.NVMLError_NoPermission:
+        return None
+
+
 def read() -> Machine:
     nvml: Any = importlib.import_module("pynvml")
     try:
         nvml.nvmlInit()
         try:
             cuda = nvml.nvmlSystemGetCudaDriverVersion()
-            handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-            gpus = tuple(
-                Gpu(nvml.nvmlDeviceGetName(gpu), nvml.nvmlDeviceGetCudaComputeCapability(gpu))
-                for gpu in handles
-            )
             ceiling = (cuda // 1000, cuda % 1000 // 10)
-            return Machine(nvml.nvmlSystemGetDriverVersion(), ceiling, gpus)
+            every = [_gpu(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
+            gpus, denied = tuple(filter(None, every)), every.count(None)
+            return Machine(nvml.nvmlSystemGetDriverVersion(), ceiling, gpus, denied=denied)
         finally:
             nvml.nvmlShutdown()
+    except nvml.NVMLError_NoPermission:
+        return Machine(denied=_cards() or 1)
     except nvml.NVMLError as error:
         absent = error.value in (
             nvml.NVML_ERROR_LIBRARY_NOT_FOUND,
@@ -67,6 +75,14 @@ def check_driver(machine: Machine) -> Check:
             f"The NVIDIA driver does not answer: {machine.failure}.\n"
             "After an upgrade, the old kernel module stays loaded until a reboot.",
             "sudo reboot",
+        )
+    if machine.denied and not machine.gpus:
+        return Check(
+            "driver",
+            "fault",
+            "The NVIDIA driver is loaded, but this process has no permission to use any GPU.\n"
+            "A container or a batch job has only the GPUs that it asked for.",
+            "ls -l /dev/nvidia*  # then join their group, or ask for a GPU: docker run --gpus all",
         )
     if machine.driver:
         message = f"Driver {machine.driver} runs CUDA up to {dotted(machine.ceiling)}."
@@ -103,4 +119,10 @@ def check(machine: Machine) -> list[Check]:
     for index, gpu in enumerate(machine.gpus):
         message = f"GPU {index} is {gpu.name}, compute capability {dotted(gpu.capability)}."
         checks.append(Check("gpu", "ok", message))
+    if machine.denied and machine.gpus:
+        total = machine.denied + len(machine.gpus)
+        message = f"This process may not use {machine.denied} of the machine's {total} GPUs."
+        checks.append(
+            Check("gpu", "note", f"{message}\nThat is usual in a container or batch job.")
+        )
     return checks + list(filter(None, [check_visibility(machine)]))
