@@ -118,3 +118,36 @@ def test_cudf_is_repaired_and_the_hints_cure_it(tmp_path):
     cured = functools.reduce(lambda text, f: text.replace(f["source"], f["hint"]), findings, CUDF)
     fixed = Program(tmp_path / "fixed.py", cured, prelude="").launch(DEVGUARD_MODE="strict", **site)
     assert (fixed.returncode, fixed.stdout) == (0, run.stdout), fixed.stderr
+
+
+# Before 25.6 NotIterable is in cudf.utils.utils, and RangeIndex is no frame.
+OLD_CUDF = """import cudf, numpy as np, pandas
+class Column(cudf.Series):  # A real one needs a GPU.
+    __init__ = lambda self: None
+    to_pandas = lambda self: pandas.Series([4, 5])
+print(np.asarray(cudf.RangeIndex(3)).tolist(), [item for item in Column()])
+"""
+
+
+def test_an_older_cudf_is_repaired(tmp_path):
+    site = {"PYTHONPATH": stack("cudf24", importable=True), "DEVGUARD_SIMULATE": None}
+    run = Program(tmp_path / "frames.py", OLD_CUDF, "").launch(RAPIDS_NO_INITIALIZE=1, **site)
+    assert (run.returncode, run.stdout) == (0, "[0, 1, 2] [4, 5]\n"), run.stderr
+    assert "not fully guarded" not in run.stderr
+
+
+def test_a_missing_cudf_entry_point_costs_only_itself(tmp_path):
+    (tmp_path / "cudf").mkdir()
+    (tmp_path / "cudf/__init__.py").write_text("from cudf.core import *")
+    (tmp_path / "cudf/core.py").write_text("""
+class NotIterable:
+    def __iter__(self): raise TypeError("not iterable")
+class StringMethods(NotIterable): pass
+class Series(NotIterable):
+    def to_pandas(self): return [1, 2]
+""")
+    source = "import cudf\nprint(list(cudf.Series()))\nlist(cudf.StringMethods())"
+    run = Program(tmp_path / "frames.py", source, "").launch()
+    assert run.stdout == "[1, 2]\n", run.stderr
+    assert "lacks __array__, __arrow_array__" in run.stderr.splitlines()[0]
+    assert "TypeError: not iterable" in run.stderr and "AttributeError" not in run.stderr

@@ -21,11 +21,12 @@ def _to_iterator(frame: Any) -> Any:
     return iter(frame.to_pandas())
 
 
-# The module, the class and its method that only raises, the explicit form, and the repair.
-_ENTRY_POINTS: list[tuple[str, str, str, str, Callable[..., Any]]] = [
-    ("cudf.core.frame", "Frame", "__array__", "to_numpy", _to_numpy),
-    ("cudf.core.frame", "Frame", "__arrow_array__", "to_arrow", _to_arrow),
-    ("cudf.core.mixins.notiterable", "NotIterable", "__iter__", "to_pandas", _to_iterator),
+# The method that only raises, the explicit form, the repair, and public classes that have it.
+# Releases differ in which base class defines it, and in whether RangeIndex has its own.
+_ENTRY_POINTS: list[tuple[str, str, Callable[..., Any], list[str]]] = [
+    ("__array__", "to_numpy", _to_numpy, ["Series", "RangeIndex"]),
+    ("__arrow_array__", "to_arrow", _to_arrow, ["Series"]),
+    ("__iter__", "to_pandas", _to_iterator, ["Series"]),
 ]
 
 
@@ -36,7 +37,8 @@ def _guarded(original: Any, explicit: str, convert: Callable[..., Any]) -> Any:
             return original(self, *args, **kwargs)
         except TypeError as refusal:
             error = refusal
-        if kwargs.get("copy") is False:
+        # Accessors such as `series.str` refuse too, and have no host form.
+        if kwargs.get("copy") is False or not hasattr(type(self), explicit):
             raise error
         message = f"A cuDF {type(self).__name__} is on the GPU, but this reads host memory."
         explain = incidents.converted(message, self, f"{{}}.{explicit}()")
@@ -46,7 +48,18 @@ def _guarded(original: Any, explicit: str, convert: Callable[..., Any]) -> Any:
     return method
 
 
+def _definer(class_name: str, method: str) -> type | None:
+    bases = getattr(getattr(sys.modules["cudf"], class_name, None), "__mro__", ())
+    return next((base for base in bases if method in vars(base)), None)
+
+
 def watch() -> None:
-    for module, class_name, name, explicit, convert in _ENTRY_POINTS:
-        owner = getattr(sys.modules[module], class_name)
-        setattr(owner, name, _guarded(getattr(owner, name), explicit, convert))
+    missing = []
+    for name, explicit, convert, classes in _ENTRY_POINTS:
+        owners = {_definer(class_name, name) for class_name in classes}
+        for owner in filter(None, owners):
+            setattr(owner, name, _guarded(getattr(owner, name), explicit, convert))
+        if None in owners:
+            missing.append(name)
+    if missing:
+        raise LookupError(f"this release lacks {', '.join(missing)}")
