@@ -86,9 +86,7 @@ class HostCall {
       TORCH_CHECK_NOT_IMPLEMENTED(
           tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
           "devguard's simulated GPU holds only dense tensors");
-      at::Tensor alias = Alias(tensor, MirrorOf(tensor.storage()));
-      alias.unsafeGetTensorImpl()->_set_zero(tensor._is_zerotensor());
-      return alias;
+      return Alias(tensor, MirrorOf(tensor.storage()));
     });
   }
 

@@ -116,8 +116,10 @@ void Resize(c10::StorageImpl& device_storage, size_t bytes) {
 }
 
 at::Tensor Alias(const at::Tensor& model, c10::Storage storage) {
-  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU
-                                                           : c10::DispatchKey::CUDA);
+  c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU
+                                                     : c10::DispatchKey::CUDA);
+  // Forward-mode AD's zero tangents have no data, and torch takes this key only at construction.
+  if (model._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
   at::Tensor alias(c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, model.dtype()));
   c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
   impl.set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());

@@ -1,12 +1,14 @@
 """What these assert holds on a real GPU too, and they run there to show it."""
 
 import copy
+import functools
 import io
 import math
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import devguard
 
@@ -33,6 +35,36 @@ def test_values_and_gradients_equal_the_cpus(name):
         assert y.device.type == device
         results.append([y, *(parameter.grad for parameter in model.parameters())])
     torch.testing.assert_close(*results, check_device=False)
+
+
+FUNCTIONS = {
+    "arithmetic": lambda x, c: (c * x + c) ** 3 / (c - x.exp()),
+    "matrices": lambda x, c: torch.addmm(c, x, c).tanh() @ torch.linalg.solve(c, x),
+    "selection": lambda x, c: torch.where(c > 0, x, c).maximum(c)[c[0].argsort()] ** 2,
+    "joins and views": lambda x, c: torch.cat([x, c]).T.reshape(-1)[1::2].cumprod(0),
+    "in place": lambda x, c: c.clone().mul_(x).add_(c).index_fill_(0, c.argmax(0)[:1], 1).sin(),
+    "layers": lambda x, c: nn.functional.conv1d(x[None], c[..., None]).softmax(1),
+    "complex": lambda x, c: (torch.complex(x, c).conj() * torch.fft.fft(c)).abs(),
+    "to the host and back": lambda x, c: ((x * c).cpu() * c.cpu()).to(x.device) ** 2,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_forward_mode_equals_the_cpus(name):
+    def derivatives(x, c):
+        function = functools.partial(FUNCTIONS[name], c=c)
+        with forward_ad.dual_level():
+            dual = forward_ad.unpack_dual(function(forward_ad.make_dual(x, c)))
+        jvp = torch.func.jvp(function, (x,), (c,))
+        hessian = torch.func.hessian(lambda x: function(x).sum())(x)
+        return [*dual, *jvp, torch.func.jacfwd(function)(x), hessian]
+
+    x, c = torch.randn(2, 3, 3, dtype=torch.float64)
+    with devguard.strict():
+        results = derivatives(x.cuda(), c.cuda())
+    assert all(result.is_cuda for result in results)
+    torch.testing.assert_close(results, derivatives(x, c), check_device=False)
 
 
 def test_views_and_resizes_share_memory():
