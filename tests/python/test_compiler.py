@@ -8,7 +8,9 @@ import time
 
 import pytest
 
-from support import launch
+from _devguard import _native
+from _devguard.compiler import build
+from support import COMMAND, launch
 
 ARM = [sys.executable, "-c", "import devguard, torch; print(devguard.where(torch.ones(1)).origin)"]
 
@@ -67,3 +69,30 @@ def test_an_old_torch_is_named(tmp_path):
     run = launch([sys.executable, "-c", code], tmp_path)
     assert run.stdout == "ran\n"
     assert "torch 2.4.0 is not supported. Run: pip install 'torch>=2.11'" in run.stderr
+
+
+DAMAGE = {
+    "cut short": lambda good, other: good[:30_000],
+    "empty": lambda good, other: b"",
+    "overwritten in part": lambda good, other: good[:8192] + bytes(40_000) + good[48_192:],
+    "another library": lambda good, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_library_is_rebuilt_and_never_loaded(tmp_path, damage):
+    good, other = build(["torch", "simulator"], _native.Options().cache).values()
+    cached = tmp_path / "cache" / good.parent.name / good.name
+    cached.parent.mkdir(parents=True)
+    cached.write_bytes(DAMAGE[damage](good.read_bytes(), other.read_bytes()))
+    variables = {"DEVGUARD_CACHE": tmp_path / "cache", "DEVGUARD_SIMULATE": 0}
+    doctor = launch([*COMMAND, "doctor"], tmp_path, CXX="absent++", **variables)
+    assert "CXX names absent++" in doctor.stdout
+
+    # A copy saves the time of a real compile. The last argument is -oFILE.
+    (tmp_path / "compile").write_text(f'for last; do :; done; cp "{good}" "${{last#-o}}"')
+    first = launch(ARM, tmp_path, CXX=f"sh {tmp_path}/compile", **variables)
+    assert (first.stdout, len(first.stderr.splitlines())) == ("<string>:1 in <module>\n", 1)
+    assert "The cached library is damaged" in first.stderr
+    second = launch(ARM, tmp_path, CXX="absent++", **variables)
+    assert (second.stdout, second.stderr) == (first.stdout, "")

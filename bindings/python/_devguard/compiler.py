@@ -17,6 +17,7 @@ OLDEST_TORCH = (2, 11)
 _SOURCES = Path(__file__).with_name("src")
 _FLAGS = ["-std=c++20", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
 _OPTIMIZE = {"torch": "-O2", "simulator": "-O1"}  # Only the first is on the success path.
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class BuildError(Exception):
@@ -34,27 +35,46 @@ def build(parts: Sequence[str], cache: str) -> dict[str, Path]:
         )
     folder = _cache_root(cache) / f"torch-{torch.__version__}"
     libraries = {part: folder / f"{part}-{_fingerprint(part)}.so" for part in parts}
-    if all(map(os.path.exists, libraries.values())):
+    if all(map(is_intact, libraries.values())):
         return libraries
     compiler = _find_compiler()
+    damaged = any(os.path.exists(path) and not is_intact(path) for path in libraries.values())
+    why = (
+        "The cached library is damaged."
+        if damaged
+        else "This happens once and takes under a minute."
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The kernel drops this lock when its holder is killed.
         with (folder / "lock").open("w") as lock:
             print(
-                f"devguard: compiling for torch {torch.__version__}. "
-                "This happens once and takes under a minute.",
+                f"devguard: compiling for torch {torch.__version__}. {why}",
                 file=sys.stderr,
                 flush=True,
             )
             fcntl.flock(lock, fcntl.LOCK_EX)
-            _compile(compiler, {p: path for p, path in libraries.items() if not path.exists()})
+            _compile(compiler, {p: path for p, path in libraries.items() if not is_intact(path)})
     except OSError as error:
         raise BuildError(
             f"cannot compile into {folder}: {error.strerror}. "
             "Set DEVGUARD_CACHE to a folder that you can write to."
         ) from None
     return libraries
+
+
+def is_intact(library: Path) -> bool:
+    """Whether it still ends in its checksum. Loading a damaged library kills the process."""
+    try:
+        content = library.read_bytes()
+    except OSError:
+        return False
+    return content[-_CHECKSUM_BYTES:] == _checksum(library, content[:-_CHECKSUM_BYTES])
+
+
+def _checksum(library: Path, content: bytes) -> bytes:
+    # With the name, so that one cached library cannot pass for another.
+    return hashlib.sha256(os.fsencode(library.name) + content).digest()
 
 
 def _cache_root(cache: str) -> Path:
@@ -123,6 +143,9 @@ def _compile(compiler: list[str], libraries: dict[str, Path]) -> None:
                     f"{compiler[0]} could not compile for this torch; see "
                     f"{library.with_suffix('.log')}. Use g++ 12 or newer, or upgrade devguard."
                 )
-            with draft.open("rb") as file:
+            with draft.open("r+b") as file:
+                # The loader ignores what follows the library, and one rename publishes both.
+                file.write(_checksum(library, file.read()))
+                file.flush()
                 os.fsync(file)
             draft.replace(library)

@@ -48,7 +48,8 @@ def _torch_hooks(environment: Environment) -> Check:
     except compiler.BuildError as error:
         # The exact file's name depends on the imported torch, so any build for this release counts.
         release = torch.version.partition("+")[0]
-        if any(compiler._cache_root(cache).glob(f"torch-{release}*/torch-*.so")):
+        cached = compiler._cache_root(cache).glob(f"torch-{release}*/torch-*.so")
+        if any(map(compiler.is_intact, cached)):
             return Check("devguard", "ok", f"The hooks for torch {release} are compiled already.")
         reason = str(error)
         return Check("devguard", "fault", reason[0].upper() + reason[1:], "apt-get install g++")
