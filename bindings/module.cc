@@ -22,11 +22,13 @@ namespace {
 void BindOptions(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init([] { return Runtime::Get().options(); }))
-      .def("set",
-           [](Options& options, const std::string& name, const std::string& value) {
-             Check(options.Set(name, value));
-             AnchorOutputs(options);
-           })
+      .def(
+          "set",
+          [](Options& options, const std::string& name, const std::string& value, int given) {
+            Check(options.Set(name, value, static_cast<Given>(given)));
+            AnchorOutputs(options);
+          },
+          py::arg("name"), py::arg("value"), py::arg("given") = 0)
       .def("check", [](const Options& options) { Check(CheckOutputs(options)); })
       .def("apply",
            [](const Options& options) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
@@ -78,10 +79,10 @@ constexpr OptionRow kOptions[] = {
      "Number of simulated GPUs, backed by host memory. `auto`: one if there is no real GPU.",
      ParseSimulate},
     {"report", "", "Path of the JSON report. `%p` is the process id and `%r` the rank.",
-     ParsePath<&Options::report>},
+     ParsePath<&Options::report>, Given::kText},
     {"timeline", "",
      "Path of a Chrome-format trace, named as for `report`. Turns on GPU-side timing.",
-     ParsePath<&Options::timeline>},
+     ParsePath<&Options::timeline>, Given::kText},
     {"summary", "auto",
      "Whether to print the summary at exit: `always`, `never`, or `auto`: when there is a fault, a "
      "timeline, advice that costs 1% of the run, or transfers that blocked for 1% of it and one "
@@ -94,17 +95,18 @@ constexpr OptionRow kOptions[] = {
      [](absl::string_view value, Options& options) {
        options.user_code = SplitList(value);
        return absl::OkStatus();
-     }},
+     },
+     Given::kListOfText},
     {"suppress", "",
      "Comma-separated `rule` or `rule:path-glob`. Silences findings; the mode still decides on "
      "repair.",
      ParseSuppress},
     {"baseline", "", "Path of a file of known findings, which strict mode repairs and lets pass.",
-     ParsePath<&Options::baseline>},
+     ParsePath<&Options::baseline>, Given::kText},
     {"cache", "",
      "Folder for the parts compiled against your torch. Without it, `devguard` under "
      "`$XDG_CACHE_HOME` or `~/.cache`.",
-     ParsePath<&Options::cache>},
+     ParsePath<&Options::cache>, Given::kText},
 };
 
 }  // namespace
@@ -113,15 +115,23 @@ Options::Options() {
   for (const OptionRow& row : kOptions) row.parse(row.default_value, *this).IgnoreError();
 }
 
-absl::Status Options::Set(absl::string_view name, absl::string_view value) {
+absl::Status Options::Set(absl::string_view name, absl::string_view value, Given given) {
   if (name.size() + value.size() > kMaxValueBytes) {
     return absl::InvalidArgumentError(
         absl::StrFormat("an option is limited to %d bytes.", kMaxValueBytes));
   }
+  if (absl::StrContains(value, '\0'))
+    return absl::InvalidArgumentError("an option cannot hold a null character.");
   const std::string wanted = absl::StrReplaceAll(Normalize(name), {{"-", "_"}});
   value = absl::StripAsciiWhitespace(value);
   std::vector<std::string> names;
   for (const OptionRow& row : kOptions) {
+    if (wanted == row.name && given > row.widest) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s takes %s, not %s. An empty string restores the default.", row.name,
+          row.widest == Given::kText ? "one path as a string" : "a string or a list of strings",
+          value));
+    }
     if (wanted == row.name) return row.parse(value.empty() ? row.default_value : value, *this);
     names.emplace_back(row.name);
   }

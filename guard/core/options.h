@@ -16,6 +16,9 @@ namespace devguard {
 enum class Mode : uint8_t { kMigrate, kStrict, kObserve, kOff };
 enum class Summary : uint8_t { kAuto, kAlways, kNever };
 
+// What a value was in TOML or Python, before it became text.
+enum class Given : uint8_t { kText, kListOfText, kOther };
+
 struct Suppression {
   Rule rule;
   std::string glob;
@@ -29,7 +32,7 @@ struct Options {
   Options();
 
   // Leaves the options as they were if it fails. An empty value restores the default.
-  absl::Status Set(absl::string_view name, absl::string_view value);
+  absl::Status Set(absl::string_view name, absl::string_view value, Given given = Given::kText);
 
   bool Suppresses(Rule rule, const std::string& file) const;
 
@@ -49,6 +52,8 @@ struct OptionRow {
   const char* default_value;
   const char* help;
   absl::Status (*parse)(absl::string_view value, Options& options);
+  // Set where any text would parse, or `report = false` would name a file "False".
+  Given widest = Given::kOther;
 };
 
 absl::Span<const OptionRow> OptionTable();

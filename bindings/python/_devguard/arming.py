@@ -66,7 +66,10 @@ def explain_failure(package: str, error: Exception) -> None:
     """For a framework's import or a library's load, which has failed."""
     from _devguard.adapters import cuda_stack
 
-    start_preloaded()
+    try:
+        start()
+    except OptionError:
+        return  # The program has imported no GPU library, so the settings are not for it.
     cuda_stack.explain_failure(error, package)
 
 

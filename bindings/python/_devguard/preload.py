@@ -63,7 +63,10 @@ def _watch() -> None:
     if writes_files and os.path.exists(native):
         from _devguard import claim
 
-        claim.claim_from_environment()
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            claim.claim_from_environment()
+        except (ValueError, RuntimeError):
+            pass  # Bad settings are reported when a GPU library is imported.
 
 
 try:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
+from io import BufferedReader
 from pathlib import Path
 
 from _devguard import _native
@@ -13,14 +14,30 @@ MAX_FILE_BYTES = 1_000_000
 MAX_BASELINE_BYTES = 16_000_000
 
 Setting = tuple[str, str, object]  # Where it comes from, its name, its value.
+_TEXT, _LIST_OF_TEXT, _OTHER = range(3)  # As `Given` in options.h.
 
 
-def _text(value: object) -> bytes:
+def _text(value: object) -> tuple[bytes, int]:
+    """The value as the option table reads it, and what it was before."""
     if value is None:
-        return b""
+        return b"", _TEXT
     if isinstance(value, list | tuple | set | frozenset):
-        return b",".join(map(_text, value))
-    return os.fsencode(value if isinstance(value, os.PathLike) else str(value))
+        items = [_text(item) for item in value]
+        kinds = [_LIST_OF_TEXT if len(items) > 1 else _TEXT, *(kind for _, kind in items)]
+        return b",".join(text for text, _ in items), max(kinds)
+    if isinstance(value, str | bytes | os.PathLike):
+        return os.fsencode(value), _TEXT
+    return os.fsencode(str(value)), _OTHER
+
+
+def _mentions_devguard(file: BufferedReader) -> bool:
+    tail = b""
+    while block := file.read(MAX_FILE_BYTES):
+        text = tail + block.lower().replace(b"\0", b"")  # UTF-16 has a null beside each letter.
+        if b"devguard" in text:
+            return True
+        tail = text[-len(b"devguard") :]
+    return False
 
 
 def _from_file() -> Iterator[Setting]:
@@ -33,10 +50,11 @@ def _from_file() -> Iterator[Setting]:
     if path is None or not os.access(path, os.R_OK):
         return
     with path.open("rb") as file:
+        # Other tools' broken or huge settings are no reason to stop a program.
+        if not _mentions_devguard(file):
+            return
+        file.seek(0)
         content = file.read(MAX_FILE_BYTES + 1)
-    # Other tools' broken or huge settings are no reason to stop a program.
-    if b"devguard" not in content.lower().replace(b"\0", b"") and len(content) <= MAX_FILE_BYTES:
-        return
     if len(content) > MAX_FILE_BYTES:
         raise OptionError(f"devguard: {path} is over the limit of {MAX_FILE_BYTES} bytes.")
     import tomllib
@@ -45,6 +63,8 @@ def _from_file() -> Iterator[Setting]:
         tools = tomllib.loads(content.decode("utf-8-sig")).get("tool", {})
     except ValueError as error:
         raise OptionError(f"devguard: {path} is not valid TOML in UTF-8: {error}") from None
+    except RecursionError:
+        raise OptionError(f"devguard: {path} is nested too deeply.") from None
     for tool, table in tools.items() if isinstance(tools, dict) else ():
         if tool.strip().lower() != "devguard":
             continue
@@ -90,9 +110,11 @@ def resolve(settings: Iterable[Setting]) -> _native.Options:
     try:
         for source, name, value in settings:
             where = f"{source}: "
-            options.set(os.fsencode(name), _text(value))
+            options.set(os.fsencode(name), *_text(value))
         where = ""
         options.check()
     except ValueError as error:
-        raise OptionError(f"devguard: {where}{error}") from None
+        raise OptionError(f"devguard: {where}{error}".replace("\n", r"\n")) from None
+    except RecursionError:
+        raise OptionError(f"devguard: {where}a value is nested too deeply.") from None
     return options
