@@ -167,7 +167,7 @@ def _install(options: _native.Options, hooks: bool) -> None:
 def _code_layout() -> tuple[list[bytes], list[bytes]]:
     own = os.path.dirname(__file__)
     framework = [
-        *getattr(sys.modules.get("torch"), "__path__", ()),
+        *getattr(import_watch.genuine("torch"), "__path__", ()),
         own,
         os.path.join(os.path.dirname(own), "devguard"),
     ]

@@ -1,15 +1,34 @@
 """Runs functions around the import of a module, without importing it.
 
-Every preloaded interpreter loads this file, so it imports nothing that start-up has not.
+Every preloaded interpreter loads this file, so it imports nothing that start-up has not, and it
+runs on Python 3.6. Stubs and mocks do not count as the module, and callbacks wait for the real one.
 """
 
 import sys
+from _frozen_importlib import ModuleSpec
+
+from _devguard.adapters import ADAPTERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
-    from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
+
+
+def genuine(name: str) -> "ModuleType | None":
+    """The module, if it was loaded from a file under this name."""
+    module = sys.modules.get(name)
+    # Not isinstance or getattr, which a mock answers as it likes.
+    spec: Any = vars(module).get("__spec__") if issubclass(type(module), type(sys)) else None
+    from_file = issubclass(type(spec), ModuleSpec) and spec.has_location
+    return module if from_file and spec.name == name else None
+
+
+def _is_stub_file(name: str) -> bool:
+    # Every GPU library imports submodules of its own.
+    parts = (part for part in list(sys.modules) if part.startswith(name + "."))
+    return any(name == row[0] for row in ADAPTERS) and not any(map(genuine, parts))
 
 
 class _Callbacks:
@@ -29,7 +48,12 @@ class _Watcher:
         if name not in self.waiting:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if not hasattr(finder, "find_spec"):
+                # Python asks such old finders up to 3.11, and mock finders are often that old.
+                if sys.version_info < (3, 12) and finder.find_module(name, path):  # type: ignore[attr-defined]
+                    return None
+                continue
+            spec = finder.find_spec(name, path, target)
             if spec is not None:
                 self._wrap(spec)
                 return spec
@@ -37,7 +61,7 @@ class _Watcher:
 
     def _wrap(self, spec: "ModuleSpec") -> None:
         loader = spec.loader
-        if loader is None or isinstance(loader, type):
+        if not spec.has_location or loader is None or isinstance(loader, type):
             return
         execute = loader.exec_module
 
@@ -54,6 +78,8 @@ class _Watcher:
                 for explain in callbacks.failed:
                     explain(error)
                 raise
+            if _is_stub_file(spec.name):
+                return
             del self.waiting[spec.name]
             for callback in callbacks.after:
                 callback()
@@ -72,7 +98,7 @@ def _callbacks(name: str) -> _Callbacks:
 
 def before(name: str, callback: "Callable[[], None]") -> None:
     """Call back just before the module's code runs."""
-    if name in sys.modules:
+    if genuine(name) is not None:
         callback()
     else:
         _callbacks(name).before.append(callback)
@@ -80,8 +106,9 @@ def before(name: str, callback: "Callable[[], None]") -> None:
 
 def after(name: str, callback: "Callable[[], None]") -> None:
     """Call back once the module has been imported, which may be now."""
-    module = sys.modules.get(name)
-    if module is not None and not getattr(module.__spec__, "_initializing", False):
+    module = genuine(name)
+    loaded = module is not None and not getattr(module.__spec__, "_initializing", False)
+    if loaded and not _is_stub_file(name):
         callback()
     else:
         _callbacks(name).after.append(callback)
