@@ -4,6 +4,7 @@
 //
 // To Python it adds a built-in module named sitecustomize, which `site` imports at start-up and
 // which runs preload.py. For a C++ program it loads libdevguard_libtorch.so. Both lie beside it.
+// In a Python that devguard cannot guard, preload.py only says so when a GPU library is imported.
 #define Py_LIMITED_API 0x030B0000  // For the layout of PyModuleDef; nothing is linked.
 #include <Python.h>
 #include <dlfcn.h>
@@ -49,6 +50,8 @@ int Execute(PyObject* module) {
   PyObject* code = PYTHON_API(Py_CompileString)(kBootstrap, "<devguard>", Py_file_input);
   if (code == nullptr) return -1;
   PyObject* globals = PYTHON_API(PyModule_GetDict)(module);
+  // Before Python 3.10, code does not inherit them.
+  PYTHON_API(PyDict_SetItemString)(globals, "__builtins__", PYTHON_API(PyEval_GetBuiltins)());
   PyObject* result = PYTHON_API(PyEval_EvalCode)(code, globals, globals);
   PYTHON_API(Py_DecRef)(code);
   PYTHON_API(Py_DecRef)(result);
@@ -61,12 +64,28 @@ PyModuleDef definition = {
 
 PyObject* Initialize() { return PYTHON_API(PyModuleDef_Init)(&definition); }
 
-void EnterPython() {
-  // Free-threaded builds lay objects out differently, and adding a built-in module to a running
-  // interpreter is fatal.
-  if (Has("_Py_DecRefShared") || PYTHON_API(Py_IsInitialized)() != 0 ||
-      !FindNeighbour("preload.py"))
+char once_name[] = "sitecustomize";
+
+// Makes no module, because a free-threaded build lays its definition out differently, and turns
+// the GIL on for a module without one. `site` ignores the error that there is no such module.
+PyObject* RunOnce() {
+  PyObject* name = PYTHON_API(PyUnicode_FromString)(once_name);
+  // Python keeps only a pointer to the name, so later imports find the real module.
+  once_name[0] = '_';
+  PyObject* module = name == nullptr ? nullptr : PYTHON_API(PyModule_NewObject)(name);
+  if (module != nullptr && Execute(module) == 0)
+    PYTHON_API(PyErr_SetImportError)(name, name, nullptr);
+  PYTHON_API(Py_DecRef)(name);
+  return nullptr;
+}
+
+void EnterPython(bool supported) {
+  // Adding a built-in module to a running interpreter is fatal.
+  if (PYTHON_API(Py_IsInitialized)() != 0 || !FindNeighbour("preload.py")) return;
+  if (!supported) {
+    PYTHON_API(PyImport_AppendInittab)(once_name, &RunOnce);
     return;
+  }
   slots[0] = {Py_mod_exec, reinterpret_cast<void*>(&Execute)};
   if (*PYTHON_API(Py_Version) >= kPython312) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -76,8 +95,12 @@ void EnterPython() {
 }
 
 [[gnu::constructor]] void Start() {
-  if (Has("Py_Version")) return EnterPython();  // From Python 3.11.
-  if (!Has("aoti_torch_abi_version") || !FindNeighbour("libdevguard_libtorch.so")) return;
+  // Py_Version came with Python 3.11, and only free-threaded builds have the other symbol.
+  if (Has("Py_Version")) return EnterPython(/*supported=*/!Has("_Py_DecRefShared"));
+  if (!Has("aoti_torch_abi_version") || !FindNeighbour("libdevguard_libtorch.so")) {
+    if (Has("PyOS_FSPath")) EnterPython(/*supported=*/false);  // From Python 3.6.
+    return;
+  }
   if (dlopen(neighbour, RTLD_NOW | RTLD_LOCAL) == nullptr) {
     std::fprintf(stderr, "devguard: not guarding this program: %s\n", dlerror());
   }

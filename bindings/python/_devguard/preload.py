@@ -1,6 +1,7 @@
 """The body of the `sitecustomize` module that libdevguard.so adds to a starting interpreter.
 
 It runs in every Python process, so it loads nothing more until a GPU library is imported.
+It also runs in Pythons that cannot be guarded, to say so, and must stay valid Python 3.6.
 """
 
 import os
@@ -12,12 +13,16 @@ _PACKAGE = os.path.dirname(__file__)
 _started = False
 
 
-def _load(name: str, path: list[str] | None) -> bool:
+def _load(name: str, path: "list[str] | None") -> bool:
     spec = PathFinder.find_spec(name, path)
     if spec is None or spec.loader is None:
         return False
     module = sys.modules[name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
     return True
 
 
@@ -27,23 +32,35 @@ def _watch_library_loads() -> None:
     library_loads.watch()
 
 
+def _why_unsupported() -> str:
+    version = "{}.{}".format(*sys.version_info)
+    if sys.version_info < (3, 11):  # noqa: UP036
+        return f"Python {version} is too old. Use Python 3.11 or newer."
+    if "t" in sys.abiflags:
+        return f"Python {version}t is a free-threaded build. Use a build with the GIL."
+    return ""
+
+
+def _give_up(reason: str) -> None:
+    mode = os.environ.get("DEVGUARD_MODE", "").strip().lower()
+    if mode == "strict":
+        raise SystemExit(f"devguard: strict mode cannot run unguarded: {reason}")
+    if mode != "off":
+        print(f"devguard: not guarding this program, because {reason}", file=sys.stderr)
+
+
 def _start() -> None:
     global _started
     if _started:
         return
     _started = True
+    if _why_unsupported():
+        return _give_up(_why_unsupported())
     try:
         from _devguard import arming
     except ImportError as error:
         version = "{}.{}".format(*sys.version_info)
-        print(
-            f"devguard: not guarding this program, because {error}. "
-            f"Install torch-devguard for Python {version}.",
-            file=sys.stderr,
-        )
-        if os.environ.get("DEVGUARD_MODE", "").strip().lower() == "strict":
-            raise SystemExit(1) from None
-        return
+        return _give_up(f"{error}. Install torch-devguard for Python {version}.")
     arming.start_preloaded()
 
 
@@ -55,6 +72,8 @@ def _watch() -> None:
 
     for library in {entry[0] for entry in adapters.ADAPTERS}:
         import_watch.before(library, _start)
+    if _why_unsupported():
+        return
     import_watch.after("ctypes", _watch_library_loads)
     # A launcher that never imports torch still owns the report's name, or its children would
     # overwrite each other.
