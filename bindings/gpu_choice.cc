@@ -93,6 +93,7 @@ void SettleGpuChoice() {
 py::object ChosenGpu() {
   if (GpuUses().empty()) return py::none();
   const auto [gpu, first_use] = NoteChoice();
+  if ((alerts & kChoosingGpu) != 0) return py::none();
   const Site& site = Runtime::Get().sites().SiteOf(first_use);
   return py::make_tuple(gpu, VisibleGpus(), py::make_tuple(site.file, site.line, site.function));
 }

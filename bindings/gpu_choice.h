@@ -19,7 +19,7 @@ bool NoteGpuResult(Device device);
 // For a process that ends before that. Throws.
 void SettleGpuChoice();
 
-// The UUID, the visible UUIDs and the line that first used it, or None.
+// The UUID, the visible UUIDs and the line that first used it. None until the choice is clear.
 py::object ChosenGpu();
 
 // Throws.

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "bindings/evidence.h"
+#include "bindings/gpu_choice.h"
 #include "bindings/handlers.h"
 #include "guard/core/job.h"
 #include "guard/core/reporting.h"
@@ -113,7 +114,10 @@ bool Incident::Store(Action action, int64_t bytes) {
   explanation_->known = known_;
   if (task_namer != nullptr) explanation_->task = py::handle(task_namer)().cast<std::string>();
   if (!findings.Add(Key(action), site(), *explanation_, bytes)) return false;
-  if (finding_listener != nullptr) py::handle{finding_listener}();
+  if (finding_listener != nullptr) {
+    ChosenGpu();  // Updates the GPU that the report names.
+    py::handle{finding_listener}(ReportOn({rule_, action, site(), *explanation_, 1, bytes}));
+  }
   // The process may be killed before it can write anything at exit.
   SaveReport();
   return true;

@@ -20,7 +20,7 @@ class Incident {
   // For a fault that belongs to an earlier expression. Without a type, torch raises nothing.
   Incident(Rule rule, SpotId spot, PyObject* error_type = nullptr);
 
-  // `task_name()` names what is running, and `on_finding()` follows each new finding.
+  // `task_name()` names what is running, and `on_finding(report)` gets each new finding.
   static void Listen(py::handle task_name, py::handle on_finding);
 
   const Stack& stack() const { return stack_; }

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import REAL_GPU, ROOT, launch
+from support import REAL_GPU, ROOT, Program, launch
 
 pytest.importorskip("distributed")
 
@@ -101,8 +101,83 @@ def test_a_running_cluster_is_guarded_and_a_killed_workers_findings_survive(prog
     assert "pip install torch-devguard" in before["unavailable"][0]["reason"]
     mixed = next(f for f in after["findings"] if f["rule"] == "mixed-devices")
     assert [(w["process"], w["task"]) for w in mixed["witnesses"]] == [("worker late", "doomed")]
-    assert any("shared-gpu" in text for text in heard) != REAL_GPU
+    # The unguarded worker may be using the other GPU.
+    assert not any("shared-gpu" in text for text in heard)
     assert messages < 60
+
+
+LOCAL_CLUSTER = """
+import json, os, time, warnings, devguard
+from distributed import Client, LocalCluster
+heard = []
+warnings.showwarning = lambda message, *rest, **more: heard.append(str(message))
+def start(workers):
+    shape = dict(n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    client = Client(LocalCluster(**shape))
+    devguard.dask.attach(client)
+    return client
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+"""
+SHARING = """
+def work(index, results):
+    import torch
+    for _ in range(results):
+        torch.ones(2, device=f"cuda:{index}")
+def shared():
+    return any(finding.rule == "shared-gpu" for finding in devguard.report().findings)
+if __name__ == "__main__":
+    client = start(3)
+    *early, late = client.nthreads()
+    for worker in early:
+        client.submit(work, 0, 300, workers=[worker], pure=False).result()
+    time.sleep(2.5)  # The workers report, and the client forgets its list of them.
+    print(shared())
+    client.submit(work, 0, 3, workers=[late]).result()  # Only a probe of the default GPU.
+    print(shared())
+    client.submit(work, LAST, 300, workers=[late]).result()
+    until(lambda: LAST or any("shared-gpu" in text for text in heard))
+    print(shared())
+    client.shutdown()
+"""
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("last", [0, 1])
+def test_shared_gpu_waits_for_every_worker(tmp_path, last):
+    written = Program(tmp_path / "train.py", f"LAST = {last}{LOCAL_CLUSTER}{SHARING}", "")
+    run = written.launch(preload=False, DEVGUARD_SIMULATE=2)
+    assert run.stdout.split() == ["False", "False", str(last == 0)], run.stderr[-3000:]
+
+
+MANY_LINES = """
+def faults(lines):
+    import torch
+    names = dict(x=torch.ones(2).cuda())
+    for number in range(lines):
+        exec(compile("x.numpy()", f"/model/{number}.py", "exec"), names)
+    os.kill(os.getpid(), 9)
+if __name__ == "__main__":
+    client = start(1)
+    doomed = client.submit(faults, 1200)
+    until(lambda: sum("host-read" in text for text in heard) == 1200)
+    report = devguard.report()
+    sent = [len(message["report"]) for _, message in client.get_events("devguard")]
+    print(len(report.findings), sum(sent) / len(report.to_json()))
+    client.shutdown()
+"""
+
+
+def test_messages_grow_with_the_findings_and_outlive_their_worker(tmp_path):
+    # More findings than the scheduler's log holds.
+    written = Program(tmp_path / "train.py", LOCAL_CLUSTER + MANY_LINES, "")
+    run = written.launch(preload=False, DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES=0)
+    assert run.returncode == 0, run.stderr[-3000:]
+    findings, reports_sent = map(float, run.stdout.split())
+    assert (findings, reports_sent < 20) == (1200, True), reports_sent
 
 
 @pytest.mark.gpu

@@ -83,7 +83,7 @@ def flag_shared_workers(
     choices: Sequence[tuple[str, str, str, list[str]]], file: str, line: int, function: str
 ) -> None: ...
 def become_worker(
-    name: str, gpu: str, task_name: Callable[[], str], on_finding: Callable[[], None]
+    name: str, gpu: str, task_name: Callable[[], str], on_finding: Callable[[Report], None]
 ) -> None: ...
 def missing_checkpoint_device(
     location: str, refuse: Callable[[], object], restore: Callable[[str], object], size: int

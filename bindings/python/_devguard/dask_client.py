@@ -5,6 +5,7 @@ import importlib
 import json
 import threading
 import warnings
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from _devguard import _native, arming, dask_worker, errors, results
@@ -12,6 +13,8 @@ from _devguard.errors import DeviceError
 
 FORWARDED = ("mode", "simulate", "suppress", "user_code")
 FETCH_TIMEOUT = 10
+
+_Choice = tuple[str, str, str, list[str]]  # The worker, its host, its GPU, and those that it sees.
 
 
 def _plugin(options: dict[str, object]) -> Any:
@@ -42,17 +45,30 @@ def _plugin(options: dict[str, object]) -> Any:
     return Devguard()
 
 
+def _by_place(findings: Iterable[Any]) -> dict[object, Any]:
+    return {(f["rule"], f["action"], *f["site"].values()): f for f in findings}
+
+
+def _shares_a_gpu(choices: Collection[_Choice]) -> bool:
+    return len({choice[1:3] for choice in choices}) < len(choices)
+
+
 class _Cluster:
     def __init__(self, client: Any) -> None:
         self.client = client
         self._lock = threading.Lock()
         self._reports: dict[str, dict[str, Any]] = {}
-        self._choices: dict[str, tuple[str, str, str, list[str]]] = {}
+        self._faults: dict[str, dict[object, Any]] = {}  # Some may be newer than the report.
+        self._choices: dict[str, _Choice] = {}  # By the worker's address.
+        self._first_uses: dict[str, tuple[str, int, str]] = {}
         self._said: set[object] = set()
         self._gaps: list[dict[str, str]] = []
 
-    def on_event(self, event: tuple[float, dict[str, Any]]) -> None:
+    async def on_event(self, event: tuple[float, dict[str, Any]]) -> None:
         self._take(event[1])
+        if event[1].get("choice") and _shares_a_gpu(list(self._choices.values())):
+            with contextlib.suppress(OSError):
+                self._compare_gpus(await self.client.scheduler.ncores())
 
     def _first(self, key: object) -> bool:
         with self._lock:
@@ -72,6 +88,8 @@ class _Cluster:
         with self._lock:
             latest = self._reports.get(message["process"], content)
             self._reports[message["process"]] = max(latest, content, key=lambda r: r["run_seconds"])
+            faults = (finding for finding in content["findings"] if finding["severity"] != "advice")
+            self._faults.setdefault(message["process"], {}).update(_by_place(faults))
         texts = _native.read_report(message["report"]).finding_texts()
         for finding, text in zip(content["findings"], texts, strict=True):
             site, witness = finding["site"], finding["witnesses"][0]
@@ -83,25 +101,25 @@ class _Cluster:
                     f"task {witness['task']}."
                 )
                 errors.warn(f"{text}\n  {seen}", site["file"], site["line"])
-        if message["choice"]:
-            self._compare_gpus(content["processes"][0], *message["choice"])
+        if message.get("choice") and "address" in message:
+            (gpu, visible, site), process = message["choice"], content["processes"][0]
+            self._first_uses[message["address"]] = site
+            self._choices[message["address"]] = (
+                process["worker"],
+                process["host"],
+                gpu,
+                [*visible],
+            )
 
-    def _compare_gpus(
-        self, process: dict[str, Any], gpu: str, visible: list[str], site: Any
-    ) -> None:
-        self._choices[process["worker"]] = (process["worker"], process["host"], gpu, list(visible))
-        workers = {
-            f"worker {w['name']}"
-            for w in self.client._scheduler_identity.get("workers", {}).values()
-        }
-        choices = [
-            choice for name, choice in list(self._choices.items()) if name in workers or not workers
-        ]
-        shares = len({choice[1:3] for choice in choices}) < len(choices)
+    def _compare_gpus(self, workers: Collection[str]) -> None:
+        """`workers` has to come from the scheduler, since a client's cached list is partial."""
         # A GPU only counts as idle once every worker has shown which one it uses.
-        if shares and workers <= self._choices.keys() and self._first(frozenset(self._choices)):
+        if not all(address in self._choices for address in workers):
+            return
+        choices = [self._choices[address] for address in workers]
+        if _shares_a_gpu(choices) and self._first(frozenset(c[:3] for c in choices)):
             with contextlib.suppress(DeviceError):  # Strict mode has counted it.
-                _native.flag_shared_workers(choices, *site)
+                _native.flag_shared_workers(choices, *self._first_uses[min(workers)])
 
     def reports(self) -> list[_native.Report]:
         """Fresh from the workers that answer, and as last heard from the others."""
@@ -111,15 +129,22 @@ class _Cluster:
                 fetched = self.client.run(
                     dask_worker.snapshot, on_error="ignore", callback_timeout=FETCH_TIMEOUT
                 )
-            # Each report holds all that its process has sent before.
             logged = (message for _, message in self.client.get_events(dask_worker.TOPIC))
-            latest = {m.get("unguarded") or m["process"]: m for m in [*logged, *fetched.values()]}
+            # A whole report replaces those that its process has sent before.
+            latest = {
+                m["process"] if "choice" in m else m.get("unguarded") or m["report"]: m
+                for m in [*logged, *fetched.values()]
+            }
             for message in latest.values():
                 self._take(message)
+            self._compare_gpus(self.client.nthreads())
         gaps = {"schema": 1, "findings": [], "transfers": [], "unavailable": self._gaps}
-        return [
-            _native.read_report(json.dumps(content)) for content in [gaps, *self._reports.values()]
-        ]
+        contents = [gaps]
+        with self._lock:
+            for process, content in self._reports.items():
+                findings = self._faults[process] | _by_place(content["findings"])
+                contents.append(content | {"findings": list(findings.values())})
+        return [_native.read_report(json.dumps(content)) for content in contents]
 
 
 def _keep_file_names(client: Any) -> None:

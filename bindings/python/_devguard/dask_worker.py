@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import time
 import warnings
 from typing import Any
 
@@ -15,16 +16,23 @@ from _devguard.errors import DeviceWarning
 TOPIC = "devguard"
 PERIOD_MS = 1000
 SEND_TIMEOUT = "5s"
+MAX_TIME_SHARE = 0.01  # For whole reports, which grow with the run.
 
 
 def identity() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
-def snapshot() -> dict[str, Any]:
+def snapshot(dask_worker: Any) -> dict[str, Any]:
+    """The whole report. `Client.run` fills in an argument of this name."""
     choice = _native.gpu_choice()
-    report = _native.report(None)
-    return {"process": identity(), "report": report.json(), "choice": choice}
+    report = _native.report(None).json()
+    return {
+        "process": identity(),
+        "report": report,
+        "choice": choice,
+        "address": dask_worker.address,
+    }
 
 
 def _task_name() -> str:
@@ -32,15 +40,16 @@ def _task_name() -> str:
 
 
 class _Sender:
-    """Sends each new finding at once, and after that only when a count has doubled."""
+    """Sends each new finding at once and alone, and the whole report when a count has doubled."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        self._sent: object = ([], None)
+        self._counts: list[int] = []
+        self._choice: object = None
+        self._next_report = 0.0
 
-    def on_finding(self) -> None:
-        worker, message = self._worker, snapshot()
-        self._sent = self._shape(message)
+    def on_finding(self, report: _native.Report) -> None:
+        worker, message = self._worker, {"process": identity(), "report": report.json()}
         if threading.get_ident() == worker.thread_id:
             worker.log_event(TOPIC, message)
             return
@@ -55,15 +64,16 @@ class _Sender:
             )
 
     def on_tick(self) -> None:
-        message = snapshot()
-        if (shape := self._shape(message)) != self._sent:
-            self._sent = shape
-            self._worker.log_event(TOPIC, message)
-
-    @staticmethod
-    def _shape(message: dict[str, Any]) -> object:
+        if time.monotonic() < self._next_report and _native.gpu_choice() == self._choice:
+            return
+        start = time.thread_time()
+        message = snapshot(self._worker)
         findings = json.loads(message["report"])["findings"]
-        return sorted(finding["count"].bit_length() for finding in findings), message["choice"]
+        counts = sorted(finding["count"].bit_length() for finding in findings)
+        if (counts, message["choice"]) != (self._counts, self._choice):
+            self._counts, self._choice = counts, message["choice"]
+            self._worker.log_event(TOPIC, message)
+        self._next_report = time.monotonic() + (time.thread_time() - start) / MAX_TIME_SHARE
 
 
 def guard(worker: Any, options: dict[str, object] | None = None) -> None:
