@@ -51,8 +51,8 @@ struct Report {
 std::string ToJson(const Report& report);
 absl::StatusOr<Report> FromJson(absl::string_view text);
 
-// Files below `root` are named relative to it.
-std::string ToSarif(const Report& report, const std::string& root);
+// Leaves out known findings. Paths start at the repository that holds `folder`, or else at it.
+std::string ToSarif(const Report& report, const std::string& folder);
 
 // Joins findings and transfers that have the same line. Takes time in proportion to the input.
 Report Merge(const std::vector<Report>& reports);

@@ -121,14 +121,19 @@ def test_expected():
     outputs = ["--devguard-sarif", "out.sarif", "--devguard-report", "out.json"]
     run = run_pytest(tmp_path, suite, *known, *outputs, library=edited)
     assert run.failed == {"new"}, run.stdout
-    old, new = read_report(tmp_path / "out.sarif")["runs"][0]["results"]
-    assert ("suppressions" in old, "suppressions" in new, new["ruleId"]) == (
-        True,
-        False,
-        "host-read",
-    )
-    assert old["locations"][0]["physicalLocation"]["artifactLocation"] == {"uri": "library.py"}
+    (new,) = read_report(tmp_path / "out.sarif")["runs"][0]["results"]
+    assert new["ruleId"] == "host-read"
     assert read_report(tmp_path / "out.json")["findings"][0]["known"]
+
+
+def test_sarif_paths_start_at_the_repository_when_the_rootdir_is_below_it(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (project := tmp_path / "packages/model").mkdir(parents=True)
+    (project / "pytest.ini").touch()
+    run_pytest(project, "from library import mix\ndef test_it(): mix()", "--devguard-sarif=out")
+    (result,) = read_report(project / "out")["runs"][0]["results"]
+    location = result["locations"][0]["physicalLocation"]["artifactLocation"]
+    assert location == {"uri": "packages/model/library.py"}
 
 
 def test_a_damaged_baseline_stops_the_run_at_once(tmp_path):
@@ -144,7 +149,6 @@ def test_sarif_follows_its_schema(tmp_path):
         pytest.skip("`make test` fetches the schema")
     content = read_report(ROOT / "tests/python/data/report.json")
     content["findings"][0] |= {
-        "known": True,
         "site": {"file": str(tmp_path / "a b#é.py"), "line": 1},
     }
     (tmp_path / "a.json").write_text(json.dumps(content))

@@ -107,3 +107,40 @@ def test_the_page_shows_everything_and_users_text_stays_text(tmp_path):
     assert page.count("&lt;script&gt;") == 3
     assert page.count("<article") == len(content["findings"])
     assert all(f'<rect class="{lane}"' in page for lane in ("blocked", "kernels", "copies", "idle"))
+
+
+def sarif_of(findings, folder, **variables):
+    rows = [PLAIN["findings"][0] | finding for finding in findings]
+    (folder / "a.json").write_text(json.dumps(PLAIN | {"findings": rows}))
+    variables = {"GITHUB_WORKSPACE": None} | variables
+    run = launch([*COMMAND, "report", "a.json", "--sarif", "a.sarif"], folder, **variables)
+    assert run.returncode == 0, run.stderr
+    return read_report(folder / "a.sarif")["runs"][0]
+
+
+def test_sarif_describes_each_rule_as_github_requires(tmp_path):
+    names = re.findall(r'ROW\(k\w+, "(.*?)"', (ROOT / "guard/core/rules.h").read_text())
+    rules = sarif_of([{"rule": name} for name in names], tmp_path)["tool"]["driver"]["rules"]
+    assert sorted(rule["id"] for rule in rules) == sorted(names) != []
+    for field in ("shortDescription", "fullDescription", "help"):
+        assert all(0 < len(rule[field]["text"]) <= 1024 for rule in rules)
+
+
+@pytest.mark.parametrize("root", ["clone", "worktree", "archive", "none"])
+def test_sarif_paths_start_at_the_repository(tmp_path, root):
+    repository = tmp_path / "repository"
+    (folder := repository / "jobs").mkdir(parents=True)
+    (folder / "near.py").touch()
+    (tmp_path / "link").symlink_to(repository)
+    if root in ("clone", "worktree"):
+        (repository / ".git").mkdir() if root == "clone" else (repository / ".git").touch()
+    files = [folder / "a.py", tmp_path / "link/jobs/b.py", "near.py", "<string>", "/srv/c.py"]
+    run = sarif_of(
+        [{"site": SITE | {"file": str(file)}} for file in files],
+        folder,
+        GITHUB_WORKSPACE=repository if root == "archive" else None,
+    )
+    places = [result["locations"][0]["physicalLocation"] for result in run["results"]]
+    inside = [("" if root == "none" else "jobs/") + name for name in ("a.py", "b.py", "near.py")]
+    uris = [place["artifactLocation"]["uri"] for place in places]
+    assert uris == [*inside, "%3Cstring%3E", "file:///srv/c.py"]
