@@ -30,7 +30,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 file(GLOB core_sources CONFIGURE_DEPENDS guard/core/*.cc)
 add_library(devguard_core STATIC ${core_sources})
 target_link_libraries(devguard_core
-  PUBLIC absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector
+  PUBLIC absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector
          absl::node_hash_map absl::span absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json)
 

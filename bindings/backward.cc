@@ -3,11 +3,13 @@
 #include <array>
 #include <memory>
 
+#include "absl/cleanup/cleanup.h"
 #include "bindings/backward_passes.h"
 #include "bindings/evidence.h"
 #include "bindings/incident.h"
 #include "bindings/moved_leaves.h"
 #include "bindings/tensors.h"
+#include "bindings/ties.h"
 #include "guard/core/pace.h"
 #include "guard/core/words.h"
 
@@ -129,9 +131,10 @@ bool AllOnOneDevice(PyObject* gradients) {
 PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
                           PyObject* names) {
   PyObject* result = PyObject_Vectorcall(original, arguments, count, names);
-  if (result == nullptr || LatestPass() == nullptr || AllOnOneDevice(result)) return result;
-  BackwardPass& pass = *LatestPass();
-  ++pass.readers;
+  if (result == nullptr || AllOnOneDevice(result)) return result;
+  const PassReader reader;
+  if (reader.pass() == nullptr) return result;
+  BackwardPass& pass = *reader.pass();
   PyObject* checked = SlowPath(
       [&] {
         const py::tuple gradients = PyTuple_Check(result)
@@ -142,7 +145,6 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
                               : PutInPlace(gradients, strays, pass).release().ptr();
       },
       [&] { return Py_NewRef(result); });
-  --pass.readers;
   Py_DECREF(result);
   return checked;
 }
@@ -160,7 +162,7 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
 
 [[gnu::noinline]] PyObject* RaiseWith(const Explanation& refusal) {
   return OnError([&](const Error& error) {
-    Incident incident(Rule::kMixedDevices, error.type());
+    Incident incident(Rule::kMixedDevices, error);
     if (incident.repair()) incident.Obstruct(Obstacle::kUnrepeatable);
     return incident.Raise(error, [&] { return refusal; });
   });
@@ -172,15 +174,15 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
   pace.OnBackward();
   if (leaves_have_moved && !LeavesPass(call)) [[unlikely]]
     return nullptr;
-  BackwardPass* pass = BeginPass();
-  if (pass == nullptr) [[unlikely]]
-    return call.Run();
-  PyObject* result =
-      HasOneRootInPlace(call.positional()) ? call.Run() : RunWithRootsInPlace(call, *pass);
-  const std::unique_ptr<Explanation> refusal = EndPass(pass);
-  if (result != nullptr || !refusal) [[likely]]
+  BackwardPass pass;
+  BeginPass(pass);
+  PyObject* result = [&] {
+    const absl::Cleanup end = [&] { EndPass(pass); };
+    return HasOneRootInPlace(call.positional()) ? call.Run() : RunWithRootsInPlace(call, pass);
+  }();
+  if (result != nullptr || !pass.refusal) [[likely]]
     return result;
-  return RaiseWith(*refusal);
+  return RaiseWith(*pass.refusal);
 }
 
 PyObject* GuardGradAssignment(const Call& call) {
@@ -194,12 +196,17 @@ PyObject* GuardGradAssignment(const Call& call) {
   return OnError([&](const Error& error) {
     if (error.passed_through_python() || given.place.opaque) return error.Restore();
     const Suspect gradient{py::reinterpret_borrow<py::object>(call.positional().front()), {0}};
-    Incident incident(Rule::kMixedDevices, error.type());
+    Incident incident(Rule::kMixedDevices, error);
     if (wanted.type == Device::kMeta || given.place.device.type == Device::kMeta)
       incident.Obstruct(Obstacle::kHoldsNoData);
+    else
+      incident.Obstruct(TieObstacle(gradient.value.ptr()));
     incident.ObstructIfCapturing();
     const auto attempt = [&] {
-      return Checked(call.With(gradient.value.attr("to")(DeviceName(wanted)).ptr()).Run());
+      const py::object copy = gradient.value.attr("to")(DeviceName(wanted));
+      py::object assigned = Checked(call.RunWithFirst(copy.ptr()));
+      TieTensors(gradient.value.ptr(), copy.ptr());
+      return assigned;
     };
     return incident.Resolve([&] { return error.Restore(); },
                             [&] {

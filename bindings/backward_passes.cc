@@ -2,28 +2,13 @@
 
 #include <thread>
 
+#include "bindings/python_layer.h"
+#include "bindings/scopes.h"
+
 namespace devguard {
 namespace {
 
 BackwardPass* latest_pass = nullptr;
-BackwardPass* spare_pass = nullptr;  // One pass after another allocates nothing.
-
-[[gnu::always_inline]] inline void LendLatestPass() {
-  const bool any = latest_pass != nullptr;
-  LendCaller(any ? latest_pass->spot : kNowhere, any ? latest_pass->task : Task{});
-  lent_scope = any ? &latest_pass->scope : nullptr;
-}
-
-[[gnu::noinline]] bool PrepareSparePass() {
-  bool prepared = false;
-  ContainAll(Part::kGuard, [&] {
-    Scope scope = CurrentScope();  // First, since it may run Python, and so another thread.
-    if (spare_pass == nullptr) spare_pass = new BackwardPass;
-    spare_pass->scope = std::move(scope);
-    prepared = true;
-  });
-  return prepared;
-}
 
 // After an error, autograd returns while other tasks may still be running.
 [[gnu::noinline]] void AwaitReaders(const BackwardPass& pass) {
@@ -33,35 +18,35 @@ BackwardPass* spare_pass = nullptr;  // One pass after another allocates nothing
   }
 }
 
-[[gnu::noinline]] void DropSparePass() { delete std::exchange(spare_pass, nullptr); }
-
 }  // namespace
 
-[[gnu::hot]] BackwardPass* BeginPass() {
-  if ((spare_pass == nullptr || scopes_exist) && !PrepareSparePass()) [[unlikely]]
-    return nullptr;
-  BackwardPass* pass = std::exchange(spare_pass, nullptr);
-  pass->caller = Frame::Innermost();
-  pass->spot = CurrentCallerWithGil().spot;
-  pass->task = CurrentTask();
-  pass->earlier = std::exchange(latest_pass, pass);
-  LendLatestPass();
-  return pass;
+[[gnu::hot]] void BeginPass(BackwardPass& pass) {
+  if (blocks_exist.load(std::memory_order_relaxed)) [[unlikely]]
+    pass.lends_blocks = Contain(Part::kGuard, LendBlocks);
+  pass.caller = Frame::Innermost();
+  pass.thread = PyThreadState_Get();
+  pass.spot = CurrentCallerWithGil().spot;
+  pass.earlier = std::exchange(latest_pass, &pass);
+  LendCaller(pass.spot);
 }
 
-[[gnu::hot]] std::unique_ptr<Explanation> EndPass(BackwardPass* pass) {
-  if (pass->readers > 0) [[unlikely]]
-    AwaitReaders(*pass);
+[[gnu::hot]] void EndPass(BackwardPass& pass) {
+  if (pass.readers > 0) [[unlikely]]
+    AwaitReaders(pass);
   BackwardPass** link = &latest_pass;
-  while (*link != pass) link = &(*link)->earlier;
-  *link = pass->earlier;
-  LendLatestPass();
-  if (spare_pass != nullptr) [[unlikely]]
-    DropSparePass();
-  spare_pass = pass;
-  return std::move(pass->refusal);
+  while (*link != &pass) link = &(*link)->earlier;
+  *link = pass.earlier;
+  LendCaller(latest_pass != nullptr ? latest_pass->spot : kNowhere);
+  if (pass.lends_blocks) [[unlikely]]
+    RecallBlocks();
 }
 
-BackwardPass* LatestPass() { return latest_pass; }
+PassReader::PassReader() : pass_(latest_pass) {
+  if (pass_ != nullptr) ++pass_->readers;
+}
+
+PassReader::~PassReader() {
+  if (pass_ != nullptr) --pass_->readers;
+}
 
 }  // namespace devguard

@@ -1,32 +1,41 @@
 // The backward passes that are running. Autograd does not say which of them a task belongs to, so
-// its threads borrow the caller and the scope of the latest. Needs the GIL.
+// its threads borrow the caller of the latest. Needs the GIL.
 #ifndef DEVGUARD_BINDINGS_BACKWARD_PASSES_H_
 #define DEVGUARD_BINDINGS_BACKWARD_PASSES_H_
 
 #include <memory>
 
 #include "bindings/frames.h"
-#include "bindings/scopes.h"
 #include "guard/core/findings.h"
 
 namespace devguard {
 
 struct BackwardPass {
   Frame caller{nullptr};
+  const void* thread = nullptr;  // The caller's PyThreadState.
   SpotId spot = kNowhere;
   int readers = 0;  // Threads that are looking at the caller's frames.
-  Task task;
-  Scope scope;
+  bool lends_blocks = false;
   std::unique_ptr<Explanation> refusal;  // For the error that autograd is about to raise.
   BackwardPass* earlier = nullptr;
 };
 
-// Null if the guard has failed.
-BackwardPass* BeginPass();
-// Waits for its readers, and returns its refusal.
-std::unique_ptr<Explanation> EndPass(BackwardPass* pass);
+void BeginPass(BackwardPass& pass);
+void EndPass(BackwardPass& pass);  // Waits for its readers.
 
-BackwardPass* LatestPass();  // Null if none is running.
+// While it lives, the latest pass cannot return, so its caller's frames stand still.
+class PassReader {
+ public:
+  PassReader();
+  PassReader(const PassReader&) = delete;
+  PassReader& operator=(const PassReader&) = delete;
+  ~PassReader();
+
+  BackwardPass* pass() const { return pass_; }  // Null if none is running.
+
+ private:
+  BackwardPass* pass_;
+};
 
 }  // namespace devguard
 

@@ -13,6 +13,8 @@
 #include <internal/pycore_interpframe.h>
 #endif
 
+#include <cstring>
+
 #ifdef Py_GIL_DISABLED
 #error "devguard needs a Python with the GIL"
 #endif
@@ -69,13 +71,17 @@ inline PyObject* Slot(RawFrame* frame, int index) {
 #endif
 }
 
+// Safe on a slot that is not in use. From Python 3.14, a borrowed reference has other bits.
+inline bool SlotOwns(RawFrame* frame, int index, PyObject* object) {
+  return std::memcmp(&frame->localsplus[index], &object, sizeof(uintptr_t)) == 0;
+}
+
 inline bool IsCellVariable(PyCodeObject* code, int index) {
   return (_PyLocals_GetKind(code->co_localspluskinds, index) & (CO_FAST_CELL | CO_FAST_FREE)) != 0;
 }
 
-// A copy of a context shares these, until either sets a variable.
-inline const void* Variables(PyObject* context) {
-  return reinterpret_cast<PyContext*>(context)->ctx_vars;
+inline PyObject* Variables(PyObject* context) {
+  return reinterpret_cast<PyObject*>(reinterpret_cast<PyContext*>(context)->ctx_vars);
 }
 
 inline bool IsTemporary(PyObject* object) {

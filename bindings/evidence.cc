@@ -74,7 +74,7 @@ template <typename Evidence, typename... Arguments>
 Evidence Collect(const char* module, const char* function, const Stack& stack,
                  const Arguments&... arguments) {
   Evidence evidence;
-  const bool collected = stack.to_site > 0 && Contain(Part::kHints, [&] {
+  const bool collected = stack.to_site > 0 && TryExplaining([&] {
                            const Inside inside;
                            Reader::Read(PythonFunction(module, function)(
                                             ToPython(stack), stack.to_site - 1, arguments...),
@@ -133,7 +133,7 @@ HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) 
 
 CopyEvidence CollectCopyEvidence(SpotId spot, SpotId cause) {
   CopyEvidence evidence;
-  const bool collected = Contain(Part::kHints, [&] {
+  const bool collected = TryExplaining([&] {
     const Inside inside;
     Reader::Read(PythonFunction("copy_evidence", "collect")(ToPython(spot), ToPython(cause)),
                  evidence);

@@ -55,8 +55,6 @@ struct Registry {
 
 Registry* registry = nullptr;
 std::atomic<SpotId> borrowed_spot = kNowhere;
-std::atomic<const void*> borrowed_context = nullptr;
-std::atomic<const void*> borrowed_variables = nullptr;
 
 // Another code object may take this one's address.
 void FreeCode(PyObject* code) {
@@ -206,17 +204,23 @@ void ReclassifyCode() {
   }
 }
 
-[[gnu::hot]] Task CurrentTask() {
+PyObject* ContextVariables() {
   const PyThreadState* thread = ThisThread();
-  if (thread == nullptr || thread->context == nullptr)
-    return {borrowed_context, borrowed_variables};
-  return {thread->context, cpython::Variables(thread->context)};
+  return thread == nullptr || thread->context == nullptr ? nullptr
+                                                         : cpython::Variables(thread->context);
 }
 
-[[gnu::hot]] void LendCaller(SpotId spot, Task task) {
-  borrowed_spot.store(spot, std::memory_order_relaxed);
-  borrowed_context.store(task.context, std::memory_order_relaxed);
-  borrowed_variables.store(task.variables, std::memory_order_relaxed);
+bool IsOnStack(const void* frame_address) {
+  RawFrame* frame = InnermostFrame();
+  while (frame != nullptr && frame != frame_address) frame = frame->previous;
+  return frame != nullptr;
+}
+
+[[gnu::hot]] void LendCaller(SpotId spot) { borrowed_spot.store(spot, std::memory_order_relaxed); }
+
+CodeKind KindOfFile(const std::string& file) {
+  const std::lock_guard lock(registry->mutex);
+  return registry->Classify(file);
 }
 
 [[gnu::hot]] bool ResultIsDiscarded() {
@@ -237,6 +241,27 @@ CodeKind Frame::kind() const { return PositionOf(Raw(raw_)).kind; }
 
 bool Frame::has_handlers() const {
   return PyBytes_GET_SIZE(cpython::Code(Raw(raw_))->co_exceptiontable) > 0;
+}
+
+bool Frame::is_iterated() const {
+  const PyCodeObject* code = cpython::Code(Raw(raw_));
+  const auto is_named = [code](const char* name) {
+    return PyUnicode_CompareWithASCIIString(code->co_name, name) == 0;
+  };
+  return (code->co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)) != 0 || is_named("<listcomp>") ||
+         is_named("<setcomp>") || is_named("<dictcomp>");
+}
+
+int Frame::CountOnStack(PyObject* object) const {
+  const PyCodeObject* code = cpython::Code(Raw(raw_));
+  int count = 0;
+  for (int i = 0; i < code->co_stacksize; ++i)
+    count += cpython::SlotOwns(Raw(raw_), code->co_nlocalsplus + i, object) ? 1 : 0;
+  return count;
+}
+
+Frame Frame::Of(PyObject* frame_object) {
+  return Frame(reinterpret_cast<PyFrameObject*>(frame_object)->f_frame);
 }
 
 PyObject* Frame::globals() const { return Raw(raw_)->f_globals; }

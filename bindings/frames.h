@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "guard/core/budget.h"
 #include "guard/core/sites.h"
 
 using PyObject = struct _object;  // NOLINT(bugprone-reserved-identifier)
@@ -25,11 +24,14 @@ void ForgetMainThread();
 Caller CurrentCaller();
 Caller CurrentCallerWithGil() noexcept;  // The same, a little faster. Nowhere if it fails.
 
-// Needs no GIL either.
-Task CurrentTask();
+// These need no GIL either. The first is null if the thread has set no context variable.
+PyObject* ContextVariables();
+bool IsOnStack(const void* frame_address);
 
 // Stands in where a thread runs nothing but torch, as autograd's threads do.
-void LendCaller(SpotId spot, Task task);
+void LendCaller(SpotId spot);
+
+CodeKind KindOfFile(const std::string& file);
 
 // Whether the innermost frame is about to throw away the result of its call. Needs the GIL.
 bool ResultIsDiscarded();
@@ -41,18 +43,23 @@ bool IsTemporary(PyObject* object);
 class Frame {
  public:
   static Frame Innermost();
+  static Frame Of(PyObject* frame_object);
 
   explicit Frame(void* raw) : raw_(raw) {}
 
+  const void* address() const { return raw_; }
   PyObject* code() const;
   int offset() const;  // In bytes, as `dis` counts.
   CodeKind kind() const;
   bool has_handlers() const;
+  bool is_iterated() const;  // It is a generator's or a comprehension's.
   PyObject* globals() const;
   // A new dict. The frame's own f_locals would keep its variables alive.
   PyObject* NewLocals() const;
   // The manager of the `with` block whose handler has this stack depth, or null.
   PyObject* ContextManager(int depth) const;
+  // How many slots of its value stack own the object. Slots that are no longer in use count too.
+  int CountOnStack(PyObject* object) const;
 
  private:
   friend struct Stack;

@@ -107,13 +107,7 @@ void FlagSharedGpu(const std::vector<GpuChoice>& choices, bool are_ranks, SpotId
     if (evidence.statement) found->source = evidence.statement->text;
     return *found;
   };
-  if (are_ranks) return incident.Flag("", explain);
-  try {
-    incident.Flag("", explain);
-  } catch (const Interruption& interruption) {
-    interruption.error.Restore();
-    throw py::error_already_set();
-  }
+  incident.Flag("", explain);
 }
 
 }  // namespace devguard

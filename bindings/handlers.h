@@ -1,17 +1,30 @@
-// Whether the program deals with an error itself. Needs the GIL.
+// What the program would do with an error if devguard let it through. Needs the GIL.
 #ifndef DEVGUARD_BINDINGS_HANDLERS_H_
 #define DEVGUARD_BINDINGS_HANDLERS_H_
 
+#include <string>
+
 #include "bindings/frames.h"
+#include "bindings/python_layer.h"
 
 namespace devguard {
 
-// A matching handler that can finish without raising surrounds the call, in a frame up to and
-// including the site.
-bool IsHandled(const Stack& stack, PyObject* error_type);
+struct Handling {
+  // Whether a test that compares the error's text would still pass with this note on it.
+  bool AllowsNote(const Error& error, const std::string& note) const;
 
-// A test asks for this error in a frame beyond the site, with pytest.raises or assertRaises.
-bool IsExpected(const Stack& stack, PyObject* error_type);
+  // A handler up to and including the site may end it. One that cannot be read counts.
+  bool at_site = false;
+  // Beyond the site, a test asks for it, or the user's code catches it by a class narrower than
+  // Exception and never raises again.
+  bool further_out = false;
+  bool expected = false;  // A test asks for it, with pytest.raises, assertRaises or doctest.
+  // What that test compares the text with: a pattern, True for all of it, or null for nothing.
+  py::object comparison;
+};
+
+// `error` is null if the call has not raised it yet.
+Handling FindHandling(const Stack& stack, PyObject* error_type, const Error* error = nullptr);
 
 }  // namespace devguard
 

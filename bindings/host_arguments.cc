@@ -5,6 +5,7 @@
 #include "bindings/incident.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
+#include "bindings/transfers.h"
 #include "guard/core/words.h"
 
 namespace devguard {
@@ -31,7 +32,8 @@ PyObject* RespondToConstructor(const Call& call, const Error& error) {
     bytes = torch.api.describe(Unwrap(host.ptr())).bytes;
     return host.attr("to")(device);
   };
-  Incident incident(Rule::kCpuArgument, error.type());
+  Incident incident(Rule::kCpuArgument, error);
+  incident.ObstructIfCapturing();
   return incident.Resolve(
       [&] { return error.Restore(); }, [&] { return ExplainFault(incident.stack(), fault); },
       {attempt, "Made on the CPU and moved to " + DeviceName(fault.wanted) + ".", bytes});
@@ -44,7 +46,7 @@ PyObject* GuardRngState(const Call& call) {
   if (result != nullptr || !IsOnGpu(call.positional().front())) return result;
   return OnError([&](const Error& error) {
     const Suspect state{py::reinterpret_borrow<py::object>(call.positional().front()), {0}};
-    Incident incident(Rule::kCpuArgument, error.type());
+    Incident incident(Rule::kCpuArgument, error);
     return incident.Resolve(
         [&] { return error.Restore(); },
         [&] {
@@ -65,16 +67,24 @@ PyObject* GuardConstructor(const Call& call) {
 }
 
 PyObject* GuardPinning(const Call& call) {
+  BeforePinning();
   PyObject* result = call.Run();
   if (result != nullptr) Track(call, result);
   if (result != nullptr || !IsOnGpu(call.self())) return result;
   return OnError([&](const Error& error) {
     if (!error.Is(PyExc_RuntimeError) || error.passed_through_python()) return error.Restore();
-    Incident incident(Rule::kCpuArgument, error.type());
+    Incident incident(Rule::kCpuArgument, error);
     const CallFault fault{CallFault::kPinning, PlaceOf(call.self()).device};
+    incident.ObstructIfCapturing();
+    // Pinning gives new memory, and it is ready for any thread or stream when the call returns.
+    const auto attempt = [&] {
+      py::object copy = py::handle(call.self()).attr("clone")();
+      TorchCuda().attr("current_stream")(copy.attr("device")).attr("synchronize")();
+      return copy;
+    };
     return incident.Resolve(
         [&] { return error.Restore(); }, [&] { return ExplainFault(incident.stack(), fault); },
-        {[&] { return py::reinterpret_borrow<py::object>(call.self()); }, "Left as it is.", 0});
+        {attempt, "Copied on the GPU instead.", torch.api.describe(Unwrap(call.self())).bytes});
   });
 }
 

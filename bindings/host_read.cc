@@ -1,12 +1,15 @@
 #include "bindings/host_read.h"
 
-#include "absl/strings/str_split.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "bindings/evidence.h"
 #include "bindings/incident.h"
 #include "bindings/operators.h"
 #include "bindings/read_only.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
+#include "guard/core/placement.h"
 #include "guard/core/words.h"
 
 namespace devguard {
@@ -30,11 +33,10 @@ py::object CopyToArray(py::handle tensor, const TensorFacts& facts, bool writabl
   return array;
 }
 
-PyObject* RespondToRead(const Call& call, const Error& error) {
-  const py::handle tensor = call.self();
+PyObject* RespondToRead(py::handle tensor, const Error& error) {
   const TensorFacts facts = torch.api.describe(Unwrap(tensor.ptr()));
   const bool unshared = facts.sole_owner && IsTemporary(tensor.ptr());
-  Incident incident(Rule::kHostRead, error.type());
+  Incident incident(Rule::kHostRead, error);
   const std::string module = CalledModule(incident.stack());
   const auto explain = [&] {
     const HostReadEvidence evidence = CollectHostReadEvidence(incident.stack(), tensor);
@@ -47,6 +49,33 @@ PyObject* RespondToRead(const Call& call, const Error& error) {
       [&] { return error.Restore(); }, explain,
       {[&] { return CopyToArray(tensor, facts, unshared); },
        unshared ? "Copied to the host." : "Copied to the host, read-only.", facts.bytes});
+}
+
+// The dtype that numpy gives the result. With the tensor on the CPU, numpy would compute it.
+py::object NumpyResultType(const TensorFacts& tensor, py::handle array, bool divides) {
+  const py::object empty = py::module_::import("numpy").attr("empty");
+  const py::object result =
+      empty(0, tensor.dtype_name)
+          .attr(divides ? "__truediv__" : "__mul__")(empty(0, array.attr("dtype")));
+  return TorchModule().attr(result.attr("dtype").attr("name"));
+}
+
+py::object ComputeWithArray(py::handle tensor, absl::string_view name, py::handle array,
+                            const TensorFacts& facts) {
+  // A fresh copy has no negative strides and is writable, which torch wants.
+  const py::object host = TorchModule().attr("from_numpy")(array.attr("copy")());
+  const py::object moved = host.attr("to")(tensor.attr("device"));
+  if (NumpyLacks(facts.dtype_name)) return tensor.attr(Text(name))(moved);
+  const bool divides = absl::StrContains(name, "div");
+  const py::object dtype = NumpyResultType(facts, array, divides);
+  const py::object operand = moved.attr("to")(dtype);
+  // In place, a float only rounds, but an integer that should have grown would wrap around.
+  if (absl::ConsumePrefix(&name, "__i")) {
+    if (dtype.is(tensor.attr("dtype")) || tensor.attr("is_floating_point")().cast<bool>())
+      return tensor.attr(Text(absl::StrCat("__i", name)))(operand);
+  }
+  const std::string plain = absl::StrCat("__", absl::StripPrefix(name, "__"));
+  return tensor.attr("to")(dtype).attr(Text(plain))(operand);
 }
 
 PyObject* RespondToArray(const Call& call, py::handle array) {
@@ -63,11 +92,7 @@ PyObject* RespondToArray(const Call& call, py::handle array) {
     const Inside inside;
     return PyObject_CallMethod(tensor.ptr(), "numpy", nullptr);
   };
-  const auto attempt = [&] {
-    // A fresh copy has no negative strides and is writable, which torch wants.
-    const py::object host = py::module_::import("torch").attr("from_numpy")(array.attr("copy")());
-    return tensor.attr(call.hook().name)(host.attr("to")(tensor.attr("device")));
-  };
+  const auto attempt = [&] { return ComputeWithArray(tensor, call.hook().name, array, facts); };
   incident.ObstructIfCapturing();
   return incident.Resolve(refusal, explain,
                           {attempt, "Migrated to " + DeviceName(facts.place.device) + ".",
@@ -91,7 +116,18 @@ PyObject* GuardNumpy(const Call& call) {
     // Bad arguments raise a TypeError as well.
     const bool refused =
         error.Is(PyExc_TypeError) && !error.passed_through_python() && call.positional().empty();
-    return refused ? RespondToRead(call, error) : error.Restore();
+    return refused ? RespondToRead(call.self(), error) : error.Restore();
+  });
+}
+
+PyObject* GuardDlpack(const Call& call) {
+  PyObject* result = call.Run();
+  if (result != nullptr || call.positional().size() != 1) return result;
+  PyObject* tensor = call.positional().front();
+  if (!IsTensor(tensor) || !IsPlainGpuTensor(tensor)) return nullptr;
+  return OnError([&](const Error& error) {
+    const bool refused = !error.passed_through_python() && BlamesDevices(error.Text());
+    return refused ? RespondToRead(tensor, error) : error.Restore();
   });
 }
 

@@ -9,6 +9,9 @@ namespace devguard {
 // Tensor.numpy(), in which np.asarray() and the libraries that use it end up too.
 PyObject* GuardNumpy(const Call& call);
 
+// np.from_dlpack().
+PyObject* GuardDlpack(const Call& call);
+
 // The arithmetic operators, whose second operand may be a numpy array.
 PyObject* GuardArithmetic(const Call& call);
 

@@ -3,9 +3,9 @@
 #include "absl/strings/str_cat.h"
 #include "bindings/evidence.h"
 #include "bindings/gpu_choice.h"
-#include "bindings/handlers.h"
 #include "guard/core/job.h"
 #include "guard/core/reporting.h"
+#include "guard/core/snapshot.h"
 
 namespace devguard {
 
@@ -17,7 +17,14 @@ PyObject* finding_listener = nullptr;
 // Whether the program catches the error of a fault that has none of its own, or a test asks for it.
 bool AwaitsDeviceError(const Stack& stack) {
   const py::object type = PythonFunction("errors", "DeviceError");
-  return IsHandled(stack, type.ptr()) || IsExpected(stack, type.ptr());
+  const Handling handling = FindHandling(stack, type.ptr());
+  return handling.at_site || handling.expected;
+}
+
+// A program that handles the error may raise it a million times, and must not slow down.
+absl::flat_hash_map<std::pair<Rule, SpotId>, std::string>& HandledNotes() {
+  static auto* const notes = new absl::flat_hash_map<std::pair<Rule, SpotId>, std::string>;
+  return *notes;
 }
 
 }  // namespace
@@ -27,12 +34,15 @@ void Incident::Listen(py::handle task_name, py::handle on_finding) {
   finding_listener = on_finding.inc_ref().ptr();
 }
 
-Incident::Incident(Rule rule, PyObject* error_type, Stack stack)
+Incident::Incident(Rule rule, const Error& error)
+    : Incident(rule, error.type(), Stack::Capture(), &error) {}
+
+Incident::Incident(Rule rule, PyObject* error_type, Stack stack, const Error* error)
     : rule_(rule),
       stack_(std::move(stack)),
       site_(Runtime::Get().sites().spot(stack_.spot).site),
       scope_(CurrentScope()) {
-  Judge(error_type, stack_.spot);
+  Judge(error_type, error, stack_.spot);
 }
 
 Incident::Incident(Rule rule, SpotId spot, PyObject* error_type)
@@ -40,19 +50,21 @@ Incident::Incident(Rule rule, SpotId spot, PyObject* error_type)
       stack_(Stack::Capture()),
       site_(Runtime::Get().sites().spot(spot).site),
       scope_(CurrentScope()) {
-  Judge(error_type, spot);
+  Judge(error_type, nullptr, spot);
 }
 
-void Incident::Judge(PyObject* error_type, SpotId spot) {
+void Incident::Judge(PyObject* error_type, const Error* error, SpotId spot) {
   situation_.mode = scope_.mode();
-  situation_.handled = error_type != nullptr && IsHandled(stack_, error_type);
+  if (error_type != nullptr) handling_ = FindHandling(stack_, error_type, error);
+  situation_.handled = handling_.at_site;
+  situation_.handled_further_out = handling_.further_out;
   if (situation_.mode == Mode::kStrict && !situation_.handled) {
     const auto source = [spot] {
       return CollectCopyEvidence(spot, kNowhere).statement.value_or(Excerpt{}).text;
     };
     // A test that asks for the error gets it.
     const auto expected = [&] {
-      return error_type != nullptr ? IsExpected(stack_, error_type) : AwaitsDeviceError(stack_);
+      return error_type != nullptr ? handling_.expected : AwaitsDeviceError(stack_);
     };
     known_ = Runtime::Get().baseline().Covers(rule_, site(), source) && !expected();
     if (known_) situation_.mode = Mode::kMigrate;
@@ -62,6 +74,12 @@ void Incident::Judge(PyObject* error_type, SpotId spot) {
   decision_ = Decide(situation_);
 }
 
+bool Incident::cares_for_obstacles() const {
+  return repair() || (situation_.mode == Mode::kMigrate && !situation_.handled &&
+                      situation_.obstacle == Obstacle::kNone &&
+                      (handling_.expected || !HandledNotes().contains({rule_, stack_.spot})));
+}
+
 void Incident::Obstruct(Obstacle obstacle) {
   if (obstacle == Obstacle::kNone) return;
   situation_.obstacle = obstacle;
@@ -69,17 +87,16 @@ void Incident::Obstruct(Obstacle obstacle) {
 }
 
 void Incident::ObstructIfCapturing() {
-  if (!repair() || !torch_is_imported) return;
-  static PyObject* const torch_c = py::module_::import("torch._C").release().ptr();
+  if (!cares_for_obstacles() || !torch_is_imported) return;
   static PyObject* const name = PyUnicode_InternFromString("_cuda_isCurrentStreamCapturing");
-  if (Checked(PyObject_CallMethodNoArgs(torch_c, name)).ptr() == Py_True)
+  if (Checked(PyObject_CallMethodNoArgs(TorchC().ptr(), name)).ptr() == Py_True)
     Obstruct(Obstacle::kCapturing);
 }
 
 PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain,
                             const Repair& repair) {
   if (!this->repair()) {
-    PyObject* result = refusal();
+    PyObject* result = (Unguarded(), refusal());
     return result != nullptr ? result : Raise(Error::Take(), explain);
   }
   PrepareRepair(explain);
@@ -88,9 +105,14 @@ PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer ex
     result = repair.attempt();
   } catch (py::error_already_set& failure) {
     failure.restore();
-    if (!failure.matches(PyExc_Exception)) return nullptr;
-    Obstruct(Obstacle::kRetryFailed);
-    return Raise(Error::Take(), explain);
+    const Error error = Error::Take();
+    // Checkpointing ends its recomputation with such an exception, from a saved-tensor hook.
+    const bool from_hook = repair.is_operator && error.passed_through_python();
+    const bool undone = !repair.undo || (*repair.undo)();
+    if (IsInterruption(error)) return error.Restore();
+    if (from_hook) return Repaired(repair.outcome, repair.bytes), error.Restore();
+    Obstruct(undone ? Obstacle::kRetryFailed : Obstacle::kRetryFailedAfterMove);
+    return Raise(error, explain);
   }
   Repaired(repair.outcome, repair.bytes);
   return result.release().ptr();
@@ -114,21 +136,23 @@ bool Incident::Store(Action action, int64_t bytes) {
   explanation_->known = known_;
   if (task_namer != nullptr) explanation_->task = py::handle(task_namer)().cast<std::string>();
   if (!findings.Add(Key(action), site(), *explanation_, bytes)) return false;
+  const Finding finding{rule_, action, site(), *explanation_, 1, bytes};
   if (finding_listener != nullptr) {
     ChosenGpu();  // Updates the GPU that the report names.
-    py::handle{finding_listener}(ReportOn({rule_, action, site(), *explanation_, 1, bytes}));
+    py::handle{finding_listener}(ReportOn(finding));
   }
-  // The process may be killed before it can write anything at exit.
-  SaveReport();
+  SaveFinding(finding);
   return true;
 }
 
 void Incident::Repaired(const std::string& outcome, int64_t bytes) {
-  if (!decision_.record) return;
-  if (explanation_)
-    explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
   // The call has taken effect, so a failure from here on must not bring its error back.
   Contain(Part::kGuard, [&] {
+    if (std::exchange(checkpoints_lack_rng, false))
+      PythonFunction("recomputation", "save_gpu_random_state")();
+    if (!decision_.record) return;
+    if (explanation_)
+      explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
     if (Store(Action::kMigrated, bytes)) Warn();
   });
 }
@@ -152,7 +176,8 @@ void Incident::Warn() {
 }
 
 void Incident::CountStrictFailure(const std::string& note) {
-  scope_.raised ? scope_.raised->push_back(note) : Runtime::Get().CountStrictFailure(note);
+  if (!scope_.strict) return Runtime::Get().CountStrictFailure(note);
+  if (scope_.strict->raised.empty()) scope_.strict->raised.push_back(note);
 }
 
 void Incident::Flag(const std::string& outcome, Explainer explain) {
@@ -172,29 +197,29 @@ void Incident::Flag(const std::string& outcome, Explainer explain) {
   throw Interruption(Error::Take());
 }
 
+void Incident::AddNote(const Error& error, const std::string& note) const {
+  if (handling_.AllowsNote(error, note)) error.AddNote(note);
+}
+
 PyObject* Incident::Raise(const Error& error, Explainer explain) {
   if (!decision_.annotate) return error.Restore();
-  // A program that handles the error may raise it a million times, and must not slow down.
-  static auto* const handled_notes = new absl::flat_hash_map<std::pair<Rule, SpotId>, std::string>;
   const std::pair key(rule_, stack_.spot);
-  if (const auto known = handled_notes->find(key);
-      situation_.handled && known != handled_notes->end()) {
-    error.AddNote(std::string(known->second));
+  if (const auto known = HandledNotes().find(key);
+      !decision_.record && known != HandledNotes().end()) {
+    AddNote(error, std::string(known->second));
     return error.Restore();
   }
 
   if (!explanation_) explanation_ = explain();
-  if (situation_.mode == Mode::kMigrate && situation_.obstacle != Obstacle::kNone) {
-    explanation_->outcome = absl::StrCat("Not migrated: ", Reason(situation_.obstacle), ".");
-  }
+  explanation_->outcome = WhyNotMigrated(situation_);
   const std::string note = FormatFinding(rule_, site(), *explanation_);
-  error.AddNote(note);
-  if (situation_.handled) (*handled_notes)[key] = note;
-  if (decision_.record) {
-    Store(*decision_.record, 0);
-    if (situation_.mode == Mode::kStrict && !IsExpected(stack_, error.type()))
-      CountStrictFailure(note);
+  AddNote(error, note);
+  if (!decision_.record) {
+    HandledNotes()[key] = note;
+    return error.Restore();
   }
+  Store(*decision_.record, 0);
+  if (situation_.mode == Mode::kStrict && !handling_.expected) CountStrictFailure(note);
   return error.Restore();
 }
 

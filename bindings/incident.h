@@ -4,6 +4,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "bindings/frames.h"
+#include "bindings/handlers.h"
 #include "bindings/python_layer.h"
 #include "bindings/scopes.h"
 #include "guard/core/findings.h"
@@ -14,8 +15,10 @@ class Incident {
  public:
   using Explainer = absl::FunctionRef<Explanation()>;
 
-  // `error_type` is what the framework raises for it.
-  Incident(Rule rule, PyObject* error_type, Stack stack = Stack::Capture());
+  // For an error that the framework has raised, and for one that it is going to.
+  Incident(Rule rule, const Error& error);
+  Incident(Rule rule, PyObject* error_type, Stack stack = Stack::Capture(),
+           const Error* error = nullptr);
 
   // For a fault that belongs to an earlier expression. Without a type, torch raises nothing.
   Incident(Rule rule, SpotId spot, PyObject* error_type = nullptr);
@@ -26,6 +29,8 @@ class Incident {
   const Stack& stack() const { return stack_; }
   bool handled() const { return situation_.handled; }
   bool repair() const { return decision_.repair; }
+  // Whether an obstacle would change anything: the repair, or the reason in the finding.
+  bool cares_for_obstacles() const;
 
   // Whether a repair would be this line's first finding.
   bool is_first() const;
@@ -41,6 +46,11 @@ class Incident {
     absl::FunctionRef<py::object()> attempt;
     std::string outcome;
     const int64_t& bytes;  // Read after the attempt.
+    // The attempt is one operator, so any Python that runs in it is a hook or mode of the
+    // program's.
+    bool is_operator = false;
+    // Called if the attempt fails. Returns whether all is as it was before.
+    std::optional<absl::FunctionRef<bool()>> undo;
   };
   PyObject* Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain,
                     const Repair& repair);
@@ -61,7 +71,8 @@ class Incident {
   void Flag(const std::string& outcome, Explainer explain);
 
  private:
-  void Judge(PyObject* error_type, SpotId spot);
+  void Judge(PyObject* error_type, const Error* error, SpotId spot);
+  void AddNote(const Error& error, const std::string& note) const;
   void Warn();
   void CountStrictFailure(const std::string& note);
   FindingStore::Key Key(Action action) const { return {rule_, action, site_}; }
@@ -72,11 +83,15 @@ class Incident {
   Stack stack_;
   SiteId site_;
   Scope scope_;
+  Handling handling_;
   Situation situation_;
   bool known_ = false;
   Decision decision_;
   std::optional<Explanation> explanation_;
 };
+
+// Set once a checkpoint has begun with no input on a GPU. See recomputation.py.
+inline bool checkpoints_lack_rng = false;
 
 }  // namespace devguard
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "bindings/backward.h"
 #include "bindings/host_arguments.h"
 #include "bindings/host_read.h"
@@ -17,7 +16,6 @@
 #include "bindings/tensors.h"
 #include "bindings/torchscript.h"
 #include "bindings/tracking.h"
-#include "guard/core/placement.h"
 
 namespace devguard {
 namespace {
@@ -39,23 +37,20 @@ void HookOperators(py::handle namespace_dict) {
     if (definition == nullptr || NeedsNoHook(definition->ml_name)) continue;
     Hook& hook = HookDefinition(*definition, definition->ml_name, HandlerFor(definition->ml_name));
     DescribeOperator(definition->ml_name, hook);
-    hook.plain = hook.handler == GuardOperator || hook.handler == GuardArithmetic;
+    hook.plain =
+        (hook.handler == GuardOperator || hook.handler == GuardArithmetic) && !hook.takes_host_data;
   }
 }
-
-// A handler of its own gives these a hook of their own, apart from the rest of torch.ops.
-PyObject* GuardUnrepeatableOp(const Call& call) { return GuardOperator(call); }
 
 // Each torch.ops function is a pybind11 object with a definition of its own.
 void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
   PyMethodDef* definition = DefinitionOf(function.ptr());
   // Optimizers mark each step for the profiler, with no tensor.
   if (definition == nullptr || absl::StartsWith(qualified_name, "profiler::")) return;
-  const bool unrepeatable =
-      absl::ConsumePrefix(&qualified_name, "aten::") && WritesBeforeRefusing(qualified_name);
-  Hook& hook =
-      HookDefinition(*definition, "torch.ops", unrepeatable ? GuardUnrepeatableOp : GuardOperator);
-  hook.look_first |= hook.unrepeatable = unrepeatable;
+  // They all share one C function, and so one hook, which cannot know what each of them does.
+  Hook& hook = HookDefinition(*definition, "torch.ops", GuardOperator);
+  hook.access = Hook::kUnknown;
+  hook.traces = Hook::kMayLeaveSome;
   hook.plain = true;
 }
 
@@ -63,7 +58,7 @@ void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
 PyObject* AfterOpsLookup(const Call& call) {
   PyObject* result = call.Run();
   if (result != nullptr && PyTuple_Check(result) && !call.positional().empty()) {
-    Contain(Part::kGuard, [&] {
+    ContainAll(Part::kGuard, [&] {
       HookOpsFunction(PyTuple_GET_ITEM(result, 0),
                       py::cast<std::string>(call.positional().front()));
     });
@@ -110,9 +105,11 @@ void HookTensorSlots(py::handle torch_module) {
     HookSlot(reinterpret_cast<PyTypeObject*>(legacy.ptr()), constructor, Hook::kTupleAndDict,
              "legacy constructor", GuardConstructor);
   }
-  HookPointer(reinterpret_cast<void**>(&TensorProperty("grad").set), Hook::kSetter, "grad",
-              GuardGradAssignment)
-      .dormant = true;
+  for (const char* name : {"grad", "_grad"}) {
+    HookPointer(reinterpret_cast<void**>(&TensorProperty(name).set), Hook::kSetter, "grad",
+                GuardGradAssignment)
+        .dormant = true;
+  }
 }
 
 }  // namespace
@@ -138,14 +135,22 @@ void InstallHooks(const std::string& library) {
   for (const char* type : {"ScriptFunction", "ScriptMethod"}) {
     if (py::hasattr(torch_c, type)) HookRequired(torch_c.attr(type), "__call__", GuardScript);
   }
-  for (const char* name :
-       {"_cuda_setDevice", "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"}) {
+  for (const char* name : {"_cuda_setDevice", "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice",
+                           "_accelerator_setDeviceIndex", "_accelerator_exchangeDevice",
+                           "_accelerator_maybeExchangeDevice"}) {
     if (Hook* hook = HookIfPresent(torch_c.ptr(), name, GuardSetDevice)) hook->dormant = true;
+  }
+  if (PyObject* numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy")) {
+    if (Hook* hook = HookIfPresent(numpy, "from_dlpack", GuardDlpack)) hook->dormant = true;
   }
   WatchCustomFunctions();
   WatchForks();
+  PythonFunction("objects", "use_torch")(module);
   PythonFunction("checkpoints", "watch")();
+  PythonFunction("derived", "watch")();
   PythonFunction("dynamo", "watch")();
+  PythonFunction("recomputation", "watch")();
+  PythonFunction("optimizers", "watch")();
 }
 
 }  // namespace devguard

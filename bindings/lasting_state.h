@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bindings/python_layer.h"
+#include "bindings/trampolines.h"
 #include "guard/core/policy.h"
 #include "guard/core/tensor_facts.h"
 
@@ -13,8 +14,11 @@ namespace devguard {
 
 class LastingState {
  public:
-  // Finds the state that belongs with these CPU tensors.
-  LastingState(const Stack& stack, const std::vector<PyObject*>& strays);
+  // Finds the state that belongs with these CPU tensors, which `call` was given.
+  LastingState(const Call& call, const Stack& stack, const std::vector<PyObject*>& strays);
+  LastingState(const LastingState&) = delete;
+  LastingState& operator=(const LastingState&) = delete;
+  ~LastingState();
 
   Obstacle obstacle() const { return obstacle_; }
 
@@ -23,14 +27,29 @@ class LastingState {
     int64_t bytes = 0;
   };
 
-  // Moves what can move without leaving an alias or a graph behind. The rest is copied for each
-  // call, and so is all of it if memory runs out.
-  Moved MoveTo(Device device, SpotId spot);
+  // Moves what Module.to() would, where that leaves no alias or graph behind. The rest is copied
+  // for each call, and so is all of it if memory runs out.
+  Moved MoveTo(Device device);
+
+  // For a repair that has failed. Returns false if something that moved is already in use.
+  bool MoveBack();
 
  private:
+  bool MustStay(py::handle tensor, size_t sharers) const;
+
+  const Call& call_;
+  const Stack& stack_;
   py::object survey_;
   Obstacle obstacle_ = Obstacle::kNone;
+  void* relocation_ = nullptr;
 };
+
+inline bool derived_attributes_exist = false;  // See derived.py.
+
+// Whether a repeat of a repaired call has an operand that may be stale, a parameter that is new, or
+// one that may be able to move by now. The last is asked less and less often.
+bool NeedsSurvey(const Call& call);
+void NoteCopiedParameters(const Call& call);
 
 }  // namespace devguard
 

@@ -38,13 +38,13 @@ PyObject* GuardSetDevice(const Call& call) {
     if (IsForkRefusal(error)) return RespondToFork(error);
     const int index = py::cast<int>(call.positional().front());
     if (GpuCount() == 0 || index < GpuCount() || index > INT8_MAX) return error.Restore();
-    Incident incident(Rule::kMissingDevice, error.type());
+    Incident incident(Rule::kMissingDevice, error);
     incident.Obstruct(RemappingObstacle());
     const CallFault fault{
         CallFault::kOrdinal, {Device::kCuda, static_cast<int8_t>(index)}, {Device::kCuda}};
     const auto stay = [&] {
-      const py::object current = py::module_::import("torch.cuda").attr("current_device")();
-      return Checked(call.With(current.ptr()).Run());
+      const py::object current = TorchCuda().attr("current_device")();
+      return Checked(call.RunWithFirst(current.ptr()));
     };
     return incident.Resolve([&] { return error.Restore(); },
                             [&] { return ExplainFault(incident.stack(), fault); },
@@ -58,7 +58,7 @@ PyObject* RespondToCheckpoint(py::handle location, py::handle refuse, py::handle
   return SlowPath(
       [&] {
         Incident incident(Rule::kMissingDevice, PyExc_RuntimeError);
-        const bool has_gpu = py::module_::import("torch.cuda").attr("is_available")().cast<bool>();
+        const bool has_gpu = TorchCuda().attr("is_available")().cast<bool>();
         const Device instead = has_gpu ? Device{Device::kCuda} : Device{};
         if (has_gpu) incident.Obstruct(RemappingObstacle());
         const CallFault fault{CallFault::kCheckpoint, ParseDevice(location.ptr()), instead};
@@ -81,7 +81,7 @@ bool IsForkRefusal(const Error& error) {
 }
 
 PyObject* RespondToFork(const Error& error) {
-  Incident incident(Rule::kMissingDevice, error.type());
+  Incident incident(Rule::kMissingDevice, error);
   incident.Obstruct(Obstacle::kForked);
   return incident.Raise(error, [&] { return ExplainFault(incident.stack(), {CallFault::kFork}); });
 }

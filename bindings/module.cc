@@ -4,14 +4,18 @@
 #include <limits>
 
 #include "bindings/adapter_module.h"
+#include "bindings/incident.h"
 #include "bindings/install.h"
+#include "bindings/lasting_state.h"
 #include "bindings/missing_device.h"
 #include "bindings/moved_leaves.h"
 #include "bindings/report_module.h"
+#include "bindings/scope_module.h"
 #include "bindings/scopes.h"
 #include "bindings/tensors.h"
 #include "bindings/tracking.h"
 #include "bindings/transfers.h"
+#include "guard/core/console.h"
 #include "guard/core/placement.h"
 #include "guard/core/reporting.h"
 #include "guard/core/words.h"
@@ -56,27 +60,6 @@ void BindOptions(py::module_& module) {
   module.attr("SIMULATE_AUTO") = Options::kSimulateAuto;
 }
 
-void BindScopes(py::module_& module) {
-  py::class_<Scope>(module, "Scope")
-      .def(py::init(&NewScope))
-      .def_property_readonly("mode", [](const Scope& scope) { return ModeName(scope.mode()); })
-      .def("make_strict",
-           [](Scope& scope) { scope.raised = std::make_shared<std::vector<std::string>>(); })
-      .def("allow",
-           [](Scope& scope, const std::vector<std::string>& names) {
-             if (names.empty()) scope.allowed.set();
-             for (const std::string& name : names) {
-               const absl::StatusOr<Rule> rule = ParseRule(name);
-               Check(rule.status());
-               scope.allowed.set(static_cast<size_t>(*rule));
-             }
-           })
-      .def_property_readonly("raised", [](const Scope& scope) {
-        return scope.raised ? *scope.raised : std::vector<std::string>{};
-      });
-  module.attr("scope") = ScopeVariable();
-}
-
 py::object SiteTuple(SpotId spot) {
   if (spot == kNowhere) return py::none();
   const Site& site = Runtime::Get().sites().SiteOf(spot);
@@ -116,6 +99,14 @@ void BindRuntime(py::module_& module) {
   });
   module.def("fail_guard",
              [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
+  module.def("fail_adapter", [](const std::string& reason) {
+    PrintLine("devguard: ", reason);
+    Runtime::Get().NoteGap(Part::kAdapters, reason);
+    Runtime::Get().outages().Begin(Part::kAdapters, reason);
+  });
+  module.def("note_closed_stderr", NoteClosedStderr);
+  module.def("note_checkpoint_without_rng", [] { checkpoints_lack_rng = true; });
+  module.def("note_derived_attributes", [] { derived_attributes_exist = true; });
   module.def("count_strict_failure",
              [](const std::string& note) { Runtime::Get().CountStrictFailure(note); });
   module.def("take_strict_failures", [] {
@@ -144,6 +135,13 @@ void BindRuntime(py::module_& module) {
 }  // namespace devguard
 
 PYBIND11_MODULE(_native, module) {
+  pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(std::move(thrown));
+    } catch (const devguard::Interruption& interruption) {
+      interruption.error.Restore();
+    }
+  });
   devguard::BindOptions(module);
   devguard::BindScopes(module);
   devguard::BindRuntime(module);

@@ -93,7 +93,10 @@ void WatchMovedLeaf(PyObject* source, PyObject* copy, SpotId spot) {
                 GuardGradRead);
     PythonFunction("leaves", "watch_optimizers")();
   }
-  if (py::handle(copy).attr("grad_fn").is_none()) return;
+  // A tensor from inference mode has no version.
+  if (py::handle(copy).attr("grad_fn").is_none() ||
+      py::handle(source).attr("is_inference")().cast<bool>())
+    return;
   suspects.by_node[NodeNumber(copy)] = {spot, py::handle(source).attr("_version").cast<int64_t>()};
 }
 

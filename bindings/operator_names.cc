@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "bindings/tensors.h"
 #include "guard/core/placement.h"
 
 namespace devguard {
@@ -14,27 +15,44 @@ bool Among(Names names, absl::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
+bool IsInPlace(absl::string_view name) {
+  return absl::EndsWith(name, "__")
+             ? absl::StartsWith(name, "__i") && !absl::StartsWith(name, "__in")
+             : absl::EndsWith(name, "_");
+}
+
+}  // namespace
+
 Hook::Access AccessOf(absl::string_view name) {
   const bool shape_only =
       absl::EndsWith(name, "_like") || absl::StartsWith(name, "new") ||
       absl::EndsWith(name, "_as") ||
       Among({"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_",
-             "swapdims_", "as_strided_", "rename_", "resize_", "resize_as_", "set_", "pin_memory"},
+             "swapdims_", "as_strided_", "rename_", "resize_", "resize_as_", "set_", "pin_memory",
+             "record_stream", "is_pinned"},
             name);
   if (shape_only) return Hook::kNoData;
-  if (Among({"numpy", "equal", "allclose", "is_nonzero"}, name)) return Hook::kExports;
-  const bool in_place = absl::EndsWith(name, "__")
-                            ? absl::StartsWith(name, "__i") && !absl::StartsWith(name, "__in")
-                            : absl::EndsWith(name, "_");
-  return in_place || name == "__setitem__" ? Hook::kWrites : Hook::kReads;
+  if (Among({"numpy", "equal", "allclose", "is_nonzero", "item", "_local_scalar_dense", "apply_",
+             "map_", "map2_"},
+            name))
+    return Hook::kExports;
+  return IsInPlace(name) || name == "__setitem__" ? Hook::kWrites : Hook::kReads;
 }
 
-}  // namespace
+bool IsWritten(const Call& call, Call::Position position) {
+  if (position.keyword != nullptr)
+    return PyUnicode_CompareWithASCIIString(position.keyword, "out") == 0;
+  const bool is_method = call.self() != nullptr && IsTensor(call.self());
+  const bool writes = call.hook().access == Hook::kWrites ||
+                      (call.hook().access == Hook::kExports && IsInPlace(call.hook().name));
+  return writes && position.index == (is_method ? Call::Position::kSelf : 0);
+}
 
 void DescribeOperator(absl::string_view name, Hook& hook) {
   hook.copies |=
       Among({"to", "cuda", "cpu", "type", "type_as", "as_tensor", "asarray", "tensor"}, name);
-  hook.look_first = hook.unrepeatable = WritesBeforeRefusing(name);
+  hook.crosses = hook.copies || AcceptsAnyDevices(name);
+  if (WritesBeforeRefusing(name)) hook.traces = Hook::kMayLeaveSome;
   hook.takes_host_data |= TakesHostArguments(name);
   hook.access = AccessOf(name);
   hook.fills = Among({"zeros", "ones", "full", "empty", "arange", "eye", "linspace", "logspace",

@@ -9,6 +9,11 @@ namespace devguard {
 
 void DescribeOperator(absl::string_view name, Hook& hook);
 
+Hook::Access AccessOf(absl::string_view name);
+
+// Whether the call writes to the argument in this position, going by its name.
+bool IsWritten(const Call& call, Call::Position position);
+
 // These take one tensor and return none, so they can neither mix devices nor have an origin.
 bool NeedsNoHook(absl::string_view name);
 

@@ -1,5 +1,6 @@
 #include "bindings/operators.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
 #include "absl/strings/match.h"
 #include "bindings/missing_device.h"
@@ -25,7 +26,7 @@ struct DeviceSurvey {
   bool mixed = false;
 };
 
-[[gnu::hot, gnu::flatten]] bool HasMisfitTensors(const Call& call) {
+[[gnu::always_inline]] inline bool SurveyDevices(const Call& call) {
   DeviceSurvey survey;
   call.ForEachArgument(
       [&](PyObject* argument, Call::Position /*position*/) { survey.Add(argument); });
@@ -49,35 +50,37 @@ size_t Signature(const Call& call) {
       absl::HashOf(&call.hook(), is_method ? nullptr : call.self(), CurrentCallerWithGil().spot);
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
-    hash =
-        absl::HashOf(hash, position.index, position.keyword, place.device.type, place.device.index,
-                     place.dtype, place.scalar, place.empty, place.opaque, Py_TYPE(tensor));
+    hash = absl::HashOf(hash, position.index, position.keyword, place.device.type,
+                        place.device.index, place.dtype, place.scalar, place.empty,
+                        place.storage == nullptr, Py_TYPE(tensor));
   });
   return hash;
 }
 
-// Calls that were refused and then repaired. A refusal costs as much as the copy, so their
-// repeats are repaired at once.
-struct Refusal {
-  Rule rule;
-  PyObject* error_type;  // Kept alive.
-};
+// What is known of calls with mixed devices, by their signatures.
+struct Verdicts {
+  static constexpr size_t kLimit = 1 << 16;
 
-absl::flat_hash_map<size_t, Refusal>& Remembered() {
-  static auto* const refusals = new absl::flat_hash_map<size_t, Refusal>;
-  return *refusals;
-}
+  // A refusal costs as much as the copy, so repeats are repaired at once.
+  absl::flat_hash_map<size_t, KnownRepair> repaired;
+  // A look in advance has found nothing to repair.
+  absl::flat_hash_set<size_t> left_to_torch;
+
+  static Verdicts& Get() {
+    static auto* const verdicts = new Verdicts;
+    if (verdicts->repaired.size() + verdicts->left_to_torch.size() > kLimit) *verdicts = {};
+    return *verdicts;
+  }
+};
 
 PyObject* RespondAndRemember(const Call& call, const Misplacement& found, const Error* error) {
   const size_t signature = Signature(call);
-  const Response response = Respond(call, found, error);
-  PyObject* error_type = error != nullptr ? error->type() : PyExc_RuntimeError;
-  if (response.copied_only &&
-      Remembered().try_emplace(signature, Refusal{found.plan.rule, error_type}).second) {
-    Py_INCREF(error_type);
-    call.hook().look_first = true;
+  const auto [result, repair] = Respond(call, found, error);
+  if (repair && Verdicts::Get().repaired.try_emplace(signature, *repair).second) {
+    Py_INCREF(repair->error_type);
+    call.hook().was_repaired = true;
   }
-  return response.result;
+  return result;
 }
 
 bool HasType(const Error& error, absl::string_view name) {
@@ -91,7 +94,7 @@ bool Explains(const Misplacement& found, const Error& error) {
 
 [[gnu::noinline, gnu::cold]] PyObject* OnFailure(const Call& call) {
   const bool names_device = NamesDevice(call);
-  if (!names_device && !HasMisfitTensors(call) && !IsForked()) return nullptr;
+  if (!names_device && !SurveyDevices(call) && !IsForked()) return nullptr;
   return OnError([&](const Error& error) {
     if (!error.Is(PyExc_Exception) || error.Is(PyExc_Warning) || HasType(error, "OutOfMemoryError"))
       return error.Restore();
@@ -108,50 +111,62 @@ bool Explains(const Misplacement& found, const Error& error) {
   return result != nullptr ? result : OnFailure(call);
 }
 
-bool HasMovableParameter(const Call& call) {
+bool MayLeaveTraces(Hook& hook) {
+  if (hook.traces == Hook::kNotLookedUp)
+    hook.traces = torch.api.is_random(hook.name) ? Hook::kMayLeaveSome : Hook::kLeavesNone;
+  return hook.traces == Hook::kMayLeaveSome;
+}
+
+// A tensor subclass or a function mode gets the call first, and may well accept the mix. If it
+// passes the call on, that comes through this hook again.
+bool GoesToPython(const Call& call) {
+  static PyObject* const has_torch_function =
+      py::object(TorchC().attr("_has_torch_function_unary")).release().ptr();
   bool found = false;
+  PyTypeObject* asked = nullptr;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    found |= PyObject_TypeCheck(tensor, torch.parameter) && PlaceOf(tensor).device.is_cpu() &&
-             torch.api.can_relocate(Unwrap(tensor), 1);
+    if (found || std::exchange(asked, Py_TYPE(tensor)) == Py_TYPE(tensor)) return;
+    found = PlaceOf(tensor).opaque ||
+            Checked(PyObject_CallOneArg(has_torch_function, tensor)).ptr() == Py_True;
   });
   return found;
 }
 
-// Returns nothing if the call needs the full treatment.
-std::optional<PyObject*> RepairAgain(const Call& call) {
-  const auto known = Remembered().find(Signature(call));
-  if (known == Remembered().end() || HasMovableParameter(call)) return std::nullopt;
-  Incident incident(known->second.rule, known->second.error_type);
-  incident.ObstructIfCapturing();
-  if (!incident.repair() || incident.is_first()) return std::nullopt;
-  int64_t bytes = 0;
-  PyObject* result = RunMoved(call, 0, bytes);
-  if (result != nullptr) incident.Repaired("", bytes);
-  return result;
+// Returns nothing if torch should have the call as it is.
+std::optional<PyObject*> RepairInAdvance(const Call& call, Watchers watchers, bool must_look) {
+  if (GoesToPython(call)) return std::nullopt;
+  const size_t signature = Signature(call);
+  const auto& repaired = Verdicts::Get().repaired;
+  if (const auto known = repaired.find(signature); known != repaired.end()) {
+    if (std::optional<PyObject*> result = RepairAgain(call, KnownRepair(known->second)))
+      return result;
+  }
+  const size_t situation = absl::HashOf(signature, watchers.saved_tensor_hooks, watchers.recorder);
+  if (!must_look || Verdicts::Get().left_to_torch.contains(situation)) return std::nullopt;
+  if (const std::optional<Misplacement> found = InspectInAdvance(call))
+    return RespondAndRemember(call, *found, nullptr);
+  Verdicts::Get().left_to_torch.insert(situation);
+  return std::nullopt;
 }
 
 [[gnu::noinline]] PyObject* RunMisfit(const Call& call) {
-  // A failure inside devguard must not run the operator a second time.
-  bool ran = false;
-  PyObject* result = SlowPath(
-      [&]() -> PyObject* {
-        std::optional<PyObject*> outcome = RepairAgain(call);
-        if (!outcome && call.hook().unrepeatable) {
-          const std::optional<Misplacement> found = RunIfInOrder(call, outcome.emplace());
-          if (found) outcome = RespondAndRemember(call, *found, nullptr);
-          if (!found && *outcome == nullptr) outcome = OnFailure(call);
-        }
-        ran = outcome.has_value();
-        return outcome.value_or(nullptr);
-      },
-      [] { return static_cast<PyObject*>(nullptr); });
-  return ran || PyErr_Occurred() != nullptr ? result : RunAndGuard(call);
+  const Watchers watchers = torch.api.watchers();
+  const bool must_look = watchers.any() || MayLeaveTraces(call.hook());
+  if (!must_look && !call.hook().was_repaired) return RunAndGuard(call);
+  std::optional<PyObject*> outcome;
+  SlowPath([&] { return outcome = RepairInAdvance(call, watchers, must_look), nullptr; },
+           [] { return nullptr; });
+  return outcome || PyErr_Occurred() != nullptr ? outcome.value_or(nullptr) : RunAndGuard(call);
 }
 
 }  // namespace
 
+[[gnu::hot, gnu::flatten]] bool HasMisfitTensors(const Call& call) {
+  return !call.hook().crosses && SurveyDevices(call);
+}
+
 [[gnu::hot]] PyObject* GuardOperator(const Call& call) {
-  const bool misfit = call.hook().look_first && !call.finished() && HasMisfitTensors(call);
+  const bool misfit = !call.finished() && HasMisfitTensors(call);
   PyObject* result = misfit ? RunMisfit(call) : RunAndGuard(call);
   if (result != nullptr) Track(call, result);
   return result;

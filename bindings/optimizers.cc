@@ -1,7 +1,7 @@
 #include "bindings/optimizers.h"
 
+#include "absl/algorithm/container.h"
 #include "bindings/evidence.h"
-#include "bindings/lasting_state.h"
 #include "bindings/refusal.h"
 #include "bindings/tensors.h"
 
@@ -45,23 +45,40 @@ PyObject* GuardGrouping(const Call& call) {
     const StrayState strays = FindStrayState(call.positional().front());
     if (strays.tensors.empty()) return error.Restore();
     const Device device = PlaceOf(strays.parameter).device;
-    Incident incident(Rule::kMixedDevices, error.type());
+    Incident incident(Rule::kMixedDevices, error);
     const auto explain = [&] {
       const Suspect stray{py::reinterpret_borrow<py::object>(strays.tensors.front())};
       return ExplainTensor(incident.stack(), "step", "state", stray, strays.parameter, device);
     };
     incident.ObstructIfCapturing();
-    LastingState::Moved moved;
-    if (incident.repair()) {
-      incident.PrepareRepair(explain);
-      moved = LastingState(incident.stack(), strays.tensors).MoveTo(device, incident.stack().spot);
-      // The optimizer would write to copies, so state that cannot move cannot be repaired.
-      if (!FindStrayState(call.positional().front()).tensors.empty())
-        incident.Obstruct(Obstacle::kSharesMemory);
+    // As load_state_dict() would, this gives the optimizer new tensors. The old ones may still be
+    // in the checkpoint that they were loaded from.
+    py::object copies;
+    bool movable = false;
+    int64_t bytes = 0;
+    if (incident.cares_for_obstacles()) {
+      TryExplaining([&] {
+        const Inside inside;
+        copies = PythonFunction("optimizers", "StateCopies")(ToPython(incident.stack()),
+                                                             py::handle(call.positional().front()));
+        movable = absl::c_all_of(strays.tensors, [&](PyObject* tensor) {
+          return copies.attr("covers")(py::handle(tensor)).cast<bool>();
+        });
+        for (const py::handle tensor : copies.attr("originals")) {
+          movable &= torch.api.can_relocate(Unwrap(tensor.ptr()), 1);
+          bytes += torch.api.describe(Unwrap(tensor.ptr())).bytes;
+        }
+      });
+      if (!movable) incident.Obstruct(Obstacle::kSharesMemory);
     }
+    const auto attempt = [&] {
+      py::object result = Checked(call.RunWithFirst(copies.attr("make")().ptr()));
+      copies.attr("commit")();
+      return result;
+    };
+    const size_t count = movable ? py::len(copies.attr("originals")) : 0;
     return incident.Resolve([&] { return error.Restore(); }, explain,
-                            {[&] { return Checked(call.Run()); },
-                             RelocationOutcome(moved.tensors, device), moved.bytes});
+                            {attempt, RelocationOutcome(count, device), bytes});
   });
 }
 

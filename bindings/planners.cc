@@ -2,28 +2,61 @@
 
 #include <algorithm>
 
+#include "bindings/python_layer.h"
 #include "bindings/tensors.h"
+#include "guard/core/attempts.h"
+#include "guard/core/intake.h"
+#include "guard/core/runtime.h"
 
 namespace devguard {
 namespace {
 
-template <typename Decide>
-PyObject* RunPlanned(const Call& call, int gpu_count, const Decide& decide) {
-  class Adapter final : public Planner {
-   public:
-    Adapter(int gpu_count, const Decide& decide) : gpu_count_(gpu_count), decide_(decide) {}
-    Verdict Plan(OperatorCall& op) noexcept override {
-      return decide_(op, PlanCall(op, gpu_count_));
-    }
+class FunctionPlanner final : public Planner {
+ public:
+  explicit FunctionPlanner(absl::FunctionRef<Verdict(OperatorCall&)> plan) : plan_(plan) {}
 
-   private:
-    int gpu_count_;
-    const Decide& decide_;
-  } adapter(gpu_count, decide);
-  return RunWith(call, adapter);
+  Verdict Plan(OperatorCall& op) noexcept override {
+    try {
+      return plan_(op);
+    } catch (const std::exception& failure) {
+      Runtime::Get().Fail(Part::kGuard, failure.what());
+      return kAbort;
+    }
+  }
+
+ private:
+  absl::FunctionRef<Verdict(OperatorCall&)> plan_;
+};
+
+template <typename Work>
+void Invoke(void* work) {
+  (*static_cast<Work*>(work))();
 }
 
-// Indexing and constructors take views and convert arguments on their way to the real operator.
+template <typename Keep>
+std::optional<Misplacement> FindMisplacement(const Call& call, int gpu_count, const Keep& keep) {
+  std::optional<Misplacement> found;
+  Preview(call, [&](OperatorCall& op) {
+    const Plan plan = PlanCall(op, gpu_count);
+    if (plan.found() && keep(op, plan)) found.emplace(op, plan);
+    return !plan.found() && IsPreparation(op) ? Planner::kRun : Planner::kAbort;
+  });
+  return found;
+}
+
+}  // namespace
+
+void Preview(const Call& call, absl::FunctionRef<Planner::Verdict(OperatorCall&)> look) {
+  FunctionPlanner planner(look);
+  const Uncounted uncounted;
+  auto run = [&] { Py_XDECREF(RunWith(call, planner)); };
+  torch.api.run_unwatched(Invoke<decltype(run)>, &run);
+  // An argument's __index__ can run Python, and a signal handler with it.
+  if (PyErr_Occurred() == nullptr) return;
+  const Error error = Error::Take();
+  if (IsInterruption(error)) throw Interruption(error);
+}
+
 bool IsPreparation(const OperatorCall& op) {
   const absl::string_view name = op.name;
   return std::none_of(op.operands, op.operands + op.count,
@@ -31,41 +64,33 @@ bool IsPreparation(const OperatorCall& op) {
          (op.is_view || name == "aten::empty" || name == "aten::scalar_tensor");
 }
 
-}  // namespace
-
 std::optional<Misplacement> Inspect(const Call& call, int gpu_count) {
-  std::optional<Misplacement> found;
-  Py_XDECREF(RunPlanned(call, gpu_count, [&](const OperatorCall& op, const Plan& plan) {
-    if (plan.found()) found.emplace(op, plan);
-    return !plan.found() && IsPreparation(op) ? Planner::kRun : Planner::kAbort;
-  }));
-  PyErr_Clear();
+  std::optional<Misplacement> found = FindMisplacement(
+      call, gpu_count, [](OperatorCall& /*op*/, const Plan& /*plan*/) { return true; });
+  if (found) found->plan.obstacle = found->retry_obstacle;
   return found;
 }
 
-std::optional<Misplacement> RunIfInOrder(const Call& call, PyObject*& result) {
-  std::optional<Misplacement> found;
-  result = RunPlanned(call, 0, [&](const OperatorCall& op, const Plan& plan) {
-    if (!plan.found() || plan.doubtful || plan.obstacle == Obstacle::kOpaque) return Planner::kRun;
-    found.emplace(op, plan);
-    return Planner::kAbort;
-  });
-  if (found) PyErr_Clear();
-  return found;
+std::optional<Misplacement> InspectInAdvance(const Call& call) {
+  return FindMisplacement(call, 0, RefusedInAdvance);
 }
 
-PyObject* RunMoved(const Call& call, int gpu_count, int64_t& bytes) {
-  return RunPlanned(call, gpu_count, [&](const OperatorCall& op, const Plan& plan) {
+PyObject* RunMoved(const Call& call, RepairOptions options, int64_t& bytes) {
+  const auto move = [&](OperatorCall& op) {
+    const Plan plan = PlanCall(op, options.gpu_count);
     if (!plan.found() || plan.obstacle != Obstacle::kNone) return Planner::kRun;
-    bytes += BytesMoved(op);
+    op.copy_results = options.copy_results;
+    bytes += PrepareMove(op, plan);
     return Planner::kMove;
-  });
+  };
+  FunctionPlanner planner(move);
+  return RunWith(call, planner);
 }
 
 PyObject* RunWith(const Call& call, Planner& planner) {
-  Planner* outer = torch.api.intercept(&planner);
-  PyObject* result = call.Run();
-  torch.api.intercept(outer);
+  PyObject* result = nullptr;
+  auto run = [&] { result = call.Run(); };
+  torch.api.run_intercepted(&planner, Invoke<decltype(run)>, &run);
   return result;
 }
 

@@ -1,5 +1,7 @@
 #include "bindings/python_layer.h"
 
+#include <unistd.h>
+
 #include "absl/strings/str_cat.h"
 #include "bindings/scopes.h"
 
@@ -8,13 +10,24 @@ namespace {
 
 thread_local int inside = 0;
 
-py::object TorchC() { return py::module_::import("torch._C"); }
-
 py::object SetFrameCallback(py::handle callback) {
   return TorchC().attr("_dynamo").attr("eval_frame").attr("set_eval_frame")(callback);
 }
 
 }  // namespace
+
+py::handle TorchModule() {
+  static PyObject* module = nullptr;
+  if (module == nullptr) module = py::module_::import("torch").release().ptr();
+  return module;
+}
+
+py::handle TorchC() {
+  static PyObject* const module = py::object(TorchModule().attr("_C")).release().ptr();
+  return module;
+}
+
+py::object TorchCuda() { return TorchModule().attr("cuda"); }
 
 Error Error::Take() {
   PyObject* type = nullptr;
@@ -29,7 +42,9 @@ std::string Error::Text() const {
   return py::bytes(py::str(value_).attr("encode")("utf-8", "replace"));
 }
 
-void Error::AddNote(const std::string& note) const { value_.attr("add_note")(note); }
+void Error::AddNote(const std::string& note) const {
+  value_.attr("add_note")(devguard::Text(note));
+}
 
 PyObject* Error::Restore() const {
   PyErr_Restore(Py_NewRef(type()), Py_NewRef(value_.ptr()), Py_XNewRef(traceback_.ptr()));
@@ -59,6 +74,9 @@ Inside::~Inside() {
   }
 }
 
+Unguarded::Unguarded() { ++inside; }
+Unguarded::~Unguarded() { --inside; }
+
 py::object PythonFunction(const char* module, const char* name) {
   return py::module_::import(absl::StrCat("_devguard.", module).c_str()).attr(name);
 }
@@ -76,36 +94,76 @@ py::list ToPython(const Stack& stack) {
   return frames;
 }
 
-[[gnu::hot]] bool Contain(Part part, absl::FunctionRef<void()> work) {
-  Runtime& runtime = Runtime::Get();
-  if (!runtime.Works(part)) return false;
+bool IsInterruption(const Error& error) {
+  if (!error.Is(PyExc_Exception) || error.Is(PyExc_TimeoutError)) return true;
+  if (!error.passed_through_python() || error.Is(PyExc_RecursionError)) return false;
+  try {
+    const Inside inside;
+    return PythonFunction("errors", "is_interruption")(error.value(), error.traceback())
+        .cast<bool>();
+  } catch (const py::error_already_set&) {
+    return true;  // Most likely a second signal, and it is safer to let the first through.
+  }
+}
+
+namespace {
+
+// Returns why `work` has failed, which may be empty, or nothing if it has finished.
+std::optional<std::string> RunCatching(absl::FunctionRef<void()> work) {
   try {
     work();
-    return true;
+    return std::nullopt;
   } catch (const Interruption&) {
     throw;
   } catch (py::error_already_set& failure) {
-    // A signal handler's exception surfaces in whatever Python runs next.
-    if (!failure.matches(PyExc_Exception) || failure.matches(PyExc_TimeoutError)) {
-      failure.restore();
-      throw Interruption(Error::Take());
-    }
+    failure.restore();
+    const Error error = Error::Take();
+    if (IsInterruption(error)) throw Interruption(error);
     // Running out of stack or memory is no lasting fault of devguard's.
-    if (!failure.matches(PyExc_RecursionError) && !failure.matches(PyExc_MemoryError)) {
-      runtime.Fail(part, absl::StrCat("internal error: ", failure.what()));
-    }
+    if (error.Is(PyExc_RecursionError) || error.Is(PyExc_MemoryError)) return "";
+    return absl::StrCat("internal error: ", failure.what());
   } catch (const std::exception& failure) {
-    runtime.Fail(part, absl::StrCat("internal error: ", failure.what()));
+    return absl::StrCat("internal error: ", failure.what());
   }
-  return false;
+}
+
+}  // namespace
+
+bool Contain(Part part, absl::FunctionRef<void()> work) {
+  Runtime& runtime = Runtime::Get();
+  if (!runtime.Works(part)) return false;
+  const std::optional<std::string> failure = RunCatching(work);
+  if (failure && !failure->empty()) runtime.Fail(part, *failure);
+  return !failure;
+}
+
+bool TryExplaining(absl::FunctionRef<void()> work) {
+  const std::optional<std::string> failure = RunCatching(work);
+  if (failure && !failure->empty())
+    Runtime::Get().NoteGap(Part::kHints, failure->substr(0, failure->find('\n')));
+  return !failure;
 }
 
 void ContainAll(Part part, absl::FunctionRef<void()> work) {
   try {
     Contain(part, work);
   } catch (const Interruption& interruption) {
-    if (interruption.error.Is(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    RaiseLater(interruption.error);
   }
+}
+
+void RaiseLater(const Error& error) {
+  // Pending calls run on the main thread only, as signal handlers do.
+  if (gettid() != getpid()) {
+    PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.type());
+    return;
+  }
+  const auto raise = [](void* kept) {
+    const std::unique_ptr<Error> pending(static_cast<Error*>(kept));
+    pending->Restore();
+    return -1;
+  };
+  Py_AddPendingCall(raise, new Error(error));
 }
 
 PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock) {

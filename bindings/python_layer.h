@@ -25,6 +25,7 @@ class Error {
   // Python code ran inside the call, so it was no single operator, and hooks in there have seen it.
   bool passed_through_python() const { return static_cast<bool>(traceback_); }
   py::handle value() const { return value_; }
+  py::handle traceback() const { return traceback_; }
   bool has_notes() const { return py::hasattr(value_, "__notes__"); }
   std::string Text() const;
   void AddNote(const std::string& note) const;
@@ -38,6 +39,11 @@ class Error {
 
 // Adapters for other libraries run without it.
 inline bool torch_is_imported = false;
+
+// torch, torch._C and torch.cuda as they were hooked. A test may put a stub in sys.modules later.
+py::handle TorchModule();
+py::handle TorchC();
+py::object TorchCuda();
 
 // While it lives, this thread's failures are devguard's own, and neither torch.compile nor
 // __torch_function__ sees the Python that runs.
@@ -55,6 +61,16 @@ class Inside {
   py::object torch_function_guard_;
 };
 
+// While it lives, this thread's failures are left as torch raises them. For the run of a call whose
+// refusal is being answered further out.
+class Unguarded {
+ public:
+  Unguarded();
+  Unguarded(const Unguarded&) = delete;
+  Unguarded& operator=(const Unguarded&) = delete;
+  ~Unguarded();
+};
+
 // `module` is a module of the _devguard package.
 py::object PythonFunction(const char* module, const char* name);
 
@@ -62,7 +78,12 @@ py::object PythonFunction(const char* module, const char* name);
 py::object ToPython(const Frame& frame);
 py::list ToPython(const Stack& stack);
 
-// An exception that is the program's own business: Ctrl-C, or a warning turned into an error.
+// Whether the exception came from outside the running code: Ctrl-C, SystemExit, or whatever a
+// signal handler raises, which surfaces in the next Python that runs.
+bool IsInterruption(const Error& error);
+
+// An exception that is the program's own business: one of those, a strict finding, or a warning
+// turned into an error.
 struct Interruption : std::exception {
   explicit Interruption(Error taken) : error(std::move(taken)) {}
   Error error;
@@ -72,8 +93,15 @@ struct Interruption : std::exception {
 // Interruption escapes.
 bool Contain(Part part, absl::FunctionRef<void()> work);
 
-// The same, for a hook that has no way to fail. Ctrl-C is delivered again afterwards.
+// The same, for a hook that has no way to fail. An Interruption is raised again afterwards.
 void ContainAll(Part part, absl::FunctionRef<void()> work);
+
+// Raises it in the next Python that this thread runs.
+void RaiseLater(const Error& error);
+
+// The same as Contain, for work that looks at the program's objects and source. Those can be
+// anything, so a failure costs only this one result. The report mentions it.
+bool TryExplaining(absl::FunctionRef<void()> work);
 
 // Wraps the slow path of a hook. If that fails, or the guard is off, `stock` gives the outcome.
 PyObject* SlowPath(absl::FunctionRef<PyObject*()> work, absl::FunctionRef<PyObject*()> stock);

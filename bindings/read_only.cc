@@ -52,10 +52,21 @@ PyObject* GuardWrite(const Call& call) {
       if (copied == kNowhere) copied = CopiedAt(argument);
     });
     if (copied == kNowhere || !absl::StrContains(error.Text(), "read-only")) return error.Restore();
-    Incident incident(Rule::kHostRead, error.type());
+    Incident incident(Rule::kHostRead, error);
     incident.Obstruct(Obstacle::kWrittenCopy);
     return incident.Raise(error, [&] { return ExplainWrite(incident.stack(), copied); });
   });
+}
+
+// ufunc.at() writes to its first argument without looking at the read-only flag.
+PyObject* GuardUncheckedWrite(const Call& call) {
+  bool is_copy = false;
+  ContainAll(Part::kGuard, [&] {
+    is_copy = !call.positional().empty() && CopiedAt(call.positional().front()) != kNowhere;
+  });
+  if (!is_copy) return call.Run();
+  PyErr_SetString(PyExc_ValueError, "output array is read-only");
+  return GuardWrite(Call(call).Finished(nullptr));
 }
 
 template <auto kMember>
@@ -80,6 +91,7 @@ void HookWrites(py::handle type) {
   }
   for (const char* method : {"fill", "sort", "partition", "put"})
     HookIfPresent(type.ptr(), method, GuardWrite);
+  HookIfPresent(py::module_::import("numpy").attr("ufunc").ptr(), "at", GuardUncheckedWrite);
   for (const char* function : {"copyto", "putmask"})
     HookIfPresent(py::module_::import("numpy").ptr(), function, GuardWrite);
 }

@@ -115,6 +115,7 @@ void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
       host.bytes == 0)
     return;
   if (!SyncsAreWatched() || copy.spot != caller.spot) return;
+  ForgetThisThreadsCopy();
   const bool large = copy.event.bytes >= kLargeCopyBytes;
   const bool unawaited = !copy.awaited && copy.event.host == host.data;
   const bool pinned = (large || unawaited) && torch.api.is_pinned(host.data);
@@ -122,9 +123,12 @@ void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
   if (origin == nullptr && pinned) origin = &origins->Insert(host.place.storage);
   const Recipe recipe = origin != nullptr && !download ? origin->recipe : Recipe{};
   if (origin != nullptr && !download) origin->recipe.uploaded = true;
-  if (unawaited && pinned)
-    WatchInFlight({caller.spot, gpu, download, recipe.uploaded, nullptr, host.extent},
-                  host.place.storage, copy.event.fence);
+  const bool on_side_stream = copy.event.fence.type == Fence::kNonBlockingStream;
+  if (unawaited && (pinned || (on_side_stream && !download))) {
+    PyObject* on_host = download ? target : source;
+    WatchInFlight({caller.spot, gpu, download, recipe.uploaded}, pinned ? on_host : nullptr,
+                  download ? source : target, copy.event.fence);
+  }
   if (!caller.through_library) CountHabits(recipe, host, large && !pinned, copy);
 }
 

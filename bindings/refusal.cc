@@ -1,11 +1,15 @@
 #include "bindings/refusal.h"
 
+#include <mutex>
+
 #include "absl/strings/str_format.h"
 #include "bindings/evidence.h"
 #include "bindings/lasting_state.h"
 #include "bindings/missing_device.h"
 #include "bindings/planners.h"
+#include "bindings/races.h"
 #include "bindings/tensors.h"
+#include "bindings/ties.h"
 #include "bindings/tracking.h"
 #include "guard/core/words.h"
 
@@ -38,6 +42,40 @@ std::vector<PyObject*> Uploads(const Call& call, const Misplacement& found) {
   return tensors;
 }
 
+// On the GPU, one stream would have put several threads' updates in order.
+std::unique_lock<std::recursive_mutex> LockHostWrites() {
+  static auto* const mutex = new std::recursive_mutex;
+  const py::gil_scoped_release unlocked;
+  return std::unique_lock(*mutex);
+}
+
+// The one execution of a repaired call.
+py::object RunRepaired(const Call& call, bool writes_host_memory, RepairOptions options,
+                       int64_t& bytes) {
+  AwaitHostOperands(call);
+  std::unique_lock<std::recursive_mutex> lock;
+  if (writes_host_memory) lock = LockHostWrites();
+  py::object result = Checked(RunMoved(call, options, bytes));
+  if (!UpdateTies()) throw py::error_already_set();
+  NoteCopiedParameters(call);
+  return result;
+}
+
+// A move to another GPU makes new memory, unless the tensor is there already as far as the program
+// knows.
+bool WouldHaveCopied(const Misplacement& found) {
+  const Operand& source = found.operands.front();
+  const Origin* origin =
+      source.kind == Operand::kTensor ? FindOrigin(source.tensor.place) : nullptr;
+  return origin == nullptr || origin->absent_gpu != found.stray().device().index;
+}
+
+void NoteAbsentGpu(const Call& call, PyObject* result, Device absent) {
+  Track(call, result);
+  if (Origin* origin = IsTensor(result) ? FindOrigin(PlaceOf(result)) : nullptr)
+    origin->absent_gpu = absent.index;
+}
+
 }  // namespace
 
 Explanation Explain(const Call& call, const Misplacement& found, const Stack& stack) {
@@ -59,29 +97,53 @@ std::string RelocationOutcome(size_t tensors, Device device) {
 
 Response Respond(const Call& call, const Misplacement& found, const Error* error) {
   const Rule rule = found.plan.rule;
-  Incident incident(rule, error != nullptr ? error->type() : PyExc_RuntimeError);
+  PyObject* error_type = error != nullptr ? error->type() : PyExc_RuntimeError;
+  Incident incident(rule, error_type, Stack::Capture(), error);
   const auto explain = [&] { return Explain(call, found, incident.stack()); };
-  if (rule == Rule::kMissingDevice) incident.Obstruct(RemappingObstacle());
+  const bool remaps = rule == Rule::kMissingDevice;
+  if (remaps) incident.Obstruct(RemappingObstacle());
   incident.Obstruct(found.plan.obstacle);
-  if (error != nullptr && call.hook().unrepeatable) incident.Obstruct(Obstacle::kUnrepeatable);
   incident.ObstructIfCapturing();
-  const bool uploads = incident.repair() && rule == Rule::kMixedDevices;
-  LastingState state(incident.stack(), uploads ? Uploads(call, found) : std::vector<PyObject*>{});
+  const bool uploads = incident.cares_for_obstacles() && rule == Rule::kMixedDevices;
+  LastingState state(call, incident.stack(),
+                     uploads ? Uploads(call, found) : std::vector<PyObject*>{});
   incident.Obstruct(state.obstacle());
 
   LastingState::Moved moved;
   const Device destination = found.stray().destination;
+  const RepairOptions options{remaps ? GpuCount() : 0, remaps && WouldHaveCopied(found)};
   if (incident.repair()) {
     incident.PrepareRepair(explain);
-    moved = state.MoveTo(destination, incident.stack().spot);
+    moved = state.MoveTo(destination);
   }
-  const int gpu_count = rule == Rule::kMissingDevice ? GpuCount() : 0;
+  const auto attempt = [&] {
+    py::object result = RunRepaired(call, found.writes_host_memory(), options, moved.bytes);
+    if (remaps) NoteAbsentGpu(call, result.ptr(), found.stray().device());
+    return result;
+  };
+  const auto undo = [&] { return state.MoveBack(); };
   PyObject* result = incident.Resolve(
       [&] { return error != nullptr ? error->Restore() : call.Run(); }, explain,
-      {[&] { return Checked(RunMoved(call, gpu_count, moved.bytes)); },
-       moved.tensors > 0 ? RelocationOutcome(moved.tensors, destination) : found.Outcome(),
-       moved.bytes});
-  return {result, result != nullptr && incident.repair() && moved.tensors == 0 && !found.fault()};
+      {attempt, moved.tensors > 0 ? RelocationOutcome(moved.tensors, destination) : found.Outcome(),
+       moved.bytes, /*is_operator=*/true, undo});
+  if (result == nullptr || !incident.repair() || moved.tensors > 0 || found.fault())
+    return {result};
+  return {result, KnownRepair{rule, error_type, found.writes_host_memory()}};
+}
+
+std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known) {
+  if (NeedsSurvey(call)) return std::nullopt;
+  Incident incident(known.rule, known.error_type);
+  incident.ObstructIfCapturing();
+  if (!incident.repair() || incident.is_first()) return std::nullopt;
+  int64_t bytes = 0;
+  const auto explain = [&] {
+    const std::optional<Misplacement> found = Inspect(call, 0);
+    return found ? Explain(call, *found, incident.stack()) : Explanation{};
+  };
+  return incident.Resolve([&] { return call.Run(); }, explain,
+                          {[&] { return RunRepaired(call, known.writes_host_memory, {}, bytes); },
+                           "", bytes, /*is_operator=*/true});
 }
 
 }  // namespace devguard

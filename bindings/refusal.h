@@ -10,13 +10,23 @@
 
 namespace devguard {
 
+// All that it takes to repair the same call again.
+struct KnownRepair {
+  Rule rule;
+  PyObject* error_type;
+  bool writes_host_memory;
+};
+
 struct Response {
   PyObject* result;
-  bool copied_only;  // It was repaired, and the same call will need the same repair again.
+  std::optional<KnownRepair> repeatable;  // Set if the repair has only made copies for this call.
 };
 
 // `error` is null if the call has not been tried.
 Response Respond(const Call& call, const Misplacement& found, const Error* error);
+
+// The short way for a repeat. Returns nothing if the call needs the full response.
+std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known);
 
 Explanation Explain(const Call& call, const Misplacement& found, const Stack& stack);
 

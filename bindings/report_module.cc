@@ -4,7 +4,6 @@
 
 #include "bindings/evidence.h"
 #include "bindings/frames.h"
-#include "bindings/scopes.h"
 #include "guard/core/reporting.h"
 #include "guard/core/runtime.h"
 #include "guard/core/snapshot.h"
@@ -38,37 +37,6 @@ py::list FindingRemarks(const Report& report) {
   return remarks;
 }
 
-struct OpenAccount {
-  std::shared_ptr<Accounts::Account> account;
-  std::optional<Bookmark> start;
-};
-
-// Returns what is wrong, or nothing.
-py::object CloseBudget(const OpenAccount& open, const Limits& limits) {
-  Runtime& runtime = Runtime::Get();
-  const std::vector<Transfer> spent = TransfersByLine(open.account->spent, runtime.sites());
-  if (DescribeExcess(limits, spent, {}).empty()) {
-    const std::string& blind = open.account->blind;
-    return Text(blind.empty() ? "" : "devguard: the budget cannot be checked, because " + blind);
-  }
-  return Text(
-      DescribeExcess(limits, spent, Snapshot(open.start ? &*open.start : nullptr).findings));
-}
-
-void BindAccounts(py::module_& module) {
-  py::class_<OpenAccount>(module, "Account")
-      .def(py::init([](bool is_budget) {
-        return OpenAccount{Runtime::Get().accounts().Open(CurrentTask(), CurrentScope().allowed),
-                           is_budget ? std::optional(Bookmark::Now()) : std::nullopt};
-      }))
-      .def("close", [](const OpenAccount& open) { Runtime::Get().accounts().Close(open.account); })
-      .def("excess", [](const OpenAccount& open, std::optional<int64_t> syncs,
-                        std::optional<int64_t> copies, std::optional<int64_t> bytes) {
-        return CloseBudget(open, {syncs, copies, bytes});
-      });
-  module.def("parse_bytes", [](const std::string& text) { return Value(ParseBytes(text)); });
-}
-
 }  // namespace
 
 void BindReports(py::module_& module) {
@@ -76,14 +44,14 @@ void BindReports(py::module_& module) {
     // This also runs at exit, where nothing could take an exception.
     try {
       return CollectCopyEvidence(spot, cause);
-    } catch (const Interruption&) {
-      PyErr_SetInterrupt();
+    } catch (const Interruption& interruption) {
+      RaiseLater(interruption.error);
       return CopyEvidence{};
     }
   });
   py::class_<Bookmark>(module, "Bookmark").def(py::init(&Bookmark::Now));
   py::class_<Report>(module, "Report")
-      .def("json", ToJson)
+      .def("json", [](const Report& report) { return ToJson(report); })
       .def("text", [](const Report& report) { return Text(ToText(report, Detail::kFull)); })
       .def("sarif", ToSarif)
       .def("baseline", ToBaseline)
@@ -123,7 +91,6 @@ void BindReports(py::module_& module) {
     ForgetMainThread();
     Finish();
   });
-  BindAccounts(module);
 }
 
 }  // namespace devguard

@@ -1,30 +1,147 @@
 #include "bindings/scopes.h"
 
+#include <pthread.h>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
+#include "bindings/python_layer.h"
+#include "bindings/tensors.h"
+
 namespace devguard {
 namespace {
 
-bool OnAutogradThread() {
-  return py::module_::import("torch._C").attr("_current_graph_task_id")().cast<int>() != -1;
-}
+// A context variable holds its context's blocks in a capsule of this name. Neither ever changes.
+constexpr char kCapsule[] = "devguard.blocks";
 
-}  // namespace
-
-py::handle ScopeVariable() {
-  static PyObject* const variable = PyContextVar_New("devguard.scope", nullptr);
+PyObject* BlocksVariable() {
+  static PyObject* const variable = PyContextVar_New(kCapsule, nullptr);
   return variable;
 }
 
-Scope NewScope() {
-  scopes_exist = true;
-  return LookUpScope();
+// PyContextVar_Get needs the GIL. A context's variables are an immutable tree that only its own
+// thread replaces, so that thread can search them as the garbage collector would.
+int SearchVariables(PyObject* object, void* found) {
+  if (PyCapsule_CheckExact(object) && PyCapsule_GetName(object) == kCapsule) {
+    *static_cast<void**>(found) = PyCapsule_GetPointer(object, kCapsule);
+    return 1;
+  }
+  PyTypeObject* type = Py_TYPE(object);
+  const bool is_node =
+      (type->tp_flags & Py_TPFLAGS_HEAPTYPE) == 0 && absl::StartsWith(type->tp_name, "hamt");
+  return is_node ? type->tp_traverse(object, SearchVariables, found) : 0;
+}
+
+Blocks BlocksOfContext() {
+  void* found = nullptr;
+  if (PyObject* variables = ContextVariables()) SearchVariables(variables, &found);
+  Blocks blocks = found != nullptr ? *static_cast<const Blocks*>(found) : Blocks{};
+  std::erase_if(blocks, [](const auto& block) { return block->abandoned.load(); });
+  return blocks;
+}
+
+void SetBlocksOfContext(Blocks blocks) {
+  const py::object capsule =
+      Checked(PyCapsule_New(new Blocks(std::move(blocks)), kCapsule, [](PyObject* dying) {
+        delete static_cast<Blocks*>(PyCapsule_GetPointer(dying, kCapsule));
+      }));
+  Checked(PyContextVar_Set(BlocksVariable(), capsule.ptr()));
+}
+
+struct Shared {
+  struct Loan {
+    pthread_t lender;
+    Blocks blocks;
+  };
+
+  std::mutex mutex;
+  Blocks in_generators;
+  std::vector<Loan> loans;
+
+  static Shared& Get() {
+    static auto* const shared = [] {
+      const auto unlock = [] { Get().mutex.unlock(); };
+      pthread_atfork([] { Get().mutex.lock(); }, unlock, unlock);
+      return new Shared;
+    }();
+    return *shared;
+  }
+
+  auto OwnLoan() {
+    return std::find_if(loans.rbegin(), loans.rend(),
+                        [](const Loan& loan) { return loan.lender == pthread_self(); });
+  }
+};
+
+}  // namespace
+
+void EnterBlock(const std::shared_ptr<Block>& block) {
+  block->begin_ns = NowNs();
+  if (block->generator != nullptr) {
+    const std::lock_guard lock(Shared::Get().mutex);
+    Shared::Get().in_generators.push_back(block);
+  } else {
+    Blocks blocks = BlocksOfContext();
+    blocks.push_back(block);
+    SetBlocksOfContext(std::move(blocks));
+    block->context = PyThreadState_Get()->context;
+  }
+  blocks_exist = true;
+  ++open_blocks;
+}
+
+void LeaveBlock(const std::shared_ptr<Block>& block) {
+  --open_blocks;
+  if (block->generator != nullptr) {
+    const std::lock_guard lock(Shared::Get().mutex);
+    std::erase(Shared::Get().in_generators, block);
+  } else if (block->context == PyThreadState_Get()->context) {
+    Blocks blocks = BlocksOfContext();
+    std::erase(blocks, block);
+    SetBlocksOfContext(std::move(blocks));
+  } else {
+    block->abandoned = true;
+  }
+}
+
+Blocks CoveringBlocks() {
+  Blocks blocks = BlocksOfContext();
+  const auto add = [&](const std::shared_ptr<Block>& block) {
+    if (!absl::c_linear_search(blocks, block)) blocks.push_back(block);
+  };
+  Shared& shared = Shared::Get();
+  const std::lock_guard lock(shared.mutex);
+  for (const auto& block : shared.in_generators) {
+    if (IsOnStack(block->generator)) add(block);
+  }
+  // Autograd does not say which pass a task belongs to, so its threads take the latest.
+  if (!shared.loans.empty() && torch.api.in_backward()) {
+    const auto own = shared.OwnLoan();
+    absl::c_for_each((own != shared.loans.rend() ? *own : shared.loans.back()).blocks, add);
+  }
+  return blocks;
+}
+
+void LendBlocks() {
+  Blocks blocks = CoveringBlocks();
+  const std::lock_guard lock(Shared::Get().mutex);
+  Shared::Get().loans.push_back({pthread_self(), std::move(blocks)});
+}
+
+void RecallBlocks() {
+  Shared& shared = Shared::Get();
+  const std::lock_guard lock(shared.mutex);
+  shared.loans.erase(std::next(shared.OwnLoan()).base());
 }
 
 Scope LookUpScope() {
-  py::object scope;
-  if (PyContextVar_Get(ScopeVariable().ptr(), nullptr, &scope.ptr()) != 0)
-    throw py::error_already_set();
-  if (scope) return scope.cast<Scope>();
-  return lent_scope != nullptr && OnAutogradThread() ? *lent_scope : Scope{};
+  Scope scope;
+  for (const auto& block : CoveringBlocks()) {
+    scope.allowed |= block->allowed;
+    if (block->kind == Block::kStrict &&
+        (!scope.strict || block->begin_ns > scope.strict->begin_ns))
+      scope.strict = block;
+  }
+  return scope;
 }
 
 }  // namespace devguard

@@ -1,38 +1,43 @@
-// What `with devguard.strict()` and `with devguard.allow()` have set. Needs the GIL.
+// Which strict(), allow() and budget() blocks cover the running code.
 #ifndef DEVGUARD_BINDINGS_SCOPES_H_
 #define DEVGUARD_BINDINGS_SCOPES_H_
 
+#include <atomic>
 #include <memory>
-#include <string>
-#include <vector>
 
-#include "bindings/python_layer.h"
-#include "guard/core/rules.h"
+#include "guard/core/blocks.h"
+#include "guard/core/runtime.h"
 
 namespace devguard {
 
+// These two need the GIL. A block covers its context, and so the tasks started there, unless it is
+// confined to a generator. Blocks may end in any order and in any context.
+void EnterBlock(const std::shared_ptr<Block>& block);
+void LeaveBlock(const std::shared_ptr<Block>& block);
+
+// Until the first block, nobody needs to look for one.
+inline std::atomic<bool> blocks_exist = false;
+inline std::atomic<int> open_blocks = 0;
+
+// The rest needs no GIL.
+Blocks CoveringBlocks();
+
+// Autograd's threads work under the blocks of the thread that has called backward().
+void LendBlocks();
+void RecallBlocks();
+
+// What those blocks add up to.
 struct Scope {
   RuleSet allowed;
-  // Set inside a strict scope: the findings that it has raised.
-  std::shared_ptr<std::vector<std::string>> raised;
+  std::shared_ptr<Block> strict;  // The innermost.
 
-  Mode mode() const { return raised ? Mode::kStrict : Runtime::Get().options().mode; }
+  Mode mode() const { return strict ? Mode::kStrict : Runtime::Get().options().mode; }
 };
 
-// The contextvars.ContextVar that holds the current Scope.
-py::handle ScopeVariable();
-
-// For Python to change and enter. Until the first call, nobody needs to look for one.
-Scope NewScope();
-
-inline bool scopes_exist = false;
 Scope LookUpScope();
 [[gnu::always_inline]] inline Scope CurrentScope() {
-  return scopes_exist ? LookUpScope() : Scope{};
+  return blocks_exist.load(std::memory_order_relaxed) ? LookUpScope() : Scope{};
 }
-
-// What autograd's threads use while a backward pass runs. Null when none does.
-inline const Scope* lent_scope = nullptr;
 
 }  // namespace devguard
 

@@ -14,11 +14,15 @@ namespace devguard {
 enum Alert : uint8_t {
   kUploadInFlight = 1,
   kDownloadInFlight = 2,
+  kGpuBufferInFlight = 4,
+  kAnyInFlight = kUploadInFlight | kDownloadInFlight | kGpuBufferInFlight,
   kChoosingGpu = 8,
-  kTimingBuilds = 4,  // The timeline wants to know how long CPU tensors take to make.
+  kTimingBuilds = 16,  // The timeline wants to know how long CPU tensors take to make.
+  kTies = 32,
 };
 inline uint8_t alerts = 0;
 
+// No C++ exception gets past it.
 PyObject* Enter(PyObject* self, void* first, void* second, void* third, Hook& hook);
 
 }  // namespace devguard

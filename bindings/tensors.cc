@@ -1,14 +1,13 @@
 #include "bindings/tensors.h"
 
 #include <dlfcn.h>
-#include <pybind11/pybind11.h>
 
 #include <stdexcept>
 
+#include "bindings/python_layer.h"
+
 namespace devguard {
 namespace {
-
-namespace py = pybind11;
 
 PyTypeObject* KeepType(py::object type) {
   return reinterpret_cast<PyTypeObject*>(type.release().ptr());
@@ -44,7 +43,7 @@ PyGetSetDef& TensorProperty(const std::string& name) {
   throw std::runtime_error("Tensor." + name + " is not a C property in this torch");
 }
 
-int GpuCount() { return py::module_::import("torch.cuda").attr("device_count")().cast<int>(); }
+int GpuCount() { return TorchCuda().attr("device_count")().cast<int>(); }
 
 Device ParseDevice(PyObject* device) {
   const py::object parsed =

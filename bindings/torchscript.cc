@@ -2,24 +2,25 @@
 
 #include "bindings/planners.h"
 #include "bindings/refusal.h"
+#include "bindings/ties.h"
 #include "bindings/tracking.h"
 
 namespace devguard {
 namespace {
 
 // An optimized graph computes its own gradients, and knows nothing of a move in its forward pass.
-// So scripts of these names, which have needed a repair, run as they were written.
+// So the scripts with these graphs, which have needed a repair, run as they were written.
 py::set& RepairedScripts() {
-  static auto* const names = new py::set;
-  return *names;
+  static auto* const graphs = new py::set;
+  return *graphs;
 }
 
-py::object NameOf(const Call& call) {
-  return py::getattr(call.positional().front(), "name", py::none());
+py::object GraphOf(const Call& call) {
+  return py::getattr(call.positional().front(), "graph", py::none());
 }
 
 py::object SetOptimizing(const py::object& on) {
-  return py::module_::import("torch._C").attr("_get_graph_executor_optimize")(on);
+  return TorchC().attr("_get_graph_executor_optimize")(on);
 }
 
 // The whole call is one incident, which its first refusal explains.
@@ -34,13 +35,16 @@ class ScriptPlanner final : public OnTheSpotPlanner {
     }
     if (!incident_ || !first_) return result;
     if (result == nullptr) {
-      if (incident_->repair()) incident_->Obstruct(Obstacle::kRetryFailed);
       return OnError([&](const Error& error) {
+        // A hook of the program's has raised it, as checkpointing's does to end its recomputation.
+        if (incident_->repair() && error.passed_through_python()) return error.Restore();
+        if (incident_->repair()) incident_->Obstruct(Obstacle::kRetryFailed);
         return incident_->Raise(error, [&] { return Explanation(); });
       });
     }
     auto owned = py::reinterpret_steal<py::object>(result);
     const auto release = [&] { return owned.release().ptr(); };
+    if (!UpdateTies()) return nullptr;
     return SlowPath([&] { return incident_->Repaired(first_->Outcome(), bytes_), release(); },
                     release);
   }
@@ -61,7 +65,7 @@ class ScriptPlanner final : public OnTheSpotPlanner {
         repair = incident_->repair();
         if (!repair) return;
         incident_->PrepareRepair([&] { return Explanation(); });
-        RepairedScripts().add(NameOf(call_));
+        RepairedScripts().add(GraphOf(call_));
       });
     } catch (const Interruption& interruption) {
       interruption_ = interruption.error;
@@ -85,7 +89,7 @@ PyObject* GuardScript(const Call& call) {
   py::object was_optimizing;
   if (!RepairedScripts().empty() && !call.positional().empty()) {
     ContainAll(Part::kGuard, [&] {
-      if (RepairedScripts().contains(NameOf(call)))
+      if (RepairedScripts().contains(GraphOf(call)))
         was_optimizing = SetOptimizing(py::bool_(false));
     });
   }

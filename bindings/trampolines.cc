@@ -7,6 +7,7 @@
 #include <string>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "bindings/success_path.h"
@@ -115,6 +116,22 @@ void SpreadToSubclasses(PyTypeObject* type, SlotFinder find, void* original, voi
 }
 
 }  // namespace
+
+PyObject* Call::RunWithFirst(PyObject* argument) const {
+  if (hook_.convention == Hook::kOne || hook_.convention >= Hook::kSetItem)
+    return With(argument).Run();
+  const bool is_vector =
+      hook_.convention == Hook::kVector || hook_.convention == Hook::kVectorAndNames;
+  std::vector<PyObject*> arguments;
+  ForEachArgument([&](PyObject* given, Position position) {
+    if (position.index != Position::kSelf && (is_vector || position.keyword == nullptr))
+      arguments.push_back(arguments.empty() ? argument : given);
+  });
+  if (is_vector) return Call(hook_, self_, arguments.data(), words_[1], words_[2]).Run();
+  const pybind11::tuple tuple(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) tuple[i] = pybind11::handle(arguments[i]);
+  return With(tuple.ptr()).Run();
+}
 
 PyMethodDef* DefinitionOf(PyObject* callable) {
   PyMethodDef* definition = nullptr;

@@ -28,7 +28,10 @@ struct Hook {
   };
 
   // What it does with its operands' data.
-  enum Access : uint8_t { kNoData, kReads, kExports, kWrites };
+  // kExports hands it to Python without an operator. kUnknown is any function of torch.ops.
+  enum Access : uint8_t { kNoData, kReads, kExports, kWrites, kUnknown };
+  // Whether a refusal can leave something behind: writes, or random numbers that were drawn.
+  enum Traces : uint8_t { kNotLookedUp, kLeavesNone, kMayLeaveSome };
   // Every convention passes at most four words in registers, and ignores those beyond its own.
   using Function = PyObject* (*)(PyObject*, void*, void*, void*);
 
@@ -39,13 +42,14 @@ struct Hook {
   const char* name = "";
   Convention convention = kNoArguments;
   Access access = kNoData;
+  Traces traces = kNotLookedUp;
   bool plain = false;    // Its handler only runs it and tracks the result, unless it fails.
   bool dormant = false;  // Its handler only runs it, unless it fails.
   bool fills = false;    // A factory that needs no data.
   bool random = false;
-  bool copies = false;           // Its result is its first tensor, perhaps on another device.
-  bool unrepeatable = false;     // See WritesBeforeRefusing().
-  bool look_first = false;       // Its operands are checked before the call.
+  bool copies = false;   // Its result is its first tensor, perhaps on another device.
+  bool crosses = false;  // See AcceptsAnyDevices().
+  bool was_repaired = false;
   bool takes_host_data = false;  // See TakesHostArguments().
 };
 
@@ -74,6 +78,8 @@ class Call {
 
   // The same call with another argument, or another tuple of them.
   Call With(PyObject* first) const { return {hook_, self_, first, words_[1], words_[2]}; }
+  // Runs it with another first argument, whatever its convention.
+  PyObject* RunWithFirst(PyObject* argument) const;
   PyObject* tuple() const { return static_cast<PyObject*>(words_[0]); }
 
   Hook& hook() const { return hook_; }

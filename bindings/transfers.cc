@@ -3,8 +3,10 @@
 #include "absl/strings/str_cat.h"
 #include "bindings/frames.h"
 #include "bindings/python_layer.h"
+#include "bindings/scopes.h"
 #include "bindings/trampolines.h"
 #include "cupti_hooks/activity.h"
+#include "cupti_hooks/driver_objects.h"
 #include "cupti_hooks/subscription.h"
 #include "guard/core/expected_copies.h"
 #include "guard/core/intake.h"
@@ -24,29 +26,31 @@ bool subscribed = false;
 // With the mode off, only a scope can want the events.
 [[gnu::always_inline]] inline bool IsCounting(Runtime& runtime) {
   return runtime.Works(Part::kTransfers) &&
-         (runtime.options().mode != Mode::kOff || runtime.accounts().any());
+         (runtime.options().mode != Mode::kOff || open_blocks.load(std::memory_order_relaxed) > 0);
 }
 
 constinit ExpectedCopies expected_copies;
 
 [[gnu::hot]] void Record(const TransferEvent& event) {
   Runtime& runtime = Runtime::Get();
-  if (!IsCounting(runtime)) return runtime.in_flight().Clear();
+  if (!IsCounting(runtime)) return runtime.stream_order().Clear();
   try {
     Caller caller = CurrentCaller();
     if (caller.spot == kNowhere && event.bytes > 0)
       caller = {expected_copies.Take(event.kind, event.bytes), false, true};
-    Accounts& accounts = runtime.accounts();
     TakeTransfer(event, caller,
-                 accounts.any() ? accounts.Charge(CurrentTask(), caller.spot, event) : RuleSet());
+                 open_blocks.load(std::memory_order_relaxed) > 0 ? CoveringBlocks() : Blocks{});
   } catch (const std::exception& failure) {
     runtime.Fail(Part::kTransfers, failure.what());
-    runtime.accounts().SetBlind(failure.what());
   }
 }
 
-void RecordOrder(Fence from, Fence to, bool replaces) {
-  Runtime::Get().in_flight().Order(from, to, replaces);
+void RecordOrder(const Fence& from, const Fence& to) {
+  Runtime::Get().stream_order().Order(from, to);
+}
+
+void RecordReached(const Fence& fence) {
+  Runtime::Get().stream_order().Await(TransferEvent::kFence, fence);
 }
 
 void RecordLaunch(uint32_t correlation) {
@@ -55,6 +59,7 @@ void RecordLaunch(uint32_t correlation) {
 }
 
 void RecordCapturedCopy() {
+  ForgetThisThreadsCopy();
   Runtime& runtime = Runtime::Get();
   if (runtime.timeline() == nullptr)
     runtime.NoteGap(Part::kTransfers, "copies inside CUDA graphs are only counted with a timeline");
@@ -64,19 +69,25 @@ void NoteBlindness(absl::string_view reason) {
   Runtime& runtime = Runtime::Get();
   runtime.NoteGap(Part::kTransfers, reason);
   if (!runtime.options().timeline.empty()) runtime.NoteGap(Part::kTimeline, reason);
-  runtime.accounts().SetBlind(reason);
-  runtime.in_flight().Clear();
+  if (runtime.Works(Part::kTransfers)) runtime.outages().Begin(Part::kTransfers, reason);
+  runtime.stream_order().Clear();
 }
 
 void Subscribe(absl::string_view when) {
   if (!cuda_started) return;
   if (profiling) return NoteBlindness(kProfilerGap);
   const absl::Status status =
-      SubscribeToCupti({{Record, RecordOrder}, TakeSyncEnd, RecordLaunch, RecordCapturedCopy});
+      SubscribeToCupti({{Record, RecordOrder, RecordReached},
+                        TakeSyncEnd,
+                        RecordLaunch,
+                        RecordCapturedCopy,
+                        WatchOrdering,
+                        [] { Runtime::Get().stream_order().Clear(); },
+                        [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); }});
   subscribed = status.ok();
   if (!subscribed)
     return NoteBlindness(absl::StrCat("nothing was counted", when, ": ", status.message()));
-  Runtime::Get().accounts().SetBlind("");
+  if (Runtime::Get().Works(Part::kTransfers)) Runtime::Get().outages().End(Part::kTransfers);
   FollowTimelineOption();
 }
 
@@ -103,8 +114,16 @@ PyObject* AfterProfiler(const Call& call) {
 // Also after an earlier failure: each library that starts may bring CUPTI with it.
 void CudaHasStarted() {
   cuda_started = true;
-  if (!subscribed && !has_profiled && !Runtime::Get().simulated())
+  if (!subscribed && !Runtime::Get().simulated())
     ContainAll(Part::kTransfers, [] { Subscribe(""); });
+}
+
+// pin_memory() starts the driver without torch's own start-up call.
+void BeforePinning() {
+  if (cuda_started) return;
+  ContainAll(Part::kTransfers, [] {
+    if (TorchCuda().attr("is_available")().cast<bool>()) CudaHasStarted();
+  });
 }
 
 void YieldCupti(bool yield) {
@@ -123,7 +142,7 @@ void ExpectCopy(bool upload, int64_t bytes) {
 }
 
 void WatchCudaTransfers() {
-  const py::module_ torch = py::module_::import("torch");
+  const py::handle torch = TorchModule();
   const py::object autograd = torch.attr("_C").attr("_autograd");
   HookIfPresent(torch.attr("_C").ptr(), "_cuda_init", AfterCudaStarts);
   HookIfPresent(autograd.ptr(), "_prepare_profiler", BeforeProfiler);
@@ -134,6 +153,7 @@ void WatchCudaTransfers() {
     Runtime::Get().NoteGap(Part::kTransfers, "nothing was counted before devguard was imported");
   }
   Subscribe("");
+  Runtime::Get().ExpectRaceChecks();
 }
 
 void FollowTimelineOption() {
@@ -156,13 +176,23 @@ bool SyncsAreWatched() {
 
 void WatchOrdering() { WatchDriverCalls(CallGroup::kOrdering, true); }
 
+Fence CurrentStream(Device device) {
+  const py::handle module = TorchC();
+  const py::object index =
+      device.index >= 0 ? py::int_(device.index) : module.attr("_cuda_getDevice")();
+  const auto handle = module.attr("_cuda_getCurrentRawStream")(index).cast<uintptr_t>();
+  if (!Runtime::Get().simulated())
+    return DriverObjects::Get().StreamFence(handle, Fence::kAnyDevice);
+  return {handle == 0 ? Fence::kBlockingStream : Fence::kNonBlockingStream, handle};
+}
+
 const EventSink& SimulatorSink() {
   static constexpr EventSink kSink = {[](const TransferEvent& event) {
                                         if (IsCounting(Runtime::Get()))
                                           Runtime::Get().timeline_writer().Open();
                                         Record(event);
                                       },
-                                      RecordOrder};
+                                      RecordOrder, RecordReached};
   return kSink;
 }
 

@@ -3,6 +3,7 @@
 #define DEVGUARD_BINDINGS_TRANSFERS_H_
 
 #include "guard/core/events.h"
+#include "guard/core/tensor_facts.h"
 
 namespace devguard {
 
@@ -18,6 +19,12 @@ bool SyncsAreWatched();
 
 // From now on, also reports how streams and events wait for each other.
 void WatchOrdering();
+
+// Of torch, on this thread. Needs the GIL, and throws.
+Fence CurrentStream(Device device);
+
+// Subscribes first, or the ledger would not know that memory to be pinned. Needs the GIL.
+void BeforePinning();
 
 // For other libraries' adapters. The second steps aside for a profiler, or resumes.
 void CudaHasStarted();

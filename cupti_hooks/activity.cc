@@ -35,15 +35,23 @@ Buffers& TheBuffers() {
 bool recording = false;
 std::atomic<int64_t> clock_offset_ns = 0;
 
-void LendBuffer(uint8_t** buffer, size_t* size, size_t* max_records) {
-  Buffers& buffers = TheBuffers();
-  const std::lock_guard lock(buffers.mutex);
-  if (buffers.spare.empty()) buffers.spare.push_back(new uint8_t[kBufferBytes]);
-  *buffer = buffers.spare.back();
-  *size = kBufferBytes;
-  *max_records = 0;
-  buffers.spare.pop_back();
-  buffers.lent[*buffer] = NowNs();
+// With no memory left it lends an empty buffer, and CUPTI counts the records as dropped.
+void LendBuffer(uint8_t** buffer, size_t* size, size_t* max_records) noexcept {
+  alignas(8) static uint8_t empty;
+  *buffer = &empty;
+  *size = *max_records = 0;
+  try {
+    Buffers& buffers = TheBuffers();
+    const std::lock_guard lock(buffers.mutex);
+    buffers.spare.reserve(kMaxSpareBuffers);
+    if (buffers.spare.empty()) buffers.spare.push_back(new uint8_t[kBufferBytes]);
+    buffers.lent[buffers.spare.back()] = NowNs();
+    *buffer = buffers.spare.back();
+    *size = kBufferBytes;
+    buffers.spare.pop_back();
+  } catch (const std::exception& failure) {
+    Runtime::Get().Fail(Part::kTimeline, failure.what());
+  }
 }
 
 void ReadBuffer(CUcontext context, uint32_t stream, uint8_t* buffer, size_t used,
@@ -65,17 +73,18 @@ void ReadBuffer(CUcontext context, uint32_t stream, uint8_t* buffer, size_t used
 }
 
 void TakeBufferBack(CUcontext context, uint32_t stream, uint8_t* buffer, size_t /*size*/,
-                    size_t used) {
+                    size_t used) noexcept {
   if (Timeline* timeline = Runtime::Get().timeline()) {
     try {
       ReadBuffer(context, stream, buffer, used, *timeline);
-    } catch (const std::bad_alloc&) {
+    } catch (const std::exception&) {
       timeline->AddLost(static_cast<int64_t>(used / sizeof(CUpti_ActivityKernel9)));
     }
   }
   Buffers& buffers = TheBuffers();
   const std::lock_guard lock(buffers.mutex);
   if (buffers.lent.erase(buffer) == 0) return;  // Another tool's.
+  // LendBuffer has reserved the room, so this cannot throw.
   buffers.spare.size() < kMaxSpareBuffers ? buffers.spare.push_back(buffer) : delete[] buffer;
 }
 

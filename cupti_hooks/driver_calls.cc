@@ -1,162 +1,182 @@
 #include "cupti_hooks/driver_calls.h"
 
 #include <cupti.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
 #include <array>
-#include <atomic>
-#include <cerrno>
-#include <new>
-#include <optional>
+#include <exception>
 
-#include "absl/container/inlined_vector.h"
+#include "cupti_hooks/copy_shapes.h"
+#include "cupti_hooks/driver_objects.h"
 #include "guard/core/clock.h"
 
 namespace devguard {
 namespace {
 
-using Kind = TransferKind;
-
-// A copy made while this thread captures a graph moves nothing yet.
-thread_local int open_captures = 0;
-std::atomic<bool> has_captured = false;  // Cheaper to read.
-
-// The driver reserves device addresses without access rights, so the kernel can tell the two
-// apart. Asking CUDA is not allowed in a callback.
-bool OnHost(CUdeviceptr address) {
-  const int saved = errno;
-  char byte = 0;
-  const iovec local{&byte, 1};
-  const iovec remote{reinterpret_cast<void*>(address), 1};  // NOLINT(performance-no-int-to-ptr)
-  const bool readable = process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == 1;
-  errno = saved;
-  return readable;
-}
-
-bool OnHost(CUmemorytype type, CUdeviceptr address) {
-  return type == CU_MEMORYTYPE_UNIFIED ? OnHost(address) : type == CU_MEMORYTYPE_HOST;
-}
-
-std::optional<Kind> Direction(bool from_host, bool to_host) {
-  if (from_host) return to_host ? std::nullopt : std::optional(Kind::kHostToDevice);
-  return to_host ? Kind::kDeviceToHost : Kind::kDeviceToDevice;
-}
+using ApiCall = CUpti_CallbackData;
+using copy_shapes::Copies;
 
 template <typename Params>
-const Params& ParamsOf(const CUpti_CallbackData& call) {
+const Params& ParamsOf(const ApiCall& call) {
   return *static_cast<const Params*>(call.functionParams);
 }
 
-// Null and CU_STREAM_LEGACY are the same stream.
-Fence FenceOf(const void* handle) {
-  return handle == CU_STREAM_LEGACY ? 0 : reinterpret_cast<Fence>(handle);
+uintptr_t Number(const void* handle) { return reinterpret_cast<uintptr_t>(handle); }
+
+uintptr_t FirstParameter(const ApiCall& call) { return ParamsOf<uintptr_t>(call); }
+
+// Null may mean the default stream or the thread's own. They differ only in that the second can be
+// captured, so each thread gets a handle of its own for both.
+[[gnu::always_inline]] inline Fence StreamOf(uintptr_t handle, const ApiCall& call) {
+  if (handle > Number(CU_STREAM_PER_THREAD))
+    return DriverObjects::Get().StreamFence(handle, Number(call.context));
+  return {Fence::kBlockingStream, Number(__builtin_thread_pointer()), Number(call.context)};
 }
 
-struct Copy {
-  std::optional<Kind> kind;  // Absent between two host buffers.
-  size_t bytes = 0;
-  const void* host = nullptr;
-};
-using Copies = absl::InlinedVector<Copy, 1>;
+Fence EventOf(uintptr_t handle) { return {Fence::kEvent, handle}; }
 
-// The per-thread-stream variants of a call have the same parameters.
-template <typename Params, Kind kKind>
-Copies Directed(const Params& copy) {
-  const void* host = nullptr;
-  if constexpr (requires { copy.srcHost; }) host = copy.srcHost;
-  if constexpr (requires { copy.dstHost; }) host = copy.dstHost;
-  return {{kKind, copy.ByteCount, host}};
+bool Succeeded(const ApiCall& call) {
+  return *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
 }
 
-template <typename Params>
-Copies Unified(const Params& copy) {
-  return {{Direction(OnHost(copy.src), OnHost(copy.dst)), copy.ByteCount}};
-}
-
-template <typename Params>
-Copies Pitched(const Params& params) {
-  const auto& copy = *params.pCopy;
-  size_t bytes = copy.WidthInBytes * copy.Height;
-  if constexpr (requires { copy.Depth; }) bytes *= copy.Depth;
-  if constexpr (requires { copy.srcContext; }) return {{Kind::kPeer, bytes}};
-  return {{Direction(OnHost(copy.srcMemoryType, copy.srcDevice),
-                     OnHost(copy.dstMemoryType, copy.dstDevice)),
-           bytes}};
-}
-
-template <typename Params>
-Copies Batch(const Params& batch) {
-  Copies copies;
-  for (size_t i = 0; i < batch.count; ++i) {
-    copies.push_back({Direction(OnHost(batch.srcs[i]), OnHost(batch.dsts[i])), batch.sizes[i]});
-  }
-  return copies;
-}
-
-bool Succeeded(const CUpti_CallbackData& call) {
-  return call.callbackSite == CUPTI_API_EXIT &&
-         *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
-}
-
-[[gnu::hot]] void ReportCopies(const Copies& copies, Fence stream, const CUpti_CallbackData& call,
-                               const DriverListener& listener) {
+[[gnu::hot]] void ReportCopies(const Copies& copies, const Fence& stream, TransferEvent::Call how,
+                               const ApiCall& call, const DriverListener& listener) {
+  if (DriverObjects::Get().IsCaptured(stream.handle)) return listener.captured_copy();
   const auto begin_ns = QuickClock::ToNs(*call.correlationData);
   int64_t blocked_ns = QuickClock::NowNs() - begin_ns;
-  for (const Copy& copy : copies) {
-    if (!copy.kind || copy.bytes == 0) continue;
-    if (has_captured.load(std::memory_order_relaxed) && open_captures > 0)
-      return listener.captured_copy();
+  for (const copy_shapes::Copy& copy : copies) {
+    const bool on_host = copy.kind == TransferKind::kSync;
+    if (copy.bytes == 0 || (on_host && how == TransferEvent::kBatch)) continue;
     // A batch blocks once.
-    listener.transfer({*copy.kind,
-                       static_cast<int64_t>(copy.bytes),
-                       stream,
-                       copy.host,
-                       {},
-                       begin_ns,
-                       std::exchange(blocked_ns, 0),
-                       call.correlationId});
+    listener.transfer({.kind = copy.kind,
+                       .bytes = on_host ? 0 : static_cast<int64_t>(copy.bytes),
+                       .fence = stream,
+                       .memory = on_host ? Memory::kDevice : copy.memory,
+                       .host = copy.host,
+                       .call = how,
+                       .incidental = on_host,
+                       .begin_ns = begin_ns,
+                       .blocked_ns = on_host ? 0 : std::exchange(blocked_ns, 0),
+                       .correlation = call.correlationId});
+    if (on_host) listener.sync_end(begin_ns + blocked_ns);
   }
 }
 
-template <typename Params, Copies (*kRead)(const Params&)>
-[[gnu::hot]] void OnCopy(const CUpti_CallbackData& call, const DriverListener& listener) {
+template <typename Params, Copies (*kRead)(const Params&), TransferEvent::Call kHow>
+[[gnu::hot]] void OnCopy(const ApiCall& call, const DriverListener& listener) {
   if (!Succeeded(call)) return;
   const auto& params = ParamsOf<Params>(call);
-  Fence stream = 0;
-  if constexpr (requires { params.hStream; }) stream = FenceOf(params.hStream);
-  ReportCopies(kRead(params), stream, call, listener);
+  uintptr_t stream = 0;
+  if constexpr (requires { params.hStream; }) stream = Number(params.hStream);
+  ReportCopies(kRead(params), StreamOf(stream, call), kHow, call, listener);
 }
 
-// The bookkeeping comes before the wait, where the GPU's own work hides it. A stream or an event
-// is the first parameter.
-template <TransferEvent::Awaits kAwaits>
-[[gnu::hot]] void OnSync(const CUpti_CallbackData& call, const DriverListener& listener) {
-  const Fence fence = kAwaits == TransferEvent::kDevice ? 0 : FenceOf(ParamsOf<const void*>(call));
-  listener.transfer(
-      {.kind = Kind::kSync, .fence = fence, .awaits = kAwaits, .begin_ns = QuickClock::NowNs()});
+// The bookkeeping comes before the wait, where the GPU's own work hides it.
+[[gnu::always_inline]] inline void ReportSync(const DriverListener& listener, const Fence& fence,
+                                              TransferEvent::Awaits awaits, bool incidental) {
+  listener.transfer({.kind = TransferKind::kSync,
+                     .fence = fence,
+                     .awaits = awaits,
+                     .incidental = incidental,
+                     .begin_ns = QuickClock::NowNs()});
+}
+
+[[gnu::hot]] void OnStreamSync(const ApiCall& call, const DriverListener& listener) {
+  ReportSync(listener, StreamOf(FirstParameter(call), call), TransferEvent::kFence, false);
+}
+
+void OnEventSync(const ApiCall& call, const DriverListener& listener) {
+  ReportSync(listener, EventOf(FirstParameter(call)), TransferEvent::kFence, false);
+}
+
+template <bool kNamesContext>
+void OnDeviceSync(const ApiCall& call, const DriverListener& listener) {
+  const uintptr_t named = kNamesContext ? FirstParameter(call) : 0;
+  ReportSync(listener, {.device = named != 0 ? named : Number(call.context)},
+             TransferEvent::kDevice, false);
+}
+
+void OnHiddenDeviceSync(const ApiCall& call, const DriverListener& listener) {
+  ReportSync(listener, {.device = Number(call.context)}, TransferEvent::kDevice, true);
+}
+
+// Freeing null is how libraries start CUDA, and waits for nothing. The memory may be any device's.
+void OnFree(const ApiCall& call, const DriverListener& listener) {
+  if (FirstParameter(call) == 0) return;
+  DriverObjects::Get().RemoveMemory(FirstParameter(call));
+  ReportSync(listener, {.device = Fence::kAnyDevice}, TransferEvent::kDevice, true);
+}
+
+// A memset that is not Async still only waits if the host can see the memory.
+void OnMemset(const ApiCall& call, const DriverListener& listener) {
+  listener.launch(call.correlationId);
+  const Memory memory = DriverObjects::Get().HostMemoryAt(FirstParameter(call));
+  if (memory == Memory::kPinned || memory == Memory::kManaged)
+    ReportSync(listener, StreamOf(0, call), TransferEvent::kFence, true);
+}
+
+// The allocators' parameters all begin with where the address goes, and the size.
+template <Memory kMemory>
+void OnAllocate(const ApiCall& call, const DriverListener& /*listener*/) {
+  const auto& params = ParamsOf<cuMemAllocHost_v2_params>(call);
+  if (Succeeded(call)) DriverObjects::Get().AddMemory(Number(*params.pp), params.bytesize, kMemory);
+}
+
+void OnRegister(const ApiCall& call, const DriverListener& /*listener*/) {
+  const auto& params = ParamsOf<cuMemHostRegister_v2_params>(call);
+  if (Succeeded(call))
+    DriverObjects::Get().AddMemory(Number(params.p), params.bytesize, Memory::kPinned);
+}
+
+void OnCreateStream(const ApiCall& call, const DriverListener& /*listener*/) {
+  const auto& params = ParamsOf<cuStreamCreate_params>(call);
+  if (!Succeeded(call)) return;
+  DriverObjects::Get().AddStream(
+      Number(*params.phStream), (params.Flags & CU_STREAM_NON_BLOCKING) != 0, Number(call.context));
+}
+
+void OnBeginCapture(const ApiCall& call, const DriverListener& listener) {
+  if (!Succeeded(call)) return;
+  DriverObjects::Get().BeginCapture(StreamOf(FirstParameter(call), call).handle);
+  listener.capture_begins();
 }
 
 // A capture is over even if ending it reports an error.
-void OnBeginCapture(const CUpti_CallbackData& call, const DriverListener& /*listener*/) {
-  has_captured = true;
-  open_captures += Succeeded(call) ? 1 : 0;
-}
-void OnEndCapture(const CUpti_CallbackData& /*call*/, const DriverListener& /*listener*/) {
-  open_captures -= open_captures > 0 ? 1 : 0;
+void OnEndCapture(const ApiCall& call, const DriverListener& /*listener*/) {
+  DriverObjects::Get().EndCapture(StreamOf(FirstParameter(call), call).handle);
 }
 
-void OnRecord(const CUpti_CallbackData& call, const DriverListener& listener) {
+void ReportOrder(const Fence& from, const Fence& to, const DriverListener& listener) {
+  if (!DriverObjects::Get().SpreadCapture(from, to)) listener.order(from, to);
+}
+
+void OnRecord(const ApiCall& call, const DriverListener& listener) {
   const auto& record = ParamsOf<cuEventRecord_params>(call);
-  listener.order(FenceOf(record.hStream), FenceOf(record.hEvent), true);
+  ReportOrder(StreamOf(Number(record.hStream), call), EventOf(Number(record.hEvent)), listener);
 }
 
-void OnStreamWait(const CUpti_CallbackData& call, const DriverListener& listener) {
+void OnStreamWait(const ApiCall& call, const DriverListener& listener) {
   const auto& wait = ParamsOf<cuStreamWaitEvent_params>(call);
-  listener.order(FenceOf(wait.hEvent), FenceOf(wait.hStream), false);
+  ReportOrder(EventOf(Number(wait.hEvent)), StreamOf(Number(wait.hStream), call), listener);
 }
 
-void OnLaunch(const CUpti_CallbackData& call, const DriverListener& listener) {
+void OnEventReached(const ApiCall& call, const DriverListener& listener) {
+  if (Succeeded(call)) listener.reached(EventOf(FirstParameter(call)));
+}
+
+void OnStreamReached(const ApiCall& call, const DriverListener& listener) {
+  if (Succeeded(call)) listener.reached(StreamOf(FirstParameter(call), call));
+}
+
+// The callback may run, and let the host go on, before the call that queues it has returned.
+void OnStreamSignals(const ApiCall& call, const DriverListener& listener) {
+  listener.reached(StreamOf(FirstParameter(call), call));
+}
+
+void OnUnmodelledOrder(const ApiCall& /*call*/, const DriverListener& listener) {
+  listener.lost_order();
+}
+
+void OnLaunch(const ApiCall& call, const DriverListener& listener) {
   listener.launch(call.correlationId);
 }
 
@@ -171,70 +191,130 @@ using WatchTable = std::array<Watch, CUPTI_DRIVER_TRACE_CBID_SIZE>;
 
 #define CALL(name, ...) table[CUPTI_DRIVER_TRACE_CBID_##name] = __VA_ARGS__
 #define CALLS(name, suffix, ...) CALL(name, CALL(name##suffix, __VA_ARGS__))
-#define DIRECTED(name, suffix, kind) \
-  CALLS(name, suffix, Watch{OnCopy<name##_params, Directed<name##_params, Kind::kind>>})
-#define SHAPED(name, suffix, reader) \
-  CALLS(name, suffix, Watch{OnCopy<name##_params, reader<name##_params>>})
+#define COPY(name, suffix, shape, how) \
+  CALLS(name, suffix,                  \
+        Watch{OnCopy<name##_params, copy_shapes::shape<name##_params>, TransferEvent::how>})
 
-constexpr WatchTable kWatches = [] {
-  WatchTable table{};
-  DIRECTED(cuMemcpyHtoD_v2, _ptds, kHostToDevice);
-  DIRECTED(cuMemcpyHtoDAsync_v2, _ptsz, kHostToDevice);
-  DIRECTED(cuMemcpyHtoA_v2, _ptds, kHostToDevice);
-  DIRECTED(cuMemcpyHtoAAsync_v2, _ptsz, kHostToDevice);
-  DIRECTED(cuMemcpyDtoH_v2, _ptds, kDeviceToHost);
-  DIRECTED(cuMemcpyDtoHAsync_v2, _ptsz, kDeviceToHost);
-  DIRECTED(cuMemcpyAtoH_v2, _ptds, kDeviceToHost);
-  DIRECTED(cuMemcpyAtoHAsync_v2, _ptsz, kDeviceToHost);
-  DIRECTED(cuMemcpyDtoD_v2, _ptds, kDeviceToDevice);
-  DIRECTED(cuMemcpyDtoDAsync_v2, _ptsz, kDeviceToDevice);
-  DIRECTED(cuMemcpyDtoA_v2, _ptds, kDeviceToDevice);
-  DIRECTED(cuMemcpyAtoD_v2, _ptds, kDeviceToDevice);
-  DIRECTED(cuMemcpyAtoA_v2, _ptds, kDeviceToDevice);
-  DIRECTED(cuMemcpyPeer, _ptds, kPeer);
-  DIRECTED(cuMemcpyPeerAsync, _ptsz, kPeer);
-  SHAPED(cuMemcpy, _ptds, Unified);
-  SHAPED(cuMemcpyAsync, _ptsz, Unified);
-  SHAPED(cuMemcpy2D_v2, _ptds, Pitched);
-  SHAPED(cuMemcpy2DUnaligned_v2, _ptds, Pitched);
-  SHAPED(cuMemcpy2DAsync_v2, _ptsz, Pitched);
-  SHAPED(cuMemcpy3D_v2, _ptds, Pitched);
-  SHAPED(cuMemcpy3DAsync_v2, _ptsz, Pitched);
-  SHAPED(cuMemcpy3DPeer, _ptds, Pitched);
-  SHAPED(cuMemcpy3DPeerAsync, _ptsz, Pitched);
-  SHAPED(cuMemcpyBatchAsync, _ptsz, Batch);
-  SHAPED(cuMemcpyBatchAsync_v2, _ptsz, Batch);
+// The calls without _v2 that take 32-bit addresses are left out: no 64-bit program can use them.
+constexpr void WatchCopies(WatchTable& table) {
+  COPY(cuMemcpyHtoD_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyHtoA_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyDtoH_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyAtoH_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyDtoD_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyDtoA_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyAtoD_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyAtoA_v2, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpyPeer, _ptds, Directed, kSynchronous);
+  COPY(cuMemcpy, _ptds, Unified, kSynchronous);
+  COPY(cuMemcpy2D_v2, _ptds, Pitched, kSynchronous);
+  COPY(cuMemcpy2DUnaligned_v2, _ptds, Pitched, kSynchronous);
+  COPY(cuMemcpy3D_v2, _ptds, Pitched, kSynchronous);
+  COPY(cuMemcpy3DPeer, _ptds, Pitched, kSynchronous);
 
-  CALLS(cuStreamSynchronize, _ptsz, Watch{OnSync<TransferEvent::kStream>, Watch::kSync});
-  CALLS(cuCtxSynchronize, _v2, Watch{OnSync<TransferEvent::kDevice>, Watch::kSync});
-  CALL(cuEventSynchronize, Watch{OnSync<TransferEvent::kEvent>, Watch::kSync});
+  COPY(cuMemcpyHtoDAsync_v2, _ptsz, Directed, kAsync);
+  COPY(cuMemcpyHtoAAsync_v2, _ptsz, Directed, kAsync);
+  COPY(cuMemcpyDtoHAsync_v2, _ptsz, Directed, kAsync);
+  COPY(cuMemcpyAtoHAsync_v2, _ptsz, Directed, kAsync);
+  COPY(cuMemcpyDtoDAsync_v2, _ptsz, Directed, kAsync);
+  COPY(cuMemcpyPeerAsync, _ptsz, Directed, kAsync);
+  COPY(cuMemcpyAsync, _ptsz, Unified, kAsync);
+  COPY(cuMemcpy2DAsync_v2, _ptsz, Pitched, kAsync);
+  COPY(cuMemcpy3DAsync_v2, _ptsz, Pitched, kAsync);
+  COPY(cuMemcpy3DPeerAsync, _ptsz, Pitched, kAsync);
+  COPY(cuMemPrefetchAsync, _ptsz, Prefetch, kAsync);
+  COPY(cuMemPrefetchAsync_v2, _ptsz, Prefetch, kAsync);
+
+  COPY(cuMemcpyBatchAsync, _ptsz, Batch, kBatch);
+  COPY(cuMemcpyBatchAsync_v2, _ptsz, Batch, kBatch);
+  COPY(cuMemcpy3DBatchAsync, _ptsz, Boxes, kBatch);
+  COPY(cuMemcpy3DBatchAsync_v2, _ptsz, Boxes, kBatch);
+  COPY(cuMemPrefetchBatchAsync, _ptsz, Prefetch, kBatch);
+#if CUDA_VERSION >= 13020
+  COPY(cuMemcpyWithAttributesAsync, _ptsz, Unified, kBatch);
+  COPY(cuMemcpy3DWithAttributesAsync, _ptsz, Boxes, kBatch);
+#endif
+}
+
+constexpr void WatchSyncs(WatchTable& table) {
+  CALLS(cuStreamSynchronize, _ptsz, Watch{OnStreamSync, Watch::kSync});
+  CALL(cuEventSynchronize, Watch{OnEventSync, Watch::kSync});
+  CALL(cuCtxSynchronize, Watch{OnDeviceSync<false>, Watch::kSync});
+  CALL(cuCtxSynchronize_v2, Watch{OnDeviceSync<true>, Watch::kSync});
+  CALL(cuCtxSetLimit, Watch{OnHiddenDeviceSync, Watch::kSync});
+
+  constexpr Watch kFree{OnFree, Watch::kSync};
+  CALL(cuMemFree_v2, kFree);
+  CALL(cuMemFreeHost, kFree);
+  CALL(cuMemHostUnregister, kFree);
+  CALL(cuArrayDestroy, kFree);
+  CALL(cuMipmappedArrayDestroy, kFree);
+
+  constexpr Watch kMemset{OnMemset, Watch::kSync};
+  CALLS(cuMemsetD8_v2, _ptds, kMemset);
+  CALLS(cuMemsetD16_v2, _ptds, kMemset);
+  CALLS(cuMemsetD32_v2, _ptds, kMemset);
+  CALLS(cuMemsetD2D8_v2, _ptds, kMemset);
+  CALLS(cuMemsetD2D16_v2, _ptds, kMemset);
+  CALLS(cuMemsetD2D32_v2, _ptds, kMemset);
+}
+
+constexpr void WatchObjects(WatchTable& table) {
+  CALL(cuMemHostAlloc, Watch{OnAllocate<Memory::kPinned>});
+  CALL(cuMemAllocHost_v2, Watch{OnAllocate<Memory::kPinned>});
+  CALL(cuMemAllocManaged, Watch{OnAllocate<Memory::kManaged>});
+  CALLS(cuMemHostRegister, _v2, Watch{OnRegister});
+  CALLS(cuStreamCreate, WithPriority, Watch{OnCreateStream});
   CALLS(cuStreamBeginCapture, _ptsz, Watch{OnBeginCapture});
   CALLS(cuStreamBeginCapture_v2, _ptsz, Watch{OnBeginCapture});
   CALLS(cuStreamBeginCaptureToGraph, _ptsz, Watch{OnBeginCapture});
   CALLS(cuStreamEndCapture, _ptsz, Watch{OnEndCapture});
+}
 
-  constexpr Watch kRecord{OnRecord, Watch::kAtEntry, CallGroup::kOrdering};
+constexpr void WatchOrder(WatchTable& table) {
+  constexpr CallGroup kGroup = CallGroup::kOrdering;
+  constexpr Watch kRecord{OnRecord, Watch::kAtEntry, kGroup};
   CALLS(cuEventRecord, _ptsz, kRecord);
   CALLS(cuEventRecordWithFlags, _ptsz, kRecord);
-  CALLS(cuStreamWaitEvent, _ptsz, Watch{OnStreamWait, Watch::kAtEntry, CallGroup::kOrdering});
+  CALLS(cuStreamWaitEvent, _ptsz, Watch{OnStreamWait, Watch::kAtEntry, kGroup});
+  CALL(cuEventQuery, Watch{OnEventReached, Watch::kAtExit, kGroup});
+  CALLS(cuStreamQuery, _ptsz, Watch{OnStreamReached, Watch::kAtExit, kGroup});
 
+  constexpr Watch kSignal{OnStreamSignals, Watch::kAtEntry, kGroup};
+  CALLS(cuLaunchHostFunc, _ptsz, kSignal);
+#if CUDA_VERSION >= 13020
+  CALLS(cuLaunchHostFunc_v2, _ptsz, kSignal);
+#endif
+  CALLS(cuStreamAddCallback, _ptsz, kSignal);
+  CALLS(cuStreamWriteValue32_v2, _ptsz, kSignal);
+  CALLS(cuStreamWriteValue64_v2, _ptsz, kSignal);
+  CALLS(cuStreamBatchMemOp_v2, _ptsz, kSignal);
+
+  constexpr Watch kUnmodelled{OnUnmodelledOrder, Watch::kAtEntry, kGroup};
+  CALL(cuCtxRecordEvent, kUnmodelled);
+  CALL(cuCtxWaitEvent, kUnmodelled);
+  CALL(cuGreenCtxRecordEvent, kUnmodelled);
+  CALL(cuGreenCtxWaitEvent, kUnmodelled);
+}
+
+constexpr void WatchLaunches(WatchTable& table) {
   constexpr Watch kLaunch{OnLaunch, Watch::kAtEntry, CallGroup::kLaunches};
   CALLS(cuLaunchKernel, _ptsz, kLaunch);
   CALLS(cuLaunchKernelEx, _ptsz, kLaunch);
   CALLS(cuLaunchCooperativeKernel, _ptsz, kLaunch);
   CALLS(cuGraphLaunch, _ptsz, kLaunch);
-  CALLS(cuMemsetD8_v2, _ptds, kLaunch);
   CALLS(cuMemsetD8Async, _ptsz, kLaunch);
-  CALLS(cuMemsetD16_v2, _ptds, kLaunch);
   CALLS(cuMemsetD16Async, _ptsz, kLaunch);
-  CALLS(cuMemsetD32_v2, _ptds, kLaunch);
   CALLS(cuMemsetD32Async, _ptsz, kLaunch);
-  CALLS(cuMemsetD2D8_v2, _ptds, kLaunch);
   CALLS(cuMemsetD2D8Async, _ptsz, kLaunch);
-  CALLS(cuMemsetD2D16_v2, _ptds, kLaunch);
   CALLS(cuMemsetD2D16Async, _ptsz, kLaunch);
-  CALLS(cuMemsetD2D32_v2, _ptds, kLaunch);
   CALLS(cuMemsetD2D32Async, _ptsz, kLaunch);
+}
+
+constexpr WatchTable kWatches = [] {
+  WatchTable table{};
+  for (const auto watch : {WatchCopies, WatchSyncs, WatchObjects, WatchOrder, WatchLaunches})
+    watch(table);
   return table;
 }();
 
@@ -253,8 +333,8 @@ void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = Qui
     } else if (watch.role == Watch::kSync) {
       listener.sync_end(QuickClock::NowNs());
     }
-  } catch (const std::bad_alloc&) {
-    // An exception must not unwind through the driver.
+  } catch (const std::exception& failure) {
+    listener.failed(failure.what());  // An exception must not unwind through the driver.
   }
 }
 

@@ -1,9 +1,13 @@
 #include "cupti_hooks/subscription.h"
 
-#include <bitset>
+#include <dlfcn.h>
+
+#include <array>
+#include <atomic>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "cupti_hooks/driver_objects.h"
 #include "cupti_hooks/library.h"
 
 namespace devguard {
@@ -11,7 +15,20 @@ namespace {
 
 CUpti_SubscriberHandle subscriber = nullptr;
 DriverListener current_listener;
-std::bitset<3> watched_groups;
+std::array<std::atomic<bool>, 3> watched_groups;
+
+// Without a context there is no pinned memory and no stream. Asking starts none.
+bool AnyContextExists() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (driver == nullptr) return false;
+  const auto state_of = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
+      dlsym(driver, "cuDevicePrimaryCtxGetState"));
+  unsigned flags = 0;
+  int active = 0;
+  for (CUdevice device = 0; active == 0 && state_of(device, &flags, &active) == CUDA_SUCCESS;)
+    ++device;
+  return active != 0;
+}
 
 [[gnu::hot, gnu::flatten]] void Callback(void* /*user*/, CUpti_CallbackDomain domain,
                                          CUpti_CallbackId id, const void* data) {
@@ -33,13 +50,14 @@ absl::Status SubscribeToCupti(const DriverListener& listener) {
   if (result != CUPTI_SUCCESS)
     return absl::UnavailableError(absl::StrCat("CUPTI refused with ", cupti->Describe(result)));
   subscriber = handle;
+  DriverObjects::Get().Reset(/*complete=*/!AnyContextExists());
   WatchDriverCalls(CallGroup::kTransfers, true);
   return absl::OkStatus();
 }
 
 void WatchDriverCalls(CallGroup group, bool on) {
-  if (subscriber == nullptr || watched_groups[static_cast<size_t>(group)] == on) return;
-  watched_groups[static_cast<size_t>(group)] = on;
+  if (subscriber == nullptr || watched_groups[static_cast<size_t>(group)].exchange(on) == on)
+    return;
   // An older CUPTI rejects the ids of calls that its CUDA does not have.
   for (const CUpti_CallbackId id : DriverCallsOf(group))
     LoadedCupti()->EnableCallback(on ? 1 : 0, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
@@ -47,7 +65,7 @@ void WatchDriverCalls(CallGroup group, bool on) {
 
 bool UnsubscribeFromCupti() {
   if (subscriber == nullptr) return false;
-  watched_groups.reset();
+  for (std::atomic<bool>& watched : watched_groups) watched = false;
   LoadedCupti()->Unsubscribe(std::exchange(subscriber, nullptr));
   return true;
 }

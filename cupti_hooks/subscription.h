@@ -13,6 +13,7 @@ namespace devguard {
 absl::Status SubscribeToCupti(const DriverListener& listener);
 
 // Each watched call costs time, so the other groups are only watched when they are needed.
+// A callback may call this too.
 void WatchDriverCalls(CallGroup group, bool on);
 
 // Frees the slot for another tool. Returns whether devguard held it.

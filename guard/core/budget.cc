@@ -85,38 +85,4 @@ std::string DescribeExcess(const Limits& limits, const std::vector<Transfer>& sp
   return text;
 }
 
-std::shared_ptr<Accounts::Account> Accounts::Open(Task task, RuleSet allowed) {
-  const std::lock_guard lock(mutex_);
-  any_ = true;
-  return open_.emplace_back(std::make_shared<Account>(Account{task, allowed, {}, blind_}));
-}
-
-void Accounts::Close(const std::shared_ptr<Account>& account) {
-  const std::lock_guard lock(mutex_);
-  std::erase(open_, account);
-  any_ = !open_.empty();
-}
-
-RuleSet Accounts::Charge(Task task, SpotId spot, const TransferEvent& event) {
-  RuleSet allowed;
-  const std::lock_guard lock(mutex_);
-  for (const auto& account : open_) {
-    if (account->task.context != task.context && account->task.variables != task.variables)
-      continue;
-    Costs::Transfers& sums = account->spent[spot].of(event.kind);
-    ++sums.count;
-    sums.bytes += event.bytes;
-    allowed |= account->allowed;
-  }
-  return allowed;
-}
-
-void Accounts::SetBlind(absl::string_view reason) {
-  const std::lock_guard lock(mutex_);
-  blind_ = std::string(reason);
-  for (const auto& account : open_) {
-    if (account->blind.empty()) account->blind = blind_;
-  }
-}
-
 }  // namespace devguard

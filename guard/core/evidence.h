@@ -77,6 +77,9 @@ enum class Holder : uint8_t {
   kParameterList,   // A parameter that a module keeps in a list or tuple.
   kParameterDict,
   kOptimizerState,
+  kListOfLists,       // State of a layer in a list of lists or tuples that hold only layers.
+  kNestedContainer,   // In any other nesting of plain containers.
+  kDerivedAttribute,  // A plain attribute that a hook computes, as weight_norm does.
 };
 
 struct StrayEvidence {

@@ -33,7 +33,7 @@ std::string FormatFinding(Rule rule, const Site& site, const Explanation& explan
   return absl::StrCat("devguard: ", RuleName(rule), " at ", FileAndLine(site.file, site.line),
                       site.function.empty() ? "" : " in ", site.function,
                       Indented("    ", explanation.source), Indented("  ", explanation.message),
-                      Indented("  ", fix), Indented("  ", explanation.outcome));
+                      Indented("  ", hint.empty() ? "" : fix), Indented("  ", explanation.outcome));
 }
 
 bool FindingStore::Contains(const Key& key) const {
@@ -65,6 +65,11 @@ bool FindingStore::Add(const Key& key, const Site& site, const Explanation& expl
   const bool first = announced_.insert(*entry).second;
   if (first) findings_[entry->second].explanation = explanation;
   return first;
+}
+
+size_t FindingStore::size() const {
+  const std::lock_guard lock(mutex_);
+  return findings_.size();
 }
 
 std::vector<Finding> FindingStore::Snapshot() const {

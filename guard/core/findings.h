@@ -26,9 +26,9 @@ struct Edit {
 };
 
 struct Explanation {
-  std::string source;   // The statement at the site, if its file can be read.
-  std::string message;  // One sentence a line.
-  std::string hint;
+  std::string source;        // The statement at the site, if its file can be read.
+  std::string message;       // One sentence a line.
+  std::string hint;          // Empty if no cure is known.
   std::optional<Edit> edit;  // Absent if the hint is a pattern, not the user's own code.
   std::optional<Site> origin;
   std::string outcome;  // What devguard did.
@@ -78,6 +78,8 @@ class FindingStore {
 
   // Returns false if another thread added it first; it is then counted as a repeat.
   bool Add(const Key& key, const Site& site, const Explanation& explanation, int64_t bytes);
+
+  size_t size() const;
 
   // In the order of their first occurrence.
   std::vector<Finding> Snapshot() const;

@@ -60,7 +60,12 @@ Explanation ExplainCall(const CallFault& fault, const CallEvidence& evidence);
 Explanation ExplainAdvice(const Advice& advice, const CopyEvidence& evidence,
                           const std::optional<Site>& cause);
 
-Explanation ExplainRace(bool download, bool writes, const Site& access, const CopyEvidence& copy,
+struct RaceKind {
+  bool on_result = false;  // Otherwise it is on the copy's source.
+  bool writes = false;
+  bool from_stream = false;  // Another stream touches the data, and not the host.
+};
+Explanation ExplainRace(RaceKind race, const Site& access, const CopyEvidence& copy,
                         const std::optional<Excerpt>& before_access);
 
 enum class LeafSymptom : uint8_t { kEmptyGrad, kOrphaned, kStale, kRefusedByOptimizer };

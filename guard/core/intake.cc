@@ -29,8 +29,13 @@ struct Pairing {
 };
 
 struct ThreadState {
+  int uncounted = 0;
   Wait wait;
   LatestCopy copy;
+  // Set if the latest call was a copy that counted as a sync. torch follows each blocking copy with
+  // a sync of its stream, which is then the same wait.
+  std::atomic<int64_t>* stalled_row = nullptr;
+  uint32_t stalled_work = 0;
   // The latest download, until an operator runs.
   SpotId download = kNowhere;
   int64_t download_bytes = 0;
@@ -75,16 +80,17 @@ bool ComesBack(ThreadState& state, const TransferEvent& upload, SpotId spot) {
   const bool own_upload = event.kind == TransferKind::kHostToDevice && !caller.through_library;
   const bool comes_back =
       own_upload && !Has(allowed, Rule::kRoundTrip) && ComesBack(state, event, caller.spot);
+  Sameness* uploads = nullptr;
   runtime.ledger().Update(caller.spot, [&](Ledger::Row& row) {
     Count(event, row);
-    if (comes_back) {
-      ++row.habits.round_trips;
-      row.cause = state.download;
-    }
-    if (!own_upload || event.host == nullptr || Has(allowed, Rule::kRepeatedUpload)) return;
-    const absl::string_view data(static_cast<const char*>(event.host), event.bytes);
-    row.habits.same_uploads += row.uploads.Repeats(data) ? 1 : 0;
+    uploads = &row.uploads;
+    if (!comes_back) return;
+    ++row.habits.round_trips;
+    row.cause = state.download;
   });
+  if (own_upload && event.host != nullptr && !Has(allowed, Rule::kRepeatedUpload) &&
+      uploads->Repeats({static_cast<const char*>(event.host), static_cast<size_t>(event.bytes)}))
+    runtime.ledger().Update(caller.spot, [](Ledger::Row& row) { ++row.habits.same_uploads; });
   state.copy = {event, caller.spot, false, comes_back};
   if (event.kind == TransferKind::kDeviceToDevice) return;
   state.download = event.kind == TransferKind::kDeviceToHost ? caller.spot : kNowhere;
@@ -92,15 +98,18 @@ bool ComesBack(ThreadState& state, const TransferEvent& upload, SpotId spot) {
   state.download_work = pace.work();
 }
 
-[[gnu::always_inline]] inline void TakeSync(const TransferEvent& event, const Caller& caller,
-                                            RuleSet allowed, Runtime& runtime, ThreadState& state) {
-  const bool ends_copy = !std::exchange(state.copy.awaited, true) && state.copy.spot == caller.spot;
+[[gnu::hot]] void TakeSync(const TransferEvent& event, const Caller& caller, RuleSet allowed,
+                           Runtime& runtime, ThreadState& state) {
+  const bool ends_copy = !event.incidental && !std::exchange(state.copy.awaited, true) &&
+                         state.copy.spot == caller.spot;
   const TransferEvent& copy = state.copy.event;
-  const bool protects_buffer = runtime.in_flight().any() && runtime.in_flight().Await(event);
+  StreamOrder& order = runtime.stream_order();
+  const bool protects_buffer = order.any() && order.Await(event.awaits, event.fence);
   const bool is_upload = ends_copy && copy.kind == TransferKind::kHostToDevice;
   // Waiting for an event is how a pipeline is meant to be paced.
   const bool avoidable = !is_upload && !protects_buffer && !caller.through_library &&
-                         event.awaits != TransferEvent::kEvent && !Has(allowed, Rule::kSyncInLoop);
+                         !event.incidental && event.fence.type != Fence::kEvent &&
+                         !Has(allowed, Rule::kSyncInLoop);
   const bool reads_element = ends_copy && caller.direct && copy.bytes <= kOneElement;
   runtime.ledger().Update(caller.spot, [&](Ledger::Row& row) {
     Count(event, row);
@@ -112,7 +121,51 @@ bool ComesBack(ThreadState& state, const TransferEvent& upload, SpotId spot) {
     const bool frequent = laps < kOccasionalLaps || row.of(TransferKind::kSync).count == 1;
     row.habits.needless_syncs += avoidable && new_step && frequent ? 1 : 0;
   });
-  if (!is_upload) pace.OnSync(caller.spot);
+  if (!is_upload && !event.incidental) pace.OnSync(caller.spot);
+}
+
+// Returns what the blocks allow.
+[[gnu::noinline]] RuleSet Charge(const Blocks& blocks, SpotId spot, const TransferEvent& event) {
+  RuleSet allowed;
+  for (const auto& block : blocks) {
+    if (block->kind == Block::kBudget) block->Charge(spot, event);
+    allowed |= block->allowed;
+  }
+  return allowed;
+}
+
+[[gnu::always_inline]] inline RuleSet ChargeIfAny(const Blocks& blocks, SpotId spot,
+                                                  const TransferEvent& event) {
+  return blocks.empty() ? RuleSet() : Charge(blocks, spot, event);
+}
+
+// The copy call has the time, so its sync gets none.
+[[gnu::noinline]] void TakeWaitOfCopy(const TransferEvent& copy, HostWait wait,
+                                      const Caller& caller, const Blocks& blocks,
+                                      ThreadState& state) {
+  Runtime& runtime = Runtime::Get();
+  const TransferEvent sync{.kind = TransferKind::kSync,
+                           .fence = copy.fence,
+                           .awaits = wait.drains ? TransferEvent::kFence : TransferEvent::kNothing,
+                           .begin_ns = copy.begin_ns};
+  if (!wait.stalls) return static_cast<void>(runtime.stream_order().Await(sync.awaits, sync.fence));
+  TakeSync(sync, caller, ChargeIfAny(blocks, caller.spot, sync), runtime, state);
+  state.stalled_row = std::exchange(state.wait.total, nullptr);
+  state.stalled_work = pace.work();
+}
+
+// Returns false unless the sync has already been counted, with the copy before it.
+[[gnu::noinline]] bool ContinueWaitOfCopy(const TransferEvent& sync, const Caller& caller,
+                                          ThreadState& state) {
+  std::atomic<int64_t>* row = std::exchange(state.stalled_row, nullptr);
+  const TransferEvent& copy = state.copy.event;
+  if (sync.kind != TransferKind::kSync || sync.awaits != TransferEvent::kFence || sync.incidental ||
+      sync.fence != copy.fence || caller.spot != state.wait.spot ||
+      state.stalled_work != pace.work())
+    return false;
+  Runtime::Get().stream_order().Await(sync.awaits, sync.fence);
+  state.wait = {row, nullptr, caller.spot, sync.begin_ns, copy.begin_ns};
+  return true;
 }
 
 [[gnu::noinline]] void PostSync(const Wait& wait, int64_t end_ns) {
@@ -125,12 +178,20 @@ bool ComesBack(ThreadState& state, const TransferEvent& upload, SpotId spot) {
 
 }  // namespace
 
-[[gnu::hot]] void TakeTransfer(const TransferEvent& event, const Caller& caller, RuleSet allowed) {
+[[gnu::hot]] void TakeTransfer(const TransferEvent& event, const Caller& caller,
+                               const Blocks& blocks) {
   Runtime& runtime = Runtime::Get();
   ThreadState& state = thread_state;
+  if (state.uncounted > 0) [[unlikely]]
+    return;
   const bool is_sync = event.kind == TransferKind::kSync;
-  is_sync ? TakeSync(event, caller, allowed, runtime, state)
-          : TakeCopy(event, caller, allowed, runtime, state);
+  if (state.stalled_row == nullptr || !ContinueWaitOfCopy(event, caller, state)) {
+    const RuleSet allowed = ChargeIfAny(blocks, caller.spot, event);
+    is_sync ? TakeSync(event, caller, allowed, runtime, state)
+            : TakeCopy(event, caller, allowed, runtime, state);
+  }
+  if (const HostWait wait = WaitOf(event); wait.stalls || wait.drains)
+    TakeWaitOfCopy(event, wait, caller, blocks, state);
   Timeline* timeline = runtime.timeline();
   if (timeline == nullptr) [[likely]]
     return;
@@ -149,6 +210,11 @@ bool ComesBack(ThreadState& state, const TransferEvent& upload, SpotId spot) {
     PostSync(wait, now_ns);
 }
 
+Uncounted::Uncounted() { ++thread_state.uncounted; }
+Uncounted::~Uncounted() { --thread_state.uncounted; }
+
 [[gnu::hot]] const LatestCopy& ThisThreadsCopy() { return thread_state.copy; }
+
+void ForgetThisThreadsCopy() { thread_state.copy.spot = kNowhere; }
 
 }  // namespace devguard

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "guard/core/blocks.h"
 #include "guard/core/events.h"
-#include "guard/core/rules.h"
 #include "guard/core/sites.h"
 
 namespace devguard {
@@ -19,12 +19,23 @@ struct LatestCopy {
   bool round_trip = false;  // It has been counted as one.
 };
 
-// Nothing counts towards advice that is `allowed`.
-void TakeTransfer(const TransferEvent& event, const Caller& caller, RuleSet allowed);
+// `blocks` cover the call. Their budgets are charged, and advice that they allow is not counted.
+void TakeTransfer(const TransferEvent& event, const Caller& caller, const Blocks& blocks);
 // This thread's sync has returned.
 void TakeSyncEnd(int64_t now_ns);
 
+// While it lives, this thread's calls are devguard's own trials and count for nothing.
+class Uncounted {
+ public:
+  Uncounted();
+  Uncounted(const Uncounted&) = delete;
+  Uncounted& operator=(const Uncounted&) = delete;
+  ~Uncounted();
+};
+
 const LatestCopy& ThisThreadsCopy();
+// For a copy that has been dealt with, or that only went into a CUDA graph.
+void ForgetThisThreadsCopy();
 
 }  // namespace devguard
 

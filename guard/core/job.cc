@@ -16,7 +16,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "guard/core/report_file.h"
-#include "guard/core/reporting.h"
 #include "guard/core/words.h"
 
 namespace devguard {
@@ -118,13 +117,6 @@ std::optional<Report> LeaveJob(const Report& report) {
       reports.push_back(*std::move(read));
   }
   return Merge(reports);
-}
-
-Report ReportOn(Finding finding) {
-  const Process process = DescribeThisProcess();
-  finding.witnesses = {
-      {process.Label(), process.rank, process.gpu, finding.explanation.task, finding.count}};
-  return {.processes = {process}, .findings = {std::move(finding)}};
 }
 
 std::optional<Explanation> ExplainSharedGpu(const std::vector<GpuChoice>& choices, bool are_ranks) {

@@ -27,9 +27,6 @@ std::vector<std::string> PostToJob(absl::string_view topic, absl::string_view te
 // rank, and nothing for the others.
 std::optional<Report> LeaveJob(const Report& report);
 
-// A report on one new finding, for a worker to send. Its cost does not grow with the run.
-Report ReportOn(Finding finding);
-
 // The GPU that a rank or worker computes on, and those that it could have used. All are UUIDs.
 struct GpuChoice {
   std::string process;

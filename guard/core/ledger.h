@@ -19,7 +19,7 @@ class Ledger {
  public:
   // Its address never changes.
   struct Row : SpotCosts {
-    Sameness uploads;
+    Sameness uploads;  // Used without the lock, since hashing a large upload takes long.
     // The pace at the latest sync.
     uint32_t work_seen = 0;
     uint32_t laps_seen = 0;

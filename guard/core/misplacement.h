@@ -16,8 +16,8 @@ namespace devguard {
 // Plans the call, and tells it where its results go. A `gpu_count` of 0 takes ordinals on trust.
 Plan PlanCall(OperatorCall& call, int gpu_count);
 
-// What a planned call copies, in both directions.
-int64_t BytesMoved(const OperatorCall& call);
+// Makes a planned call ready to run with kMove. Returns what it will copy, in both directions.
+int64_t PrepareMove(OperatorCall& call, const Plan& plan);
 
 // Outlives the call that it describes.
 struct Misplacement {
@@ -27,15 +27,17 @@ struct Misplacement {
   // Set if the stray is no tensor, or has no data.
   std::optional<CallFault> fault() const;
   std::string Outcome() const;
+  bool writes_host_memory() const;
 
   std::string op;  // Without its namespace.
   std::vector<Operand> operands;
   Plan plan;
-  int64_t bytes;
+  Obstacle retry_obstacle;  // Takes the place of the plan's, once torch has refused the call.
+  bool runs_at_target = false;
+  int64_t bytes = 0;
 };
 
-// Lets each operator with mixed devices run, and repairs it on the spot if it refuses. One object
-// serves one thread.
+// Repairs each operator that torch refuses on the spot. One object serves one thread.
 class OnTheSpotPlanner : public Planner {
  public:
   Verdict Plan(OperatorCall& call) noexcept final;
@@ -47,6 +49,7 @@ class OnTheSpotPlanner : public Planner {
   virtual bool ShouldRepair(const Misplacement& found) noexcept = 0;
 
  private:
+  OperatorCall* call_ = nullptr;  // The one that is being tried.
   std::optional<Misplacement> trying_;
 };
 

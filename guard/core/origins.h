@@ -50,6 +50,8 @@ struct Origin {
   std::shared_ptr<const std::vector<Move>> moves;
   Recipe recipe;
   bool moved_leaf = false;  // `made` is a differentiable move of a leaf.
+  int8_t absent_gpu = -1;   // The ordinal that the program asked for, if another stood in for it.
+  uint32_t repair_copies = 0;  // Of a parameter: how many repairs have copied it.
 };
 
 // A weak reference frees the data as usual, but keeps the address from being reused. An entry can

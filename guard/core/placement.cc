@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -74,15 +75,19 @@ bool IsCpuScalar(const Operand& operand) {
   return operand.device().is_cpu() && operand.tensor.place.scalar && !operand.written;
 }
 
+bool IsFused(absl::string_view name) { return absl::StartsWith(name, "_fused_"); }
+
 // Collects the moves of one call into a plan.
 class PlanBuilder {
  public:
-  explicit PlanBuilder(absl::Span<Operand> operands) : operands_(operands) {}
+  PlanBuilder(absl::string_view name, absl::Span<Operand> operands)
+      : name_(name), operands_(operands) {}
 
   void Send(Operand& operand, Device destination, const Operand* anchor, Rule rule) {
     operand.destination = destination;
     if (!operand.moves()) return;
-    const bool doubtful = IsCpuScalar(operand);
+    // The lists of a fused optimizer go to the kernel as pointers, step counters included.
+    const bool doubtful = IsCpuScalar(operand) && !(IsFused(name_) && operand.element >= 0);
     if (plan_.found() && (doubtful || !plan_.doubtful)) return;
     plan_.rule = rule;
     plan_.stray = static_cast<int>(&operand - operands_.data());
@@ -108,6 +113,7 @@ class PlanBuilder {
     return (operand.device().is_cuda() ? 2 : 0) + (operand.written ? 1 : 0);
   }
 
+  absl::string_view name_;
   absl::Span<Operand> operands_;
   Plan plan_;
 };
@@ -176,12 +182,13 @@ Operand* FindKind(absl::Span<Operand> operands, Operand::Kind kind) {
   return found == operands.end() ? nullptr : found;
 }
 
-void PlanTensors(absl::string_view name, absl::Span<Operand> operands, PlanBuilder& builder) {
+void PlanTensors(absl::string_view name, absl::Span<Operand> operands, bool training,
+                 PlanBuilder& builder) {
   std::vector<Operand*> data;
   data.reserve(operands.size());
   for (Operand& operand : operands) {
     if (operand.kind != Operand::kTensor) continue;
-    operand.written |= WrittenInSecret(name, operand.argument);
+    operand.written |= training && WrittenInSecret(name, operand.argument);
     if (BelongsOnHost(name, operand.argument)) {
       builder.Send(operand, Device{}, nullptr, Rule::kCpuArgument);
     } else {
@@ -229,17 +236,62 @@ Plan PlanMissing(absl::string_view name, absl::Span<Operand> operands, int gpu_c
   return {.rule = Rule::kMissingDevice, .stray = static_cast<int>(device - operands.data())};
 }
 
+// Brings the operands of one position, or all of them, to the device of the first that is written.
+bool GatherAtTarget(absl::Span<Operand> operands, int element) {
+  const auto belongs = [element](const Operand& operand) {
+    return operand.kind == Operand::kTensor && (element < 0 || operand.element == element);
+  };
+  const auto* target = absl::c_find_if(
+      operands, [&](const Operand& operand) { return belongs(operand) && operand.written; });
+  if (target == operands.end() || !target->moves()) return false;
+  const Device home = target->device();
+  const Device planned = target->destination;
+  for (Operand& operand : operands) {
+    if (belongs(operand) && operand.destination == planned) operand.destination = home;
+  }
+  return true;
+}
+
+// As in torch.index_add(table, 0, index, rows, out=table).
+bool OutputIsAnInput(absl::Span<const Operand> operands) {
+  const Operand& last = operands.back();
+  return last.is_out && absl::c_count_if(operands, [](const auto& o) { return o.written; }) == 1 &&
+         absl::c_any_of(operands, [&](const Operand& operand) {
+           return !operand.written && operand.tensor.place.storage == last.tensor.place.storage;
+         });
+}
+
 }  // namespace
 
-Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_count) {
+bool RunAtTarget(absl::string_view op, absl::Span<Operand> operands) {
+  const absl::string_view name = absl::StripPrefix(op, "aten::");
+  if (!IsListwise(name)) {
+    const bool in_place = absl::EndsWith(name, "_") && operands.front().written;
+    return (in_place || OutputIsAnInput(operands)) && GatherAtTarget(operands, -1);
+  }
+  // The other kernels need all positions on one device. They write every element of each.
+  const bool independent =
+      absl::StartsWith(name, "_foreach_") && absl::c_none_of(operands, [](const Operand& operand) {
+        return operand.element < 0 && !operand.device().is_cpu();
+      });
+  bool changed = false;
+  for (const Operand& operand : operands) {
+    if (independent && operand.written && operand.moves())
+      changed |= GatherAtTarget(operands, operand.element);
+  }
+  return changed;
+}
+
+Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_count,
+                   bool training) {
   for (Operand& operand : operands) operand.destination = operand.device();
   const absl::string_view name = absl::StripPrefix(op, "aten::");
   Plan plan = PlanMissing(name, operands, gpu_count);
   if (!plan.found()) {
-    PlanBuilder builder(operands);
+    PlanBuilder builder(name, operands);
     const bool has_out =
         absl::EndsWith(name, "_scatter") && !operands.empty() && operands.back().written;
-    if (!Among(kCrossDevice, name) || has_out) PlanTensors(name, operands, builder);
+    if (!Among(kCrossDevice, name) || has_out) PlanTensors(name, operands, training, builder);
     plan = builder.plan();
     FollowGenerator(operands, plan);
   }
@@ -252,6 +304,8 @@ bool BlamesDevices(absl::string_view error) {
   return absl::StrContains(text, "cpu") || absl::StrContains(text, "cuda") ||
          absl::StrContains(text, "device");
 }
+
+bool AcceptsAnyDevices(absl::string_view name) { return Among(kCrossDevice, name); }
 
 bool TakesHostArguments(absl::string_view name) {
   return Among({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", "lstm", "gru",

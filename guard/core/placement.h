@@ -28,10 +28,19 @@ struct Plan {
 
 // Sets every operand's destination, and marks the writes that the schema does not declare.
 // `op` is a qualified name without the overload, such as "aten::add_".
-Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_count);
+Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_count,
+                   bool training = true);
+
+// Changes a plan for mixed devices so that an in-place operator runs where its target lives. A copy
+// back would also write the elements that the operator leaves alone, over other threads' updates.
+// Returns whether it has changed anything.
+bool RunAtTarget(absl::string_view op, absl::Span<Operand> operands);
 
 // Whether an error's text points to devices. Only asked where a plan is doubtful.
 bool BlamesDevices(absl::string_view error);
+
+// Whether the operator copies between devices, or reads only the shape of its other operand.
+bool AcceptsAnyDevices(absl::string_view name);
 
 // Whether the operator can refuse operands that are all on one GPU.
 bool TakesHostArguments(absl::string_view name);

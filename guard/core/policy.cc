@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 
 namespace devguard {
@@ -22,15 +23,17 @@ const char* ActionName(Action action) {
 
 Decision Decide(const Situation& situation) {
   if (situation.mode == Mode::kOff) return {};
-  const bool repair = situation.mode == Mode::kMigrate && !situation.handled &&
-                      situation.obstacle == Obstacle::kNone;
+  const bool possible = situation.mode == Mode::kMigrate && situation.obstacle == Obstacle::kNone;
+  // With no repair to hold back, a handler further out changes nothing, and the fault is recorded.
+  const bool left_alone = situation.handled || (possible && situation.handled_further_out);
+  const bool repair = possible && !left_alone;
   Decision decision;
   decision.repair = repair;
   if (situation.suppressed) return decision;
   decision.annotate = !repair;
   if (repair) {
     decision.record = Action::kMigrated;
-  } else if (!situation.handled) {
+  } else if (!left_alone) {
     decision.record = situation.mode == Mode::kObserve ? Action::kObserved : Action::kRaised;
   }
   return decision;
@@ -71,10 +74,38 @@ const char* Reason(Obstacle obstacle) {
       return "nothing in a running program can cure this";
     case Obstacle::kNoLeaf:
       return "making it a leaf now would cut it off from the original";
+    case Obstacle::kWatched:
+      return "checkpointing, a saved-tensor hook, a tracer or a dispatch mode has already seen the "
+             "refused call, and would count a second one";
+    case Obstacle::kRandomDrawn:
+      return "the refused call may already have drawn random numbers";
+    case Obstacle::kStaleValue:
+      return "a hook computes it from the parameters before each call of its module, so here it "
+             "may be out of date";
+    case Obstacle::kUnknownOwner:
+      return "devguard could not tell which module and optimizer this parameter belongs to";
+    case Obstacle::kUnseenWrites:
+      return "the two are meant to share memory, and devguard cannot see every write to this "
+             "tensor, to "
+             "pass it on to a copy";
     case Obstacle::kRetryFailed:
       return "the call also failed with its arguments moved";
+    case Obstacle::kRetryFailedAfterMove:
+      return "the call also failed with its arguments moved. Its module's state is in use, and "
+             "stays on the GPU";
   }
   return "";
+}
+
+std::string WhyNotMigrated(const Situation& situation) {
+  if (situation.mode != Mode::kMigrate) return "";
+  const bool obstructed = situation.obstacle != Obstacle::kNone;
+  if (!obstructed && !situation.handled && !situation.handled_further_out) return "";
+  return absl::StrCat(
+      situation.obstacle == Obstacle::kRetryFailedAfterMove ? "Moved, but " : "Not migrated: ",
+      obstructed ? Reason(situation.obstacle)
+                 : "an except clause or a with block around it may handle the error",
+      ".");
 }
 
 bool OnlyReads(absl::string_view module) {

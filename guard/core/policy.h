@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "absl/strings/string_view.h"
 #include "guard/core/options.h"
@@ -33,6 +34,12 @@ enum class Obstacle : uint8_t {
   kNoLeaf,
   kDistributed,
   kNoRepair,
+  kWatched,
+  kRandomDrawn,
+  kStaleValue,
+  kUnknownOwner,
+  kUnseenWrites,
+  kRetryFailedAfterMove,
 };
 
 struct Situation {
@@ -40,6 +47,7 @@ struct Situation {
   bool handled = false;     // The program catches the error between the call and its own line.
   bool suppressed = false;  // By the option or by an allow() scope.
   Obstacle obstacle = Obstacle::kNone;
+  bool handled_further_out = false;  // A caller of that line has a fallback for this very error.
 };
 
 struct Decision {
@@ -52,6 +60,9 @@ Decision Decide(const Situation& situation);
 
 // A sentence for the finding.
 const char* Reason(Obstacle obstacle);
+
+// "Not migrated: ...", or empty if the mode would not have migrated anyway.
+std::string WhyNotMigrated(const Situation& situation);
 
 // Whether the Python module is known only to read the arrays that it is given.
 bool OnlyReads(absl::string_view module);

@@ -49,6 +49,7 @@ struct Report {
 };
 
 std::string ToJson(const Report& report);
+std::string ToJson(const Finding& finding);  // On one line.
 absl::StatusOr<Report> FromJson(absl::string_view text);
 
 // Leaves out known findings. Paths start at the repository that holds `folder`, or else at it.

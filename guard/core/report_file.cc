@@ -1,5 +1,6 @@
 #include "guard/core/report_file.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -93,6 +94,20 @@ absl::Status WriteReportFile(const std::string& path, absl::string_view text) {
     if (error != 0) unlink(target.c_str());
   }
   return error == 0 ? absl::OkStatus() : Unwritable(path, error);
+}
+
+bool AppendFinding(const std::string& path, absl::string_view finding) {
+  constexpr absl::string_view kEnd = "\n ]\n}\n";
+  if (!Replaceable(path)) return true;
+  const std::string text = absl::StrCat(",\n  ", finding, kEnd);
+  std::string end(kEnd.size(), ' ');
+  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (file < 0) return false;
+  const off_t at = lseek(file, -static_cast<off_t>(end.size()), SEEK_END);
+  const bool written = at > 0 && pread(file, end.data(), end.size(), at) > 0 && end == kEnd &&
+                       pwrite(file, text.data(), text.size(), at) == std::ssize(text);
+  close(file);
+  return written;
 }
 
 }  // namespace devguard

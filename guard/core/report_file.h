@@ -29,6 +29,11 @@ absl::Status CheckWritable(const std::string& path, const char* option);
 // A regular file is replaced in one step, so that a reader never sees half a report.
 absl::Status WriteReportFile(const std::string& path, absl::string_view text);
 
+// Adds to the findings of a saved report, with one write that leaves the JSON complete. Returns
+// false if the file has to be written anew. Links, devices and pipes wait for the next whole
+// report.
+bool AppendFinding(const std::string& path, absl::string_view finding);
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_GUARD_CORE_REPORT_FILE_H_

@@ -40,8 +40,9 @@ FIELDS_OF(Transfer) {
   FIELD(kernel_wait_seconds), FIELD(copy_seconds), FIELD(idle_seconds);
 }
 FIELDS_OF(Report) {
-  FIELD(mode), FIELD(simulated), FIELD(run_seconds), FIELD(processes), FIELD(findings);
-  FIELD(transfers), FIELD(timeline), FIELD(unavailable);
+  FIELD(mode), FIELD(simulated), FIELD(run_seconds), FIELD(processes), FIELD(transfers);
+  FIELD(timeline), FIELD(unavailable);
+  FIELD(findings);  // Last, so that a saved report can take more.
 }
 
 #undef FIELDS_OF
@@ -131,6 +132,10 @@ std::string JsonString(absl::string_view text) {
 
 std::string ToJson(const Report& report) {
   return Write(report).dump(1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+std::string ToJson(const Finding& finding) {
+  return Write(finding).dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
 absl::StatusOr<Report> FromJson(absl::string_view text) {

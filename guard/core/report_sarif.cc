@@ -147,7 +147,8 @@ Sarif SarifResult(const Finding& finding, const Repository& repository) {
   const Explanation& explanation = finding.explanation;
   // Brackets would make a link, and braces a placeholder.
   const std::string text =
-      absl::StrReplaceAll(absl::StrCat(explanation.message, "\nFix: ", explanation.hint),
+      absl::StrReplaceAll(absl::StrCat(explanation.message,
+                                       explanation.hint.empty() ? "" : "\nFix: ", explanation.hint),
                           {{"\\", "\\\\"}, {"[", "\\["}, {"]", "\\]"}, {"{", "{{"}, {"}", "}}"}});
   Sarif result = {
       {"ruleId", RuleName(finding.rule)},

@@ -53,8 +53,8 @@ void AppendFaults(const Report& report, size_t max_rows, std::string& text) {
     if (IsAdvice(finding.rule) || ++faults > max_rows) continue;
     // A library that catches and rewords the error drops the note, so this may be its only showing.
     const std::string& hint = finding.explanation.hint;
-    const bool show_hint =
-        finding.action != Action::kMigrated && hint.find('\n') == std::string::npos;
+    const bool show_hint = finding.action != Action::kMigrated && !hint.empty() &&
+                           hint.find('\n') == std::string::npos;
     rows.push_back({FileAndLine(finding.site.file, finding.site.line), RuleName(finding.rule),
                     absl::StrCat(ActionName(finding.action), " ", Plural(finding.count, "time")),
                     DescribeWitnesses(finding, report), show_hint ? "Fix: " + hint : ""});

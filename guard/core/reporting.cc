@@ -2,13 +2,15 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <climits>
-#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "guard/core/console.h"
 #include "guard/core/job.h"
 #include "guard/core/report_file.h"
 #include "guard/core/runtime.h"
@@ -32,6 +34,10 @@ ProcessIdentity Identity(const Output& output) {
   return {getpid(), Rank(), Variable(output.claim_variable)};
 }
 
+// The options and the number of findings at the latest write of the report.
+std::atomic<const Options*> saved_with = nullptr;
+std::atomic<size_t> saved_findings = 0;
+
 void Save(const Report& report) {
   Runtime& runtime = Runtime::Get();
   const std::string& pattern = runtime.options().report;
@@ -42,14 +48,38 @@ void Save(const Report& report) {
   const absl::Status status =
       WriteReportFile(OutputPath(kReportOutput, pattern), ToJson(report) + "\n");
   if (!status.ok()) runtime.Fail(Part::kReportFile, status.message());
+  saved_with = &runtime.options();
 }
 
-void FailIfStrict(int status, void* /*unused*/) {
-  const int failures = Runtime::Get().strict_failures();
-  if (status != 0 || failures == 0) return;
-  std::fprintf(stderr, "devguard: exit status 1, because the program swallowed %d strict error%s\n",
-               failures, failures == 1 ? "" : "s");
+void FailIfStrict(int status, void* /*unused*/) noexcept {
+  if (status != 0) return;
+  Runtime& runtime = Runtime::Get();
+  const int failures = runtime.strict_failures();
+  try {
+    const std::string blindness = runtime.UnreportedBlindness();
+    if (failures == 0 && blindness.empty()) return;
+    PrintLine(!blindness.empty()
+                  ? blindness
+                  : absl::StrCat("devguard: exit status 1, because the program swallowed ",
+                                 Plural(failures, "strict error")));
+  } catch (const std::exception& failure) {
+    PrintLine("devguard: ", failure.what());
+  }
   std::exit(1);  // glibc carries on with the remaining exit handlers.
+}
+
+void CloseAndReport() {
+  Runtime& runtime = Runtime::Get();
+  const Options& options = runtime.options();
+  if (options.mode == Mode::kOff) return;
+  // Even a run that never used the GPU replaces an older trace.
+  if (!ClaimedByAncestor(options.timeline, Identity(kTimelineOutput)))
+    runtime.timeline_writer().Open();
+  runtime.timeline_writer().Close();
+  const Report report = Snapshot();
+  Save(report);
+  const std::optional<Report> shown = LeaveJob(report);
+  if (shown && WorthPrinting(*shown, options.summary)) PrintLine(ToText(*shown, Detail::kSummary));
 }
 
 }  // namespace
@@ -101,23 +131,24 @@ Process DescribeThisProcess() {
   return process;
 }
 
-void SaveReport() {
-  if (!Runtime::Get().options().report.empty()) Save(Snapshot());
+void SaveFinding(const Finding& finding) {
+  Runtime& runtime = Runtime::Get();
+  const Options& options = runtime.options();
+  if (options.report.empty() || !runtime.Works(Part::kReportFile)) return;
+  const size_t count = runtime.findings().size();
+  const bool is_next = saved_findings.exchange(count) + 1 == count && saved_with == &options;
+  if (!is_next || std::has_single_bit(count) ||
+      !AppendFinding(OutputPath(kReportOutput, options.report),
+                     ToJson(ReportOn(finding).findings[0])))
+    Save(Snapshot());
 }
 
 void Finish() {
-  Runtime& runtime = Runtime::Get();
-  const Options& options = runtime.options();
-  if (options.mode == Mode::kOff) return;
-  // Even a run that never used the GPU replaces an older trace.
-  if (!ClaimedByAncestor(options.timeline, Identity(kTimelineOutput)))
-    runtime.timeline_writer().Open();
-  runtime.timeline_writer().Close();
-  const Report report = Snapshot();
-  Save(report);
-  const std::optional<Report> shown = LeaveJob(report);
-  if (shown && WorthPrinting(*shown, options.summary))
-    std::fprintf(stderr, "%s\n", ToText(*shown, Detail::kSummary).c_str());
+  try {
+    CloseAndReport();
+  } catch (const std::exception& failure) {
+    Runtime::Get().Fail(Part::kReportFile, failure.what());
+  }
 }
 
 void FailExitIfStrict() { on_exit(FailIfStrict, nullptr); }

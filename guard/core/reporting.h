@@ -31,9 +31,11 @@ std::string OutputPath(const Output& output, const std::string& pattern);
 
 Process DescribeThisProcess();
 
-void SaveReport();
+// Gets a new finding into the report file, since the process may be killed before it can write
+// anything at exit. The whole report is only written again when the findings have doubled.
+void SaveFinding(const Finding& finding);
 
-// Closes the timeline, saves the report and prints the summary.
+// Closes the timeline, saves the report and prints the summary. Does not throw.
 void Finish();
 
 // Lets strict findings turn an exit status of 0 into 1.

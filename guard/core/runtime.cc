@@ -4,14 +4,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
+
+#include "absl/strings/str_cat.h"
+#include "guard/core/console.h"
 
 namespace devguard {
 namespace {
 
 const char* PartName(Part part) {
-  constexpr const char* kNames[] = {"guard",       "hints",    "origins",      "transfers",
-                                    "report file", "timeline", "silent faults"};
+  constexpr const char* kNames[] = {"guard",       "hints",    "origins",       "transfers",
+                                    "report file", "timeline", "silent faults", "adapters"};
   return kNames[static_cast<int>(part)];
 }
 
@@ -36,13 +38,43 @@ void Runtime::SetOptions(const Options& options) {
 void Runtime::Fail(Part part, absl::string_view cause) noexcept {
   if ((failed_.fetch_or(Bit(part)) & Bit(part)) != 0) return;
   cause = cause.substr(0, cause.find('\n'));
-  std::fprintf(stderr, "devguard: %s switched off: %.*s\n", PartName(part),
-               static_cast<int>(cause.size()), cause.data());
   try {
+    const std::string reason = absl::StrCat(PartName(part), " switched off: ", cause);
+    PrintLine("devguard: ", reason);
+    outages_.Begin(part, reason);
     NoteGap(part, cause);
   } catch (const std::bad_alloc&) {
-    // The line above has said it.
+    PrintLine("devguard: out of memory in ", PartName(part));
   }
+}
+
+std::string Runtime::StrictBlindness(int64_t since_ns, RuleSet allowed) const {
+  constexpr absl::string_view kStart = "devguard: strict mode could not check everything: ";
+  for (const Part part : {Part::kGuard, Part::kOrigins, Part::kSilentFaults, Part::kAdapters}) {
+    if (const absl::string_view reason = outages_.Since(part, since_ns); !reason.empty())
+      return absl::StrCat(kStart, reason);
+  }
+  const absl::string_view reason =
+      outages_.Since(Part::kTransfers, std::max<int64_t>(since_ns, races_since_ns_));
+  if (reason.empty() || Has(allowed, Rule::kAsyncRace) ||
+      options().Suppresses(Rule::kAsyncRace, ""))
+    return "";
+  return absl::StrCat(kStart, reason,
+                      ". Races are found from the copies and syncs. To go without that check, "
+                      "allow or suppress async-race.");
+}
+
+std::string Runtime::UnreportedBlindness() const {
+  const bool applies = options().mode == Mode::kStrict && !run_->has_test_runner;
+  return applies ? StrictBlindness(run_->start_ns) : "";
+}
+
+std::string Runtime::BudgetBlindness(int64_t since_ns) const {
+  for (const Part part : {Part::kGuard, Part::kTransfers}) {
+    if (const absl::string_view reason = outages_.Since(part, since_ns); !reason.empty())
+      return absl::StrCat("devguard: the budget cannot be checked, because ", reason);
+  }
+  return "";
 }
 
 void Runtime::NoteGap(Part part, absl::string_view reason) {
@@ -70,6 +102,7 @@ void Runtime::CountStrictFailure(const std::string& note) {
 std::vector<std::string> Runtime::TakeStrictFailures() {
   const std::lock_guard lock(run_->mutex);
   run_->strict_failures = 0;
+  run_->has_test_runner = true;
   return std::exchange(run_->strict_notes, {});
 }
 

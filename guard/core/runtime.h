@@ -9,28 +9,17 @@
 
 #include "absl/strings/string_view.h"
 #include "guard/core/baseline.h"
-#include "guard/core/budget.h"
 #include "guard/core/clock.h"
 #include "guard/core/findings.h"
-#include "guard/core/in_flight.h"
 #include "guard/core/ledger.h"
 #include "guard/core/options.h"
+#include "guard/core/outages.h"
 #include "guard/core/report.h"
 #include "guard/core/sites.h"
+#include "guard/core/stream_order.h"
 #include "guard/core/timeline_writer.h"
 
 namespace devguard {
-
-// What can be switched off on its own after a failure inside devguard.
-enum class Part : uint8_t {
-  kGuard,
-  kHints,
-  kOrigins,
-  kTransfers,
-  kReportFile,
-  kTimeline,
-  kSilentFaults
-};
 
 // Thread-safe, and never destroyed: hooks may run on other threads while the process exits.
 class Runtime {
@@ -46,8 +35,7 @@ class Runtime {
   SiteTable& sites() { return sites_; }
   FindingStore& findings() { return run_->findings; }
   Ledger& ledger() { return run_->ledger; }
-  InFlight& in_flight() { return run_->in_flight; }
-  Accounts& accounts() { return run_->accounts; }
+  StreamOrder& stream_order() { return run_->stream_order; }
   TimelineWriter& timeline_writer() { return run_->timeline_writer; }
   Timeline* timeline() const { return run_->timeline_writer.get(); }
   int64_t start_ns() const { return run_->start_ns; }
@@ -63,6 +51,15 @@ class Runtime {
   void NoteGap(Part part, absl::string_view reason);
 
   std::vector<Gap> gaps() const;
+
+  Outages& outages() { return outages_; }
+  // These say why strict mode or a budget cannot vouch for the time since then, or are empty.
+  std::string StrictBlindness(int64_t since_ns, RuleSet allowed = {}) const;
+  std::string BudgetBlindness(int64_t since_ns) const;
+  // The same for the whole run in strict mode, unless a test runner has taken that over.
+  std::string UnreportedBlindness() const;
+  // Strict mode needs the ledger for async-race alone, which is a rule about torch's tensors.
+  void ExpectRaceChecks() { races_since_ns_ = NowNs(); }
 
   void MarkSimulated() { simulated_ = true; }
   bool simulated() const { return simulated_; }
@@ -81,10 +78,10 @@ class Runtime {
     int64_t start_ns = NowNs();
     FindingStore findings;
     Ledger ledger;
-    InFlight in_flight;
-    Accounts accounts;
+    StreamOrder stream_order;
     TimelineWriter timeline_writer;
     std::atomic<int> strict_failures = 0;
+    std::atomic<bool> has_test_runner = false;
     std::mutex mutex;  // Of the next three.
     std::vector<std::string> strict_notes;
     Process role;
@@ -103,6 +100,8 @@ class Runtime {
   SiteTable sites_;
   Baseline baseline_;
   Run* run_ = new Run;
+  Outages outages_;
+  std::atomic<int64_t> races_since_ns_ = INT64_MAX;
   std::atomic<unsigned> failed_ = 0;
   std::atomic<bool> simulated_ = false;
 };

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/hash/hash.h"
+#include "guard/core/host_memory.h"
 
 namespace devguard {
 namespace {
@@ -33,7 +34,13 @@ size_t HashOfSample(absl::string_view data) {
 }  // namespace
 
 [[gnu::hot, gnu::flatten]] bool Sameness::Repeats(absl::string_view data) {
-  if (varies_) return false;
+  if (busy_.exchange(true, std::memory_order_acquire)) return false;
+  const bool repeats = !varies_ && IsHostReadable(data.data()) && Compare(data);
+  busy_.store(false, std::memory_order_release);
+  return repeats;
+}
+
+inline bool Sameness::Compare(absl::string_view data) {
   const size_t sample = HashOfSample(data);
   if (std::exchange(sample_, sample) != sample) {
     whole_ = 0;

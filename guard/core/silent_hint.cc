@@ -7,16 +7,17 @@
 
 namespace devguard {
 
-Explanation ExplainRace(bool download, bool writes, const Site& access, const CopyEvidence& copy,
+Explanation ExplainRace(RaceKind race, const Site& access, const CopyEvidence& copy,
                         const std::optional<Excerpt>& before_access) {
   Explanation explanation;
   if (copy.statement) explanation.source = copy.statement->text;
-  explanation.message =
-      absl::StrFormat("%s %s this non_blocking copy's %s, and nothing has waited for the copy.\n%s",
-                      FileAndLine(access.file, access.line), writes ? "overwrites" : "reads",
-                      download ? "result" : "source",
-                      download ? "If the GPU is behind, the data has not arrived."
-                               : "If the GPU is behind, it gets the new data.");
+  explanation.message = absl::StrFormat(
+      "%s %s this non_blocking copy's %s%s the copy.\nIf the %s is behind, %s.",
+      FileAndLine(access.file, access.line), race.writes ? "overwrites" : "reads",
+      race.on_result ? "result" : "source",
+      race.from_stream ? " on a stream that has not waited for" : ", and nothing has waited for",
+      race.from_stream ? "copy" : "GPU",
+      race.on_result ? "the data has not arrived" : "it gets the new data");
   explanation.hint = "torch.cuda.synchronize()";
   const bool same_statement = before_access && copy.statement &&
                               before_access->file == copy.statement->file &&

@@ -46,17 +46,23 @@ void AppendAdvice(const CostTable& costs, std::vector<Finding>& findings) {
   }
 }
 
-void UseKnownNames(Report& report) {
+// Gives it the names that users know its files by, and its witness.
+void PrepareForReport(Finding& finding, const Process& process) {
   const auto rename = [](auto& place) { place.file = KnownName(place.file); };
-  for (Transfer& transfer : report.transfers) rename(transfer.site);
-  for (Finding& finding : report.findings) {
-    rename(finding.site);
-    if (finding.explanation.origin) rename(*finding.explanation.origin);
-    if (finding.explanation.edit) rename(*finding.explanation.edit);
-  }
+  rename(finding.site);
+  if (finding.explanation.origin) rename(*finding.explanation.origin);
+  if (finding.explanation.edit) rename(*finding.explanation.edit);
+  finding.witnesses = {
+      {process.Label(), process.rank, process.gpu, finding.explanation.task, finding.count}};
 }
 
 }  // namespace
+
+Report ReportOn(Finding finding) {
+  const Process process = DescribeThisProcess();
+  PrepareForReport(finding, process);
+  return {.processes = {process}, .findings = {std::move(finding)}};
+}
 
 Bookmark Bookmark::Now() {
   Runtime& runtime = Runtime::Get();
@@ -84,15 +90,13 @@ Report Snapshot(const Bookmark* since) {
     report.unavailable.push_back(
         {"timeline", absl::StrCat(report.timeline->lost_records, " records were lost")});
   }
-  UseKnownNames(report);
   Process& process = report.processes.emplace_back(DescribeThisProcess());
-  for (const Transfer& transfer : report.transfers) {
+  for (Transfer& transfer : report.transfers) {
+    transfer.site.file = KnownName(transfer.site.file);
     process.bytes += transfer.bytes;
     Accumulate(process.blocked_seconds, transfer.blocked_seconds);
   }
-  for (Finding& finding : report.findings)
-    finding.witnesses = {
-        {process.Label(), process.rank, process.gpu, finding.explanation.task, finding.count}};
+  for (Finding& finding : report.findings) PrepareForReport(finding, process);
   return report;
 }
 

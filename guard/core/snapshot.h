@@ -26,6 +26,9 @@ void SetEvidenceSource(EvidenceSource source);
 
 Report Snapshot(const Bookmark* since = nullptr);
 
+// This process's report with that one finding, and nothing else.
+Report ReportOn(Finding finding);
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_GUARD_CORE_SNAPSHOT_H_

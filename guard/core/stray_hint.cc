@@ -105,6 +105,30 @@ MaybeCure RegisterContainer(const Case& c) {
   return std::nullopt;
 }
 
+MaybeCure RegisterNestedContainers(const Case& c) {
+  const Holder holder = c.evidence.holder;
+  if (holder != Holder::kListOfLists && holder != Holder::kNestedContainer) return std::nullopt;
+  const std::string cause =
+      "sits in nested plain containers, which .to() and .parameters() do not see.\n"
+      "Each level has to be an nn.ModuleList or an nn.ModuleDict";
+  const auto& assignment = c.evidence.assignment;
+  if (holder != Holder::kListOfLists || !assignment) return Cure{cause};
+  const Excerpt& excerpt = assignment->excerpt;
+  return Cure{cause,
+              excerpt.With(assignment->value,
+                           absl::StrFormat("%1$s.ModuleList(map(%1$s.ModuleList, %2$s))",
+                                           c.evidence.nn, excerpt.Text(assignment->value))),
+              excerpt.Replace()};
+}
+
+// Moving it would keep the stale value.
+MaybeCure RecomputeAttribute(const Case& c) {
+  if (c.evidence.holder != Holder::kDerivedAttribute) return std::nullopt;
+  return Cure{
+      "is only brought up to date when its module is called.\n"
+      "Call the module, or use torch.nn.utils.parametrize, which computes it on every access"};
+}
+
 MaybeCure RegisterBuffer(const Case& c) {
   const auto& assignment = c.evidence.assignment;
   if (c.evidence.holder != Holder::kPlainAttribute || c.to_host()) return std::nullopt;
@@ -233,9 +257,10 @@ MaybeCure MoveAtOrigin(const Case& c) {
 
 // The nearer to the cause, the earlier.
 constexpr MaybeCure (*kCures[])(const Case&) = {
-    KeepDiscardedMove, RegisterContainer, RegisterBuffer, MoveModule,
-    ReloadOptimizer,   ReplaceLegacyCast, PlaceFactory,   MoveParameter,
-    MoveVariable,      MoveOperand,       MoveAtOrigin};
+    RecomputeAttribute, KeepDiscardedMove, RegisterContainer, RegisterNestedContainers,
+    RegisterBuffer,     MoveModule,        ReloadOptimizer,   ReplaceLegacyCast,
+    PlaceFactory,       MoveParameter,     MoveVariable,      MoveOperand,
+    MoveAtOrigin};
 
 Cure FindCure(const Case& c) {
   for (const auto cure : kCures) {

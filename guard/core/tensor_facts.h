@@ -67,6 +67,7 @@ struct Operand {
   const char* argument = "";  // Its name in the schema.
   int element = -1;           // Its position, if the argument is a list.
   bool written = false;
+  bool is_out = false;  // An out= argument, all of which is overwritten.
   Kind kind = kTensor;  // For the others, `tensor` holds only the device.
   Device destination;   // Where a plan wants it.
 

@@ -26,17 +26,24 @@ c10::Stream MakeStream(c10::Device device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, Resolve(device), id);
 }
 
-// Odd, unlike the address of an event.
+// torch makes every stream but the default one non-blocking.
 Fence FenceOf(const c10::Stream& stream) {
-  return (stream.id() << 8 | stream.device_index()) << 1 | 1;
+  return {stream.id() == 0 ? Fence::kBlockingStream : Fence::kNonBlockingStream,
+          static_cast<uintptr_t>(stream.id()), static_cast<uintptr_t>(stream.device_index()) + 1};
 }
+
+Fence FenceOf(void* event) { return {Fence::kEvent, reinterpret_cast<uintptr_t>(event)}; }
 
 Fence CurrentFence(c10::Device device) {
   return FenceOf(MakeStream(device, current_streams[Resolve(device).index()]));
 }
 
-void Await(TransferEvent::Awaits what, Fence fence = 0) {
+void Await(const Fence& fence, TransferEvent::Awaits what = TransferEvent::kFence) {
   event_sink.transfer({.kind = TransferKind::kSync, .fence = fence, .awaits = what});
+}
+
+void AwaitDevice(c10::DeviceIndex index) {
+  Await(FenceOf(MakeStream({c10::kCUDA, index}, 0)), TransferEvent::kDevice);
 }
 
 class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
@@ -69,28 +76,30 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
     return MakeStream(stream.device(),
                       std::exchange(current_streams[stream.device_index()], stream.id()));
   }
-  bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void synchronizeStream(const c10::Stream& stream) const override {
-    Await(TransferEvent::kStream, FenceOf(stream));
+  bool queryStream(const c10::Stream& stream) const override {
+    event_sink.reached(FenceOf(stream));
+    return true;
   }
-  void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
-    Await(TransferEvent::kDevice);
-  }
+  void synchronizeStream(const c10::Stream& stream) const override { Await(FenceOf(stream)); }
+  void synchronizeDevice(c10::DeviceIndex index) const override { AwaitDevice(index); }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
     if (*event == nullptr) *event = new int;
-    event_sink.order(FenceOf(stream), reinterpret_cast<Fence>(*event), true);
+    event_sink.order(FenceOf(stream), FenceOf(*event));
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<int*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) event_sink.order(reinterpret_cast<Fence>(event), FenceOf(stream), false);
+    if (event != nullptr) event_sink.order(FenceOf(event), FenceOf(stream));
   }
-  bool queryEvent(void* /*event*/) const override { return true; }
+  bool queryEvent(void* event) const override {
+    event_sink.reached(FenceOf(event));
+    return true;
+  }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) Await(TransferEvent::kEvent, reinterpret_cast<Fence>(event));
+    if (event != nullptr) Await(FenceOf(event));
   }
   // Host time would pass for GPU time.
   double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
@@ -109,9 +118,7 @@ struct Hooks final : at::CUDAHooksInterface {
   c10::DeviceIndex deviceCount() const override { return device_count; }
   c10::DeviceIndex current_device() const override { return current_index; }
   c10::DeviceIndex getCurrentDevice() const override { return current_index; }
-  void deviceSynchronize(c10::DeviceIndex /*index*/) const override {
-    Await(TransferEvent::kDevice);
-  }
+  void deviceSynchronize(c10::DeviceIndex index) const override { AwaitDevice(index); }
   std::string showConfig() const override { return "  - CUDA simulated by devguard\n"; }
 
   bool isPinnedPtr(const void* data) const override { return IsPinned(data); }
@@ -152,10 +159,17 @@ c10::Device Resolve(c10::Device device) {
   return {c10::kCUDA, device.has_index() ? device.index() : current_index};
 }
 
-void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host) {
-  event_sink.transfer({kind, bytes, CurrentFence(device), host});
+void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host,
+              Memory memory) {
+  const bool crosses = kind == TransferKind::kHostToDevice || kind == TransferKind::kDeviceToHost;
+  event_sink.transfer(
+      {kind, bytes, CurrentFence(device), crosses ? memory : Memory::kDevice, host});
 }
 
-void EmitSync(c10::Device device) { Await(TransferEvent::kStream, CurrentFence(device)); }
+void EmitSync(c10::Device device) { Await(CurrentFence(device)); }
+
+void EmitOrder(c10::Device from, c10::Device to) {
+  event_sink.order(CurrentFence(from), CurrentFence(to));
+}
 
 }  // namespace devguard::simulator

@@ -16,8 +16,11 @@ void InstallDevices(int count, const EventSink& sink);
 c10::Device Resolve(c10::Device device);
 
 // On the current stream of `device`.
-void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host = nullptr);
+void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host = nullptr,
+              Memory memory = Memory::kPageable);
 void EmitSync(c10::Device device);
+// The current stream of `to` waits for that of `from`.
+void EmitOrder(c10::Device from, c10::Device to);
 
 }  // namespace devguard::simulator
 

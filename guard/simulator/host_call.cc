@@ -1,5 +1,6 @@
 #include "guard/simulator/host_call.h"
 
+#include <mutex>
 #include <utility>
 
 #include "guard/simulator/device.h"
@@ -115,6 +116,14 @@ class HostCall {
   c10::SmallVector<std::pair<c10::Storage, c10::Storage>, 4> storages_;
 };
 
+// A stream runs one kernel at a time, so two threads' updates of one tensor both arrive. Other
+// operators may need the GIL or wait for another process, and must not hold the rest up.
+std::unique_lock<std::recursive_mutex> TakeTurn(const c10::FunctionSchema& schema) {
+  static auto* const mutex = new std::recursive_mutex;
+  if (!schema.is_mutable() || !schema.name().starts_with("aten::")) return {};
+  return std::unique_lock(*mutex);
+}
+
 }  // namespace
 
 void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -123,6 +132,7 @@ void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   HostCall call(CheckDevices(op, torch::jit::last(*stack, arguments.size())));
   for (size_t i = 0; i < arguments.size(); ++i) call.ToHost(arguments[i], (*stack)[first + i]);
   try {
+    const auto turn = TakeTurn(op.schema());
     const auto guard = BelowAutograd();
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   } catch (...) {

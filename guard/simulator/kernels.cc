@@ -31,7 +31,10 @@ void EmitCopyBetween(const at::Tensor& target, const at::Tensor& source, bool no
     if (plain && target.const_data_ptr() != source.const_data_ptr())
       EmitCopy(target.device(), TransferKind::kDeviceToDevice, bytes);
   } else if (target.is_cuda() && source.is_cuda()) {
+    // torch has each device's stream wait for the other's around the copy.
+    EmitOrder(target.device(), source.device());
     EmitCopy(source.device(), TransferKind::kPeer, bytes);
+    EmitOrder(source.device(), target.device());
   } else {
     // A blocking copy converts on the host; any other converts on the GPU.
     const at::Tensor& on_wire = target.is_cuda() != non_blocking ? target : source;
@@ -41,7 +44,8 @@ void EmitCopyBetween(const at::Tensor& target, const at::Tensor& source, bool no
     const bool direct = host.is_non_overlapping_and_dense() && host.dtype() == on_wire.dtype() &&
                         host.numel() == target.numel();
     EmitCopy(device, target.is_cuda() ? TransferKind::kHostToDevice : TransferKind::kDeviceToHost,
-             target.numel() * on_wire.element_size(), direct ? host.const_data_ptr() : nullptr);
+             target.numel() * on_wire.element_size(), direct ? host.const_data_ptr() : nullptr,
+             direct && IsPinned(host.const_data_ptr()) ? Memory::kPinned : Memory::kPageable);
     if (!non_blocking) EmitSync(device);
   }
 }

@@ -4,13 +4,13 @@
 #include <torch/headeronly/version.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <cstdlib>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "guard/core/console.h"
 #include "guard/core/misplacement.h"
 #include "guard/core/reporting.h"
 #include "guard/core/runtime.h"
@@ -62,8 +62,8 @@ class NativePlanner final : public OnTheSpotPlanner {
       explanation.outcome = absl::StrCat("Not migrated: ", Reason(obstacle), ".");
     // C++ has no warnings, and its exceptions take no notes.
     if (runtime.findings().Add(key, site, explanation, bytes)) {
-      std::fprintf(stderr, "%s\n", FormatFinding(rule, site, explanation).c_str());
-      SaveReport();
+      PrintLine(FormatFinding(rule, site, explanation));
+      SaveFinding({rule, *decision.record, site, explanation, 1, bytes});
     }
     return decision.repair;
   }
@@ -94,9 +94,9 @@ absl::Status Arm(const Options& options) {
   Runtime& runtime = Runtime::Get();
   if (options.simulate > 0) {
     runtime.MarkSimulated();
-    simulator::InstallDevices(options.simulate,
-                              {[](const TransferEvent& /*event*/) {},
-                               [](Fence /*from*/, Fence /*to*/, bool /*replaces*/) {}});
+    simulator::InstallDevices(options.simulate, {[](const TransferEvent& /*event*/) {},
+                                                 [](const Fence& /*from*/, const Fence& /*to*/) {},
+                                                 [](const Fence& /*fence*/) {}});
     simulator::AdoptOperators();
   }
   if (options.mode == Mode::kOff) return absl::OkStatus();
@@ -111,7 +111,7 @@ absl::Status Arm(const Options& options) {
 [[gnu::constructor]] void Start() {
   Options options;
   if (const absl::Status status = ReadOptions(options); !status.ok()) {
-    std::fprintf(stderr, "devguard: %s\n", absl::StrCat(status.message()).c_str());
+    PrintLine("devguard: ", status.message());
     _exit(2);
   }
   Runtime::Get().SetOptions(options);

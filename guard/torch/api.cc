@@ -2,13 +2,17 @@
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <cstdio>
+#include <memory>
 
 #include "guard/torch/inspect.h"
 #include "guard/torch/relocate.h"
 #include "guard/torch/repair.h"
+#include "guard/torch/ties.h"
+#include "guard/torch/watchers.h"
 
 namespace devguard {
 namespace {
@@ -80,7 +84,34 @@ bool Attempt(ErrorText* error, const Work& work) {
   }
 }
 
-constexpr TorchApi kApi = {
+void* RelocateHandles(void* const* tensors, size_t count, Device device) {
+  Relocation* relocation = nullptr;
+  ErrorText ignored;
+  Attempt(&ignored, [&] {
+    std::vector<at::Tensor> handles;
+    handles.reserve(count);
+    for (void* tensor : c10::ArrayRef(tensors, count)) handles.push_back(Handle(AsTensor(tensor)));
+    relocation = new Relocation(std::move(handles), ToTorch(device));
+  });
+  return relocation;
+}
+
+bool EndRelocation(void* handle, bool undo) {
+  const std::unique_ptr<Relocation> relocation(static_cast<Relocation*>(handle));
+  bool undone = false;
+  ErrorText ignored;
+  if (undo) Attempt(&ignored, [&] { undone = relocation->Undo(); });
+  return undone;
+}
+
+// torch makes a storage's size final once numpy, a file or another process shares it.
+bool CanTie(void* tensor) {
+  const Place place = PlaceOf(AsTensor(tensor));
+  return place.storage != nullptr && AsStorage(place.storage)->resizable() &&
+         (place.device.is_cuda() || HasOwnHostMemory(AsTensor(tensor).unsafe_storage()));
+}
+
+TorchApi api = {
     .place = PlaceOfHandle,
     .device = DeviceOfHandle,
     .requires_grad = RequiresGrad,
@@ -97,25 +128,45 @@ constexpr TorchApi kApi = {
     .unwatch_if_dead = UnwatchIfDead,
     .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },
     .intercept = Intercept,
+    .run_intercepted = RunIntercepted,
+    .watchers = CurrentWatchers,
+    .run_unwatched =
+        [](void (*work)(void* data), void* data) {
+          const Unwatched unwatched;
+          work(data);
+        },
+    .is_random =
+        [](const char* name) {
+          bool random = true;
+          ErrorText ignored;
+          Attempt(&ignored, [&] { random = IsRandomOperator(name); });
+          return random;
+        },
+    .can_tie = CanTie,
+    .tie =
+        [](void* original, void* copy, ErrorText* error) {
+          return Attempt(error, [&] { Tie(Handle(AsTensor(original)), Handle(AsTensor(copy))); });
+        },
+    .update_ties =
+        [](void* const* written, size_t count, bool* any_left, ErrorText* error) {
+          return Attempt(error, [&] { *any_left = UpdateTies({written, count}); });
+        },
+    .in_backward = [] { return torch::autograd::get_current_graph_task_id() != -1; },
     .gradient_devices = GradientDevices,
     .can_relocate = [](void* tensor,
                        size_t sharers) { return CanRelocate(AsTensor(tensor), sharers); },
-    .relocate =
-        [](void* const* tensors, size_t count, Device device, ErrorText* error) {
-          return Attempt(error, [&] {
-            std::vector<at::Tensor> handles;
-            handles.reserve(count);
-            for (void* tensor : c10::ArrayRef(tensors, count))
-              handles.push_back(Handle(AsTensor(tensor)));
-            Relocate(std::move(handles), ToTorch(device));
-          });
-        },
+    .relocate = RelocateHandles,
+    .end_relocation = EndRelocation,
 };
 
 }  // namespace
 
 const TorchApi* devguard_torch_api(ErrorText* error) {
-  return Attempt(error, RegisterRepairFallback) ? &kApi : nullptr;
+  const auto start = [] {
+    RegisterRepairFallback();
+    api.device_offset = DeviceOffset();
+  };
+  return Attempt(error, start) ? &api : nullptr;
 }
 
 }  // namespace devguard

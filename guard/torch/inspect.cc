@@ -1,5 +1,6 @@
 #include "guard/torch/inspect.h"
 
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -53,6 +54,14 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
   return FromTorch((tensor.*Fields::kDevice).value_or(c10::kCPU));
 }
 
+size_t DeviceOffset() {
+  static_assert(sizeof(c10::Device) == 2);
+  const auto tensor = c10::make_intrusive<c10::TensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(), c10::kCPU);
+  return reinterpret_cast<const char*>(&((*tensor).*Fields::kDevice).value()) -
+         reinterpret_cast<const char*>(tensor.get());
+}
+
 [[gnu::hot]] Place PlaceOf(const c10::TensorImpl& tensor) {
   Place place;
   place.device = DeviceOf(tensor);
@@ -94,6 +103,10 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
 size_t Users(const c10::Storage& storage) {
   return storage.use_count() -
          (storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference() ? 1 : 0);
+}
+
+bool HasOwnHostMemory(const c10::Storage& storage) {
+  return storage.data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter();
 }
 
 Device FromTorch(c10::Device device) {

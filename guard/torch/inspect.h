@@ -9,10 +9,14 @@
 namespace devguard {
 
 Device DeviceOf(const c10::TensorImpl& tensor);
+size_t DeviceOffset();  // See TorchApi.
 Place PlaceOf(const c10::TensorImpl& tensor);
 TensorFacts FactsOf(const c10::TensorImpl& tensor);
 // Its owners, less the Python object that torch keeps for a storage once anything has asked for it.
 size_t Users(const c10::Storage& storage);
+
+// Memory from numpy, a mapped file or another process has users that torch does not count.
+bool HasOwnHostMemory(const c10::Storage& storage);
 
 c10::Device ToTorch(Device device);
 Device FromTorch(c10::Device device);

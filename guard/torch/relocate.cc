@@ -1,6 +1,5 @@
 #include "guard/torch/relocate.h"
 
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -12,12 +11,14 @@
 namespace devguard {
 namespace {
 
-// Memory from numpy, a mapped file or another process has users that torch does not count.
 bool OwnsMemory(const c10::TensorImpl& tensor, size_t sharers) {
   if (PlaceOf(tensor).storage == nullptr || tensor.is_meta()) return false;
-  const c10::Storage& storage = tensor.unsafe_storage();
-  const bool allocated = storage.data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter();
-  return allocated && Users(storage) == sharers;
+  return HasOwnHostMemory(tensor.unsafe_storage()) && Users(tensor.unsafe_storage()) == sharers;
+}
+
+// The state outlives whatever transform or mode the failing call runs under.
+c10::impl::ForceDispatchKeyGuard PlainDispatch() {
+  return {c10::default_included_set, c10::default_excluded_set};
 }
 
 // Tensors that share memory go on sharing it.
@@ -40,23 +41,35 @@ bool CanRelocate(c10::TensorImpl& tensor, size_t sharers) {
   return !tensor.grad().defined() || OwnsMemory(*tensor.grad().unsafeGetTensorImpl(), 1);
 }
 
-void Relocate(std::vector<at::Tensor> tensors, c10::Device device) {
-  for (size_t i = 0, count = tensors.size(); i < count; ++i) {
-    if (at::Tensor grad = tensors[i].grad(); grad.defined()) tensors.push_back(std::move(grad));
+Relocation::Relocation(std::vector<at::Tensor> tensors, c10::Device device)
+    : tensors_(std::move(tensors)) {
+  for (size_t i = 0, count = tensors_.size(); i < count; ++i) {
+    if (at::Tensor grad = tensors_[i].grad(); grad.defined()) tensors_.push_back(std::move(grad));
   }
-  // The state outlives whatever transform or mode the failing call runs under.
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
-                                               c10::default_excluded_set);
+  const auto plain = PlainDispatch();
   std::unordered_map<c10::StorageImpl*, c10::Storage> shared;
   std::vector<at::Tensor> copies;
-  copies.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
+  copies.reserve(tensors_.size());
+  for (const at::Tensor& tensor : tensors_) {
     const c10::InferenceMode same_kind(tensor.is_inference());
     const c10::NoGradGuard no_grad;
     copies.push_back(Users(tensor.storage()) > 1 ? CopyShared(tensor, device, shared)
                                                  : tensor.to(device));
   }
-  for (size_t i = 0; i < tensors.size(); ++i) tensors[i].set_data(copies[i]);
+  for (const at::Tensor& tensor : tensors_) {
+    const c10::InferenceMode same_kind(tensor.is_inference());
+    before_.push_back({tensor.variable_data(), tensor.use_count()});
+  }
+  for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].set_data(copies[i]);
+}
+
+bool Relocation::Undo() {
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (tensors_[i].use_count() > before_[i].users) return false;
+  }
+  const auto plain = PlainDispatch();
+  for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].set_data(before_[i].data);
+  return true;
 }
 
 }  // namespace devguard

@@ -16,8 +16,23 @@ inline at::Tensor Handle(c10::TensorImpl& tensor) {
 
 bool CanRelocate(c10::TensorImpl& tensor, size_t sharers);
 
-// Throws before it has changed any tensor.
-void Relocate(std::vector<at::Tensor> tensors, c10::Device device);
+class Relocation {
+ public:
+  // Moves the tensors and their gradients. Throws before it has changed any.
+  Relocation(std::vector<at::Tensor> tensors, c10::Device device);
+
+  // Returns false, and changes nothing, if a graph or another thread has begun to use one of them.
+  bool Undo();
+
+ private:
+  struct Before {
+    at::Tensor data;
+    size_t users;
+  };
+
+  std::vector<at::Tensor> tensors_;
+  std::vector<Before> before_;
+};
 
 }  // namespace devguard
 

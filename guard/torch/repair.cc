@@ -3,11 +3,17 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
+#include <cstdio>
+#include <string>
+#include <unordered_set>
 #include <utility>
 
 #include "guard/torch/inspect.h"
+#include "guard/torch/ties.h"
+#include "guard/torch/watchers.h"
 
 namespace devguard {
 namespace {
@@ -17,13 +23,50 @@ constexpr c10::DispatchKey kRepairKey = c10::DispatchKey::TESTING_ONLY_GenericMo
 
 thread_local Planner* current_planner = nullptr;
 
-// The arguments that have a device, of the call on top of a stack.
-class Arguments {
+bool IsView(const c10::FunctionSchema& schema) {
+  const c10::AliasInfo* alias =
+      schema.arguments().empty() ? nullptr : schema.arguments().front().alias_info();
+  return alias != nullptr && !alias->isWrite();
+}
+
+bool ReturnsTensors(const c10::FunctionSchema& schema) {
+  return std::any_of(schema.returns().begin(), schema.returns().end(), [](const auto& result) {
+    const auto list = result.type()->template cast<c10::ListType>();
+    return (list ? list->getElementType() : result.type())->kind() == c10::TypeKind::TensorType;
+  });
+}
+
+// A tensor that vmap or grad has only captured gets a copy that is captured too, as it would be had
+// the program moved it beforehand.
+c10::impl::ExcludeDispatchKeyGuard OutsideTransforms(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                             c10::DispatchKey::FuncTorchDynamicLayerBackMode});
+  const bool captured = !tensor.key_set().has_any(
+      c10::functorch_transforms_ks | c10::DispatchKeySet(c10::DispatchKey::Functionalize));
+  return {captured ? kTransforms : c10::DispatchKeySet()};
+}
+
+// Sets an argument, or one element of a list that may be the caller's own.
+void Replace(c10::IValue& value, int element, const at::Tensor& tensor) {
+  if (element < 0) {
+    value = tensor;
+    return;
+  }
+  if (value.use_count() > 1) value = value.toList().copy();
+  value.toList().set(element, tensor);
+}
+
+// The call on top of a stack. Its operands are the arguments that have a device.
+class StackCall final : public OperatorCall {
  public:
-  Arguments(const c10::FunctionSchema& schema, torch::jit::Stack& stack)
-      : stack_(stack), first_(stack.size() - schema.arguments().size()) {
+  StackCall(const c10::OperatorHandle& op, torch::jit::Stack& stack)
+      : op_(op), stack_(stack), first_(stack.size() - op.schema().arguments().size()) {
+    const c10::FunctionSchema& schema = op.schema();
     for (size_t i = first_; i < stack.size(); ++i) {
       const c10::Argument& argument = schema.arguments()[i - first_];
+      if (stack[i].isBool() &&
+          (argument.name() == "training" || argument.name() == "use_input_stats"))
+        training = stack[i].toBool();
       if (!stack[i].isList()) {
         Add(argument, i, -1, stack[i]);
         continue;
@@ -31,38 +74,43 @@ class Arguments {
       int element = 0;
       for (const c10::IValue& item : stack[i].toListRef()) Add(argument, i, element++, item);
     }
+    name = schema.name().c_str();
+    operands = operands_.data();
+    count = operands_.size();
+    watchers = CurrentWatchers();
+    is_view = IsView(schema);
+    is_composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+    returns_tensors = ReturnsTensors(schema);
+    random = op.hasTag(at::Tag::nondeterministic_seeded);
   }
 
-  Operand* operands() { return operands_.data(); }
-  size_t size() const { return operands_.size(); }
-
-  // The copies are differentiable, so gradients flow back to the originals.
-  void MoveIn() {
-    for (size_t i = 0; i < size(); ++i) {
-      if (!operands_[i].moves()) continue;
-      Slot& slot = slots_[i];
-      if (operands_[i].kind == Operand::kDevice) {
-        stack_[slot.position] = ToTorch(operands_[i].destination);
-        continue;
+  bool RefusesRehearsal(ErrorText* error) noexcept override {
+    try {
+      const Unwatched unwatched;
+      const c10::NoGradGuard no_grad;
+      torch::jit::Stack arguments = Arguments();
+      for (size_t i = 0; i < count; ++i) {
+        if (!operands_[i].written) continue;
+        Replace(arguments[slots_[i].position - first_], operands_[i].element,
+                slots_[i].original.clone());
       }
-      slot.moved = EarlierCopy(i);
-      if (!slot.moved.defined()) slot.moved = slot.original.to(ToTorch(operands_[i].destination));
-      c10::IValue& value = stack_[slot.position];
-      if (operands_[i].element < 0) {
-        value = slot.moved;
-        continue;
-      }
-      // The list may be the caller's own.
-      if (value.use_count() > 1) value = value.toList().copy();
-      value.toList().set(operands_[i].element, slot.moved);
+      op_.callBoxed(arguments);
+    } catch (const c10::OutOfMemoryError&) {
+      return false;
+    } catch (const c10::Error& failure) {
+      std::snprintf(error->text, sizeof(error->text), "%s", failure.what_without_backtrace());
+      return true;
+    } catch (const std::exception&) {
+      return false;  // The real call will show it.
     }
+    return false;
   }
 
   // Returns whether the operator ran. If not, it threw, and the planner wants it repaired.
-  bool Try(const c10::OperatorHandle& op, Planner& planner) {
-    const torch::jit::Stack saved(stack_.begin() + static_cast<ptrdiff_t>(first_), stack_.end());
+  bool Try(Planner& planner) {
+    const torch::jit::Stack saved = Arguments();
     try {
-      op.callBoxed(stack_);
+      op_.callBoxed(stack_);
       return true;
     } catch (const c10::Error& error) {
       if (!planner.RepairAfter(error.what_without_backtrace())) throw;
@@ -72,21 +120,89 @@ class Arguments {
     return false;
   }
 
-  void MoveResults(Device device) {
-    for (size_t i = first_; i < stack_.size(); ++i) {
-      const auto is_argument = [&](const Slot& slot) {
-        return slot.original.is_same(stack_[i].toTensor());
+  void RunMoved() {
+    MoveIn();
+    try {
+      op_.callBoxed(stack_);
+    } catch (const c10::Error&) {
+      throw;
+    } catch (const std::exception&) {
+      // A saved-tensor hook can raise once the kernel has run. Checkpointing stops early that way.
+      const Unwatched unwatched;
+      stack_.resize(first_);
+      WriteBack(/*only_hidden=*/true);
+      throw;
+    }
+    TieAliases();
+    WriteBack(/*only_hidden=*/false);
+    if (move_results || copy_results) PlaceResults();
+  }
+
+ private:
+  struct Slot {
+    size_t position;
+    bool declared_write;
+    at::Tensor original;
+    at::Tensor moved;
+  };
+
+  torch::jit::Stack Arguments() const {
+    return {stack_.begin() + static_cast<ptrdiff_t>(first_), stack_.end()};
+  }
+
+  // The copies are differentiable, so gradients flow back to the originals.
+  void MoveIn() {
+    for (size_t i = 0; i < count; ++i) {
+      if (!operands_[i].moves()) continue;
+      Slot& slot = slots_[i];
+      if (operands_[i].kind == Operand::kDevice) {
+        stack_[slot.position] = ToTorch(operands_[i].destination);
+        continue;
+      }
+      const auto outside = OutsideTransforms(slot.original);
+      slot.moved = EarlierCopy(i);
+      if (!slot.moved.defined()) slot.moved = slot.original.to(ToTorch(operands_[i].destination));
+      Replace(stack_[slot.position], operands_[i].element, slot.moved);
+    }
+  }
+
+  // A result that is a view of a copy, as with meshgrid, was meant to be one of the original.
+  void TieAliases() const {
+    for (size_t i = 0; i < count; ++i) {
+      const Slot& slot = slots_[i];
+      if (!slot.moved.defined() || operands_[i].written) continue;
+      void* storage = PlaceOf(*slot.moved.unsafeGetTensorImpl()).storage;
+      const auto is_alias = [storage](const c10::IValue& value) {
+        return value.isTensor() && PlaceOf(*value.unsafeToTensorImpl()).storage == storage;
       };
-      if (!stack_[i].isTensor() || std::any_of(slots_.begin(), slots_.end(), is_argument)) continue;
-      stack_[i] = stack_[i].toTensor().to(ToTorch(device));
+      const auto holds_alias = [&](const c10::IValue& value) {
+        if (!value.isList()) return is_alias(value);
+        return std::any_of(value.toListRef().begin(), value.toListRef().end(), is_alias);
+      };
+      if (std::any_of(stack_.begin() + static_cast<ptrdiff_t>(first_), stack_.end(), holds_alias))
+        Tie(slot.original, slot.moved);
+    }
+  }
+
+  void PlaceResults() {
+    for (size_t i = first_; i < stack_.size(); ++i) {
+      if (!stack_[i].isTensor()) continue;
+      const at::Tensor result = stack_[i].toTensor();
+      const bool is_argument = std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {
+        return slot.original.is_same(result);
+      });
+      if (is_argument && copy_results) stack_[i] = result.clone();
+      if (!is_argument && move_results) stack_[i] = result.to(ToTorch(result_device));
     }
   }
 
   // Copies into the originals, so that their aliases see the writes, and returns those.
-  void WriteBack() {
-    for (size_t i = 0; i < size(); ++i) {
+  void WriteBack(bool only_hidden) {
+    for (size_t i = 0; i < count; ++i) {
       const Slot& slot = slots_[i];
-      if (!slot.moved.defined() || !operands_[i].written) continue;
+      if (!slot.moved.defined() || !operands_[i].written || (only_hidden && slot.declared_write))
+        continue;
+      const auto outside = OutsideTransforms(slot.original);
       // Autograd does not hear of the writes that a schema hides, and must not hear of this copy.
       std::optional<at::AutoDispatchBelowADInplaceOrView> unseen;
       if (!slot.declared_write) unseen.emplace();
@@ -98,14 +214,6 @@ class Arguments {
       }
     }
   }
-
- private:
-  struct Slot {
-    size_t position;
-    bool declared_write;
-    at::Tensor original;
-    at::Tensor moved;
-  };
 
   void Add(const c10::Argument& argument, size_t position, int element, const c10::IValue& value) {
     // A factory that is given no device uses the CPU.
@@ -126,8 +234,8 @@ class Arguments {
     // A wrapped Python number has no device, and would promote differently as a real tensor.
     if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
     const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    operands_.push_back(
-        {FactsOf(*tensor.unsafeGetTensorImpl()), argument.name().c_str(), element, written});
+    operands_.push_back({FactsOf(*tensor.unsafeGetTensorImpl()), argument.name().c_str(), element,
+                         written, argument.is_out()});
     slots_.push_back({position, written, tensor, {}});
   }
 
@@ -142,6 +250,7 @@ class Arguments {
     return {};
   }
 
+  const c10::OperatorHandle& op_;
   torch::jit::Stack& stack_;
   size_t first_;
   bool has_tensors_ = false;
@@ -149,28 +258,27 @@ class Arguments {
   c10::SmallVector<Slot, 4> slots_;
 };
 
-bool IsView(const c10::FunctionSchema& schema) {
-  const c10::AliasInfo* alias =
-      schema.arguments().empty() ? nullptr : schema.arguments().front().alias_info();
-  return alias != nullptr && !alias->isWrite();
-}
-
-void Fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   Planner* planner = Intercept(nullptr);
   const auto resume = c10::make_scope_exit([planner] { Intercept(planner); });
   if (planner == nullptr) return op.callBoxed(stack);
 
-  const c10::FunctionSchema& schema = op.schema();
-  Arguments arguments(schema, *stack);
-  OperatorCall call{schema.name().c_str(), arguments.operands(), arguments.size(), IsView(schema)};
-  const Planner::Verdict verdict = planner->Plan(call);
-  if (verdict == Planner::kAbort) throw std::runtime_error("devguard stopped the operator");
-  if (verdict == Planner::kRun) return op.callBoxed(stack);
-  if (verdict == Planner::kTry && arguments.Try(op, *planner)) return;
-  arguments.MoveIn();
-  op.callBoxed(stack);
-  arguments.WriteBack();
-  if (call.move_results) arguments.MoveResults(call.result_device);
+  StackCall call(op, *stack);
+  switch (planner->Plan(call)) {
+    case Planner::kAbort:
+      throw std::runtime_error("devguard stopped the operator");
+    case Planner::kRun:
+      return op.callBoxed(stack);
+    case Planner::kDescend:
+      Intercept(planner);
+      return op.redispatchBoxed(
+          keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRepairKey), stack);
+    case Planner::kTry:
+      if (call.Try(*planner)) return;
+      [[fallthrough]];
+    case Planner::kMove:
+      call.RunMoved();
+  }
 }
 
 }  // namespace
@@ -182,9 +290,32 @@ void RegisterRepairFallback() {
           kRepairKey, c10::KernelFunction::makeFromBoxedFunction<&Fallback>(), "devguard"));
 }
 
+bool IsRandomOperator(const char* name) {
+  static const auto* const random = [] {
+    auto* names = new std::unordered_set<std::string>;
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    for (const c10::OperatorName& known : dispatcher.getAllOpNames()) {
+      const auto op = dispatcher.findSchema(known);
+      if (op && op->hasTag(at::Tag::nondeterministic_seeded)) names->insert(known.name);
+    }
+    return names;
+  }();
+  return random->contains(std::string("aten::") + name);
+}
+
 Planner* Intercept(Planner* planner) {
   c10::impl::tls_set_dispatch_key_included(kRepairKey, planner != nullptr);
   return std::exchange(current_planner, planner);
+}
+
+void RunIntercepted(Planner* planner, void (*work)(void* data), void* data) {
+  const bool was_excluded = c10::impl::tls_is_dispatch_key_excluded(kRepairKey);
+  c10::impl::tls_set_dispatch_key_excluded(kRepairKey, false);
+  const auto restore = c10::make_scope_exit([was_excluded, outer = Intercept(planner)] {
+    Intercept(outer);
+    c10::impl::tls_set_dispatch_key_excluded(kRepairKey, was_excluded);
+  });
+  work(data);
 }
 
 }  // namespace devguard

@@ -8,7 +8,9 @@
 namespace devguard {
 
 void RegisterRepairFallback();
+bool IsRandomOperator(const char* name);
 Planner* Intercept(Planner* planner);
+void RunIntercepted(Planner* planner, void (*work)(void* data), void* data);
 
 }  // namespace devguard
 

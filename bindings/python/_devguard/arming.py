@@ -11,7 +11,7 @@ import threading
 
 from _devguard import _native, adapters, claim, compiler, import_watch, settings
 from _devguard.adapters import library_loads
-from _devguard.errors import DeviceError, OptionError
+from _devguard.errors import DeviceError, OptionError, is_interruption
 
 # The values as they were given, for whoever has to pass them on or put them back.
 settings_in_force: dict[str, object] = {}
@@ -34,6 +34,8 @@ def start(**defaults: object) -> None:
     with _lock:
         if _started:
             return
+        if sys.__stderr__ is None:
+            _native.note_closed_stderr()
         given = [
             *(("default", name, value) for name, value in defaults.items()),
             *settings.ambient(),
@@ -59,7 +61,9 @@ def _adapt(library: str, module: str, function: str) -> None:
     try:
         getattr(importlib.import_module(f"_devguard.adapters.{module}"), function)()
     except Exception as error:
-        print(f"devguard: {library} is not fully guarded: {error!r}", file=sys.stderr)
+        if is_interruption(error, error.__traceback__):
+            raise
+        _native.fail_adapter(os.fsencode(f"{library} is not fully guarded: {error!r}"))
 
 
 def explain_failure(package: str, error: Exception) -> None:
@@ -103,6 +107,8 @@ def arm(strict: bool = False) -> None:
             try:
                 _install(options, hooks=strict or options.mode != "off")
             except Exception as error:
+                if is_interruption(error, error.__traceback__):
+                    raise
                 _failure = str(error)
                 if not strict:
                     _native.fail_guard(_failure)

@@ -1,12 +1,14 @@
 """Sees `torch.load` ask for a GPU that is not there. That happens in Python, not in libtorch."""
 
+import math
 from typing import Any
 
 import torch
 
 from _devguard import _native
 
-_BEFORE_CUDA = 19  # torch's own handler has priority 20.
+# torch's own handler has priority 20, and it cannot sort two handlers that have the same.
+_BEFORE_CUDA: Any = math.nextafter(20, 0)
 
 
 def is_one_of_several_ranks() -> bool:

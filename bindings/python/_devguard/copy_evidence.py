@@ -1,6 +1,7 @@
 """What the source shows about an expression that copies or waits. Its frame may be long gone."""
 
 import ast
+import bisect
 
 from _devguard.evidence import CopyEvidence, Excerpt, SourceAssignment, SourceCall, Use
 from _devguard.objects import Frame
@@ -31,8 +32,14 @@ def _loop_around(statement: Statement) -> _Loop | None:
     return found if isinstance(found, _Loop) else None
 
 
-def _names(node: ast.AST, name: str) -> list[ast.Name]:
-    return [n for n in ast.walk(node) if isinstance(n, ast.Name) and n.id == name]
+def _names(source: Source, scope: ast.AST, name: str) -> list[ast.Name]:
+    """Its uses in the scope, and in the functions inside that."""
+    uses = source.find("name", name)
+    if scope is source.tree:
+        return uses
+    first, last = scope.lineno, scope.end_lineno  # type: ignore[attr-defined]
+    begin, end = (bisect.bisect(uses, n, key=lambda use: use.lineno) for n in (first - 1, last))
+    return uses[begin:end]
 
 
 def _only_serves(statement: Statement, name: str, start: ast.stmt) -> bool:
@@ -41,7 +48,7 @@ def _only_serves(statement: Statement, name: str, start: ast.stmt) -> bool:
     outer = [n for n in source.ancestors(start) if isinstance(n, _Loop)][-1]
     uses = [
         use
-        for use in _names(source.scope(start), name)
+        for use in _names(source, source.scope(start), name)
         if use.lineno >= start.lineno
         or (use.lineno >= outer.lineno and isinstance(use.ctx, ast.Load))
     ]
@@ -163,7 +170,7 @@ def _describe_cause(statement: Statement, cause: Statement, evidence: CopyEviden
                 use.lineno < cause.line
                 for name in ast.walk(argument)
                 if isinstance(name, ast.Name)
-                for use in _names(statement.source.scope(move), name.id)
+                for use in _names(statement.source, statement.source.scope(move), name.id)
                 if isinstance(use.ctx, ast.Store)
             )
             and cause.source.scope(cause.node) is statement.source.scope(move)
@@ -192,9 +199,7 @@ def _loader(source: Source, loop: _Loop | None) -> SourceCall | None:
     if not isinstance(loop, ast.For):
         return None
     names = {node.id for node in ast.walk(loop.iter) if isinstance(node, ast.Name)}
-    for call in ast.walk(source.tree):
-        if not isinstance(call, ast.Call) or function_name(call) != "DataLoader":
-            continue
+    for call in source.find("call", "DataLoader"):
         targets = map(ast.unparse, getattr(source.parents[call], "targets", []))
         if names.intersection(targets) or loop.iter in source.ancestors(call):
             return Statement(source, call).call()
@@ -215,12 +220,14 @@ def collect(spot: Spot | None, cause_spot: Spot | None) -> CopyEvidence:
         evidence.assignment = _constructor_assignment(statement, receiver)
         # Only a variable of the loop's own scope can be rebound, and only if nothing else uses it.
         scope = statement.source.scope(receiver)
-        uses = _names(scope, receiver.id) if isinstance(receiver, ast.Name) else []
-        stores = [use for use in uses if isinstance(use.ctx, ast.Store)]
+        uses = (
+            _names(statement.source, scope, receiver.id) if isinstance(receiver, ast.Name) else []
+        )
         evidence.rebindable = (
-            bool(loop and stores)
+            loop is not None
             and statement.starts_line
-            and all(use is receiver or use.lineno < loop.lineno for use in uses if loop)
+            and all(use is receiver or use.lineno < loop.lineno for use in reversed(uses))
+            and any(isinstance(use.ctx, ast.Store) for use in uses)
         )
     if cause := statement_at(cause_spot):
         _describe_cause(statement, cause, evidence)

@@ -1,7 +1,10 @@
 """The exceptions and the warning that users see."""
 
 import functools
+import os
+import sys
 import warnings
+from types import FrameType, TracebackType
 
 
 class DeviceError(RuntimeError):
@@ -44,3 +47,38 @@ def _show_findings_bare() -> None:
 def warn(text: str, file: str, line: int) -> None:
     _show_findings_bare()
     warnings.warn_explicit(text, DeviceWarning, file, line)
+
+
+def _is_signal_handler(frame: FrameType) -> bool:
+    import signal
+
+    # Python passes a handler the frame that it has interrupted.
+    values = [
+        v for value in frame.f_locals.values() for v in (value if type(value) is tuple else [value])
+    ]
+    if frame.f_back is not None and any(value is frame.f_back for value in values):
+        return True
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    return any(getattr(getattr(h, "func", h), "__code__", None) is frame.f_code for h in handlers)
+
+
+def is_interruption(error: BaseException, trace: TracebackType | None) -> bool:
+    """Whether a signal handler or another thread has thrown this into the running code."""
+    frames = []
+    while trace is not None:
+        frames.append(trace.tb_frame)
+        trace = trace.tb_next
+    if any(map(_is_signal_handler, frames)):
+        return True
+    # devguard's own code cannot have raised a class of the program's.
+    package = type(error).__module__.partition(".")[0]
+    is_foreign = package not in {
+        *sys.stdlib_module_names,
+        "torch",
+        "numpy",
+        "devguard",
+        "_devguard",
+    }
+    own_folder = os.path.dirname(__file__)
+    is_ours = bool(frames) and os.path.dirname(frames[-1].f_code.co_filename) == own_folder
+    return is_foreign and is_ours

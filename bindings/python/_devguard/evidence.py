@@ -57,6 +57,9 @@ class Holder(enum.IntEnum):
     PARAMETER_LIST = enum.auto()
     PARAMETER_DICT = enum.auto()
     OPTIMIZER_STATE = enum.auto()
+    LIST_OF_LISTS = enum.auto()
+    NESTED_CONTAINER = enum.auto()
+    DERIVED_ATTRIBUTE = enum.auto()
 
 
 @dataclass

@@ -3,11 +3,12 @@
 import ast
 import builtins
 import inspect
-import sys
-from collections import UserDict
+import itertools
+from collections import UserDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 # Other libraries' adapters use Frame with no torch in the process.
 if TYPE_CHECKING:
@@ -15,6 +16,31 @@ if TYPE_CHECKING:
 
 MISSING: Any = object()
 MAX_ITEMS = 1000  # Of any one container.
+MAX_CACHED = 32
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+def cached_by_identity(compute: Callable[[_Key], _Value]) -> Callable[[_Key], _Value]:
+    """For the latest few code objects or lists, whose hash would cost as much as reading them."""
+    cache: dict[int, tuple[_Key, _Value]] = {}
+
+    def cached(key: _Key) -> _Value:
+        entry = cache.pop(id(key), None) or (key, compute(key))
+        cache[id(key)] = entry
+        for oldest in list(cache)[:-MAX_CACHED]:
+            cache.pop(oldest, None)
+        return entry[1]
+
+    return cached
+
+
+def _ends(names: dict[str, Any]) -> dict[str, Any]:
+    if len(names) <= MAX_ITEMS:
+        return names
+    ends = iter(names.items()), reversed(names.items())
+    return dict(itertools.chain(*(itertools.islice(end, MAX_ITEMS // 4) for end in ends)))
 
 
 @dataclass
@@ -32,7 +58,8 @@ class Frame:
         return MISSING
 
     def variables(self) -> dict[str, Any]:
-        return {**self.globals, **self.locals} if self.is_user else self.locals
+        """Of very many, the first and the latest."""
+        return (_ends(self.globals) if self.is_user else {}) | _ends(self.locals)
 
     def can_assign(self, name: str) -> bool:
         """Whether `name = name.to(...)` would rebind the variable that the frame reads."""
@@ -40,14 +67,41 @@ class Frame:
         return not is_function or name in self.code.co_varnames + self.code.co_cellvars
 
 
+_torch: Any = None
+
+
+def use_torch(module: object) -> None:
+    """Keeps the real one, since a test may put a stub in sys.modules later."""
+    global _torch
+    _torch = module
+
+
 # isinstance() would ask a lazy proxy for its __class__, and so load it.
 def is_tensor(value: object) -> TypeGuard["torch.Tensor"]:
-    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+    return _torch is not None and issubclass(type(value), _torch.Tensor)
 
 
 def is_module(value: object) -> TypeGuard["torch.nn.Module"]:
-    module = getattr(sys.modules.get("torch.nn"), "Module", ())
-    return issubclass(type(value), module) and "_modules" in vars(value)
+    is_one = _torch is not None and issubclass(type(value), _torch.nn.Module)
+    return is_one and "_modules" in fields(value)
+
+
+def fields(value: object) -> dict[str, Any]:
+    """As vars(), but it goes past the class's own attribute methods, and may be empty."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found if type(found) is dict else {}
+
+
+def registered(module: object, kind: str) -> dict[str, Any]:
+    """A module's "_parameters", "_buffers" or "_modules"."""
+    table: Any = fields(module).get(kind)
+    if issubclass(type(table), dict):
+        return dict(dict.items(table))
+    # A scripted module keeps them in C++, behind a wrapper of torch's.
+    return dict(table.items()) if type(table).__module__ == "torch.jit._script" else {}
 
 
 def is_gpu_tensor(value: object) -> TypeGuard["torch.Tensor"]:
@@ -55,19 +109,22 @@ def is_gpu_tensor(value: object) -> TypeGuard["torch.Tensor"]:
 
 
 def same_memory(a: object, b: object) -> bool:
-    torch_c: Any = sys.modules["torch._C"]
-    return a is b or (is_tensor(a) and is_tensor(b) and torch_c._is_alias_of(a, b))
+    if a is b or not (is_tensor(a) and is_tensor(b)):
+        return a is b
+    torch_c = _torch._C
+    return all(map(torch_c._has_storage, (a, b))) and bool(torch_c._is_alias_of(a, b))
 
 
 def attribute(owner: object, name: str) -> Any:
     if is_module(owner):
-        for members in (owner._parameters, owner._buffers, owner._modules):
-            if name in members:
-                return members[name]
+        for kind in ("_parameters", "_buffers", "_modules"):
+            if name in (table := registered(owner, kind)):
+                return table[name]
     if is_tensor(owner) and name in ("data", "T", "mT"):
         return owner
     value = MISSING if owner is MISSING else inspect.getattr_static(owner, name, MISSING)
-    return MISSING if inspect.isdatadescriptor(value) else value
+    is_property = any("__set__" in vars(cls) for cls in type(value).__mro__)
+    return MISSING if is_property else value
 
 
 def members(container: object) -> dict[Any, Any]:
@@ -75,14 +132,14 @@ def members(container: object) -> dict[Any, Any]:
     if issubclass(type(container), UserDict):
         container = attribute(container, "data")
     if is_module(container):
-        return {int(k) if k.isdigit() else k: value for k, value in container._modules.items()}
+        children = registered(container, "_modules")
+        return {int(k) if k.isdecimal() else k: value for k, value in children.items()}
     if issubclass(type(container), dict):
-        pairs: Any = dict.items(container)  # type: ignore[arg-type]
-    elif issubclass(type(container), list | tuple):
-        pairs = enumerate(container)  # type: ignore[arg-type]
-    else:
-        return {}
-    return dict(pair for pair, _ in zip(pairs, range(MAX_ITEMS), strict=False))
+        # Other keys would have to be hashed by the program's code.
+        items: Any = itertools.islice(dict.items(container), MAX_ITEMS)  # type: ignore[arg-type]
+        return {key: value for key, value in items if type(key) in (str, int)}
+    base: Any = next((b for b in (list, tuple, deque) if issubclass(type(container), b)), None)
+    return dict(zip(range(MAX_ITEMS), base.__iter__(container), strict=False)) if base else {}
 
 
 def evaluate(node: ast.AST, frame: Frame) -> Any:

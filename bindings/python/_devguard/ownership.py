@@ -1,16 +1,20 @@
 """Finds the module that a tensor belongs to, among those that the running frames can see."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
+from types import SimpleNamespace
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
+from _devguard.derived import derived_attributes
 from _devguard.evidence import Holder
-from _devguard.objects import Frame, is_module, is_tensor, members, same_memory
+from _devguard.objects import Frame, fields, is_module, is_tensor, members, registered, same_memory
+
+MAX_DEPTH = 4  # Of plain containers inside each other.
+MAX_CONTENTS = 10_000  # Items looked at in one attribute.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,47 +53,93 @@ class Owner:
         return next(whole, self.member)
 
 
+def modules_of(module: nn.Module) -> list[nn.Module]:
+    # Not module.modules(), which a subclass may override.
+    found, seen = [module], {id(module)}
+    for parent in found:
+        for child in registered(parent, "_modules").values():
+            if is_module(child) and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def _own_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    found = registered(module, "_parameters") | registered(module, "_buffers")
+    return {name: value for name, value in found.items() if is_tensor(value)}
+
+
 def state_of(module: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
-    # Not module.parameters(), which a subclass may override.
-    found = [*module._parameters.values(), *module._buffers.values()]
-    tensors = [tensor for tensor in found if tensor is not None]
-    for child in list(nn.Module.modules(module))[1:] if recurse else ():
-        tensors += state_of(child, recurse=False)
-    return tensors
+    modules = modules_of(module) if recurse else [module]
+    return [tensor for each in modules for tensor in _own_state(each).values()]
 
 
 def _step(parent: nn.Module, name: str) -> str:
-    if name.isidentifier() and not isinstance(parent, nn.ModuleDict):
+    if name.isidentifier() and not issubclass(type(parent), nn.ModuleDict):
         return f".{name}"
     return f"[{name}]" if name.isdigit() else f"[{name!r}]"
 
 
-def _containers(module: nn.Module) -> Iterator[tuple[str, object]]:
-    return ((name, value) for name, value in vars(module).items() if name not in _TORCH_MEMBERS)
-
-
 _TORCH_MEMBERS = frozenset(vars(nn.Module()))
+
+
+def _attributes(module: nn.Module) -> list[tuple[str, object]]:
+    return [(name, value) for name, value in fields(module).items() if name not in _TORCH_MEMBERS]
+
+
+def _nested(container: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+    if depth == 0 or is_module(container):
+        return
+    cls = type(container)
+    if cls is SimpleNamespace or "__dataclass_fields__" in vars(cls):
+        items = [(f"{path}.{name}", item) for name, item in fields(container).items()]
+    else:
+        items = [(f"{path}[{key!r}]", item) for key, item in members(container).items()]
+    for inner, item in items:
+        yield inner, item
+        if type(item) not in (int, float, str):
+            yield from _nested(item, inner, depth - 1)
+
+
+def contents(container: object) -> Iterator[tuple[str, object]]:
+    """What plain containers hold, at any depth, each with its way from the outermost."""
+    return itertools.islice(_nested(container, "", MAX_DEPTH), MAX_CONTENTS)
 
 
 def _walk(frames: list[Frame]) -> list[Member]:
     """Each module once, under its outermost owner, and by a registered way if there is one."""
     running = [frame.locals.get("self") for frame in reversed(frames)]
     nearby = [value for frame in frames for value in frame.variables().values()]
+    is_candidate = {cls: issubclass(cls, nn.Module) for cls in set(map(type, nearby))}
     found: dict[int, Member] = {}
-    for root in filter(is_module, running + nearby):
-        registered, plain = deque([Member(root)]), deque[Member]()
-        while registered or plain:
-            member = (registered or plain).popleft()
+    for root in filter(is_module, running + [v for v in nearby if is_candidate[type(v)]]):
+        by_registry, plain = deque([Member(root)]), deque[Member]()
+        while by_registry or plain:
+            member = (by_registry or plain).popleft()
             if found.setdefault(id(member.module), member) is not member:
                 continue
-            for name, child in member.module._modules.items():
+            for name, child in registered(member.module, "_modules").items():
                 if is_module(child):
-                    registered.append(Member(child, member, _step(member.module, name)))
-            for name, container in _containers(member.module):
-                for key, child in () if is_module(container) else members(container).items():
+                    by_registry.append(Member(child, member, _step(member.module, name)))
+            for name, container in _attributes(member.module):
+                for path, child in contents(container):
                     if is_module(child):
-                        plain.append(Member(child, member, f".{name}[{key!r}]", name))
+                        plain.append(Member(child, member, f".{name}{path}", name))
     return list(found.values())
+
+
+def _container_holder(container: object, item: object) -> Holder:
+    """How a module's plain container holds a layer or a parameter."""
+    items = list(members(container).values())
+    if any(each is item for each in items):
+        is_dict = issubclass(type(container), dict)
+        if is_module(item):
+            return Holder.PLAIN_DICT if is_dict else Holder.PLAIN_LIST
+        return Holder.PARAMETER_DICT if is_dict else Holder.PARAMETER_LIST
+    sequences = all(type(each) in (list, tuple) for each in [container, *items])
+    if sequences and all(is_module(layer) for each in items for layer in each):
+        return Holder.LIST_OF_LISTS
+    return Holder.NESTED_CONTAINER
 
 
 def _registered_owner(member: Member, name: str) -> Owner:
@@ -97,22 +147,14 @@ def _registered_owner(member: Member, name: str) -> Owner:
     hidden = next((m for m in member.lineage() if m.plain), None)
     if hidden is None or hidden.parent is None:
         return Owner(Holder.MODULE_STATE, member, step)
-    is_dict = isinstance(vars(hidden.parent.module)[hidden.plain], dict)
-    holder = Holder.PLAIN_DICT if is_dict else Holder.PLAIN_LIST
+    holder = _container_holder(fields(hidden.parent.module)[hidden.plain], hidden.module)
     return Owner(holder, member, step, (hidden.parent.module, hidden.plain))
 
 
-def find_optimizer(frames: list[Frame], tensor: object) -> tuple[Optimizer, str] | None:
-    """The running optimizer that has the tensor in its state, and its key there."""
-    for frame in frames:
-        optimizer = frame.locals.get("self")
-        if not issubclass(type(optimizer), Optimizer):
-            continue
-        for state in optimizer.state.values():  # type: ignore[union-attr]
-            for key, value in members(state).items():
-                if value is tensor:
-                    return cast(Optimizer, optimizer), key
-    return None
+def _may_be_stale(frames: list[Frame], module: nn.Module, name: str) -> bool:
+    """Whether a hook computes this attribute before each call, and no call is running."""
+    is_running = any(frame.locals.get("self") is module for frame in frames)
+    return name in derived_attributes(module) and not is_running
 
 
 def find_owner(frames: list[Frame], tensor: object) -> Owner | None:
@@ -120,17 +162,19 @@ def find_owner(frames: list[Frame], tensor: object) -> Owner | None:
         return None
     modules = _walk(frames)
     for member in modules:
-        for name, state in (member.module._parameters | member.module._buffers).items():
+        for name, state in _own_state(member.module).items():
             if same_memory(state, tensor):
                 return _registered_owner(member, name)
     for member in modules:
-        for name, value in _containers(member.module):
+        for name, value in _attributes(member.module):
             hidden_by = (member.module, name)
             if same_memory(value, tensor):
-                return Owner(Holder.PLAIN_ATTRIBUTE, member, f".{name}", hidden_by)
-            for key, item in members(value).items():
+                stale = _may_be_stale(frames, member.module, name)
+                holder = Holder.DERIVED_ATTRIBUTE if stale else Holder.PLAIN_ATTRIBUTE
+                return Owner(holder, member, f".{name}", hidden_by)
+            for path, item in contents(value):
                 if issubclass(type(item), nn.Parameter) and same_memory(item, tensor):
-                    is_dict = isinstance(value, dict)
-                    holder = Holder.PARAMETER_DICT if is_dict else Holder.PARAMETER_LIST
-                    return Owner(holder, member, f".{name}[{key!r}]", hidden_by)
+                    return Owner(
+                        _container_holder(value, item), member, f".{name}{path}", hidden_by
+                    )
     return None

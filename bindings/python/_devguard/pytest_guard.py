@@ -136,6 +136,11 @@ class Guard:
                 "\n".join(["A handler swallowed this device fault.", *swallowed]), pytrace=False
             )
 
+    def _fail_if_blind(self) -> None:
+        is_strict = self._guarding and _native.current_mode() == "strict"
+        if is_strict and (reason := _native.strict_blindness(self._bookmark)):
+            pytest.fail(reason, pytrace=False)
+
     def pytest_collection_modifyitems(self) -> None:
         self._at_import = [_native.report(self._bookmark).only_findings().json()]
 
@@ -154,7 +159,8 @@ class Guard:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         limits = {name: value for name, value in (_marks(item) or {}).items() if name in _LIMITS}
         with scopes.budget(**limits) if limits else contextlib.nullcontext():
-            return (yield from self._phase())
+            yield from self._phase()
+        self._fail_if_blind()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:

@@ -1,42 +1,69 @@
-"""`strict`, `allow` and `budget`. Context variables make them follow their thread or task."""
+"""`strict`, `allow` and `budget`. They follow their thread, task or generator."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar, copy_context
+import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 from _devguard import _native, arming
 from _devguard.errors import DeviceError, OptionError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_Block = contextlib.AbstractContextManager[None]
 
-# Kept for each context and not in the Scope, which several threads or tasks may enter at once.
-_open_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("devguard.blocks", default=())
+# A generator that these drive yields to the code that its scope is meant for.
+_DRIVERS = ("contextlib", "_pytest", "pluggy", "pytest_asyncio")
+
+
+def _is_driver(frame: FrameType | None) -> bool:
+    name = str(frame.f_globals.get("__name__")) if frame is not None else ""
+    return name.partition(".")[0] in _DRIVERS
+
+
+def _iterated_generator(frame: FrameType | None, kinds: int) -> FrameType | None:
+    """The generator that has the `with` statement, if its yields hand out items.
+
+    Its scope must not cover the consumer's code, which runs in between.
+    """
+    generators = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+    while frame is not None:
+        driver = frame.f_back
+        while driver is not None and driver.f_code.co_flags & generators:
+            driver = driver.f_back
+        is_generator = frame.f_code.co_flags & generators
+        if not _is_driver(frame) and not (is_generator and _is_driver(driver)):
+            return frame if frame.f_code.co_flags & kinds else None
+        frame = frame.f_back
+    return None
 
 
 class Scope:
     """A context manager, and a decorator for functions, coroutine functions and test classes."""
 
-    def __init__(self, block: Callable[[], _Block]) -> None:
-        self._block = block
+    def __init__(self, new_block: Callable[[], _native.Block], checks: bool) -> None:
+        self._new_block = new_block
+        # A check in an async generator has to cover the tasks that it starts.
+        self._confined_to = inspect.CO_GENERATOR | (0 if checks else inspect.CO_ASYNC_GENERATOR)
+        self._checks = checks
+        # With the id of the frame that opened each. Several threads or tasks may be inside at once.
+        self._open: list[tuple[int, _native.Block]] = []
 
     def __enter__(self) -> None:
-        block = self._block()
-        # First, because an account knows its task by the variables that are set when it opens.
-        token = _open_blocks.set((*_open_blocks.get(), block))
-        try:
-            block.__enter__()
-        except BaseException:
-            _open_blocks.reset(token)
-            raise
+        if self._checks:
+            arming.arm(strict=True)
+        block, frame = self._new_block(), sys._getframe(1)
+        block.enter(_iterated_generator(frame, self._confined_to))
+        self._open.append((id(frame), block))
 
-    def __exit__(self, *error: Any) -> None:
-        *outer, block = _open_blocks.get()
-        _open_blocks.set(tuple(outer))
-        block.__exit__(*error)
+    def __exit__(self, error_type: object, *rest: object) -> None:
+        frame = id(sys._getframe(1))
+        latest_first = self._open[::-1]
+        entry = max(latest_first, key=lambda entry: (entry[0] == frame, entry[1].is_in_force()))
+        self._open.remove(entry)
+        entry[1].leave()
+        if error_type is None and (failure := entry[1].failure()):
+            raise DeviceError(failure)
 
     def __call__(self, function: _F) -> _F:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -61,57 +88,19 @@ class Scope:
         return cast(_F, functools.wraps(function)(wrapper))
 
 
-@contextlib.contextmanager
-def _account(is_budget: bool) -> Iterator[_native.Account]:
-    """Tells the transfer hooks, which run without the GIL, about this task."""
-    variables = copy_context()  # Keeps their address from being reused.
-    account = _native.Account(is_budget)
-    try:
-        yield account
-    finally:
-        account.close()
-        del variables
-
-
-@contextlib.contextmanager
-def _enter(scope: _native.Scope, needs_account: bool) -> Iterator[None]:
-    token = _native.scope.set(scope)
-    try:
-        with _account(False) if needs_account else contextlib.nullcontext():
-            yield
-    finally:
-        _native.scope.reset(token)
-
-
-@contextlib.contextmanager
-def _strict() -> Iterator[None]:
-    arming.arm(strict=True)
-    scope = _native.Scope()
-    scope.make_strict()
-    with _enter(scope, needs_account=_native.Options().mode == "off"):
-        yield
-    if scope.raised:
-        raise DeviceError("A handler swallowed this strict error.\n" + scope.raised[0])
-
-
 def strict() -> Scope:
     """Raise on every fault inside, whatever the mode."""
-    return Scope(_strict)
+    return Scope(_native.Block.strict, checks=True)
 
 
 def allow(*rules: str) -> Scope:
     """Silence these rules inside, or every rule. The mode still decides on repair."""
-
-    def scope() -> _native.Scope:
-        inner = _native.Scope()
-        try:
-            inner.allow(rules)
-        except ValueError as error:
-            raise OptionError(f"devguard: allow(): {error}") from None
-        return inner
-
-    scope()  # A misspelt rule on a decorator should fail now, not at the first call.
-    return Scope(lambda: _enter(scope(), needs_account=True))
+    try:
+        # A misspelt rule on a decorator should fail now, not at the first call.
+        _native.Block.allow(rules)
+    except ValueError as error:
+        raise OptionError(f"devguard: allow(): {error}") from None
+    return Scope(lambda: _native.Block.allow(rules), checks=False)
 
 
 def _limit(name: str, value: object) -> int | None:
@@ -135,13 +124,4 @@ def budget(
     limits = _limit("syncs", syncs), _limit("copies", copies), _limit("bytes", bytes)
     if limits == (None, None, None):
         raise OptionError("devguard: budget(): give syncs, copies or bytes.")
-
-    @contextlib.contextmanager
-    def block() -> Iterator[None]:
-        arming.arm(strict=True)
-        with _account(True) as account:
-            yield
-        if excess := account.excess(*limits):
-            raise DeviceError(excess)
-
-    return Scope(block)
+    return Scope(lambda: _native.Block.budget(*limits), checks=True)

@@ -1,22 +1,26 @@
 """Finds the user's statements and expressions, and quotes them."""
 
 import ast
+import bisect
 import functools
-import itertools
 import linecache
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from _devguard.evidence import Excerpt, Piece, SourceCall
-from _devguard.objects import Frame
+from _devguard.objects import Frame, cached_by_identity
 
 MAX_SOURCE_CHARACTERS = 2_000_000
+MAX_PARSED_FILES = 8
 
 Spot = tuple[str, int, int, int, int]  # File, line, end line, column, end column.
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
+_BLOCKS = {"body", "orelse", "finalbody", "handlers", "cases"}
 _PRIMARY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 
@@ -32,14 +36,59 @@ def function_name(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
+def _labels(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """What a node can be looked up by: a kind and a name."""
+    match node:
+        case ast.Name(id=name, ctx=context):
+            yield "name", name
+            if isinstance(context, ast.Store):
+                yield "binding", name
+        case ast.arg(arg=name):
+            yield "binding", name
+        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target, value=ast.expr()):
+            yield "assignment", ast.unparse(target)
+        case ast.Call():
+            yield "call", function_name(node)
+        case ast.Constant(value=str(text)):
+            yield "string", text
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+            yield "function", name
+
+
 class Source:
-    def __init__(self, file: str, lines: tuple[str, ...]) -> None:
+    """A parsed file. It is indexed, so that a finding costs the same however long the file is."""
+
+    def __init__(self, file: str, lines: list[str]) -> None:
         self.file = file
         self.lines = [line.rstrip("\r\n").encode(errors="replace") for line in lines]
         self.text = "".join(lines)
         with warnings.catch_warnings(action="ignore"):
             self.tree = ast.parse(self.text)
         self.parents = {c: node for node in ast.walk(self.tree) for c in ast.iter_child_nodes(node)}
+        self._on_line: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
+        for node in self.parents:
+            if isinstance(node, ast.expr | ast.stmt):
+                for line in range(node.lineno, _end(node)[0] + 1):
+                    self._on_line[line].append(node)
+
+    @functools.cached_property
+    def _index(self) -> dict[tuple[str, str, ast.AST | None], list[Any]]:
+        index: dict[tuple[str, str, ast.AST | None], list[Any]] = defaultdict(list)
+        labelled = [(node, label) for node in self.parents for label in _labels(node)]
+        for node, label in sorted(labelled, key=lambda pair: _start(pair[0])):
+            index[(*label, self.scope(node))].append(node)
+            index[(*label, None)].append(node)
+        return index
+
+    def find(self, kind: str, name: str, scope: ast.AST | None = None) -> list[Any]:
+        """In source order: those in that scope itself, or else in the whole file."""
+        return self._index.get((kind, name, scope), [])
+
+    def latest(self, kind: str, name: str, scope: ast.AST, last_line: int) -> Any:
+        """The last of those up to that line, or None."""
+        nodes = self.find(kind, name, scope)
+        count = bisect.bisect(nodes, last_line, key=lambda node: node.lineno)
+        return nodes[count - 1] if count else None
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         yield node
@@ -50,19 +99,14 @@ class Source:
     def scope(self, node: ast.AST) -> ast.AST:
         return next(n for n in self.ancestors(node) if isinstance(n, Function | ast.Module))
 
-    def walk_scope(self, scope: ast.AST) -> Iterator[ast.AST]:
-        return (node for node in ast.walk(scope) if self.scope(node) is scope)
-
     def node_at(self, spot: Spot) -> ast.AST | None:
         _, line, end_line, column, end_column = spot
         if column < 0:
             return None
         around = [
             node
-            for node in self.parents
-            if isinstance(node, ast.expr | ast.stmt)
-            and _start(node) <= (line, column)
-            and (end_line, end_column) <= _end(node)
+            for node in self._on_line.get(line, ())
+            if _start(node) <= (line, column) and (end_line, end_column) <= _end(node)
         ]
         # The walk was breadth first, so the last is the innermost. An expression that does not
         # end where the instruction does means that the file has changed.
@@ -70,8 +114,10 @@ class Source:
         return node if isinstance(node, ast.stmt) or (node and _end(node) == spot[2::2]) else None
 
 
-@functools.lru_cache(maxsize=8)
-def _parse(file: str, lines: tuple[str, ...]) -> Source | None:
+_parsed: dict[str, tuple[list[str], Source | None]] = {}
+
+
+def _parse(file: str, lines: list[str]) -> Source | None:
     try:
         return Source(file, lines) if sum(map(len, lines)) <= MAX_SOURCE_CHARACTERS else None
     except (SyntaxError, ValueError):
@@ -79,7 +125,12 @@ def _parse(file: str, lines: tuple[str, ...]) -> Source | None:
 
 
 def load(file: str) -> Source | None:
-    return _parse(file, tuple(linecache.getlines(file)))
+    # linecache hands out the same list until the file has changed.
+    lines, known = linecache.getlines(file), _parsed.pop(file, None)
+    entry = _parsed[file] = known if known and known[0] is lines else (lines, _parse(file, lines))
+    for oldest in list(_parsed)[:-MAX_PARSED_FILES]:
+        _parsed.pop(oldest, None)
+    return entry[1]
 
 
 class Statement:
@@ -99,8 +150,9 @@ class Statement:
 
     def expressions(self) -> list[ast.expr]:
         """In source order, each before those inside it."""
-        nested = ast.stmt | ast.ExceptHandler | ast.match_case
-        parts = [c for c in ast.iter_child_nodes(self.node) if not isinstance(c, nested)]
+        header = [value for name, value in ast.iter_fields(self.node) if name not in _BLOCKS]
+        items = (item for value in header for item in (value if type(value) is list else [value]))
+        parts = [item for item in items if isinstance(item, ast.AST)]
         found = [n for part in parts for n in ast.walk(part) if isinstance(n, ast.expr)]
         return sorted(found, key=_start)
 
@@ -161,8 +213,13 @@ def statement_at(spot: Spot | None) -> Statement | None:
     return Statement(source, node) if source and node else None
 
 
+@cached_by_identity
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())
+
+
 def statement_of(frame: Frame) -> Statement | None:
-    positions = next(itertools.islice(frame.code.co_positions(), frame.offset // 2, None))
+    positions = _positions(frame.code)[frame.offset // 2]
     line, end_line, column, end_column = (-1 if value is None else value for value in positions)
     # Lets linecache ask the module's loader, as for a zip archive.
     linecache.lazycache(frame.code.co_filename, frame.globals)

@@ -8,7 +8,6 @@ from _devguard.objects import Frame, evaluate, is_module, is_tensor
 from _devguard.ownership import state_of
 from _devguard.source import (
     Function,
-    Source,
     Statement,
     bound_inside,
     is_path,
@@ -16,14 +15,7 @@ from _devguard.source import (
     statement_of,
 )
 
-
-def _bindings(source: Source, scope: ast.AST, name: str) -> list[int]:
-    return [
-        node.lineno
-        for node in source.walk_scope(scope)
-        if (isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store))
-        or (isinstance(node, ast.arg) and node.arg == name)
-    ]
+_DEVICE_TYPES = {str, torch.device}
 
 
 class DeviceSpeller:
@@ -44,13 +36,14 @@ class DeviceSpeller:
         return '"cuda"' if current else f'"{self.device}"'
 
     def _is_target(self, value: object) -> bool:
-        text = str(value) if type(value) in (str, torch.device) else ""
+        text = str(value)
         return text == str(self.device) or (
             text == "cuda" == self.device.type and self.device.index == torch.cuda.current_device()
         )
 
     def _variables(self, frame: Frame) -> list[tuple[str, str]]:
-        return [(name, name) for name, value in frame.variables().items() if self._is_target(value)]
+        found = [item for item in frame.variables().items() if type(item[1]) in _DEVICE_TYPES]
+        return [(name, name) for name, value in found if self._is_target(value)]
 
     def _tensors(self, frame: Frame, running: Statement) -> list[tuple[str, str]]:
         return [
@@ -65,7 +58,7 @@ class DeviceSpeller:
             (root_name(node), f"next({ast.unparse(node)}.parameters()).device")
             for node in running.expressions()
             if is_path(node) and is_module(module := evaluate(node, frame))
-            if any(True for _ in torch.nn.Module.parameters(module))
+            if any(issubclass(type(t), torch.nn.Parameter) for t in state_of(module))
             if all(tensor.device == self.device for tensor in state_of(module))
         ]
 
@@ -76,16 +69,17 @@ class DeviceSpeller:
             return True
         source = running.source
         scopes = (n for n in source.ancestors(running.node) if isinstance(n, Function | ast.Module))
-        home = next((scope for scope in scopes if _bindings(source, scope, name)), None)
+        home = next((scope for scope in scopes if source.find("binding", name, scope)), None)
         if home is None:
             return False
-        lines = _bindings(source, home, name)
+        bindings = source.find("binding", name, home)
         scope = source.scope(target.node)
         if scope is home:
             # A loop may bind it again further down, but not in between.
-            until = running.line if source.scope(running.node) is home else max(lines) + 1
-            return min(lines) < target.line and not any(target.line <= n < until for n in lines)
+            until = running.line - 1 if source.scope(running.node) is home else len(source.lines)
+            latest = source.latest("binding", name, home, until)
+            return bindings[0].lineno < target.line and (not latest or latest.lineno < target.line)
         # Another function sees it if it is a global that is set once, above all that could call.
-        if not isinstance(home, ast.Module) or _bindings(source, scope, name):
+        if not isinstance(home, ast.Module) or source.find("binding", name, scope):
             return False
-        return len(lines) == 1 and lines[0] < target.line
+        return len(bindings) == 1 and bindings[0].lineno < target.line

@@ -1,58 +1,36 @@
 """Collects the lasting state that has to move together with a stray parameter or buffer."""
 
-import gc
 import weakref
-from typing import Any
+from collections import Counter
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from _devguard import optimizers
 from _devguard.errors import DeviceError
 from _devguard.evidence import Holder
-from _devguard.objects import Frame, is_module, is_tensor, members, same_memory
-from _devguard.ownership import Owner, find_optimizer, find_owner, state_of
+from _devguard.objects import Frame, fields, is_module, registered, same_memory
+from _devguard.ownership import Owner, contents, find_owner, modules_of, state_of
 
 MAX_STRAYS = 16  # Looked up for one call. The rest follow on later calls.
 MAX_ALIASES = 1000
 _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "ReplicateModule"}
 
 
-def _optimizers() -> list[Optimizer]:
-    # Parameters do not know their optimizers. This runs once for each module that moves.
-    found = [o for o in gc.get_objects() if issubclass(type(o), Optimizer)]
-    return [o for o in found if "param_groups" in vars(o) and "state" in vars(o)]
-
-
-def _held(optimizers: list[Optimizer]) -> set[int]:
-    return {id(p) for o in optimizers for group in o.param_groups for p in group["params"]}
-
-
-def _follows_parameter(group: dict[str, Any], key: str, value: object) -> bool:
-    # Step counters stay on the CPU unless the update runs as one GPU kernel or graph.
-    on_device = key != "step" or group.get("fused") or group.get("capturable")
-    return is_tensor(value) and value.is_cpu and bool(on_device)
-
-
-def _stray_state(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [
-        value
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if parameter.is_cuda
-        for key, value in members(optimizer.state.get(parameter)).items()
-        if _follows_parameter(group, key, value)
-    ]
+def _held(holders: list[Optimizer]) -> set[int]:
+    return {id(parameter) for o in holders for _, parameter in optimizers.parameters_of(o)}
 
 
 def _unit(owner: Owner) -> tuple[list[nn.Module], list[torch.Tensor]]:
     """The modules that were left behind with the stray, and their state."""
     if owner.hidden_by:
         module, name = owner.hidden_by
-        items = list(members(vars(module)[name]).values())
+        items = [item for _, item in contents(fields(module)[name])]
         modules = list(filter(is_module, items))
-        return modules, [*filter(is_tensor, items), *(t for m in modules for t in state_of(m))]
+        parameters = [item for item in items if type(item) is nn.Parameter]
+        return modules, [*parameters, *(t for m in modules for t in state_of(m))]
     module = owner.left_behind().module
     # A module that is partly on the GPU may keep some of its children on the CPU on purpose.
     return [module], state_of(module, recurse=all(t.is_cpu for t in state_of(module)))
@@ -69,87 +47,115 @@ def _is_distributed(frames: list[Frame], strays: list[torch.Tensor]) -> bool:
 
 
 class Survey:
-    """`groups` are the tensors to move: each parameter with its optimizer state."""
+    """`groups` are the tensors to move: each parameter with its optimizer state.
+
+    `references` counts, by id, the references to each that would follow it to the GPU had its
+    module been moved. A tensor that has any other is also someone else's.
+    """
 
     def __init__(self, frames: list[Frame], strays: list[torch.Tensor]) -> None:
-        self.left_out = False
+        self.left_out = self.stale = False
         self.distributed = _is_distributed(frames, strays)
+        self.references: Counter[int] = Counter()
         self._modules: list[nn.Module] = []
-        self._optimizers: list[Optimizer] | None = None
+        self._owners: set[int] = set()  # The modules around the strays, and their optimizers.
         lasting: dict[int, torch.Tensor] = {}
         for stray in strays[:MAX_STRAYS]:
-            if id(stray) in lasting:
-                continue
-            held = find_optimizer(frames, stray)
-            tensors = (
-                _stray_state(held[0]) if held else self._with(stray, find_owner(frames, stray))
-            )
-            lasting |= {id(tensor): tensor for tensor in tensors}
+            if id(stray) not in lasting:
+                lasting |= {id(tensor): tensor for tensor in self._with(frames, stray)}
         # `parameter.data` is a second tensor on the same memory, and has to go along.
         known = list(lasting.values())
         for stray in strays[:MAX_ALIASES]:
-            if any(same_memory(stray, tensor) for tensor in known):
+            if id(stray) not in lasting and any(same_memory(stray, tensor) for tensor in known):
                 lasting[id(stray)] = stray
-        self.groups = [[t, *self._optimizer_state(t)] for t in lasting.values() if t.is_cpu]
+        state = self._optimizer_state([tensor for tensor in known if tensor.requires_grad])
+        self.groups = [[t, *state.get(id(t), ())] for t in lasting.values() if t.is_cpu]
+        self._count_references(frames)
 
     def settle(self) -> None:
         """Do what nn.Module.to() does after a move."""
         for module in self._modules:
-            for layer in module.modules():
-                if isinstance(layer, nn.RNNBase):
-                    layer.flatten_parameters()
+            for layer in modules_of(module):
+                if issubclass(type(layer), nn.RNNBase):
+                    nn.RNNBase.flatten_parameters(layer)  # type: ignore[arg-type]
 
-    def _all_optimizers(self) -> list[Optimizer]:
-        if self._optimizers is None:
-            self._optimizers = _optimizers()
-        return self._optimizers
-
-    def _with(self, stray: torch.Tensor, owner: Owner | None) -> list[torch.Tensor]:
+    def _with(self, frames: list[Frame], stray: torch.Tensor) -> list[torch.Tensor]:
+        if held := optimizers.find_optimizer(frames, stray):
+            if id(held[0]) in self._owners:
+                return []
+            self._owners.add(id(held[0]))
+            tensors = [state[key] for _, state, key in optimizers.stray_state(held[0])]
+            self.references.update(map(id, tensors))
+            return tensors
+        owner = find_owner(frames, stray)
         if owner is None:
-            return [stray] if isinstance(stray, nn.Parameter) else []
-        if owner.holder == Holder.PLAIN_ATTRIBUTE:
+            return [stray] if type(stray) is nn.Parameter else []
+        if owner.holder in (Holder.PLAIN_ATTRIBUTE, Holder.DERIVED_ATTRIBUTE):
+            self.stale |= owner.holder == Holder.DERIVED_ATTRIBUTE
             return []
         modules, tensors = _unit(owner)
         self._modules += modules
+        self._owners.update(id(member.module) for member in owner.member.lineage())
         trainable = [tensor for tensor in tensors if tensor.requires_grad]
-        held = _held(self._all_optimizers()) if trainable else set()
-        if trainable and held.isdisjoint(map(id, trainable)):
-            if not held.isdisjoint(map(id, state_of(owner.root.module))):
+        trained = _held(optimizers.every_optimizer()) if trainable else set()
+        if trainable and trained.isdisjoint(map(id, trainable)):
+            if not trained.isdisjoint(map(id, state_of(owner.root.module))):
                 self.left_out = True
             elif owner.hidden_by:
-                _OptimizerWatch(owner, trainable[0])
+                _watch_for_optimizer(owner, trainable[0])
         return tensors
 
-    def _optimizer_state(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        return [
-            value
-            for optimizer in (self._all_optimizers() if tensor.requires_grad else ())
-            if tensor in optimizer.state
-            for group in optimizer.param_groups
-            if any(parameter is tensor for parameter in group["params"])
-            for key, value in optimizer.state[tensor].items()
-            if _follows_parameter(group, key, value)
-        ]
+    def _optimizer_state(self, parameters: list[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+        found: dict[int, list[torch.Tensor]] = {id(parameter): [] for parameter in parameters}
+        for optimizer in optimizers.every_optimizer() if found else ():
+            for group, parameter in optimizers.parameters_of(optimizer):
+                if id(parameter) in found:
+                    state = optimizers.host_state(group, optimizers.state_for(optimizer, parameter))
+                    found[id(parameter)] += state.values()
+        self.references.update({id(tensor) for tensors in found.values() for tensor in tensors})
+        return found
+
+    def _count_references(self, frames: list[Frame]) -> None:
+        count = self.references.update
+        count(id(tensor) for group in self.groups for tensor in group)
+        layers = {id(layer): layer for module in self._modules for layer in modules_of(module)}
+        count(id(t) for layer in layers.values() for t in registered(layer, "_buffers").values())
+        # The variables of the owner's running methods, and of the library code that they call.
+        own = [i for i, frame in enumerate(frames) if id(frame.locals.get("self")) in self._owners]
+        library = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
+        lists = {}
+        for frame in frames[: max(own[-1] + 1 if own else 0, library)]:
+            names = set(frame.code.co_varnames).difference(frame.code.co_cellvars)
+            values = [frame.locals[name] for name in names if name in frame.locals]
+            count(map(id, values))
+            if str(frame.globals.get("__name__")).startswith("torch.optim."):
+                lists |= {id(value): value for value in values if type(value) is list}
+        count(id(item) for items in lists.values() for item in items)
 
 
-class _OptimizerWatch:
-    """Unregistered layers that were migrated before there was an optimizer would never train."""
+# Unregistered layers that were migrated before there was an optimizer would never train. Each
+# entry has the model, one of those layers' parameters, and their name.
+_unregistered: dict[int, tuple[weakref.ref[nn.Module], weakref.ref[torch.Tensor], str]] = {}
+_hooks: list[object] = []
 
-    def __init__(self, owner: Owner, parameter: torch.Tensor) -> None:
-        self._model, self._parameter = weakref.ref(owner.root.module), weakref.ref(parameter)
-        self._name = type(owner.root.module).__name__ + owner.member.path_from(owner.root)
-        self._done = False
-        register_optimizer_step_pre_hook(self)
 
-    def __call__(self, optimizer: Optimizer, *arguments: object) -> None:
-        model, parameter = self._model(), self._parameter()
-        if self._done or model is None or parameter is None or parameter.grad is None:
-            return
-        if _held([optimizer]).isdisjoint(map(id, state_of(model))):
-            return
-        if id(parameter) not in _held(_optimizers()):
-            raise DeviceError(
-                f"devguard: {self._name} sits in a plain container, so this optimizer holds the "
-                "rest of the model but would never train it. Use nn.ModuleList or nn.ModuleDict."
-            )
-        self._done = True
+def _watch_for_optimizer(owner: Owner, parameter: torch.Tensor) -> None:
+    model = owner.root.module
+    name = type(model).__name__ + owner.member.path_from(owner.root)
+    _unregistered[id(parameter)] = weakref.ref(model), weakref.ref(parameter), name
+    if not _hooks:
+        _hooks.append(register_optimizer_step_pre_hook(_check_unregistered))
+
+
+def _check_unregistered(optimizer: Optimizer, *arguments: object) -> None:
+    for key, (model_reference, parameter_reference, name) in list(_unregistered.items()):
+        model, parameter = model_reference(), parameter_reference()
+        if model is not None and parameter is not None:
+            if parameter.grad is None or _held([optimizer]).isdisjoint(map(id, state_of(model))):
+                continue
+            if id(parameter) not in _held(optimizers.every_optimizer()):
+                raise DeviceError(
+                    f"devguard: {name} sits in a plain container, so this optimizer holds the rest "
+                    "of the model but would never train it. Use nn.ModuleList or nn.ModuleDict."
+                )
+        _unregistered.pop(key, None)

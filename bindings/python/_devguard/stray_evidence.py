@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from _devguard import source
 from _devguard.evidence import Holder, SourceAssignment, SourceCall, StrayEvidence
 from _devguard.objects import Frame, evaluate, is_tensor, members, same_memory
-from _devguard.ownership import Member, Owner, find_optimizer, find_owner
-from _devguard.source import Function, Spot, Statement, bound_inside, is_path, root_name
+from _devguard.optimizers import find_optimizer
+from _devguard.ownership import Member, Owner, find_owner
+from _devguard.source import Spot, Statement, bound_inside, is_path, root_name
 from _devguard.spelling import DeviceSpeller
 
 
@@ -36,21 +37,18 @@ def _container_kind(container: object) -> Holder:
     items = members(container).values()
     if not items or not all(map(is_tensor, items)):
         return Holder.UNKNOWN
-    if isinstance(container, list):
+    if issubclass(type(container), list):
         return Holder.TENSOR_LIST
-    if isinstance(container, tuple):
+    if issubclass(type(container), tuple):
         return Holder.TENSOR_TUPLE if type(container) is tuple else Holder.UNKNOWN
     return Holder.TENSOR_DICT
 
 
-def _assignments(scope_nodes: Iterator[ast.AST], target: str) -> list[ast.Assign | ast.AnnAssign]:
-    found = []
-    for node in scope_nodes:
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            if list(map(ast.unparse, targets)) == [target]:
-                found.append(node)
-    return sorted(found, key=lambda node: node.lineno)
+def _assigns(node: ast.AST, target: str) -> bool:
+    match node:
+        case ast.Assign(targets=[assigned]) | ast.AnnAssign(target=assigned, value=ast.expr()):
+            return ast.unparse(assigned) == target
+    return False
 
 
 class _Collector:
@@ -149,11 +147,9 @@ class _Collector:
                 evidence.reference, evidence.before = reference, running.excerpt
                 evidence.device = self.speller.at(running)
             file = running.source
-            nodes = _assignments(file.walk_scope(file.scope(running.node)), reference)
-            candidates = [Statement(file, node) for node in nodes if node.lineno < running.line][
-                -1:
-            ]
-            if placed and _assignments(iter([placed.node]), reference):
+            node = file.latest("assignment", reference, file.scope(running.node), running.line - 1)
+            candidates = [Statement(file, node)] if node else []
+            if placed and _assigns(placed.node, reference):
                 candidates = [placed]
             if candidates and isinstance(getattr(candidates[0].node, "value", None), ast.Call):
                 evidence.assignment = self._assignment(candidates[0], reference)
@@ -165,11 +161,11 @@ class _Collector:
             file = source.load(code.co_filename) if code else None
             if code is None or file is None:
                 continue
-            for function in ast.walk(file.tree):
-                if not isinstance(function, Function) or function.lineno != code.co_firstlineno:
+            for function in file.find("function", code.co_name):
+                if function.lineno != code.co_firstlineno:
                     continue
                 target = f"{code.co_varnames[0]}.{name}"
-                for node in _assignments(file.walk_scope(function), target)[-1:]:
+                for node in file.find("assignment", target, function)[-1:]:
                     statement = Statement(file, node)
                     # `None` is only a placeholder for a value that is computed later.
                     if statement.fills_lines and not isinstance(node.value, ast.Constant):

@@ -129,7 +129,7 @@ def _dispatch(call: Any, function: Any, args: tuple[Any, ...]) -> Any:
     def refuse() -> Any:
         result = call(function, *args)
         # DGL would take the GPU's ids now, and fail at their first use.
-        if "Create" in name and _native.Scope().mode == "strict":
+        if "Create" in name and _native.current_mode() == "strict":
             raise sys.modules["dgl"].DGLError("Device API cuda is not enabled.")
         return result
 

@@ -1,0 +1,88 @@
+#include "cupti_hooks/driver_objects.h"
+
+#include "guard/core/host_memory.h"
+
+namespace devguard {
+
+[[gnu::hot]] DriverObjects& DriverObjects::Get() {
+  static auto* const objects = new DriverObjects;
+  return *objects;
+}
+
+void DriverObjects::Reset(bool complete) {
+  const std::lock_guard lock(mutex_);
+  complete_ = complete;
+  ranges_.clear();
+  streams_.clear();
+  captures_.clear();
+  capturing_ = false;
+}
+
+void DriverObjects::AddMemory(uintptr_t address, size_t bytes, Memory memory) {
+  const std::lock_guard lock(mutex_);
+  ranges_[address] = {address + bytes, memory};
+}
+
+void DriverObjects::RemoveMemory(uintptr_t address) {
+  const std::lock_guard lock(mutex_);
+  ranges_.erase(address);
+}
+
+[[gnu::hot, gnu::flatten]] Memory DriverObjects::HostMemoryAt(uintptr_t address) const {
+  const std::lock_guard lock(mutex_);
+  auto range = ranges_.upper_bound(address);
+  if (range != ranges_.begin() && address < (--range)->second.end) return range->second.memory;
+  return complete_ ? Memory::kPageable : Memory::kUnknownHost;
+}
+
+Memory DriverObjects::MemoryAt(uintptr_t address) const {
+  const Memory memory = HostMemoryAt(address);
+  if (memory == Memory::kPinned || memory == Memory::kManaged) return memory;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return IsHostReadable(reinterpret_cast<const void*>(address)) ? memory : Memory::kDevice;
+}
+
+void DriverObjects::AddStream(uintptr_t handle, bool non_blocking, uintptr_t device) {
+  const std::lock_guard lock(mutex_);
+  streams_[handle] = {non_blocking ? Fence::kNonBlockingStream : Fence::kBlockingStream, handle,
+                      device};
+}
+
+Fence DriverObjects::StreamFence(uintptr_t handle, uintptr_t current_device) const {
+  const std::lock_guard lock(mutex_);
+  const auto known = streams_.find(handle);
+  return known != streams_.end() ? known->second
+                                 : Fence{Fence::kBlockingStream, handle, current_device};
+}
+
+void DriverObjects::BeginCapture(uintptr_t stream) {
+  const std::lock_guard lock(mutex_);
+  captures_[stream] = stream;
+  capturing_ = true;
+}
+
+void DriverObjects::EndCapture(uintptr_t stream) {
+  const std::lock_guard lock(mutex_);
+  absl::erase_if(captures_, [stream](const auto& member) { return member.second == stream; });
+  capturing_ = !captures_.empty();
+}
+
+bool DriverObjects::SpreadCapture(const Fence& from, const Fence& to) {
+  if (!capturing_.load(std::memory_order_relaxed)) return false;
+  const std::lock_guard lock(mutex_);
+  const auto member = captures_.find(from.handle);
+  if (member == captures_.end()) {
+    if (to.type == Fence::kEvent) captures_.erase(to.handle);
+    return false;
+  }
+  const uintptr_t capture = member->second;
+  captures_[to.handle] = capture;
+  return true;
+}
+
+bool DriverObjects::FindCapture(uintptr_t stream) const {
+  const std::lock_guard lock(mutex_);
+  return captures_.contains(stream);
+}
+
+}  // namespace devguard

@@ -1,0 +1,63 @@
+// What the driver has made for the program: pinned and managed memory, streams and captures. A
+// callback may not ask CUDA, so this remembers what the earlier callbacks have shown.
+#ifndef DEVGUARD_CUPTI_HOOKS_DRIVER_OBJECTS_H_
+#define DEVGUARD_CUPTI_HOOKS_DRIVER_OBJECTS_H_
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "guard/core/events.h"
+
+namespace devguard {
+
+// Thread-safe. Holds its lock across no other call.
+class DriverObjects {
+ public:
+  static DriverObjects& Get();
+
+  // Forgets everything. `complete` says that the driver has made nothing yet.
+  void Reset(bool complete);
+
+  void AddMemory(uintptr_t address, size_t bytes, Memory memory);
+  void RemoveMemory(uintptr_t address);
+  // For an address that the caller calls the host's. The driver treats managed memory there as
+  // pageable, but it must not be read, so it is still reported as managed.
+  Memory HostMemoryAt(uintptr_t address) const;
+  // For an address of either kind. Slower.
+  Memory MemoryAt(uintptr_t address) const;
+
+  void AddStream(uintptr_t handle, bool non_blocking, uintptr_t device);
+  // A stream that was made unseen is taken to be blocking, which can only hide a race.
+  Fence StreamFence(uintptr_t handle, uintptr_t current_device) const;
+
+  // A capture spreads to the events that are recorded in it and to the streams that wait for those.
+  void BeginCapture(uintptr_t stream);
+  void EndCapture(uintptr_t stream);
+  // Returns whether `from` is being captured.
+  bool SpreadCapture(const Fence& from, const Fence& to);
+  bool IsCaptured(uintptr_t stream) const {
+    return capturing_.load(std::memory_order_relaxed) && FindCapture(stream);
+  }
+
+ private:
+  struct Range {
+    uintptr_t end;
+    Memory memory;
+  };
+
+  bool FindCapture(uintptr_t stream) const;
+
+  mutable std::mutex mutex_;
+  bool complete_ = true;
+  std::map<uintptr_t, Range> ranges_;  // By their first address.
+  absl::flat_hash_map<uintptr_t, Fence> streams_;
+  absl::flat_hash_map<uintptr_t, uintptr_t> captures_;  // To the stream that began the capture.
+  std::atomic<bool> capturing_ = false;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_CUPTI_HOOKS_DRIVER_OBJECTS_H_

@@ -1,0 +1,120 @@
+"""Compares programs under the guard with the same ones on stock torch.
+
+A program that works on stock torch must give the same results. One that does not must give those of
+its hand-fixed version, or be refused with the reason.
+"""
+
+import argparse
+import collections
+import gc
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import devguard
+from differential.faults import FAULTS
+from differential.harness import CROSSED, Case, run
+
+BATCH = 500  # Programs for one reference process.
+GOOD = ("repaired", "refused", "unharmed", "invalid")
+
+
+def difference(case, result, expected):
+    if "error" in result:
+        return result["error"]
+    if result["seen"] != expected["seen"]:
+        return f"watchers saw {result['seen']}, not {expected['seen']}"
+    tolerance = 0.06 if "autocast" in case.contexts else 1e-3
+    for part in ("values", "random", *["aliases"] * (not FAULTS[case.fault].keeps_alias)):
+        try:
+            torch.testing.assert_close(
+                result[part], expected[part], rtol=tolerance, atol=tolerance, equal_nan=True
+            )
+        except AssertionError as error:
+            return f"{part}: {' '.join(str(error).split())}"
+    return ""
+
+
+def run_guarded(case, fixed, path):
+    with devguard.record() as report:
+        result = run(case, fixed, path)
+    assert not report.unavailable, (case, report.unavailable)
+    gc.collect(1)
+    return result, [finding for finding in report.findings if finding.severity != "advice"]
+
+
+def judge(case, stock_fixed, stock_broken, path):
+    fails_in_fallback = "error" in stock_broken and "fallback" in stock_broken["seen"]
+    if "error" in stock_fixed or fails_in_fallback or not case.is_comparable:
+        return "invalid", ""
+    result, findings = run_guarded(case, True, path.with_suffix(".fixed.py"))
+    if detail := difference(case, result, stock_fixed) or "".join(f.message for f in findings):
+        return "harmed", detail
+    result, findings = run_guarded(case, False, path)
+    # On stock torch a race gives either result.
+    if "error" not in stock_broken and case.fault != "race":
+        detail = difference(case, result, stock_broken)
+        return "harmed" if detail else "unharmed", detail
+    error = result.get("error", "")
+    if "Not migrated" in error and "also failed" not in error:
+        is_checkpointed = all("checkpoint" in context for context in case.contexts)
+        must_repair = is_checkpointed and not FAULTS[case.fault].may_refuse
+        return "not repaired" if must_repair else "refused", error.rpartition("Not migrated")[2]
+    detail = difference(case, result, stock_fixed)
+    return ("failed" if error else "wrong") if detail else "repaired", detail
+
+
+def compare(seeds, folder, verbose):
+    """The reference runs in a process with the mode off, which hooks nothing."""
+    stock = folder / "stock.pt"
+    command = [sys.executable, "-m", "differential", "--reference", stock, "--seeds", *seeds]
+    subprocess.run(list(map(str, command)), env=os.environ | {"DEVGUARD_MODE": "off"}, check=True)
+    for seed, references in zip(seeds, torch.load(stock), strict=True):
+        case = Case.from_seed(seed)
+        verdict, detail = judge(case, *references, folder / f"{seed}.py")
+        if verdict not in GOOD or (verbose and verdict == "refused"):
+            print(f"{verdict}: seed {seed}, {case}: {detail[:600]}", flush=True)
+        yield verdict
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--long", type=int, metavar="N", help="all pairs, and N nested programs")
+    parser.add_argument("--sample", type=int, default=400, help="otherwise a seeded choice")
+    parser.add_argument("--seeds", type=int, nargs="+", help="or only these")
+    parser.add_argument("--shard", default="0/1")
+    parser.add_argument("--verbose", action="store_true", help="also list the refusals")
+    parser.add_argument("--reference", type=Path, help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments()
+    devguard.configure(summary="never")
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    seeds = arguments.seeds or random.Random(0).sample(range(2 * CROSSED), arguments.sample)
+    if arguments.long is not None:
+        seeds = range(CROSSED + arguments.long)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if arguments.reference:
+            cases = map(Case.from_seed, seeds)
+            results = [[run(c, fixed, folder / "p.py") for fixed in (True, False)] for c in cases]
+            return torch.save(results, arguments.reference)
+        index, count = map(int, arguments.shard.split("/"))
+        seeds = list(seeds)[index::count]
+        verdicts = collections.Counter()
+        for start in range(0, len(seeds), BATCH):
+            verdicts.update(compare(seeds[start : start + BATCH], folder, arguments.verbose))
+    print(json.dumps(verdicts))
+    return int(not set(verdicts) <= set(GOOD))
+
+
+sys.exit(main())
