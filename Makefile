@@ -26,6 +26,7 @@ bench: install
 	python benchmarks/overhead.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py
+	python benchmarks/many_findings.py
 	python benchmarks/dask_graph.py
 
 install: $(VENV)/.installed

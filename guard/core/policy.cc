@@ -86,8 +86,7 @@ const char* Reason(Obstacle obstacle) {
       return "devguard could not tell which module and optimizer this parameter belongs to";
     case Obstacle::kUnseenWrites:
       return "the two are meant to share memory, and devguard cannot see every write to this "
-             "tensor, to "
-             "pass it on to a copy";
+             "tensor, to pass it on to a copy";
     case Obstacle::kRetryFailed:
       return "the call also failed with its arguments moved";
     case Obstacle::kRetryFailedAfterMove:

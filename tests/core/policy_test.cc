@@ -20,6 +20,8 @@ TEST(Decide, CoversEveryMode) {
   } cases[] = {
       {{Mode::kMigrate}, true, false, Action::kMigrated},
       {{.mode = Mode::kMigrate, .handled = true}, false, true, {}},
+      {{.mode = Mode::kMigrate, .handled_further_out = true}, false, true, {}},
+      {{.mode = Mode::kStrict, .handled_further_out = true}, false, true, Action::kRaised},
       {{.mode = Mode::kMigrate, .suppressed = true}, true, false, {}},
       {{.mode = Mode::kMigrate, .obstacle = Obstacle::kCapturing}, false, true, Action::kRaised},
       {{Mode::kStrict}, false, true, Action::kRaised},
@@ -73,6 +75,12 @@ TEST(Placement, InputsGoToTheGpuThatIsWrittenTo) {
   const Planned add("aten::add", {On(kHost), On(kGpu0), Written(On(kGpu1, "out"))});
   EXPECT_THAT(add.destinations, testing::Each(kGpu1));
   EXPECT_EQ(add.plan.stray, 0);
+}
+
+TEST(Placement, AnInPlaceOperatorRunsAtItsTarget) {
+  Planned update("aten::index_add_", {Written(On(kHost)), On(kGpu0), On(kGpu0)});
+  EXPECT_TRUE(RunAtTarget("aten::index_add_", absl::MakeSpan(update.operands)));
+  EXPECT_THAT(update.operands, testing::Each(testing::Field(&Operand::destination, kHost)));
 }
 
 TEST(Placement, ScalarsAreBlamedLastAndInDoubt) {

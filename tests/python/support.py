@@ -40,7 +40,8 @@ json.dump(dict(totals, sync=(syncs, 0)), open("totals.json", "w"))
 
 def launch(command, cwd, preload=False, **variables):
     environment = {**os.environ, "DEVGUARD_SIMULATE": str(int(not REAL_GPU))}
-    environment |= {"LD_PRELOAD": str(LIBRARY)} if preload else {}
+    if preload:
+        environment["LD_PRELOAD"] = f"{os.environ.get('LD_PRELOAD', '')} {LIBRARY}".lstrip()
     environment = {
         k: str(value) for k, value in (environment | variables).items() if value is not None
     }

@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import threading
 
 import pytest
@@ -49,6 +50,22 @@ def test_limits_are_inclusive_and_leave_out_copies_within_a_gpu(limits, kept):
 def test_a_bad_limit_is_refused(limits):
     with pytest.raises(devguard.OptionError, match=r"budget\(\)"):
         devguard.budget(**limits)
+
+
+def test_a_download_into_pageable_memory_is_a_sync():
+    x = torch.ones(2).cuda()
+    with pytest.raises(devguard.DeviceError, match="1 sync"), devguard.budget(syncs=0):
+        torch.zeros(2).copy_(x, non_blocking=True)
+
+
+def test_it_covers_a_task_that_changes_its_context():
+    async def read(x):
+        contextvars.ContextVar("other").set(1)
+        x.item()
+
+    x = torch.ones(1).cuda()
+    with pytest.raises(devguard.DeviceError, match="1 sync"), devguard.budget(syncs=0):
+        asyncio.run(read(x))
 
 
 def test_the_programs_own_error_wins():

@@ -23,6 +23,14 @@ HANDLED = {
     "pytest.raises": "with pytest.raises(RuntimeError, match='same device'): FAULT",
     "assertRaises": "with unittest.TestCase().assertRaises(RuntimeError): FAULT",
     "except*": "try: FAULT\nexcept* RuntimeError: pass",
+    "generator expression": "try: list(FAULT for _ in 'x')\nexcept Exception: pass",
+    "comprehension": "try: [FAULT for _ in 'x']\nexcept Exception: pass",
+    "translated": "try:\n    try: FAULT\n    except RuntimeError as e: raise KeyError from e\nexcept KeyError: pass",
+    "either class": "try: FAULT\nexcept (RuntimeError if a is not b else KeyError): pass",
+    "generator-based manager": "@contextlib.contextmanager\ndef quiet():\n    try: yield\n    except RuntimeError: pass\nwith quiet(): FAULT",
+    "class-based manager": "class Quiet:\n    def __enter__(self): pass\n    def __exit__(self, *error): return True\nwith Quiet(): FAULT",
+    "exit stack": "with contextlib.ExitStack() as stack:\n    stack.enter_context(contextlib.suppress(RuntimeError))\n    FAULT",
+    "pattern at the end": "with pytest.raises(RuntimeError, match='(?s)^(?!.*devguard)'): FAULT",
 }
 NOT_HANDLED = {
     "other type": "try: FAULT\nexcept (KeyError, builtins.TypeError): pass",
@@ -35,7 +43,11 @@ NOT_HANDLED = {
     "in the handler": "try: raise KeyError\nexcept Exception: FAULT",
     "in else": "try: a.sum()\nexcept RuntimeError: pass\nelse: FAULT",
     "generator": "def items(): yield FAULT\nlist(items())",
-    "beyond the site": "def inner(): FAULT\ntry: inner()\nexcept RuntimeError: pass",
+    "except* of another type": "try: FAULT\nexcept* KeyError: pass",
+    "translated to another type": "try:\n    try: FAULT\n    except RuntimeError: raise KeyError\nexcept RuntimeError: pass",
+    "manager that cleans up": "@contextlib.contextmanager\ndef timed():\n    try: yield\n    finally: a.sum()\nwith timed(): FAULT",
+    "job runner": "def inner(): FAULT\ntry: inner()\nexcept Exception: pass",
+    "out-of-memory handler": "def inner(): FAULT\ntry: inner()\nexcept RuntimeError as e:\n    if 'memory' not in str(e): raise",
 }
 
 
@@ -63,6 +75,25 @@ def test_other_errors_are_repaired(program, case):
     broken = write(program, NOT_HANDLED[case])
     assert [result.tolist() for result in broken.run()["results"]] == [[2, 2], [2, 2]]
     assert broken.finding.count == 2
+
+
+def test_a_fallback_further_out_runs_and_strict_mode_reports_it(program):
+    working = write(program, "def inner(): FAULT\ntry: inner()\nexcept RuntimeError: pass")
+    assert (working.run()["results"], working.findings) == ([], [])
+    with pytest.raises(devguard.DeviceError, match="mixed-devices"), devguard.strict():
+        working.run()
+
+
+def test_a_doctest_that_shows_the_error_passes(program):
+    names = program("""
+        import doctest
+        try: x.numpy()
+        except TypeError as error: text = str(error)
+        example = f">>> x.numpy()\\nTraceback (most recent call last):\\nTypeError: {text}\\n"
+        test = doctest.DocTestParser().get_doctest(example, {"x": x}, "example", None, 0)
+        result = doctest.DocTestRunner().run(test)
+        """).run(x=torch.ones(2).cuda())
+    assert tuple(names["result"]) == (0, 1)
 
 
 def test_a_handled_error_carries_the_hint(program):

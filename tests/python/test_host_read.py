@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import devguard
 from support import notes
 
 
@@ -33,6 +34,22 @@ def test_arithmetic_with_an_array_stays_on_the_gpu(program):
     assert names["alias"].tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int64", "float16"])
+@pytest.mark.parametrize("start", [torch.float32, torch.int32])
+def test_arithmetic_with_an_array_has_the_type_that_it_has_on_the_cpu(program, start, dtype):
+    source = f"y = x / np.array([3, 7], '{dtype}')"
+    x = torch.ones(2, dtype=start)
+    expected = program(source, "cpu.py").run(x=x)["y"]
+    torch.testing.assert_close(program(source).run(x=x.cuda())["y"].cpu(), expected)
+
+
+def test_from_dlpack_gets_a_hint_that_works(program):
+    broken = program("array = np.from_dlpack(x)")
+    with pytest.raises((RuntimeError, BufferError)), devguard.strict():
+        broken.run(x=torch.ones(2).cuda())
+    assert broken.with_hint(broken.finding).run(x=torch.ones(2).cuda())["array"].tolist() == [1, 1]
+
+
 def test_a_gradient_is_not_cut(program):
     broken = program("np.cosh(torch.ones(2, device='cuda', requires_grad=True))")
     with pytest.raises(TypeError, match="to numpy") as raised:
@@ -61,7 +78,14 @@ def test_a_plot_may_read_a_tensor_that_requires_grad(program):
 
 @pytest.mark.parametrize(
     "write",
-    ["view[0] = 5", "view[:1][0] = 5", "view += 1", "view.fill(5)", "np.copyto(view, 5)"],
+    [
+        "view[0] = 5",
+        "view[:1][0] = 5",
+        "view += 1",
+        "view.fill(5)",
+        "np.copyto(view, 5)",
+        "np.add.at(view, 0, 5)",
+    ],
 )
 def test_a_write_to_the_copy_fails_with_the_hint(program, write):
     broken = program(f"view = x.numpy()\n{write}")

@@ -126,6 +126,35 @@ def test_parameters_that_share_memory_go_on_sharing_it(program):
     assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
 
 
+def test_a_buffer_that_the_caller_holds_stays_on_the_cpu(program):
+    names = program("""
+        model, mine = nn.Linear(2, 2), torch.ones(2)
+        model.register_buffer("mean", mine)
+        y = model(torch.ones(2).cuda()) - model.mean
+        """).run()
+    assert (names["model"].weight.is_cuda, names["mine"].is_cpu) == (True, True)
+
+
+def test_a_move_is_undone_if_the_call_fails_anyway(program):
+    model = torch.nn.Linear(2, 2)
+    broken = program("F.linear(torch.ones(4, 2).double().cuda(), model.weight)")
+    with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+        broken.run(model=model)
+    assert model.weight.is_cpu
+
+
+@pytest.mark.parametrize("wrap", ["weight_norm", "spectral_norm"])
+def test_a_weight_that_a_hook_derives_is_not_uploaded_stale(program, wrap):
+    broken = program(f"""
+        layer = nn.utils.{wrap}(nn.Linear(2, 2))
+        layer(torch.ones(2))
+        F.linear(torch.ones(2).cuda(), layer.cuda().weight)
+        """)
+    with pytest.raises(RuntimeError, match="device"):
+        broken.run()
+    assert "out of date" in broken.finding.outcome
+
+
 LISTED = """
 class Net(nn.Module):
     def __init__(self):
@@ -138,8 +167,13 @@ model, x = Net().cuda(), torch.ones(2).cuda()
 OPTIMIZER = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
 
 
-def test_layers_left_out_of_the_optimizer_are_refused(program):
-    broken = program(LISTED + OPTIMIZER + "model(x)")
+@pytest.mark.parametrize(
+    "stages", ["[nn.Linear(2, 2)]", "[[nn.Linear(2, 2)]]", "[{0: nn.Linear(2, 2)}]"]
+)
+def test_layers_left_out_of_the_optimizer_are_refused(program, stages):
+    source = LISTED.replace("[nn.Linear(2, 2)]", stages)
+    source = source.replace("stages[0]", "stages[0][0]") if stages[1] != "n" else source
+    broken = program(source + OPTIMIZER + "model(x)")
     with pytest.raises(RuntimeError, match="device"):
         broken.run()
     assert "would never train" in broken.finding.outcome

@@ -1,6 +1,7 @@
 """Modes, scopes and suppression."""
 
 import asyncio
+import contextlib
 import threading
 import warnings
 
@@ -21,7 +22,7 @@ def outcome(function):
     try:
         with warnings.catch_warnings(action="ignore"):
             function()
-    except RuntimeError:
+    except Exception:  # A narrower class would be a fallback, and stop the repair.
         return "raised"
     return "repaired"
 
@@ -94,6 +95,40 @@ def test_a_scope_stays_with_its_task():
 
     first, second = asyncio.run(both())
     assert (type(first), second) == (RuntimeError, "repaired")
+
+
+def test_a_generators_scope_covers_the_generator_and_not_its_consumer():
+    def items():
+        with devguard.strict():
+            yield outcome(mix)
+            yield outcome(mix)
+
+    source = items()
+    assert [next(source), outcome(mix), next(source)] == ["raised", "repaired", "raised"]
+    with pytest.raises(devguard.DeviceError):
+        next(source)
+
+
+def test_a_generator_that_ends_its_scope_leaves_its_consumers_alone():
+    def items():
+        with devguard.allow("sync-in-loop"):
+            yield
+
+    source = items()
+    next(source)
+    with pytest.raises(RuntimeError, match="same device"), devguard.strict():
+        source.close()
+        mix()
+
+
+def test_a_context_manager_made_from_a_generator_passes_its_scope_on():
+    @contextlib.contextmanager
+    def careful():
+        with devguard.strict():
+            yield
+
+    with pytest.raises(devguard.DeviceError), careful():
+        assert outcome(mix) == "raised"
 
 
 def test_a_scope_reaches_autograds_threads(program):

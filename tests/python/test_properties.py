@@ -1,8 +1,8 @@
-"""Random programs with random placement equal the all-GPU run, or raise with a hint."""
+"""Random programs with random placement equal the all-GPU run, and few are refused."""
 
+import collections
 import random
 
-import pytest
 import torch
 
 from support import notes
@@ -61,12 +61,19 @@ def working_programs(program, seed):
     raise AssertionError("the generator makes no working program")
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_random_placement(program, seed):
+def outcome(program, seed):
     source, devices, expected = working_programs(program, seed)
+    broken = program(source, f"train{seed}.py")
     try:
-        result = program(source).run(devices=devices)["result"]
-    except RuntimeError as error:
-        assert "Fix" in notes(error), (source, devices)
-    else:
-        torch.testing.assert_close(result, expected, check_device=False, msg=f"{devices}\n{source}")
+        result = broken.run(devices=devices)["result"]
+    except Exception as error:  # A narrower class would be a fallback, and stop the repair.
+        assert "Not migrated" in notes(error), (source, devices)
+        return "refused"
+    torch.testing.assert_close(result, expected, check_device=False, msg=f"{devices}\n{source}")
+    return "repaired" if broken.findings else "correct"
+
+
+def test_random_placement(program):
+    outcomes = collections.Counter(outcome(program, seed) for seed in range(100))
+    assert outcomes["repaired"] >= 70, outcomes
+    assert outcomes["refused"] <= 5, outcomes

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 import devguard
 from support import read_report
 
@@ -32,10 +34,11 @@ def test_the_file_follows_the_schema_and_replaces_an_older_one(program, tmp_path
     )
 
 
-def test_a_killed_run_keeps_its_findings(program, tmp_path):
-    run = program(f"{MIX}import os\nos.kill(os.getpid(), 9)").launch(DEVGUARD_REPORT="r.json")
-    assert run.returncode == -signal.SIGKILL
-    assert len(read_report(tmp_path / "r.json")["findings"]) == 1
+@pytest.mark.parametrize("count", [1, 7])
+def test_a_killed_run_keeps_its_findings(program, tmp_path, count):
+    killed = program(f"{MIX * count}import os\nos.kill(os.getpid(), 9)")
+    assert killed.launch(DEVGUARD_REPORT="r.json").returncode == -signal.SIGKILL
+    assert len(read_report(tmp_path / "r.json")["findings"]) == count
 
 
 def test_children_write_files_of_their_own(program, tmp_path):

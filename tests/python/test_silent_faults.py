@@ -28,6 +28,8 @@ RACES = {
     "wrong stream": ON_SIDE + DOWN + "x[0].item()\nresult = host.sum()  # access",
     "only the stream waits": ON_SIDE + DOWN
     + "torch.cuda.current_stream().wait_stream(side)\nresult = host.sum()  # access",
+    "torch.ops": DOWN + "result = torch.ops.aten.sum.default(host)  # access",
+    "another stream": ON_SIDE + UP + "result = up.sum()  # access",
     "long finished": DOWN + "__import__('time').sleep(0.1)\nresult = host.sum()  # access",
 }  # fmt: skip
 SAFE = {
@@ -36,6 +38,9 @@ SAFE = {
     "event": DOWN + "event.record()\nevent.synchronize()\nhost.sum()",
     "polled": DOWN + "event.record()\nwhile not event.query(): pass\nhost.sum()",
     "chain": ON_SIDE + DOWN + "torch.cuda.current_stream().wait_stream(side)\nx[0].item()\nhost.sum()",
+    "pageable download": DOWN + "torch.zeros(8).copy_(x, non_blocking=True)\nhost.sum()",
+    "polled stream": DOWN + "while not torch.cuda.current_stream().query(): pass\nhost.sum()",
+    "prefetch": ON_SIDE + UP + "torch.cuda.current_stream().wait_stream(side)\nup.sum()",
     "views": DOWN + "host[:2].view(2, 1).detach().unsqueeze_(0).float(), torch.zeros_like(host)",
     "back up": DOWN + "host.to('cuda', non_blocking=True), x.copy_(host, non_blocking=True)",
     "reading a source": UP + "pinned.sum(), pinned.numpy()",

@@ -11,7 +11,7 @@ import threading
 
 from _devguard import _native, adapters, claim, compiler, import_watch, settings
 from _devguard.adapters import library_loads
-from _devguard.errors import DeviceError, OptionError, is_interruption
+from _devguard.errors import DeviceError, OptionError, is_interruption, print_line
 
 # The values as they were given, for whoever has to pass them on or put them back.
 settings_in_force: dict[str, object] = {}
@@ -82,7 +82,7 @@ def start_preloaded() -> None:
     try:
         start()
     except OptionError as error:
-        print(error, file=sys.stderr)
+        print_line(error)
         raise SystemExit(2) from None
 
 

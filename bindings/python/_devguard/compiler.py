@@ -12,6 +12,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from _devguard.errors import print_line
+
 OLDEST_TORCH = (2, 11)
 
 _SOURCES = Path(__file__).with_name("src")
@@ -48,11 +50,7 @@ def build(parts: Sequence[str], cache: str) -> dict[str, Path]:
         folder.mkdir(parents=True, exist_ok=True)
         # The kernel drops this lock when its holder is killed.
         with (folder / "lock").open("w") as lock:
-            print(
-                f"devguard: compiling for torch {torch.__version__}. {why}",
-                file=sys.stderr,
-                flush=True,
-            )
+            print_line(f"devguard: compiling for torch {torch.__version__}. {why}")
             fcntl.flock(lock, fcntl.LOCK_EX)
             _compile(compiler, {p: path for p, path in libraries.items() if not is_intact(path)})
     except OSError as error:

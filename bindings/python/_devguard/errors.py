@@ -25,6 +25,12 @@ class DeviceWarning(UserWarning):
     __module__ = "devguard"
 
 
+def print_line(text: object) -> None:
+    # With stderr closed, print() would fall back on the program's stdout.
+    if sys.stderr is not None:
+        print(text, file=sys.stderr, flush=True)
+
+
 @functools.cache
 def _show_findings_bare() -> None:
     # A finding names its own file and line, and quotes its own source.

@@ -45,7 +45,7 @@ def _give_up(reason: str) -> None:
     mode = os.environ.get("DEVGUARD_MODE", "").strip().lower()
     if mode == "strict":
         raise SystemExit(f"devguard: strict mode cannot run unguarded: {reason}")
-    if mode != "off":
+    if mode != "off" and sys.stderr is not None:
         print(f"devguard: not guarding this program, because {reason}", file=sys.stderr)
 
 
