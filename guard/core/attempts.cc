@@ -21,6 +21,13 @@ bool AnyOperand(const OperatorCall& call, bool (*holds)(const Operand&)) {
 // A kernel checks its generator and its device before it draws, writes or saves anything.
 bool IsAboutTensors(const Plan& plan) { return plan.rule != Rule::kMissingDevice && !plan.result; }
 
+// Private operators may take a seed or other state from the CPU. Attention's forward passes do not.
+bool WantsOneDevice(absl::string_view random_operator) {
+  return !absl::StartsWith(random_operator, "_") ||
+         (absl::StrContains(random_operator, "attention") &&
+          !absl::StrContains(random_operator, "backward"));
+}
+
 bool IsWatched(const OperatorCall& call, const Plan& plan) {
   const bool may_save =
       IsAboutTensors(plan) ||
@@ -65,8 +72,7 @@ Approach ChooseApproach(const OperatorCall& call, const Plan& plan) {
     return plan.doubtful || !builtin ? Approach::kRunOnce : Approach::kTrustPlan;
   if (IsAboutTensors(plan) && call.random) {
     const bool certain = !plan.doubtful && !call.operands[plan.stray].tensor.place.empty;
-    return certain && builtin && !absl::StartsWith(name, "_") ? Approach::kTrustPlan
-                                                              : Approach::kRunOnce;
+    return certain && builtin && WantsOneDevice(name) ? Approach::kTrustPlan : Approach::kRunOnce;
   }
   if (!IsWatched(call, plan)) return Approach::kTry;
   // A rehearsal copies what is written, and a call that is probably legal should not pay for that.

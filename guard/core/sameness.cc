@@ -35,7 +35,9 @@ size_t HashOfSample(absl::string_view data) {
 
 [[gnu::hot, gnu::flatten]] bool Sameness::Repeats(absl::string_view data) {
   if (busy_.exchange(true, std::memory_order_acquire)) return false;
-  const bool repeats = !varies_ && IsHostReadable(data.data()) && Compare(data);
+  // The check is a system call, so a buffer that is uploaded again and again gets it once.
+  if (!varies_ && data.data() != readable_ && IsHostReadable(data.data())) readable_ = data.data();
+  const bool repeats = !varies_ && data.data() == readable_ && Compare(data);
   busy_.store(false, std::memory_order_release);
   return repeats;
 }

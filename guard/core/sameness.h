@@ -22,6 +22,7 @@ class Sameness {
   bool Compare(absl::string_view data);
 
   std::atomic<bool> busy_ = false;
+  const void* readable_ = nullptr;
   size_t sample_ = 0;
   size_t whole_ = 0;
   int64_t matches_ = 0;

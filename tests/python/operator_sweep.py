@@ -50,13 +50,13 @@ def invoke(function, args, kwargs):
 
 
 def observe(function, call, stray, with_grad, invoker=invoke):
-    """Everything that the call gives or changes, with the operand at `stray` left on the CPU."""
+    """All that the call gives or changes, with the operand at `stray`, or "all", on the CPU."""
     leaves, layout = tree_flatten(call)
     roots, aliases = [], []
     for index, leaf in enumerate(leaves):
         if not is_operand(leaf):
             continue
-        copy = leaf.detach().to("cpu" if index == stray else "cuda", copy=True)
+        copy = leaf.detach().to("cpu" if stray in (index, "all") else "cuda", copy=True)
         if with_grad and leaf.requires_grad:
             roots.append(copy.requires_grad_())
             copy = copy.clone()
@@ -98,13 +98,21 @@ def judge(function, call, stray, with_grad, expected):
         return "raised with a hint" if hinted else "raised", str(error).strip()[:120]
     if not refused:
         return "legal" if migrations() == before else "false finding", ""
+    detail = difference(result, expected)
+    # An in-place operator runs where its target lives, and then rounds as the CPU does.
+    if detail and stray == 0 and getattr(function, "__name__", "").endswith("_"):
+        detail = difference(result, observe(function, call, "all", with_grad))
+    return "wrong" if detail else "repaired", detail
+
+
+def difference(result, expected):
     try:
         torch.testing.assert_close(
             result, expected, check_device=False, equal_nan=True, rtol=1e-4, atol=1e-4
         )
     except AssertionError as error:
-        return "wrong", " ".join(str(error).split())[:300]
-    return "repaired", ""
+        return " ".join(str(error).split())[:300]
+    return ""
 
 
 def forms(op, call):

@@ -92,8 +92,8 @@ def test_a_copy_without_a_direction_is_classified(program):
         cupy.cuda.runtime.memcpy(host.ctypes.data, x.data_ptr(), 8, 4)  # down
         """)
     written.run()
-    assert written.transfers("# up") == {"h2d": (1, 16)}
-    assert written.transfers("# down") == {"d2h": (1, 8)}
+    assert written.transfers("# up") == {"h2d": (1, 16), "sync": (1, 0)}
+    assert written.transfers("# down") == {"d2h": (1, 8), "sync": (1, 0)}
 
 
 @pytest.mark.gpu

@@ -130,9 +130,9 @@ def test_a_swallowed_strict_error_fails_the_exit_status(program):
     assert "swallowed 1 strict error" in run.stderr
 
 
-def test_a_failure_inside_devguard_switches_that_part_off(program):
+def test_a_failure_while_explaining_is_mentioned_once(program):
     run = program(
         f"import sys\nsys.modules['_devguard.stray_evidence'] = None\n{MIX}{MIX}"
     ).launch()
     assert (run.returncode, run.stdout) == (0, "[2.0, 2.0]\n" * 2)
-    assert run.stderr.count("devguard: hints switched off") == 1
+    assert run.stderr.count("hints incomplete") == 1

@@ -82,7 +82,8 @@ def _classify_read(statement: Statement, evidence: CopyEvidence) -> None:
                     evidence.use, evidence.tensor = Use.ELEMENT, statement.piece(whole)
                     return
             case ast.Name(id=name), ast.For(target=ast.Name(id=target), iter=whole) as start:
-                if name == target and len(_names(start, name)) == 2 and is_path(whole):
+                uses = _names(statement.source, start, name)
+                if name == target and len(uses) == 2 and is_path(whole):
                     evidence.use = Use.LOOP_VARIABLE
                     evidence.iterated = Statement(statement.source, start).piece(whole)
                     return

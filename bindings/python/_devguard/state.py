@@ -123,7 +123,7 @@ class Survey:
         # The variables of the owner's running methods, and of the library code that they call.
         own = [i for i, frame in enumerate(frames) if id(frame.locals.get("self")) in self._owners]
         library = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
-        lists = {}
+        lists: dict[int, list[object]] = {}
         for frame in frames[: max(own[-1] + 1 if own else 0, library)]:
             names = set(frame.code.co_varnames).difference(frame.code.co_cellvars)
             values = [frame.locals[name] for name in names if name in frame.locals]

@@ -98,6 +98,8 @@ def main():
     arguments = parse_arguments()
     devguard.configure(summary="never")
     torch.set_num_threads(1)
+    # Stock torch's fused scripts hide their operators from modes, and lose gradients in make_fx.
+    torch._C._jit_set_texpr_fuser_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     seeds = arguments.seeds or random.Random(0).sample(range(2 * CROSSED), arguments.sample)
     if arguments.long is not None:
