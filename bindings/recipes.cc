@@ -114,7 +114,7 @@ void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
   if (!gpu.is_cuda() || !host.place.device.is_cpu() || host.place.storage == nullptr ||
       host.bytes == 0)
     return;
-  if (!SyncsAreWatched() || copy.spot != caller.spot) return;
+  if (!SyncsAreWatched() || copy.spot == kNowhere) return;
   ForgetThisThreadsCopy();
   const bool large = copy.event.bytes >= kLargeCopyBytes;
   const bool unawaited = !copy.awaited && copy.event.host == host.data;
@@ -129,7 +129,8 @@ void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
     WatchInFlight({caller.spot, gpu, download, recipe.uploaded}, pinned ? on_host : nullptr,
                   download ? source : target, copy.event.fence);
   }
-  if (!caller.through_library) CountHabits(recipe, host, large && !pinned, copy);
+  // Under a dispatch mode, the copy is booked on a line of the mode's.
+  if (!caller.through_library && copy.spot == caller.spot) CountHabits(recipe, host, large && !pinned, copy);
 }
 
 PyObject* GuardCopyInPlace(const Call& call) {

@@ -67,6 +67,9 @@ def judge(case, stock_fixed, stock_broken, path):
         must_repair = is_checkpointed and not FAULTS[case.fault].may_refuse
         return "not repaired" if must_repair else "refused", error.rpartition("Not migrated")[2]
     detail = difference(case, result, stock_fixed)
+    # A race that goes unnoticed is usually won, and always on the simulator.
+    if case.fault == "race" and not findings:
+        detail = detail or "the race was not found"
     return ("failed" if error else "wrong") if detail else "repaired", detail
 
 
@@ -98,7 +101,7 @@ def main():
     arguments = parse_arguments()
     devguard.configure(summary="never")
     torch.set_num_threads(1)
-    # Stock torch's fused scripts hide their operators from modes, and lose gradients in make_fx.
+    # Stock torch's fused scripts hide their operators from modes.
     torch._C._jit_set_texpr_fuser_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     seeds = arguments.seeds or random.Random(0).sample(range(2 * CROSSED), arguments.sample)

@@ -53,10 +53,11 @@ CONTEXTS = {
     "stream": """
         side, main = torch.cuda.Stream(), torch.cuda.current_stream()
         side.wait_stream(main)
-        with torch.cuda.stream(side):
-            y = inner(x)
-        main.wait_stream(side)
-        return y
+        try:
+            with torch.cuda.stream(side):
+                return inner(x)
+        finally:  # A checkpoint ends its recomputation with an exception.
+            main.wait_stream(side)
         """,
     "generator": "return next(inner(x) for _ in range(1))",
     "out-of-memory handler": """

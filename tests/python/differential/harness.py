@@ -66,7 +66,7 @@ NOT_COMPARABLE = [
     # A recorded graph copies statistics back in a node of its own, which an early stop skips.
     (["make_fx", "tracer"], ["checkpoint"]),
     # Stock torch loses gradients here once it has optimized the script.
-    (["script"], TRANSFORMS),
+    (["script"], [*TRANSFORMS, "make_fx"]),
     # A function mode would log make_fx's own calls.
     (["make_fx"], ["function mode"]),
     (["function mode"], ["make_fx"]),
