@@ -27,7 +27,9 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 include_directories(${PROJECT_SOURCE_DIR})
 
-file(GLOB core_sources CONFIGURE_DEPENDS guard/core/*.cc)
+set(core_folders base policy repair origins transfers timeline rules advice report process)
+list(TRANSFORM core_folders REPLACE "(.+)" "guard/\\1/*.cc" OUTPUT_VARIABLE core_patterns)
+file(GLOB core_sources CONFIGURE_DEPENDS ${core_patterns})
 add_library(devguard_core STATIC ${core_sources})
 target_link_libraries(devguard_core
   PUBLIC absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector

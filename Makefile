@@ -11,7 +11,7 @@ DEPENDENCIES := $(abspath build/sources)
 .PHONY: demo test bench cpp install clean
 
 demo: install
-	@if python -c 'import sys; from _devguard.simulator import real_gpu_present as p; sys.exit(not p())'; \
+	@if python -c 'import sys; from _devguard.simulator.runtime import real_gpu_present as p; sys.exit(not p())'; \
 	then echo 'Running on the GPU.'; else echo 'There is no GPU, so this runs on the simulated one.'; fi
 	DEVGUARD_SIMULATE=auto LD_PRELOAD="$$(devguard lib)" python examples/broken_training.py
 

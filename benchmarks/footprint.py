@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from _devguard.cli import LIBRARY
+from _devguard.commands.main import LIBRARY
 
 PRELOAD = {"LD_PRELOAD": str(LIBRARY)}
 
@@ -15,7 +15,7 @@ PRELOAD = {"LD_PRELOAD": str(LIBRARY)}
 ARMING = """
 import time, torch
 start = time.perf_counter()
-from _devguard import arming
+from _devguard.startup import arming
 arming.start()
 print(time.perf_counter() - start)
 """

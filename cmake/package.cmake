@@ -1,17 +1,17 @@
 # What goes into the wheel, beside the Python packages.
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bindings/*.cc)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources})
-set_target_properties(_native PROPERTIES UNITY_BUILD_BATCH_SIZE 12)
+set_target_properties(_native PROPERTIES UNITY_BUILD_BATCH_SIZE 20)
 # They include Python.h in a way of their own.
-set_source_files_properties(bindings/frames.cc bindings/success_path.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(bindings/cpython/frames.cc bindings/guard/call_entry.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_native PRIVATE devguard_cupti)
 # The module may load before torch, and the system's libstdc++ would then shadow the newer one
 # that some builds of torch need. With a C++ runtime of its own, it must not share pybind11's
 # state with torch either.
 target_link_options(_native PRIVATE -static-libstdc++ -Wl,--gc-sections -Wl,--exclude-libs,ALL
-                    "-Wl,--version-script=${PROJECT_SOURCE_DIR}/bindings/exports.map")
+                    "-Wl,--version-script=${PROJECT_SOURCE_DIR}/bindings/module/exports.map")
 target_compile_definitions(_native PRIVATE PYBIND11_COMPILER_TYPE="_devguard")
 
 # The same module for .ci/sanitize. abseil is not instrumented, and NDEBUG_SANITIZER keeps the layout
@@ -29,5 +29,4 @@ target_link_libraries(sanitized PRIVATE ${core_libraries} cupti_headers ${CMAKE_
 
 install(TARGETS _native devguard LIBRARY DESTINATION _devguard)
 # These are compiled on the user's machine, against the user's torch.
-install(DIRECTORY guard/torch guard/simulator DESTINATION _devguard/src/guard)
-install(FILES guard/core/tensor_facts.h guard/core/events.h DESTINATION _devguard/src/guard/core)
+install(DIRECTORY guard/abi guard/torch guard/simulator DESTINATION _devguard/src/guard)

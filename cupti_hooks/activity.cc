@@ -7,15 +7,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "cupti_hooks/library.h"
-#include "guard/core/clock.h"
-#include "guard/core/runtime.h"
+#include "guard/base/clock.h"
 
 namespace devguard {
 namespace {
 
 constexpr size_t kBufferBytes = 1 << 20;
 constexpr size_t kMaxSpareBuffers = 8;
-// Between a record's place being taken in a buffer and the times that we compare it with.
+// A record may be dated a little before its buffer was handed out. This allows for that.
 constexpr int64_t kSlackNs = 50'000'000;
 constexpr CUpti_ActivityKind kActivities[] = {
     CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2, CUPTI_ACTIVITY_KIND_MEMSET,
@@ -23,7 +22,7 @@ constexpr CUpti_ActivityKind kActivities[] = {
 
 struct Buffers {
   std::mutex mutex;
-  std::map<uint8_t*, int64_t> lent;  // With the time of each loan.
+  std::map<uint8_t*, int64_t> lent;  // Those that CUPTI has, and since when.
   std::vector<uint8_t*> spare;       // Their pages are already mapped.
 };
 
@@ -32,6 +31,7 @@ Buffers& TheBuffers() {
   return *buffers;
 }
 
+ActivityListener activity_listener;
 bool recording = false;
 std::atomic<int64_t> clock_offset_ns = 0;
 
@@ -50,7 +50,7 @@ void LendBuffer(uint8_t** buffer, size_t* size, size_t* max_records) noexcept {
     *size = kBufferBytes;
     buffers.spare.pop_back();
   } catch (const std::exception& failure) {
-    Runtime::Get().Fail(Part::kTimeline, failure.what());
+    activity_listener.fail(failure.what());
   }
 }
 
@@ -74,7 +74,7 @@ void ReadBuffer(CUcontext context, uint32_t stream, uint8_t* buffer, size_t used
 
 void TakeBufferBack(CUcontext context, uint32_t stream, uint8_t* buffer, size_t /*size*/,
                     size_t used) noexcept {
-  if (Timeline* timeline = Runtime::Get().timeline()) {
+  if (Timeline* timeline = activity_listener.timeline()) {
     try {
       ReadBuffer(context, stream, buffer, used, *timeline);
     } catch (const std::exception&) {
@@ -83,12 +83,13 @@ void TakeBufferBack(CUcontext context, uint32_t stream, uint8_t* buffer, size_t 
   }
   Buffers& buffers = TheBuffers();
   const std::lock_guard lock(buffers.mutex);
-  if (buffers.lent.erase(buffer) == 0) return;  // Another tool's.
+  if (buffers.lent.erase(buffer) == 0) return;  // The buffer is another tool's.
   // LendBuffer has reserved the room, so this cannot throw.
   buffers.spare.size() < kMaxSpareBuffers ? buffers.spare.push_back(buffer) : delete[] buffer;
 }
 
-// What a buffer that is still lent will hold began after the loan.
+// Returns the time before which all records have arrived. A buffer that CUPTI still has can only
+// hold records from after it was handed out.
 int64_t FlushActivity(bool last) {
   int64_t horizon = NowNs();
   LoadedCupti()->ActivityFlushAll(last ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
@@ -143,8 +144,9 @@ std::optional<GpuRecord> ReadActivity(const CUpti_Activity& record, int64_t offs
   return read;
 }
 
-absl::Status StartActivity(bool after_profiler) {
+absl::Status StartActivity(const ActivityListener& listener, bool after_profiler) {
   if (recording) return absl::OkStatus();
+  activity_listener = listener;
   const Cupti& cupti = *LoadedCupti();
   if (after_profiler) {
     // The same clock as CUPTI's own, which a later tool may take for granted.
@@ -161,7 +163,7 @@ absl::Status StartActivity(bool after_profiler) {
   if (result == CUPTI_SUCCESS) result = cupti.GetTimestamp(&now);
   clock_offset_ns = NowNs() - static_cast<int64_t>(now);
   recording = true;
-  Runtime::Get().timeline_writer().SetSource(FlushActivity);
+  activity_listener.set_source(FlushActivity);
   if (result == CUPTI_SUCCESS) return absl::OkStatus();
   StopActivity();
   return absl::UnavailableError(absl::StrCat("CUPTI refused with ", cupti.Describe(result)));
@@ -170,8 +172,8 @@ absl::Status StartActivity(bool after_profiler) {
 void StopActivity() {
   if (!std::exchange(recording, false)) return;
   for (const CUpti_ActivityKind kind : kActivities) LoadedCupti()->ActivityDisable(kind);
-  Runtime::Get().timeline_writer().SetSource(nullptr);
-  // Also if the timeline has closed: the next tool must not be handed these buffers.
+  activity_listener.set_source(nullptr);
+  // Flush even if the timeline has closed, or CUPTI would hand these buffers to the next tool.
   FlushActivity(true);
 }
 

@@ -20,7 +20,7 @@ using Copies = absl::InlinedVector<Copy, 1>;
 
 inline Memory At(CUdeviceptr address) { return DriverObjects::Get().MemoryAt(address); }
 
-// Told that managed memory is the host's, the driver waits as it does for pageable memory.
+// If a call passes managed memory as its host side, the driver waits as for pageable memory.
 inline Memory AsHost(Memory memory) {
   return memory == Memory::kManaged ? Memory::kPageable : memory;
 }

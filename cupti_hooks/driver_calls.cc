@@ -7,7 +7,7 @@
 
 #include "cupti_hooks/copy_shapes.h"
 #include "cupti_hooks/driver_objects.h"
-#include "guard/core/clock.h"
+#include "guard/base/clock.h"
 
 namespace devguard {
 namespace {
@@ -24,8 +24,8 @@ uintptr_t Number(const void* handle) { return reinterpret_cast<uintptr_t>(handle
 
 uintptr_t FirstParameter(const ApiCall& call) { return ParamsOf<uintptr_t>(call); }
 
-// Null may mean the default stream or the thread's own. They differ only in that the second can be
-// captured, so each thread gets a handle of its own for both.
+// A null stream may mean the default stream or the per-thread default stream. They differ only in
+// that the second can be captured, so each thread gets a handle of its own for both.
 [[gnu::always_inline]] inline Fence StreamOf(uintptr_t handle, const ApiCall& call) {
   if (handle > Number(CU_STREAM_PER_THREAD))
     return DriverObjects::Get().StreamFence(handle, Number(call.context));
@@ -46,7 +46,7 @@ bool Succeeded(const ApiCall& call) {
   for (const copy_shapes::Copy& copy : copies) {
     const bool on_host = copy.kind == TransferKind::kSync;
     if (copy.bytes == 0 || (on_host && how == TransferEvent::kBatch)) continue;
-    // A batch blocks once.
+    // A batch of copies blocks the host once, not once for each copy.
     listener.transfer({.kind = copy.kind,
                        .bytes = on_host ? 0 : static_cast<int64_t>(copy.bytes),
                        .fence = stream,
@@ -70,7 +70,7 @@ template <typename Params, Copies (*kRead)(const Params&), TransferEvent::Call k
   ReportCopies(kRead(params), StreamOf(stream, call), kHow, call, listener);
 }
 
-// The bookkeeping comes before the wait, where the GPU's own work hides it.
+// A sync is booked before it waits. The GPU is still busy then, so the booking delays nothing.
 [[gnu::always_inline]] inline void ReportSync(const DriverListener& listener, const Fence& fence,
                                               TransferEvent::Awaits awaits, bool incidental) {
   listener.transfer({.kind = TransferKind::kSync,
@@ -348,8 +348,8 @@ std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
   return ids;
 }
 
-// While a download into pinned memory is in flight, as for .item(), the host waits anyway. Only
-// its two ends delay the program, so they touch as little code as can be.
+// While a download into pinned memory is in flight, as for .item(), the host waits anyway. So only
+// the start and the end of that sequence delay the program, and both are kept short.
 [[gnu::hot]] void OnDriverCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
                                const DriverListener& listener) {
   if (call.callbackSite == CUPTI_API_ENTER) {

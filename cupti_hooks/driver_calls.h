@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
-#include "guard/core/events.h"
+#include "guard/abi/events.h"
 
 namespace devguard {
 

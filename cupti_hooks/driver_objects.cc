@@ -1,6 +1,6 @@
 #include "cupti_hooks/driver_objects.h"
 
-#include "guard/core/host_memory.h"
+#include "guard/base/host_memory.h"
 
 namespace devguard {
 

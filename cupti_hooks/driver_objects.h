@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "absl/container/flat_hash_map.h"
-#include "guard/core/events.h"
+#include "guard/abi/events.h"
 
 namespace devguard {
 

@@ -17,7 +17,7 @@ CUpti_SubscriberHandle subscriber = nullptr;
 DriverListener current_listener;
 std::array<std::atomic<bool>, 3> watched_groups;
 
-// Without a context there is no pinned memory and no stream. Asking starts none.
+// A process with no CUDA context has no pinned memory or stream yet. This query creates no context.
 bool AnyContextExists() {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   if (driver == nullptr) return false;

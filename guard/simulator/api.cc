@@ -1,4 +1,4 @@
-// The entry points that _devguard/simulator.py calls through ctypes.
+// The entry points that _devguard/simulator/runtime.py calls through ctypes.
 #include <ATen/core/Generator.h>
 
 #include "guard/simulator/device.h"

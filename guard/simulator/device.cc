@@ -2,7 +2,6 @@
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <limits>
@@ -11,15 +10,12 @@
 #include "guard/simulator/ddp_timer.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
+#include "guard/simulator/ordinals.h"
 
 namespace devguard::simulator {
 namespace {
 
-c10::DeviceIndex device_count = 0;
 EventSink event_sink;
-std::atomic<bool> used = false;
-bool forked_after_use = false;
-thread_local c10::DeviceIndex current_index = 0;
 thread_local std::map<c10::DeviceIndex, c10::StreamId> current_streams;
 
 c10::Stream MakeStream(c10::Device device, c10::StreamId id) {
@@ -101,7 +97,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) Await(FenceOf(event));
   }
-  // Host time would pass for GPU time.
+  // A time measured on the host would be mistaken for GPU time.
   double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
     return std::numeric_limits<double>::quiet_NaN();
   }
@@ -137,26 +133,16 @@ static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
 }  // namespace
 
 void InstallDevices(int count, const EventSink& sink) {
-  device_count = static_cast<c10::DeviceIndex>(count);
+  SetDeviceCount(count);
   event_sink = sink;
   for (c10::DeviceIndex index = 0; index < device_count; ++index)
     SetDefaultGenerator(NewGenerator({c10::kCUDA, index}));
   ReplaceDdpTimer();
-  pthread_atfork(nullptr, nullptr, [] { forked_after_use = used; });
   c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)] = new DeviceGuardImpl;
   c10::SetAllocator(c10::kCUDA, DeviceAllocator(), std::numeric_limits<uint8_t>::max());
   // torch creates its hooks once, perhaps before this library was loaded, and has no setter.
-  // They hold no data, so these can take their place.
+  // The hooks object has no fields, so ours can be constructed over it.
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
-}
-
-c10::Device Resolve(c10::Device device) {
-  TORCH_CHECK(!forked_after_use,
-              "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
-              "you must use the 'spawn' start method");
-  TORCH_CHECK(device.index() < device_count, "CUDA error: invalid device ordinal");
-  used.store(true, std::memory_order_relaxed);
-  return {c10::kCUDA, device.has_index() ? device.index() : current_index};
 }
 
 void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host,

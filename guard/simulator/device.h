@@ -5,15 +5,11 @@
 
 #include <c10/core/Device.h>
 
-#include "guard/core/events.h"
+#include "guard/abi/events.h"
 
 namespace devguard::simulator {
 
 void InstallDevices(int count, const EventSink& sink);
-
-// Checks the ordinal, and fills in the current one where none is given. Throws in a child that
-// was forked after the first use, as CUDA does.
-c10::Device Resolve(c10::Device device);
 
 // On the current stream of `device`.
 void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host = nullptr,

@@ -9,6 +9,7 @@
 #include "guard/simulator/device.h"
 #include "guard/simulator/host_call.h"
 #include "guard/simulator/memory.h"
+#include "guard/simulator/ordinals.h"
 
 namespace devguard::simulator {
 namespace {

@@ -7,7 +7,7 @@
 #include <map>
 #include <mutex>
 
-#include "guard/simulator/device.h"
+#include "guard/simulator/ordinals.h"
 
 namespace devguard::simulator {
 namespace {

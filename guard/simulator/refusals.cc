@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "guard/simulator/device.h"
+#include "guard/simulator/ordinals.h"
 
 namespace devguard::simulator {
 namespace {

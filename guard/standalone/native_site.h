@@ -2,7 +2,7 @@
 #ifndef DEVGUARD_GUARD_STANDALONE_NATIVE_SITE_H_
 #define DEVGUARD_GUARD_STANDALONE_NATIVE_SITE_H_
 
-#include "guard/core/sites.h"
+#include "guard/base/sites.h"
 
 namespace devguard {
 

@@ -10,11 +10,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "guard/core/console.h"
-#include "guard/core/misplacement.h"
-#include "guard/core/reporting.h"
-#include "guard/core/runtime.h"
-#include "guard/core/words.h"
+#include "guard/base/console.h"
+#include "guard/process/finish.h"
+#include "guard/process/outputs.h"
+#include "guard/process/runtime.h"
+#include "guard/repair/refused_call.h"
+#include "guard/rules/mixed_devices.h"
 #include "guard/simulator/device.h"
 #include "guard/simulator/operators.h"
 #include "guard/standalone/native_site.h"
@@ -22,7 +23,7 @@
 namespace devguard {
 namespace {
 
-Explanation ExplainNatively(const Misplacement& found) {
+Explanation ExplainNatively(const RefusedCall& found) {
   const Operand& stray = found.stray();
   const char* device = stray.destination.is_cpu() ? "torch::kCPU" : "torch::kCUDA";
   Explanation explanation;
@@ -31,8 +32,8 @@ Explanation ExplainNatively(const Misplacement& found) {
   return explanation;
 }
 
-class NativePlanner final : public OnTheSpotPlanner {
-  bool ShouldRepair(const Misplacement& found) noexcept override {
+class NativePlanner final : public InDispatcherPlanner {
+  bool ShouldRepair(const RefusedCall& found) noexcept override {
     Runtime& runtime = Runtime::Get();
     if (found.fault() || !runtime.Works(Part::kGuard)) return false;
     try {
@@ -43,7 +44,7 @@ class NativePlanner final : public OnTheSpotPlanner {
     }
   }
 
-  static bool Respond(const Misplacement& found, Runtime& runtime) {
+  static bool Respond(const RefusedCall& found, Runtime& runtime) {
     const auto [site, handled] = FindNativeSite();
     const Options& options = runtime.options();
     const Rule rule = found.plan.rule;

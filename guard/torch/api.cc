@@ -1,5 +1,3 @@
-#include "guard/torch/api.h"
-
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -8,6 +6,7 @@
 #include <cstdio>
 #include <memory>
 
+#include "guard/abi/torch_api.h"
 #include "guard/torch/inspect.h"
 #include "guard/torch/relocate.h"
 #include "guard/torch/repair.h"
@@ -38,7 +37,7 @@ bool OnlyAutogradShares(const c10::TensorImpl& result) {
   return view.has_bw_view() && view.get_backward_view().base_.use_count() == 1;
 }
 
-[[gnu::hot]] Sighting WatchIfNew(void* result) {
+[[gnu::hot]] SeenStorage WatchIfNew(void* result) {
   const c10::TensorImpl& impl = AsTensor(result);
   c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || storage->device_type() != c10::kCUDA) return {};

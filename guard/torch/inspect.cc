@@ -5,8 +5,6 @@
 
 #include <algorithm>
 
-#include "guard/torch/relocate.h"
-
 namespace devguard {
 namespace {
 

@@ -2,17 +2,23 @@
 #ifndef DEVGUARD_GUARD_TORCH_INSPECT_H_
 #define DEVGUARD_GUARD_TORCH_INSPECT_H_
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/TensorImpl.h>
 
-#include "guard/core/tensor_facts.h"
+#include "guard/abi/tensor_facts.h"
 
 namespace devguard {
+
+inline at::Tensor Handle(c10::TensorImpl& tensor) {
+  return at::Tensor(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
+}
 
 Device DeviceOf(const c10::TensorImpl& tensor);
 size_t DeviceOffset();  // See TorchApi.
 Place PlaceOf(const c10::TensorImpl& tensor);
 TensorFacts FactsOf(const c10::TensorImpl& tensor);
-// Its owners, less the Python object that torch keeps for a storage once anything has asked for it.
+// How many owners the storage has, not counting the Python wrapper that torch may keep for it.
 size_t Users(const c10::Storage& storage);
 
 // Memory from numpy, a mapped file or another process has users that torch does not count.

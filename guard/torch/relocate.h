@@ -1,5 +1,6 @@
-// Moves lasting state to another device in place, so that it keeps its identity and its ties.
-// The caller keeps other threads from starting to use the tensors: in Python, by holding the GIL.
+// Moves parameters, buffers and optimizer state to another device in place, so that each tensor
+// keeps its identity and its aliases. The caller keeps other threads from starting to use the
+// tensors: in Python, by holding the GIL.
 #ifndef DEVGUARD_GUARD_TORCH_RELOCATE_H_
 #define DEVGUARD_GUARD_TORCH_RELOCATE_H_
 
@@ -8,11 +9,6 @@
 #include <vector>
 
 namespace devguard {
-
-inline at::Tensor Handle(c10::TensorImpl& tensor) {
-  return at::Tensor(
-      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
-}
 
 bool CanRelocate(c10::TensorImpl& tensor, size_t sharers);
 

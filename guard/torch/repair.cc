@@ -101,7 +101,7 @@ class StackCall final : public OperatorCall {
       std::snprintf(error->text, sizeof(error->text), "%s", failure.what_without_backtrace());
       return true;
     } catch (const std::exception&) {
-      return false;  // The real call will show it.
+      return false;  // Any other failure will happen again in the real call.
     }
     return false;
   }
@@ -203,7 +203,8 @@ class StackCall final : public OperatorCall {
       if (!slot.moved.defined() || !operands_[i].written || (only_hidden && slot.declared_write))
         continue;
       const auto outside = OutsideTransforms(slot.original);
-      // Autograd does not hear of the writes that a schema hides, and must not hear of this copy.
+      // Autograd does not record writes that the schema leaves out, such as batch norm's
+      // statistics, so it must not record this copy either.
       std::optional<at::AutoDispatchBelowADInplaceOrView> unseen;
       if (!slot.declared_write) unseen.emplace();
       if (slot.original.sizes() != slot.moved.sizes()) slot.original.resize_(slot.moved.sizes());

@@ -3,7 +3,7 @@
 #ifndef DEVGUARD_GUARD_TORCH_REPAIR_H_
 #define DEVGUARD_GUARD_TORCH_REPAIR_H_
 
-#include "guard/torch/api.h"
+#include "guard/abi/torch_api.h"
 
 namespace devguard {
 

@@ -28,7 +28,7 @@ class Side {
 
   bool dead() const { return storage_.expired(); }
 
-  // Since the last time that this was asked.
+  // Whether it has been written to since the last call.
   bool HasChanged(c10::ArrayRef<void*> written) {
     const uint32_t before = std::exchange(version_, Version());
     return before != version_ || std::find(written.begin(), written.end(),

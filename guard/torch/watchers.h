@@ -7,7 +7,7 @@
 
 #include <memory>
 
-#include "guard/torch/api.h"
+#include "guard/abi/torch_api.h"
 
 namespace torch::jit::tracer {
 struct TracingState;

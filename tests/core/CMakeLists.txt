@@ -1,4 +1,4 @@
-file(GLOB test_sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
 set(test_libraries nlohmann_json::nlohmann_json GTest::gmock_main)
 
 add_executable(core_tests ${test_sources})

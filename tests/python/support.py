@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import devguard
-from _devguard.cli import LIBRARY
-from _devguard.simulator import real_gpu_present
+from _devguard.commands.main import LIBRARY
+from _devguard.simulator.runtime import real_gpu_present
 
 REAL_GPU = real_gpu_present() and not os.environ.get("DEVGUARD_SIMULATE")
 ROOT = Path(__file__).parents[2]

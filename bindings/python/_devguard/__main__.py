@@ -1,5 +1,5 @@
 import sys
 
-from _devguard.cli import main
+from _devguard.commands.main import main
 
 sys.exit(main())

@@ -6,6 +6,8 @@ import sys
 import warnings
 from types import FrameType, TracebackType
 
+from _devguard import paths
+
 
 class DeviceError(RuntimeError):
     """A fault for which the framework has no exception of its own."""
@@ -85,6 +87,5 @@ def is_interruption(error: BaseException, trace: TracebackType | None) -> bool:
         "devguard",
         "_devguard",
     }
-    own_folder = os.path.dirname(__file__)
-    is_ours = bool(frames) and os.path.dirname(frames[-1].f_code.co_filename) == own_folder
+    is_ours = bool(frames) and frames[-1].f_code.co_filename.startswith(paths.PACKAGE + os.sep)
     return is_foreign and is_ours

@@ -7,7 +7,7 @@ runs on Python 3.6. Stubs and mocks do not count as the module, and callbacks wa
 import sys
 from _frozen_importlib import ModuleSpec
 
-from _devguard.adapters import ADAPTERS
+from _devguard.libraries import ADAPTERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -26,10 +26,18 @@ def _load(name: str, path: "list[str] | None") -> bool:
     return True
 
 
-def _watch_library_loads() -> None:
-    from _devguard.adapters import library_loads
+def _explain_library_load(error: OSError) -> None:
+    try:
+        from _devguard.startup import arming
+    except ImportError:
+        return  # devguard was installed for another Python.
+    arming.explain_failure("", error)
 
-    library_loads.watch()
+
+def _watch_library_loads() -> None:
+    from _devguard import library_loads
+
+    library_loads.watch(_explain_library_load)
 
 
 def _why_unsupported() -> str:
@@ -57,7 +65,7 @@ def _start() -> None:
     if _why_unsupported():
         return _give_up(_why_unsupported())
     try:
-        from _devguard import arming
+        from _devguard.startup import arming
     except ImportError as error:
         version = "{}.{}".format(*sys.version_info)
         return _give_up(f"{error}. Install torch-devguard for Python {version}.")
@@ -68,9 +76,9 @@ def _watch() -> None:
     # The interpreter's own installation wins, so that `import devguard` matches it.
     if not _load("_devguard", None):
         _load("_devguard", [os.path.dirname(_PACKAGE)])
-    from _devguard import adapters, import_watch
+    from _devguard import import_watch, libraries
 
-    for library in {entry[0] for entry in adapters.ADAPTERS}:
+    for library in {entry[0] for entry in libraries.ADAPTERS}:
         import_watch.before(library, _start)
     if _why_unsupported():
         return
@@ -80,10 +88,10 @@ def _watch() -> None:
     native = os.path.join(sys.modules["_devguard"].__path__[0], "_native" + EXTENSION_SUFFIXES[0])
     writes_files = os.environ.get("DEVGUARD_REPORT") or os.environ.get("DEVGUARD_TIMELINE")
     if writes_files and os.path.exists(native):
-        from _devguard import claim
+        from _devguard.config import output_owner
 
         try:  # noqa: SIM105 (contextlib is slow to import)
-            claim.claim_from_environment()
+            output_owner.claim_from_environment()
         except (ValueError, RuntimeError):
             pass  # Bad settings are reported when a GPU library is imported.
 

@@ -3,12 +3,12 @@
 import importlib as _importlib
 import sys as _sys
 
-from _devguard import arming as _arming
-from _devguard.arming import configure
+from _devguard.api.scopes import allow, budget, strict
+from _devguard.api.where import Location, Move, where
 from _devguard.errors import DeviceError, DeviceWarning, OptionError
-from _devguard.location import Location, Move, where
-from _devguard.results import Edit, Finding, Report, Site, Transfer, Witness, record, report
-from _devguard.scopes import allow, budget, strict
+from _devguard.reports.results import Edit, Finding, Report, Site, Transfer, Witness, record, report
+from _devguard.startup import arming as _arming
+from _devguard.startup.arming import configure
 
 __all__ = [
     "DeviceError",
@@ -34,7 +34,7 @@ __all__ = [
 
 def load_ipython_extension(shell: object) -> None:
     """For `%load_ext devguard`. A plain import in a notebook does the same."""
-    _importlib.import_module("_devguard.notebook").install(shell)
+    _importlib.import_module("_devguard.integrations.notebook").install(shell)
 
 
 def __getattr__(name: str) -> object:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any
 
-from _devguard import _native
+from _devguard import _native, torch_internals
 from _devguard.adapters import incidents
 
 _CUDA_LIBRARY = r"lib(cu(?!rl|ps)|nv|nccl)[\w-]*\.so"
@@ -158,7 +158,7 @@ def watch_torch() -> None:
             _flag_fallback("torch")
         return available
 
-    _until_it_works(torch.cuda._lazy_init, failed)
+    _until_it_works(torch_internals.cuda_start(), failed)
     _until_it_works(torch.backends.cudnn._init, failed)
     _divert(torch.cuda.is_available, around_is_available)
 

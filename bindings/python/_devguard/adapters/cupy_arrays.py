@@ -100,7 +100,7 @@ def _guarded(function: Any) -> Any:
             raise error
         return _rescue_operands(error, function, list(args), kwargs)
 
-    call.__module__ = "cupy"  # Where pickle will find it.
+    call.__module__ = "cupy"  # pickle looks the function up by this name.
     return call
 
 

@@ -10,7 +10,8 @@ import sys
 from typing import Any
 
 from _devguard import _native
-from _devguard.adapters import dgl_install, incidents
+from _devguard.adapters import incidents
+from _devguard.doctor import dgl_install
 
 CPU, CUDA = 1, 2  # As in DLPack.
 OUTCOME = "The structure stays on the CPU, and message passing copies features there and back."

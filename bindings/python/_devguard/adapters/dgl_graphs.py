@@ -1,6 +1,6 @@
 """A build of DGL without its CUDA API meets the GPU.
 
-Three cheap tripwires wait for that. Only then does dgl_bridge take over DGL's native calls.
+Three cheap hooks notice when that happens. Only then does dgl_bridge take over DGL's native calls.
 """
 
 import functools

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from _devguard import _native
-from _devguard.results import Edit
+from _devguard.reports.results import Edit
 
 if TYPE_CHECKING:
     import ast
 
-    from _devguard.objects import Frame
-    from _devguard.source import Statement
+    from _devguard.analysis.objects import Frame
+    from _devguard.analysis.source import Statement
 
 
 @dataclass
@@ -27,7 +27,7 @@ Explain = Callable[["Statement | None"], Hint]
 
 
 def explain_at(frames: "list[Frame]", site: int, explain: Explain) -> Hint:
-    from _devguard.source import statement_of
+    from _devguard.analysis.source import statement_of
 
     statement = statement_of(frames[site])
     if statement:
@@ -52,7 +52,7 @@ def converted(message: str, value: object, pattern: str) -> Explain:
     """Wraps the expression whose value is `value` in `pattern`."""
 
     def explain(statement: "Statement | None") -> Hint:
-        from _devguard.objects import evaluate
+        from _devguard.analysis.objects import evaluate
 
         if statement and statement.frame:
             for node in [*statement.operands(), *statement.expressions()]:
@@ -97,7 +97,7 @@ def annotate(rule: str, error: BaseException, explain: Explain, obstacle: str = 
 
 
 class _Noted(Exception):
-    """Takes the note in an error's place, so that no handler for that error surrounds the call."""
+    """Stands in for the error, so that the program's handlers for that error are not consulted."""
 
 
 def flag(rule: str, explain: Explain) -> None:

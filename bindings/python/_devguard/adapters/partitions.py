@@ -35,7 +35,7 @@ def _guarded(partition: Any, module: str) -> Any:
             incidents.flag("partition-order", _explain)
         return result
 
-    call.__module__ = module  # Where pickle will find it.
+    call.__module__ = module  # pickle looks the function up by this name.
     return call
 
 

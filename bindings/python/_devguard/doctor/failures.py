@@ -42,7 +42,7 @@ def _without_driver(diagnosis: Diagnosis, framework: str) -> Check:
 
 
 def _install(name: str, diagnosis: Diagnosis) -> str:
-    """The command that brings a library for which no framework answers."""
+    """The command that installs a library that no installed framework depends on."""
     ceiling = diagnosis.machine.ceiling or (12,)
     ending = dotted(parse_version(name.partition(".so")[2]))
     candidates = releases.cuda_of(name)
@@ -93,7 +93,7 @@ def explain_error(text: str, framework: str) -> Check:
     problems = _problems(diagnosis, framework)
     names = [name for pair in _NOT_FOUND.findall(text) for name in pair if releases.is_cuda(name)]
     if names:
-        # The framework's own account covers every library that it lacks, not only the first.
+        # The framework's diagnosis lists every library that it lacks, not only the first.
         about = (check for check in problems if releases.stem(names[-1]) in check.message)
         return next(about, None) or _not_found(names[-1], diagnosis, framework)
     for user, symbol, provider in _NO_SYMBOL.findall(text):

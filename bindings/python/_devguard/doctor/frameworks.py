@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from _devguard.adapters import dgl_install
-from _devguard.doctor import releases, toolkits
+from _devguard.doctor import dgl_install, releases, toolkits
 from _devguard.doctor.checks import Check, Version, dotted, listed, parse_version
 from _devguard.doctor.machine import Machine
 from _devguard.doctor.packages import Environment, Package, constants

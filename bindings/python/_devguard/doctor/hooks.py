@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
-from _devguard import compiler, settings
+from _devguard import paths
+from _devguard.config import compiler, settings
 from _devguard.doctor.checks import Check, dotted, parse_version
 from _devguard.doctor.packages import Environment
 from _devguard.errors import OptionError
@@ -14,21 +16,20 @@ _REINSTALL = "pip install --force-reinstall --no-deps torch-devguard"
 
 
 def _preload() -> Check:
-    from _devguard.cli import LIBRARY  # It imports the doctor.
-
+    library = Path(paths.PRELOAD_LIBRARY)
     # LD_PRELOAD splits at spaces, and a relative path has none.
     child = subprocess.run(
         [sys.executable, "-P", "-c", "import sys; sys.exit('_devguard' not in sys.modules)"],
-        cwd=LIBRARY.parent,
+        cwd=library.parent,
         env=os.environ
-        | {"LD_PRELOAD": f"./{LIBRARY.name}", "DEVGUARD_REPORT": "", "DEVGUARD_TIMELINE": ""},
+        | {"LD_PRELOAD": f"./{library.name}", "DEVGUARD_REPORT": "", "DEVGUARD_TIMELINE": ""},
         capture_output=True,
         text=True,
         errors="replace",
     )
     if child.returncode == 0:
-        return Check("devguard", "ok", f"{LIBRARY.name} arms a new Python process.")
-    message = f"{LIBRARY} does not arm a new Python process.\n{child.stderr}".strip()
+        return Check("devguard", "ok", f"{library.name} arms a new Python process.")
+    message = f"{library} does not arm a new Python process.\n{child.stderr}".strip()
     return Check("devguard", "fault", message, _REINSTALL)
 
 
@@ -44,11 +45,11 @@ def _torch_hooks(environment: Environment) -> Check:
         hint = f"{torch.pip} install 'torch>={dotted(compiler.OLDEST_TORCH)}'"
         return Check("devguard", "fault", f"torch {torch.version} is too old to be guarded.", hint)
     try:
-        found = compiler._find_compiler()[0]
+        found = compiler.find_compiler()[0]
     except compiler.BuildError as error:
         # The exact file's name depends on the imported torch, so any build for this release counts.
         release = torch.version.partition("+")[0]
-        cached = compiler._cache_root(cache).glob(f"torch-{release}*/torch-*.so")
+        cached = compiler.cache_root(cache).glob(f"torch-{release}*/torch-*.so")
         if any(map(compiler.is_intact, cached)):
             return Check("devguard", "ok", f"The hooks for torch {release} are compiled already.")
         reason = str(error)

@@ -94,7 +94,7 @@ class Environment:
     def at(cls, folder: Path) -> "Environment":
         """From a folder of packages, or the root of a virtual or conda environment."""
         folder = folder.resolve()
-        os.listdir(folder)  # An empty verdict must not stand in for an unreadable folder.
+        os.listdir(folder)  # Or an unreadable folder would look like an empty environment.
         if sites := sorted({site.resolve() for site in folder.glob("lib/python3*/*-packages")}):
             return cls(sites, folder)
         return cls([folder], folder.parents[2] if folder.match("lib/python*/*-packages") else None)

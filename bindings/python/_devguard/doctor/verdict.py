@@ -63,7 +63,7 @@ class Verdict:
 def examine(environment: Environment, own: bool, with_probe: bool) -> Verdict:
     """`own` says that the environment is this interpreter's, which devguard has to guard."""
     with ThreadPoolExecutor() as pool:
-        # It waits for a child, while NVML waits for the driver.
+        # In a thread, since it waits for a child process while NVML waits for the driver.
         own_checks = pool.submit(lambda: list(hooks.check(environment)) if own else [])
         diagnosis = Diagnosis(environment, machine.read())
         names = diagnosis.installed()

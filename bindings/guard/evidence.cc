@@ -1,0 +1,159 @@
+#include "bindings/guard/evidence.h"
+
+#include "bindings/guard/origin_lookup.h"
+#include "bindings/guard/tensors.h"
+#include "guard/base/format.h"
+#include "guard/rules/cpu_argument.h"
+#include "guard/rules/missing_device.h"
+
+namespace devguard {
+namespace {
+
+// Fills the structs of guard/policy/evidence.h from the dataclasses of the same names.
+struct Reader {
+#define FIELD(name) Read(object.attr(#name), value.name)
+
+  template <typename T>
+  static void Read(py::handle object, T& value) {
+    if constexpr (std::is_enum_v<T>) {
+      value = static_cast<T>(object.cast<int>());
+    } else {
+      value = object.cast<T>();
+    }
+  }
+  static void Read(py::handle object, std::string& value) {
+    value = py::bytes(object.attr("encode")("utf-8", "replace"));
+  }
+  template <typename T>
+  static void Read(py::handle object, std::optional<T>& value) {
+    if (!object.is_none()) Read(object, value.emplace());
+  }
+  template <typename T>
+  static void Read(py::handle object, std::vector<T>& value) {
+    for (const py::handle item : object) Read(item, value.emplace_back());
+  }
+  static void Read(py::handle object, Piece& value) { FIELD(begin), FIELD(end), FIELD(primary); }
+  static void Read(py::handle object, Excerpt& value) {
+    FIELD(file), FIELD(line), FIELD(last_line), FIELD(text);
+  }
+  static void Read(py::handle object, SourceCall& value) {
+    FIELD(excerpt), FIELD(whole), FIELD(callee), FIELD(function), FIELD(receiver), FIELD(arguments),
+        FIELD(keywords), FIELD(device);
+  }
+  static void Read(py::handle object, SourceAssignment& value) {
+    FIELD(excerpt), FIELD(target), FIELD(value), FIELD(in_constructor), FIELD(device);
+  }
+  static void Read(py::handle object, StrayEvidence& value) {
+    FIELD(statement), FIELD(before), FIELD(operand), FIELD(holder), FIELD(name), FIELD(reference);
+    FIELD(anchor), FIELD(device), FIELD(nn), FIELD(assignment), FIELD(placed), FIELD(discarded);
+  }
+  static void Read(py::handle object, CallEvidence& value) {
+    FIELD(statement), FIELD(call), FIELD(earlier), FIELD(literal), FIELD(literal_piece);
+  }
+  static void Read(py::handle object, CopyEvidence& value) {
+    FIELD(statement), FIELD(use), FIELD(whole), FIELD(tensor), FIELD(other), FIELD(loop),
+        FIELD(iterated);
+    FIELD(call), FIELD(receiver_call), FIELD(rebindable), FIELD(assignment), FIELD(cause);
+    FIELD(chained), FIELD(stays_in_torch), FIELD(loader);
+  }
+  static void Read(py::handle object, Edit& value) {
+    FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert);
+  }
+  static void Read(py::handle object, Explanation& value) {
+    FIELD(source), FIELD(message), FIELD(hint), FIELD(edit);
+  }
+  static void Read(py::handle object, HostValue& value) {
+    FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);
+  }
+  static void Read(py::handle object, HostReadEvidence& value) {
+    FIELD(statement), FIELD(name), FIELD(values);
+  }
+
+#undef FIELD
+};
+
+template <typename Evidence, typename Signature, typename... Arguments>
+Evidence Collect(const Callback<Signature>& callback, const Stack& stack,
+                 const Arguments&... arguments) {
+  Evidence evidence;
+  const bool collected =
+      stack.to_site > 0 && TryExplaining([&] {
+        const InsideGuard inside;
+        Reader::Read(callback(ToPython(stack), stack.to_site - 1, arguments...), evidence);
+      });
+  return collected ? evidence : Evidence{};
+}
+
+py::object ToPython(ExpressionId id) {
+  if (id == kNowhere) return py::none();
+  const SiteTable& sites = Runtime::Get().sites();
+  const Expression& expression = sites.expression(id);
+  const Site& site = sites.site(expression.site);
+  return py::make_tuple(site.file, site.line, expression.end_line, expression.column,
+                        expression.end_column);
+}
+
+ExpressionId DiscardedMove(const Origin& origin, Device destination) {
+  if (!origin.moves) return kNowhere;
+  const Move& last = origin.moves->back();
+  return last.discarded && last.target == destination ? last.expression : kNowhere;
+}
+
+}  // namespace
+
+StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,
+                                   Device destination) {
+  const Origin* known = FindOrigin(stray.place);
+  const Origin origin = known == nullptr ? Origin{} : *known;
+  const py::object position = stray.position.keyword != nullptr
+                                  ? py::reinterpret_borrow<py::object>(stray.position.keyword)
+                                  : py::int_(stray.position.index);
+  return Collect<StrayEvidence>(python.stray_evidence, stack, stray.value, position, anchor,
+                                DeviceName(destination), ToPython(origin.placed),
+                                ToPython(DiscardedMove(origin, destination)));
+}
+
+Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,
+                          const Suspect& stray, py::handle anchor, Device destination) {
+  Operand operand{torch.api.describe(Unwrap(stray.value.ptr())), argument};
+  operand.destination = destination;
+  Suspect located = stray;
+  located.place = operand.tensor.place;
+  const StrayEvidence evidence = CollectStrayEvidence(stack, located, anchor, destination);
+  return ExplainStray(
+      {function, operand, !anchor.is_none(), HistoryOf(located.place, stack.expression)}, evidence);
+}
+
+Explanation ExplainFault(const Stack& stack, const CallFault& fault) {
+  const auto evidence =
+      Collect<CallEvidence>(python.call_evidence, stack, fault.earlier_function(), fault.literal());
+  return fault.rule() == Rule::kCpuArgument ? ExplainCpuArgument(fault, evidence)
+                                            : ExplainMissingDevice(fault, evidence);
+}
+
+HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) {
+  return Collect<HostReadEvidence>(python.host_read_evidence, stack, tensor);
+}
+
+CopyEvidence CollectCopyEvidence(ExpressionId expression, ExpressionId cause) {
+  CopyEvidence evidence;
+  const bool collected = TryExplaining([&] {
+    const InsideGuard inside;
+    Reader::Read(python.copy_evidence(ToPython(expression), ToPython(cause)), evidence);
+  });
+  return collected ? evidence : CopyEvidence{};
+}
+
+Explanation CollectExplanation(const Stack& stack, py::handle explain) {
+  return Collect<Explanation>(python.adapter_hint, stack, explain);
+}
+
+std::optional<Excerpt> ExcerptBefore(const Stack& stack) {
+  return Collect<std::optional<Excerpt>>(python.excerpt_before, stack);
+}
+
+std::string SourceAtSite(const Stack& stack) {
+  return Collect<std::string>(python.statement_text, stack);
+}
+
+}  // namespace devguard

@@ -1,0 +1,43 @@
+// Asks the Python layer what the user's source and objects show. Needs the GIL. If that fails,
+// the evidence is empty and hints fall back to a pattern.
+#ifndef DEVGUARD_BINDINGS_GUARD_EVIDENCE_H_
+#define DEVGUARD_BINDINGS_GUARD_EVIDENCE_H_
+
+#include "bindings/cpython/trampolines.h"
+#include "bindings/guard/containment.h"
+#include "guard/repair/call_fault.h"
+#include "guard/rules/mixed_devices.h"
+
+namespace devguard {
+
+struct Suspect {
+  py::object value = py::none();  // None if torch derived it from an argument.
+  Call::Position position;
+  Place place;
+};
+
+StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,
+                                   Device destination);
+
+// For a tensor that has to go to `destination` before `function` takes it.
+Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,
+                          const Suspect& stray, py::handle anchor, Device destination);
+
+Explanation ExplainFault(const Stack& stack, const CallFault& fault);
+
+HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
+
+CopyEvidence CollectCopyEvidence(ExpressionId expression, ExpressionId cause);
+
+// `explain` is an adapter's function from the statement at the site to its hint.
+Explanation CollectExplanation(const Stack& stack, py::handle explain);
+
+// The statement at the site, if a line can go before it.
+std::optional<Excerpt> ExcerptBefore(const Stack& stack);
+
+// The statement at the site, or empty.
+std::string SourceAtSite(const Stack& stack);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_GUARD_EVIDENCE_H_

@@ -1,0 +1,223 @@
+#include "bindings/guard/incident.h"
+
+#include "absl/strings/str_cat.h"
+#include "bindings/guard/evidence.h"
+#include "bindings/guard/observers.h"
+#include "guard/process/finish.h"
+#include "guard/process/node_ranks.h"
+#include "guard/process/outputs.h"
+#include "guard/process/snapshot.h"
+
+namespace devguard {
+
+namespace {
+
+PyObject* task_namer = nullptr;
+PyObject* finding_listener = nullptr;
+
+// Whether the program catches the error of a fault that has none of its own, or a test asks for it.
+bool AwaitsDeviceError(const Stack& stack) {
+  const py::object type = python.device_error();
+  const Handling handling = FindHandling(stack, type.ptr());
+  return handling.at_site || handling.expected;
+}
+
+// A program that handles the error may raise it a million times, and must not slow down.
+absl::flat_hash_map<std::pair<Rule, ExpressionId>, std::string>& HandledNotes() {
+  static auto* const notes = new absl::flat_hash_map<std::pair<Rule, ExpressionId>, std::string>;
+  return *notes;
+}
+
+}  // namespace
+
+void Incident::Listen(py::handle task_name, py::handle on_finding) {
+  task_namer = task_name.inc_ref().ptr();
+  finding_listener = on_finding.inc_ref().ptr();
+}
+
+Incident::Incident(Rule rule, const Error& error)
+    : Incident(rule, error.type(), Stack::Capture(), &error) {}
+
+Incident::Incident(Rule rule, PyObject* error_type, Stack stack, const Error* error)
+    : rule_(rule),
+      stack_(std::move(stack)),
+      site_(Runtime::Get().sites().expression(stack_.expression).site),
+      scope_(CurrentScope()) {
+  Judge(error_type, error, stack_.expression);
+}
+
+Incident::Incident(Rule rule, ExpressionId expression, PyObject* error_type)
+    : rule_(rule),
+      stack_(Stack::Capture()),
+      site_(Runtime::Get().sites().expression(expression).site),
+      scope_(CurrentScope()) {
+  Judge(error_type, nullptr, expression);
+}
+
+void Incident::Judge(PyObject* error_type, const Error* error, ExpressionId expression) {
+  situation_.mode = scope_.mode();
+  if (error_type != nullptr) handling_ = FindHandling(stack_, error_type, error);
+  situation_.handled = handling_.at_site;
+  situation_.handled_further_out = handling_.further_out;
+  if (situation_.mode == Mode::kStrict && !situation_.handled) {
+    const auto source = [expression] {
+      return CollectCopyEvidence(expression, kNowhere).statement.value_or(Excerpt{}).text;
+    };
+    // A test that asks for the error gets it.
+    const auto expected = [&] {
+      return error_type != nullptr ? handling_.expected : AwaitsDeviceError(stack_);
+    };
+    known_ = Runtime::Get().baseline().Covers(rule_, site(), source) && !expected();
+    if (known_) situation_.mode = Mode::kMigrate;
+  }
+  situation_.suppressed =
+      Has(scope_.allowed, rule_) || Runtime::Get().options().Suppresses(rule_, site().file);
+  decision_ = Decide(situation_);
+}
+
+bool Incident::cares_for_obstacles() const {
+  return repair() || (situation_.mode == Mode::kMigrate && !situation_.handled &&
+                      situation_.obstacle == Obstacle::kNone &&
+                      (handling_.expected || !HandledNotes().contains({rule_, stack_.expression})));
+}
+
+void Incident::Obstruct(Obstacle obstacle) {
+  if (obstacle == Obstacle::kNone) return;
+  situation_.obstacle = obstacle;
+  decision_ = Decide(situation_);
+}
+
+void Incident::ObstructIfCapturing() {
+  if (cares_for_obstacles() && torch_is_imported && IsCapturingGraph())
+    Obstruct(Obstacle::kCapturing);
+}
+
+PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain,
+                            const Repair& repair) {
+  if (!this->repair()) {
+    PyObject* result = (Unguarded(), refusal());
+    return result != nullptr ? result : Raise(Error::Take(), explain);
+  }
+  PrepareRepair(explain);
+  py::object result;
+  try {
+    result = repair.attempt();
+  } catch (py::error_already_set& failure) {
+    failure.restore();
+    const Error error = Error::Take();
+    // Checkpointing ends its recomputation with such an exception, from a saved-tensor hook.
+    const bool from_hook = repair.is_operator && error.passed_through_python();
+    const bool undone = !repair.undo || (*repair.undo)();
+    if (IsInterruption(error)) return error.Restore();
+    if (from_hook) return Repaired(repair.outcome, repair.bytes), error.Restore();
+    Obstruct(undone ? Obstacle::kRetryFailed : Obstacle::kRetryFailedAfterMove);
+    return Raise(error, explain);
+  }
+  Repaired(repair.outcome, repair.bytes);
+  return result.release().ptr();
+}
+
+bool Incident::is_first() const {
+  return decision_.record && !Runtime::Get().findings().Contains(Key(Action::kMigrated));
+}
+
+void Incident::PrepareRepair(Explainer explain) {
+  if (!explanation_ && is_first()) explanation_ = explain();
+}
+
+bool Incident::Store(Action action, int64_t bytes) {
+  if (Timeline* timeline = Runtime::Get().timeline()) {
+    timeline->AddMark(action == Action::kMigrated ? "migration" : "finding", RuleName(rule_),
+                      Runtime::Get().sites().InternExpression({site_}));
+  }
+  FindingStore& findings = Runtime::Get().findings();
+  if (findings.Repeat(Key(action), bytes) || !explanation_) return false;
+  explanation_->known = known_;
+  if (task_namer != nullptr) explanation_->task = py::handle(task_namer)().cast<std::string>();
+  if (!findings.Add(Key(action), site(), *explanation_, bytes)) return false;
+  const Finding finding{rule_, action, site(), *explanation_, 1, bytes};
+  if (finding_listener != nullptr) {
+    Notify(&Observer::before_report);
+    py::handle{finding_listener}(ReportOn(finding));
+  }
+  SaveFinding(finding);
+  return true;
+}
+
+void Incident::Repaired(const std::string& outcome, int64_t bytes) {
+  // The call has taken effect, so a failure from here on must not bring its error back.
+  Contain(Part::kGuard, [&] {
+    if (std::exchange(checkpoints_lack_rng, false)) python.save_gpu_random_state();
+    if (!decision_.record) return;
+    if (explanation_)
+      explanation_->outcome = absl::StrCat(outcome, " Repeats are counted, not printed.");
+    if (Store(Action::kMigrated, bytes)) Warn();
+  });
+}
+
+void Incident::Warn() {
+  if (!explanation_ || known_ ||
+      !FirstOnNode(absl::StrCat(RuleName(rule_), site().file, ":", site().line)))
+    return;
+  std::string text = FormatFinding(rule_, site(), *explanation_);
+  if (const std::optional<int> rank = DescribeThisProcess().rank)
+    absl::StrAppend(&text, "\n  First seen on rank ", *rank, ".");
+  const InsideGuard inside;
+  try {
+    python.warn(Text(text), site().file, site().line);
+  } catch (py::error_already_set& raised) {
+    if (!raised.matches(PyExc_Warning)) throw;
+    raised.restore();
+    throw Interruption(Error::Take());
+  }
+}
+
+void Incident::CountStrictFailure(const std::string& note) {
+  if (!scope_.strict) return Runtime::Get().CountStrictFailure(note);
+  if (scope_.strict->raised.empty()) scope_.strict->raised.push_back(note);
+}
+
+void Incident::Flag(const std::string& outcome, Explainer explain) {
+  if (!decision_.record) return;
+  if (!outcome.empty()) {
+    PrepareRepair(explain);
+    return Repaired(outcome, 0);
+  }
+  const bool strict = situation_.mode == Mode::kStrict;
+  const Action action = strict ? Action::kRaised : Action::kObserved;
+  if (strict || !Runtime::Get().findings().Contains(Key(action))) explanation_ = explain();
+  if (Store(action, 0) && situation_.mode == Mode::kMigrate) Warn();
+  if (!strict || !explanation_) return;
+  const std::string text = FormatFinding(rule_, site(), *explanation_);
+  if (!AwaitsDeviceError(stack_)) CountStrictFailure(text);
+  py::set_error(python.device_error(), Text(text));
+  throw Interruption(Error::Take());
+}
+
+void Incident::AddNote(const Error& error, const std::string& note) const {
+  if (handling_.AllowsNote(error, note)) error.AddNote(note);
+}
+
+PyObject* Incident::Raise(const Error& error, Explainer explain) {
+  if (!decision_.annotate) return error.Restore();
+  const std::pair key(rule_, stack_.expression);
+  if (const auto known = HandledNotes().find(key);
+      !decision_.record && known != HandledNotes().end()) {
+    AddNote(error, std::string(known->second));
+    return error.Restore();
+  }
+
+  if (!explanation_) explanation_ = explain();
+  explanation_->outcome = WhyNotMigrated(situation_);
+  const std::string note = FormatFinding(rule_, site(), *explanation_);
+  AddNote(error, note);
+  if (!decision_.record) {
+    HandledNotes()[key] = note;
+    return error.Restore();
+  }
+  Store(*decision_.record, 0);
+  if (situation_.mode == Mode::kStrict && !handling_.expected) CountStrictFailure(note);
+  return error.Restore();
+}
+
+}  // namespace devguard

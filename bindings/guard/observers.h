@@ -1,0 +1,78 @@
+// How a rule takes part in the program's calls, without the code that runs them knowing it. The
+// rules are listed in bindings/module/observer_table.cc. Everything here needs the GIL.
+#ifndef DEVGUARD_BINDINGS_GUARD_OBSERVERS_H_
+#define DEVGUARD_BINDINGS_GUARD_OBSERVERS_H_
+
+#include <cstdint>
+
+#include "absl/types/span.h"
+#include "bindings/cpython/python_error.h"
+#include "bindings/cpython/trampolines.h"
+#include "guard/origins/lineage.h"
+#include "guard/process/record_transfer.h"
+
+namespace devguard {
+
+// A copy between a CPU tensor and a GPU that the ledger has seen.
+struct TensorCopy {
+  PyObject* host_tensor;
+  PyObject* gpu_tensor;
+  TensorFacts host;
+  Device gpu;
+  bool download;
+  Lineage lineage;  // Of an upload's source, as it was before this copy.
+  Caller caller;
+  LatestCopy call;  // The call to CUDA that made it.
+};
+
+// Every member is optional.
+struct Observer {
+  // Adds functions to the _native module.
+  void (*bind)(py::module_& module) = nullptr;
+  // Hooks functions of torch. It runs before the remaining operators get the common hook.
+  void (*install)() = nullptr;
+
+  // After .to() or its kin has put a tensor on another device, and the program keeps the result.
+  void (*on_move)(PyObject* source, PyObject* result, const Caller& caller) = nullptr;
+  void (*on_copy)(const TensorCopy& copy) = nullptr;
+  // Before a repair touches operands on the host that torch's own call would have left alone.
+  void (*before_repair)(const Call& call) = nullptr;
+  // Before a finding is sent to another process.
+  void (*before_report)() = nullptr;
+
+  // These three return false, with an exception set, to make the call fail.
+  bool (*before_backward)(const Call& call) = nullptr;
+  // These two run only while the observer has asked for calls with SetInterest().
+  bool (*before_call)(Call& call) = nullptr;
+  bool (*after_call)(const Call& call, PyObject* result) = nullptr;
+};
+
+inline absl::Span<const Observer* const> observers;
+
+// Calls one member of each observer that has it.
+template <typename Member, typename... Arguments>
+void Notify(Member Observer::*member, Arguments&&... arguments) {
+  for (const Observer* observer : observers) {
+    if (observer->*member != nullptr) (observer->*member)(arguments...);
+  }
+}
+
+// Each step costs the program's correct calls more, so ask for no more than is needed.
+enum class Interest : uint8_t { kNothing, kWrites, kEveryCall };
+void SetInterest(const Observer& observer, Interest interest);
+bool IsInterested(const Observer& observer);
+
+// A bit for each observer that has any interest, and in the upper half one for each that wants
+// every call. A correct call tests only this word.
+inline uint32_t interests = 0;
+inline constexpr int kMaxObservers = 16;
+inline bool AnyWantsEveryCall() { return interests >> kMaxObservers != 0; }
+
+// These stop at the first observer that returns false.
+bool NotifyBeforeCall(Call& call);
+bool NotifyAfterCall(const Call& call, PyObject* result);
+bool NotifyBeforeBackward(const Call& call);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_GUARD_OBSERVERS_H_

@@ -1,0 +1,24 @@
+// The process's table of origins, and what can be asked of it. Everything here needs the GIL.
+#ifndef DEVGUARD_BINDINGS_GUARD_ORIGIN_LOOKUP_H_
+#define DEVGUARD_BINDINGS_GUARD_ORIGIN_LOOKUP_H_
+
+#include "bindings/guard/tensors.h"
+#include "guard/origins/history.h"
+#include "guard/origins/origins.h"
+
+namespace devguard {
+
+inline OriginTable* origins = nullptr;
+
+void StartTracking();
+
+// Null for a storage that is older than the guard, or that no Python call made. The pointer lasts
+// until the next call into torch.
+Origin* FindOrigin(const Place& place);
+
+// A temporary made on the `fault` line is traced to the line that chose its device.
+History HistoryOf(const Place& place, ExpressionId fault);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_GUARD_ORIGIN_LOOKUP_H_

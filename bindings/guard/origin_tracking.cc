@@ -1,0 +1,126 @@
+#include "bindings/guard/origin_tracking.h"
+
+#include "bindings/guard/host_lineage.h"
+#include "bindings/guard/observers.h"
+#include "bindings/guard/tensor_copies.h"
+#include "bindings/guard/tensors.h"
+#include "guard/process/runtime.h"
+
+namespace devguard {
+namespace {
+
+// The call has succeeded, so a failure in `work` only switches origins off.
+template <typename Work>
+[[gnu::always_inline]] inline void RecordingOrigins(const Work& work) {
+  Runtime& runtime = Runtime::Get();
+  if (!runtime.Works(Part::kOrigins)) return;
+  try {
+    work();
+  } catch (const std::exception& failure) {
+    runtime.Fail(Part::kOrigins, failure.what());
+  }
+}
+
+[[gnu::noinline]] void TrackMove(const Hook& hook, PyObject* from, PyObject* to,
+                                 const Caller& caller) {
+  const Place source = PlaceOf(from);
+  const Place result = PlaceOf(to);
+  const Move move{caller.expression, source.device, result.device, ResultIsDiscarded()};
+  const bool is_known = FindOrigin(result) != nullptr;
+  Origin* before = FindOrigin(source);
+  if (move.discarded && source.storage != nullptr) {
+    (before != nullptr ? *before : origins->Insert(source.storage)).Add(move);
+  } else if (!is_known) {
+    Origin origin = Origin::Moved(before, move, hook.name);
+    if (source.device.is_cuda() && result.device.is_cpu())
+      origin.lineage = {Lineage::kDownloaded, 0, false, caller.expression};
+    origins->Insert(result.storage) = std::move(origin);
+  }
+  NoteCopy(from, to, caller);
+  if (!move.discarded) Notify(&Observer::on_move, from, to, caller);
+}
+
+[[gnu::hot]] void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller) {
+  const Place result = PlaceOf(tensor);
+  if (result.storage == nullptr) return;
+
+  PyObject* first = nullptr;
+  bool is_alias = false;
+  int parents = 0;
+  Origin origin;
+  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+    if (is_alias || !IsTensor(argument)) return;
+    const Place place = PlaceOf(argument);
+    if (first == nullptr) first = argument;
+    is_alias = place.storage == result.storage;
+    // Hints only trace tensors that were left on the CPU, so GPU work skips the lookups.
+    if (is_alias || !result.device.is_cpu() || !place.device.is_cpu()) return;
+    const Origin* parent = FindOrigin(place);
+    const ExpressionId placed = parent == nullptr ? kNowhere : parent->placed;
+    origin.placed = parents++ == 0 || origin.placed == placed ? placed : kNowhere;
+    if (parent != nullptr) origin.placed_by = parent->placed_by;
+  });
+  if (is_alias) return;
+  if (call.hook().copies && first != nullptr && PlaceOf(first).device != result.device)
+    return TrackMove(call.hook(), first, tensor, caller);
+  if (FindOrigin(result) != nullptr) return;
+
+  origin.made = caller.expression;
+  if (result.device.is_cpu()) origin.lineage = LineageOf(call, tensor, caller.expression);
+  if (result.device.is_cuda() && first != nullptr)
+    step_counter.OnWork(caller.expression, caller.direct);
+  if (first == nullptr) {
+    origin.placed = origin.made;
+    origin.placed_by = call.hook().name;
+  }
+  origins->Insert(result.storage) = std::move(origin);
+}
+
+}  // namespace
+
+[[gnu::hot]] void Track(const Call& call, PyObject* result) {
+  const bool is_tensor = IsTensor(result);
+  if ((!is_tensor && !PyTuple_Check(result)) || (call.hook().copies && result == call.self()))
+    return;
+  const Caller caller = CurrentCallerWithGil();
+  if (!is_tensor || !TrackIfCommon(call.hook(), call.self(), result, caller))
+    TrackOtherResult(call, result, caller);
+}
+
+[[gnu::hot]] bool TrackCommonCopy(const Hook& hook, PyObject* self, PyObject* result,
+                                  const Caller& caller) {
+  if (self == nullptr || !IsTensor(self) || Py_REFCNT(result) != 1) return false;
+  const Place source = PlaceOf(self);
+  const Place target = PlaceOf(result);
+  if (source.device == target.device) return TrackCommonResult(self, result, caller);
+  if (!source.device.is_cpu() || ResultIsDiscarded()) return false;
+  // A RecentResult has no room for earlier moves.
+  const Origin* before = origins->FindOnHost(source.storage);
+  if (before != nullptr && before->moves) return false;
+  void* storage = torch.api.watch_if_new(Unwrap(result)).made;
+  if (storage == nullptr) return false;
+  origins->Adopt({storage, hook.name, caller.expression, target.device.index});
+  RecordingOrigins([&] {
+    NoteCopy(self, result, caller);
+    Notify(&Observer::on_move, self, result, caller);
+  });
+  return true;
+}
+
+[[gnu::hot]] void TrackOtherResult(const Call& call, PyObject* result, const Caller& caller) {
+  RecordingOrigins([&] {
+    ForEachTensor<1>(result, [&](PyObject* tensor) {
+      if (tensor == result || !TrackCommonResult(nullptr, tensor, caller))
+        TrackTensor(call, tensor, caller);
+    });
+  });
+}
+
+void TrackRelocation(const Origin* before, Device source, PyObject* tensor,
+                     ExpressionId expression) {
+  const Place place = PlaceOf(tensor);
+  if (FindOrigin(place) != nullptr) return;
+  origins->Insert(place.storage) = Origin::Moved(before, {expression, source, place.device}, "");
+}
+
+}  // namespace devguard

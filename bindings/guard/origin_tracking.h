@@ -1,0 +1,47 @@
+// Records the origin of each call's result. Everything here needs the GIL.
+#ifndef DEVGUARD_BINDINGS_GUARD_ORIGIN_TRACKING_H_
+#define DEVGUARD_BINDINGS_GUARD_ORIGIN_TRACKING_H_
+
+#include "bindings/cpython/frames.h"
+#include "bindings/cpython/trampolines.h"
+#include "bindings/guard/origin_lookup.h"
+#include "bindings/guard/tensors.h"
+#include "guard/transfers/step_counter.h"
+
+namespace devguard {
+
+void Track(const Call& call, PyObject* result);
+
+// Most results are new on the GPU, views there, or written in place, and need no look at the
+// arguments or in the table. Returns false for any other tensor.
+[[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result,
+                                                     const Caller& caller) {
+  if (result != self) [[likely]] {
+    const SeenStorage storage =
+        Py_REFCNT(result) == 1 ? torch.api.watch_if_new(Unwrap(result)) : SeenStorage{};
+    if (storage.made == nullptr) return storage.known;
+    origins->Adopt({.storage = storage.made, .made = caller.expression});
+  }
+  step_counter.OnWork(caller.expression, caller.direct);
+  return true;
+}
+
+// The same for .to() and its kin: a cast on the GPU, or the first move of a CPU tensor.
+bool TrackCommonCopy(const Hook& hook, PyObject* self, PyObject* result, const Caller& caller);
+
+[[gnu::always_inline]] inline bool TrackIfCommon(const Hook& hook, PyObject* self, PyObject* result,
+                                                 const Caller& caller) {
+  return hook.copies ? result == self || TrackCommonCopy(hook, self, result, caller)
+                     : TrackCommonResult(self, result, caller);
+}
+
+// For all other results: a tensor on the CPU, another copy or a tuple.
+void TrackOtherResult(const Call& call, PyObject* result, const Caller& caller);
+
+// For a tensor that devguard itself has moved in place.
+void TrackRelocation(const Origin* before, Device source, PyObject* tensor,
+                     ExpressionId expression);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_GUARD_ORIGIN_TRACKING_H_

@@ -1,0 +1,148 @@
+#include "bindings/guard/torch_internals.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace devguard {
+namespace {
+
+py::handle TorchC() {
+  static PyObject* const module = py::object(TorchModule().attr("_C")).release().ptr();
+  return module;
+}
+
+py::object TorchAutograd() { return TorchC().attr("_autograd"); }
+
+PyGetSetDef* TensorProperty(const std::string& name) {
+  const auto* base = reinterpret_cast<PyTypeObject*>(TensorBaseType().ptr());
+  for (PyGetSetDef* member = base->tp_getset; member->name != nullptr; ++member) {
+    if (member->name == name) return member;
+  }
+  throw std::runtime_error("Tensor." + name + " is not a C property in this torch");
+}
+
+}  // namespace
+
+py::handle TorchModule() {
+  static PyObject* module = nullptr;
+  if (module == nullptr) module = py::module_::import("torch").release().ptr();
+  return module;
+}
+
+py::object TorchCuda() { return TorchModule().attr("cuda"); }
+
+py::object TensorBaseType() { return TorchC().attr("TensorBase"); }
+
+std::vector<py::object> OperatorNamespaces() {
+  std::vector<py::object> found = {TensorBaseType()};
+  for (const char* name :
+       {"_VariableFunctionsClass", "_nn", "_linalg", "_fft", "_special", "_sparse"})
+    found.emplace_back(TorchC().attr(name));
+  return found;
+}
+
+py::object LegacyTensorTypes() { return TorchModule().attr("_tensor_classes"); }
+
+py::object CustomBackwardType() {
+  return py::module_::import("torch.autograd.function").attr("BackwardCFunction");
+}
+
+std::vector<PyGetSetDef*> GradProperties() {
+  return {TensorProperty("grad"), TensorProperty("_grad")};
+}
+
+std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor) {
+  std::vector<Hook*> hooks;
+  const auto required = [&](py::handle owner, const char* name) {
+    hooks.push_back(&HookRequired(owner, name, interceptor));
+  };
+  // A build without CUDA lacks most of these.
+  const auto optional = [&](py::handle owner, std::initializer_list<const char*> names) {
+    for (const char* name : names) {
+      if (Hook* hook = HookIfPresent(owner.ptr(), name, interceptor)) hooks.push_back(hook);
+    }
+  };
+  switch (function) {
+    case PrivateFunction::kLookUpOperator:
+      required(TorchC(), "_jit_get_operation");
+      required(TorchC(), "_get_operation_overload");
+      break;
+    case PrivateFunction::kRunBackward:
+      required(TorchC().attr("_ImperativeEngine"), "run_backward");
+      break;
+    case PrivateFunction::kGroupTensorsByDevice:
+      required(TorchC(), "_group_tensors_by_device_and_dtype");
+      break;
+    case PrivateFunction::kSetDevice:
+      optional(TorchC(), {"_cuda_setDevice", "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice",
+                          "_accelerator_setDeviceIndex", "_accelerator_exchangeDevice",
+                          "_accelerator_maybeExchangeDevice"});
+      break;
+    case PrivateFunction::kSetStream:
+      optional(TorchC(), {"_cuda_setStream", "_accelerator_setStream"});
+      break;
+    case PrivateFunction::kStartCuda:
+      optional(TorchC(), {"_cuda_init"});
+      break;
+    case PrivateFunction::kPrepareProfiler:
+      optional(TorchAutograd(), {"_prepare_profiler"});
+      break;
+    case PrivateFunction::kDisableProfiler:
+      optional(TorchAutograd(), {"_disable_profiler"});
+      break;
+  }
+  return hooks;
+}
+
+Hook& HookRequired(py::handle owner, const char* name, Interceptor interceptor) {
+  Hook* hook = HookIfPresent(owner.ptr(), name, interceptor);
+  if (hook == nullptr)
+    throw std::runtime_error(std::string(name) + " is not a C function in this torch");
+  return *hook;
+}
+
+void* TensorImplOf(py::handle tensor) { return PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()); }
+
+int64_t VersionOf(py::handle tensor) { return tensor.attr("_version").cast<int64_t>(); }
+
+int64_t SequenceNumberOf(py::handle autograd_node) {
+  return autograd_node.attr("_sequence_nr")().cast<int64_t>();
+}
+
+bool HasTorchFunction(PyObject* tensor) {
+  static PyObject* const function =
+      py::object(TorchC().attr("_has_torch_function_unary")).release().ptr();
+  return Checked(PyObject_CallOneArg(function, tensor)).ptr() == Py_True;
+}
+
+bool IsCapturingGraph() {
+  static PyObject* const name = PyUnicode_InternFromString("_cuda_isCurrentStreamCapturing");
+  return Checked(PyObject_CallMethodNoArgs(TorchC().ptr(), name)).ptr() == Py_True;
+}
+
+bool ProfilerIsRunning() { return TorchAutograd().attr("_profiler_enabled")().cast<bool>(); }
+
+uintptr_t CurrentRawStream(int gpu) {
+  const py::object index = gpu >= 0 ? py::int_(gpu) : TorchC().attr("_cuda_getDevice")();
+  return TorchC().attr("_cuda_getCurrentRawStream")(index).cast<uintptr_t>();
+}
+
+py::object DisableTorchFunction() { return TorchC().attr("DisableTorchFunction")(); }
+
+py::object SetDynamoCallback(py::handle callback) {
+  return TorchC().attr("_dynamo").attr("eval_frame").attr("set_eval_frame")(callback);
+}
+
+py::object SetScriptOptimizing(py::handle on) {
+  return TorchC().attr("_get_graph_executor_optimize")(on);
+}
+
+std::vector<py::object> ScriptCallableTypes() {
+  std::vector<py::object> types;
+  for (const char* name : {"ScriptFunction", "ScriptMethod"}) {
+    if (py::hasattr(TorchC(), name)) types.emplace_back(TorchC().attr(name));
+  }
+  return types;
+}
+
+}  // namespace devguard

@@ -1,0 +1,60 @@
+// Every private name of torch's that the bindings use. A new release of torch that renames one
+// needs a change only here. Everything here needs the GIL, and may throw.
+#ifndef DEVGUARD_BINDINGS_GUARD_TORCH_INTERNALS_H_
+#define DEVGUARD_BINDINGS_GUARD_TORCH_INTERNALS_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "bindings/cpython/python_error.h"
+#include "bindings/cpython/trampolines.h"
+
+namespace devguard {
+
+// False while only other libraries' adapters are running.
+inline bool torch_is_imported = false;
+
+// torch and torch.cuda as they were hooked. A test may put a stub in sys.modules later.
+py::handle TorchModule();
+py::object TorchCuda();
+
+py::object TensorBaseType();
+// The classes and modules that hold torch's operators as C functions.
+std::vector<py::object> OperatorNamespaces();
+py::object LegacyTensorTypes();   // torch.FloatTensor and its kin.
+py::object CustomBackwardType();  // The base of each autograd.Function's backward node.
+std::vector<py::object> ScriptCallableTypes();  // Empty once torch has dropped TorchScript.
+std::vector<PyGetSetDef*> GradProperties();     // Tensor.grad first, and then its alias.
+
+// Private functions that are hooked. Each may stand for several of torch's.
+enum class PrivateFunction : uint8_t {
+  kLookUpOperator,  // For torch.ops.
+  kRunBackward,
+  kGroupTensorsByDevice,
+  kSetDevice,
+  kSetStream,
+  kStartCuda,
+  kPrepareProfiler,
+  kDisableProfiler,
+};
+// Returns the hooks. Throws if this torch lacks a function that every build should have.
+std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor);
+// The same for a public one.
+Hook& HookRequired(py::handle owner, const char* name, Interceptor interceptor);
+
+void* TensorImplOf(py::handle tensor);
+int64_t VersionOf(py::handle tensor);  // It grows with each write.
+int64_t SequenceNumberOf(py::handle autograd_node);
+bool HasTorchFunction(PyObject* tensor);
+bool IsCapturingGraph();
+bool ProfilerIsRunning();
+uintptr_t CurrentRawStream(int gpu);  // Of the current GPU, if `gpu` is negative.
+
+py::object DisableTorchFunction();  // A context manager.
+// These two return the previous value.
+py::object SetDynamoCallback(py::handle callback);
+py::object SetScriptOptimizing(py::handle on);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_GUARD_TORCH_INTERNALS_H_

@@ -1,0 +1,149 @@
+// _devguard._native: what the Python layer can ask of the C++ one.
+#include <pybind11/stl.h>
+
+#include <limits>
+
+#include "bindings/guard/incident.h"
+#include "bindings/guard/origin_tracking.h"
+#include "bindings/guard/scopes.h"
+#include "bindings/guard/tensors.h"
+#include "bindings/guard/transfer_feed.h"
+#include "bindings/module/adapter_module.h"
+#include "bindings/module/install.h"
+#include "bindings/module/observer_table.h"
+#include "bindings/module/report_module.h"
+#include "bindings/module/scope_module.h"
+#include "bindings/repair/state_relocation.h"
+#include "guard/base/console.h"
+#include "guard/base/format.h"
+#include "guard/base/paths.h"
+#include "guard/process/finish.h"
+#include "guard/process/outputs.h"
+#include "guard/repair/placement.h"
+
+namespace devguard {
+namespace {
+
+void BindOptions(py::module_& module) {
+  py::class_<Options>(module, "Options")
+      .def(py::init([] { return Runtime::Get().options(); }))
+      .def(
+          "set",
+          [](Options& options, const std::string& name, const std::string& value, int given) {
+            Check(options.Set(name, value, static_cast<Given>(given)));
+            AnchorOutputs(options);
+          },
+          py::arg("name"), py::arg("value"), py::arg("given") = 0)
+      .def("check", [](const Options& options) { Check(CheckOutputs(options)); })
+      .def("apply",
+           [](const Options& options) {
+             Runtime::Get().SetOptions(options);
+             ReclassifyCode();
+             FollowTimelineOption();
+           })
+      .def_property_readonly("mode", [](const Options& options) { return ModeName(options.mode); })
+      .def_readonly("simulate", &Options::simulate)
+      .def_property_readonly("baseline",
+                             [](const Options& options) { return Text(options.baseline); })
+      .def_property_readonly("cache", [](const Options& options) { return Text(options.cache); })
+      .def_property_readonly("claims", [](const Options& options) {
+        py::dict claims;
+        for (const auto& [variable, claim] : OutputClaims(options))
+          claims[Text(variable)] = Text(claim);
+        return claims;
+      });
+  module.def("option_table", [] {
+    py::list rows;
+    for (const OptionRow& row : OptionTable())
+      rows.append(py::make_tuple(row.name, row.default_value, row.help));
+    return rows;
+  });
+  module.attr("SIMULATE_AUTO") = Options::kSimulateAuto;
+}
+
+py::object SiteTuple(ExpressionId expression) {
+  if (expression == kNowhere) return py::none();
+  const Site& site = Runtime::Get().sites().SiteOf(expression);
+  return py::make_tuple(site.file, site.line, site.function);
+}
+
+py::tuple Where(py::handle tensor) {
+  const Origin* known =
+      torch.loaded() && IsTensor(tensor.ptr()) ? FindOrigin(PlaceOf(tensor.ptr())) : nullptr;
+  const Origin origin = known == nullptr ? Origin{} : *known;
+  py::list moves;
+  for (const Move& move : origin.moves ? *origin.moves : std::vector<Move>{}) {
+    moves.append(py::make_tuple(SiteTuple(move.expression), DeviceName(move.source),
+                                DeviceName(move.target), move.discarded));
+  }
+  return py::make_tuple(SiteTuple(origin.made), moves);
+}
+
+void BindRuntime(py::module_& module) {
+  module.def("watch_frames",
+             [](std::vector<std::string> framework, std::vector<std::string> libraries) {
+               StartWatchingFrames({std::move(framework), std::move(libraries)});
+             });
+  module.def("set_callbacks", SetCallbacks);
+  module.def("install_hooks", InstallHooks);
+  module.def("watch_cuda_transfers", WatchCudaTransfers);
+  module.def("watch_exit", [] {
+    // Forked workers leave by os._exit, which runs no exit handler.
+    HookIfPresent(py::module_::import("posix").ptr(), "_exit", [](const Call& call) {
+      Finish();
+      return call.Run();
+    });
+    FailExitIfStrict();
+  });
+  module.def("simulator_sink", [] {
+    Runtime::Get().MarkSimulated();
+    return reinterpret_cast<uintptr_t>(&SimulatorSink());
+  });
+  module.def("fail_guard",
+             [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
+  module.def("fail_adapter", [](const std::string& reason) {
+    PrintLine("devguard: ", reason);
+    Runtime::Get().NoteGap(Part::kAdapters, reason);
+    Runtime::Get().outages().Begin(Part::kAdapters, reason);
+  });
+  module.def("note_closed_stderr", NoteClosedStderr);
+  module.def("note_checkpoint_without_rng", [] { checkpoints_lack_rng = true; });
+  module.def("note_derived_attributes", [] { derived_attributes_exist = true; });
+  module.def("count_strict_failure",
+             [](const std::string& note) { Runtime::Get().CountStrictFailure(note); });
+  module.def("take_strict_failures", [] {
+    py::list notes;
+    for (const std::string& note : Runtime::Get().TakeStrictFailures()) notes.append(Text(note));
+    return notes;
+  });
+  module.def("load_baseline", [](const std::string& text, const std::string& root) {
+    Check(Runtime::Get().baseline().Load(text, root));
+  });
+  module.def("accept_all_findings", [] { Runtime::Get().baseline().AcceptAll(); });
+  module.def("name_file", NameFile);
+  module.def("rearm_findings", [] { Runtime::Get().findings().Rearm(); });
+  module.def("is_device_refusal", [](const py::set& devices, const std::string& error) {
+    return devices.size() > 1 && CurrentScope().mode() != Mode::kOff && BlamesDevices(error);
+  });
+  module.def("where", Where);
+}
+
+}  // namespace
+}  // namespace devguard
+
+PYBIND11_MODULE(_native, module) {
+  pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(std::move(thrown));
+    } catch (const devguard::Interruption& interruption) {
+      interruption.error.Restore();
+    }
+  });
+  devguard::BindOptions(module);
+  devguard::BindScopes(module);
+  devguard::BindRuntime(module);
+  devguard::BindReports(module);
+  devguard::BindAdapters(module);
+  devguard::observers = devguard::ObserverTable();
+  devguard::Notify(&devguard::Observer::bind, module);
+}

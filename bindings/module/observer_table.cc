@@ -1,0 +1,31 @@
+#include "bindings/module/observer_table.h"
+
+namespace devguard {
+
+// Each is defined in bindings/rules, except for kTies in bindings/repair.
+#define DEVGUARD_OBSERVERS(ROW) \
+  ROW(kAdvice)                  \
+  ROW(kAsyncRace)               \
+  ROW(kTies)                    \
+  ROW(kCpuArgument)             \
+  ROW(kHostRead)                \
+  ROW(kMissingDevice)           \
+  ROW(kMovedLeaf)               \
+  ROW(kSharedGpu)               \
+  ROW(kStrayGradients)          \
+  ROW(kStrayOptimizerState)     \
+  ROW(kTorchScript)
+
+#define DEVGUARD_DECLARATION(name) extern const Observer name;
+DEVGUARD_OBSERVERS(DEVGUARD_DECLARATION)
+#undef DEVGUARD_DECLARATION
+
+absl::Span<const Observer* const> ObserverTable() {
+#define DEVGUARD_ADDRESS(name) &name,
+  static constexpr const Observer* kObservers[] = {DEVGUARD_OBSERVERS(DEVGUARD_ADDRESS)};
+#undef DEVGUARD_ADDRESS
+  static_assert(std::size(kObservers) <= kMaxObservers);
+  return kObservers;
+}
+
+}  // namespace devguard

@@ -1,0 +1,30 @@
+"""Collects the calls and strings that a fault in a call's arguments goes back to."""
+
+from _devguard.analysis import source
+from _devguard.analysis.evidence import CallEvidence
+from _devguard.analysis.objects import Frame
+from _devguard.analysis.source import Statement
+
+
+def _earlier(frames: list[Frame], kind: str, name: str) -> Statement | None:
+    """The latest such node that the user's running functions, or their modules, have run."""
+    for frame in frames if name else ():
+        running = source.statement_of(frame) if frame.is_user else None
+        if running is None:
+            continue
+        file, scope = running.source, running.source.scope(running.node)
+        for owner, until in ((scope, running.excerpt.last_line), (file.tree, len(file.lines))):
+            if node := file.latest(kind, name, owner, until):
+                return Statement(file, node)
+    return None
+
+
+def collect(frames: list[Frame], site: int, function: str, literal: str) -> CallEvidence:
+    evidence = CallEvidence()
+    if statement := source.statement_of(frames[site]):
+        evidence.statement, evidence.call = statement.excerpt, statement.call()
+    if call := _earlier(frames, "call", function):
+        evidence.earlier = call.call()
+    elif string := _earlier(frames, "string", literal):
+        evidence.literal, evidence.literal_piece = string.excerpt, string.piece(string.focus)
+    return evidence

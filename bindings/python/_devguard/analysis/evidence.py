@@ -1,0 +1,135 @@
+"""The records that guard/policy/evidence.h declares and documents."""
+
+import enum
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Piece:
+    begin: int
+    end: int
+    primary: bool
+
+
+NO_PIECE = Piece(0, 0, True)
+
+
+@dataclass
+class Excerpt:
+    file: str
+    line: int
+    last_line: int
+    text: str
+
+
+@dataclass
+class SourceCall:
+    excerpt: Excerpt
+    whole: Piece
+    callee: Piece
+    function: str
+    receiver: Piece | None
+    arguments: list[Piece]
+    keywords: list[str]
+    device: str
+
+
+@dataclass
+class SourceAssignment:
+    excerpt: Excerpt
+    target: str
+    value: Piece
+    in_constructor: bool
+    device: str
+
+
+class Holder(enum.IntEnum):
+    UNKNOWN = 0
+    VARIABLE = enum.auto()
+    TENSOR_LIST = enum.auto()
+    TENSOR_TUPLE = enum.auto()
+    TENSOR_DICT = enum.auto()
+    MODULE_STATE = enum.auto()
+    LOOSE_PARAMETER = enum.auto()
+    PLAIN_ATTRIBUTE = enum.auto()
+    PLAIN_LIST = enum.auto()
+    PLAIN_DICT = enum.auto()
+    PARAMETER_LIST = enum.auto()
+    PARAMETER_DICT = enum.auto()
+    OPTIMIZER_STATE = enum.auto()
+    LIST_OF_LISTS = enum.auto()
+    NESTED_CONTAINER = enum.auto()
+    DERIVED_ATTRIBUTE = enum.auto()
+
+
+@dataclass
+class StrayEvidence:
+    statement: Excerpt | None = None
+    before: Excerpt | None = None
+    operand: Piece | None = None
+    holder: Holder = Holder.UNKNOWN
+    name: str = ""
+    reference: str = ""
+    anchor: str = ""
+    device: str = ""
+    nn: str = "torch.nn"
+    assignment: SourceAssignment | None = None
+    placed: SourceCall | None = None
+    discarded: SourceCall | None = None
+
+
+@dataclass
+class CallEvidence:
+    statement: Excerpt | None = None
+    call: SourceCall | None = None
+    earlier: SourceCall | None = None
+    literal: Excerpt | None = None
+    literal_piece: Piece = NO_PIECE
+
+
+class Use(enum.IntEnum):
+    OTHER = 0
+    SUMMED = enum.auto()
+    COLLECTED = enum.auto()
+    MASKED = enum.auto()
+    MASKED_SUM = enum.auto()
+    ELEMENT = enum.auto()
+    LOOP_VARIABLE = enum.auto()
+    STATEMENT = enum.auto()
+    CONDITION = enum.auto()
+    REBOUND = enum.auto()
+
+
+@dataclass
+class CopyEvidence:
+    statement: Excerpt | None = None
+    use: Use = Use.OTHER
+    whole: Piece = NO_PIECE
+    tensor: Piece = NO_PIECE
+    other: Piece = NO_PIECE
+    loop: Excerpt | None = None
+    iterated: Piece = NO_PIECE
+    call: SourceCall | None = None
+    receiver_call: SourceCall | None = None
+    rebindable: bool = False
+    assignment: SourceAssignment | None = None
+    cause: SourceCall | None = None
+    chained: bool = False
+    stays_in_torch: bool = False
+    loader: SourceCall | None = None
+
+
+@dataclass
+class HostValue:
+    whole: Piece
+    tensor: Piece
+    sequence: bool
+    detach: bool
+    dtype: str
+
+
+@dataclass
+class HostReadEvidence:
+    statement: Excerpt | None = None
+    name: str = ""
+    values: list[HostValue] = field(default_factory=list)

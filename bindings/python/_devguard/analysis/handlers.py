@@ -1,0 +1,312 @@
+"""Works out from bytecode what would happen to an exception. Source may not be there to read."""
+
+import bisect
+import contextlib
+import dis
+import enum
+import inspect
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any
+
+from _devguard.analysis.objects import MISSING, Frame, attribute, cached_by_identity
+
+OUT_OF_FRAME = -1
+_PASS_ON = {"RERAISE", "END_ASYNC_FOR", "CLEANUP_THROW"}
+_ALWAYS_JUMP = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_FILLER = {"EXTENDED_ARG", "NOP", "NOT_TAKEN"}
+
+# The class of an exception. None stands for one that could not be worked out.
+Raised = type | None
+
+
+class _Code:
+    def __init__(self, code: CodeType) -> None:
+        bytecode: Any = dis.Bytecode(code)
+        self._table = bytecode.exception_entries
+        self.instructions: list[dis.Instruction] = []
+        self.index_at: dict[int, int] = {}
+        for instruction in bytecode:
+            self.index_at[instruction.offset] = len(self.instructions)
+            if instruction.opname not in _FILLER:
+                self.instructions.append(instruction)
+        self.jump_targets = {
+            self.index_at[i.argval] for i in self.instructions if i.opcode in dis.hasjrel
+        }
+
+    def handler_of(self, offset: int) -> Any:
+        index = bisect.bisect(self._table, offset, key=lambda entry: entry.start) - 1
+        return self._table[index] if index >= 0 and offset < self._table[index].end else None
+
+    def surrounds(self, handler: Any, offset: int) -> bool:
+        """Whether the instruction lies inside that handler's `try` or `with`."""
+        seen = set()
+        while (entry := self.handler_of(offset)) and entry.target not in seen:
+            seen.add(offset := entry.target)
+        return handler.target in seen
+
+
+_read = cached_by_identity(_Code)
+
+
+def _matches(classes: object, raised: Raised) -> bool:
+    """What cannot be worked out counts as a match: the program is then left alone."""
+    if type(classes) is tuple:
+        return any(_matches(item, raised) for item in classes)
+    if not issubclass(type(classes), type):
+        return True
+    lineage = type.mro(classes) if raised is None else []  # type: ignore[arg-type]
+    return (
+        Exception in lineage
+        or classes is BaseException
+        or classes in getattr(raised, "__mro__", ())
+    )
+
+
+def _is_narrow(classes: object) -> bool:
+    if type(classes) is tuple:
+        return all(map(_is_narrow, classes))
+    return classes is not Exception and classes is not BaseException
+
+
+@dataclass
+class Step:
+    """What the innermost handler around one instruction does with an exception."""
+
+    with_depth: int = -1  # For a `with` block: where its manager is on the frame's stack.
+    may_end: bool = False
+    is_fallback: bool = False  # It names a class narrower than Exception, and never raises.
+    raises: list[tuple[int, Raised]] = field(default_factory=list)  # With the offset.
+    constant: bool = True  # The answer holds for every run of this code.
+
+
+class _Walk:
+    """Follows every path through one handler's code."""
+
+    def __init__(self, frame: Frame, raised: Raised) -> None:
+        self.frame, self.raised = frame, raised
+        self.code = _read(frame.code)
+        self.instructions = self.code.instructions
+        self.step = Step()
+        self._narrow = False
+
+    def run(self, start: int) -> Step:
+        pending, seen = [start], set()
+        while pending:
+            if (index := pending.pop()) not in seen:
+                seen.add(index)
+                pending += self._successors(index)
+        self.step.is_fallback = self._narrow and self.step.may_end and not self.step.raises
+        return self.step
+
+    def _successors(self, index: int) -> list[int]:
+        instruction = self.instructions[index]
+        name = instruction.opname
+        # Clean-up code also pops the exception, but then raises it again.
+        popped = name == "POP_EXCEPT" and self.instructions[index + 1].opname != "RERAISE"
+        if popped or name in ("RETURN_VALUE", "RETURN_CONST"):
+            self.step.may_end = True
+            return []
+        if name in _PASS_ON or name == "RAISE_VARARGS":
+            raised = self.raised if name in _PASS_ON or not instruction.arg else self._new(index)
+            if raised is not AssertionError:  # A handler that checks the error expects it.
+                self.step.raises.append((instruction.offset, raised))
+            return []
+        if name in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
+            return self._enter_clause(index)
+        if "PREP_RERAISE_STAR" in (name, instruction.argrepr.removeprefix("INTRINSIC_")):
+            # No `except*` clause has matched, so there is something left to raise.
+            jump = self._next_jump(index)
+            return [
+                self._target(jump) if "NOT_NONE" in self.instructions[jump].opname else jump + 1
+            ]
+        if instruction.opcode not in dis.hasjrel:
+            return [index + 1]
+        return [self._target(index), *([] if name in _ALWAYS_JUMP else [index + 1])]
+
+    def _target(self, jump: int) -> int:
+        return self.code.index_at[self.instructions[jump].argval]
+
+    def _next_jump(self, index: int) -> int:
+        while self.instructions[index].opcode not in dis.hasjrel:
+            index += 1
+        return index
+
+    def _enter_clause(self, index: int) -> list[int]:
+        classes = MISSING if index in self.code.jump_targets else self._value(index - 1)[0]
+        jump = self._next_jump(index)
+        if not _matches(classes, self.raised):
+            return [self._target(jump)]
+        self._narrow = _is_narrow(classes)
+        if self.instructions[index].opname == "CHECK_EXC_MATCH":
+            return [jump + 1]
+        self.step.may_end = True
+        return []
+
+    def _value(self, index: int) -> tuple[object, int]:
+        """The value of the expression that ends at `index`, and the index before its start."""
+        name, argument = self.instructions[index].opname, self.instructions[index].argval
+        # Where two paths meet, as after `A if lenient else B`, the value is that of either.
+        if name in ("LOAD_ATTR", "BUILD_TUPLE") and index in self.code.jump_targets:
+            return MISSING, index
+        if name == "LOAD_ATTR":
+            owner, index = self._value(index - 1)
+            return attribute(owner, argument), index
+        if name == "BUILD_TUPLE":
+            items, index = [], index - 1
+            for position in range(argument):
+                merges = position > 0 and index + 1 in self.code.jump_targets
+                item, index = (MISSING, index) if merges else self._value(index)
+                items.append(item)
+            return tuple(items), index
+        if name.startswith("LOAD_") and name != "LOAD_CONST" and isinstance(argument, str):
+            self.step.constant &= name in ("LOAD_GLOBAL", "LOAD_NAME")
+            return self.frame.variable(argument), index - 1
+        return MISSING, index
+
+    def _new(self, index: int) -> Raised:
+        """The class that the `raise` statement at `index` raises."""
+        span: Any = self.instructions[index].positions
+        if None in span:
+            return None
+        start = index
+        while _within(self.instructions[start - 1].positions, span):
+            start -= 1
+        parts = [i for i in self.instructions[start:index] if i.opname != "PUSH_NULL"]
+        if any("AssertionError" in i.argrepr or "ASSERTION" in i.opname for i in parts):
+            return AssertionError
+        if len(parts) == 1 and parts[0].argval == self._caught_as(start):
+            return self.raised
+        if not parts or parts[0].opname not in ("LOAD_GLOBAL", "LOAD_NAME"):
+            return None
+        value = self.frame.variable(parts[0].argval)
+        for part in parts[1:]:
+            if part.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                break
+            value = attribute(value, part.argval)
+        return value if issubclass(type(value), type) and issubclass(value, BaseException) else None
+
+    def _caught_as(self, index: int) -> object:
+        """The name after `as` in the nearest `except` clause above."""
+        while index > 0 and self.instructions[index].opname != "CHECK_EXC_MATCH":
+            index -= 1
+        store = self.instructions[index + 2]
+        return store.argval if store.opname.startswith("STORE_") else MISSING
+
+
+def _within(inner: Any, outer: Any) -> bool:
+    return (
+        None not in inner
+        and (outer.lineno, outer.col_offset) <= (inner.lineno, inner.col_offset)
+        and (inner.end_lineno, inner.end_col_offset) <= (outer.end_lineno, outer.end_col_offset)
+    )
+
+
+def step(frame: Frame, offset: int, raised: Raised) -> Step:
+    code = _read(frame.code)
+    handler = code.handler_of(offset)
+    if handler is None:
+        return Step(raises=[(OUT_OF_FRAME, raised)])
+    start = code.index_at[handler.target]
+    if code.instructions[start : start + 2][-1].opname != "WITH_EXCEPT_START":
+        return _Walk(frame, raised).run(start)
+    index = start
+    while code.instructions[index].opname != "RERAISE":
+        index += 1
+    # A `with` block inside a handler has not been entered yet, so it has no manager to look at.
+    depth = handler.depth if code.surrounds(handler, frame.offset) else -1
+    return Step(depth, raises=[(code.instructions[index].offset, raised)])
+
+
+class Manager(enum.IntEnum):
+    """As in exception_handlers.cc, which tells the user's unreadable ones from a library's."""
+
+    PASSES_ON = 0
+    UNREADABLE = 1
+    GENERATOR = 3
+    EXIT_STACK = 4
+    SUPPRESS = 5
+    ASSERTION = 6
+
+
+# Where each keeps the classes that it catches, and its pattern.
+_CATCHERS = {
+    "RaisesExc": ("expected_exceptions", "match"),
+    "RaisesContext": ("expected_exception", "match_expr"),
+    "_AssertRaisesContext": ("expected", ""),
+    "suppress": ("_exceptions", ""),
+}
+_CONTEXTLIB = {
+    contextlib._GeneratorContextManagerBase: Manager.GENERATOR,
+    contextlib._BaseExitStack: Manager.EXIT_STACK,
+    contextlib.suppress: Manager.SUPPRESS,
+}
+# Their other managers pass every exception on, though some forward what another one returns.
+_TRUSTED_PACKAGES = {*sys.stdlib_module_names, "torch", "_devguard"}
+
+
+def _returns_false(code: list[dis.Instruction], index: int, error_class: object) -> bool:
+    if code[index].opname == "RETURN_CONST":
+        return not code[index].argval
+    if code[index].is_jump_target:
+        return False
+    last = [(i.opname, i.argval) for i in code[max(index - 3, 0) : index]]
+    asks_for_success = (
+        last[1:] == [("LOAD_CONST", None), ("IS_OP", 0)] and last[0][1] == error_class
+    )
+    return asks_for_success or last[-1] in (("LOAD_CONST", None), ("LOAD_CONST", False))
+
+
+def manager_kind(manager: object) -> tuple[Manager, bytes]:
+    """For a context manager or an exit function. Also gives the file of an unreadable one."""
+    lineage = type(manager).__mro__
+    for cls in lineage:
+        if cls in _CONTEXTLIB or cls.__name__ in _CATCHERS:
+            return _CONTEXTLIB.get(cls, Manager.ASSERTION), b""
+    methods = (vars(cls).get(name) for cls in lineage for name in ("__exit__", "__aexit__"))
+    function = next((method for method in methods if method is not None), manager)
+    while type(function) is FunctionType and "__wrapped__" in vars(function):
+        function = vars(function)["__wrapped__"]
+    if type(function) is not FunctionType:
+        return Manager.PASSES_ON, b""  # Locks, files and their like, which are written in C.
+    code = _read(function.__code__).instructions
+    error_class = function.__code__.co_varnames[function is not manager :][:1] or (None,)
+    passes = str(function.__module__).partition(".")[0] in _TRUSTED_PACKAGES or all(
+        _returns_false(code, index, *error_class)
+        for index, instruction in enumerate(code)
+        if instruction.opname in ("RETURN_VALUE", "RETURN_CONST")
+    )
+    file = os.fsencode(inspect.getfile(function))
+    return Manager.PASSES_ON if passes else Manager.UNREADABLE, file
+
+
+def _full_text(error: BaseException, *notes: str) -> str:
+    return "\n".join([str(error), *getattr(error, "__notes__", []), *notes])
+
+
+def catcher(
+    manager: object, raised: Raised, error: BaseException | None
+) -> tuple[bool, bool, bool, object]:
+    """Whether suppress, pytest.raises or assertRaises catches the class, whether it names a narrow
+    one, whether the error's text fits its pattern, and that pattern."""
+    names = next(_CATCHERS[c.__name__] for c in type(manager).__mro__ if c.__name__ in _CATCHERS)
+    classes, pattern = (getattr(manager, name, None) for name in names)
+    if classes == () and not isinstance(manager, contextlib.suppress):
+        classes = BaseException  # pytest.raises(match=...) names none.
+    fits = pattern is None or error is None or re.search(pattern, _full_text(error)) is not None
+    return _matches(classes, raised), _is_narrow(classes), fits, pattern
+
+
+def doctest_expects(frame: Frame) -> bool:
+    return getattr(frame.locals.get("example"), "exc_msg", None) is not None
+
+
+def allows_note(comparison: Any, error: BaseException, note: str) -> bool:
+    """Whether the note leaves a passing comparison passing. True compares the whole text."""
+    if comparison is True:
+        return False
+    passes = re.search(comparison, _full_text(error))
+    return not passes or re.search(comparison, _full_text(error, note)) is not None

@@ -1,0 +1,162 @@
+"""Looks at the program's variables without running any of its code."""
+
+import ast
+import builtins
+import inspect
+import itertools
+from collections import UserDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+
+from _devguard.torch_internals import BUFFERS, MODULES, PARAMETERS
+
+# Other libraries' adapters use Frame with no torch in the process.
+if TYPE_CHECKING:
+    import torch
+
+MISSING: Any = object()
+MAX_ITEMS = 1000  # Of any one container.
+MAX_CACHED = 32
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+def cached_by_identity(compute: Callable[[_Key], _Value]) -> Callable[[_Key], _Value]:
+    """For the latest few code objects or lists, whose hash would cost as much as reading them."""
+    cache: dict[int, tuple[_Key, _Value]] = {}
+
+    def cached(key: _Key) -> _Value:
+        entry = cache.pop(id(key), None) or (key, compute(key))
+        cache[id(key)] = entry
+        for oldest in list(cache)[:-MAX_CACHED]:
+            cache.pop(oldest, None)
+        return entry[1]
+
+    return cached
+
+
+def _ends(names: dict[str, Any]) -> dict[str, Any]:
+    if len(names) <= MAX_ITEMS:
+        return names
+    ends = iter(names.items()), reversed(names.items())
+    return dict(itertools.chain(*(itertools.islice(end, MAX_ITEMS // 4) for end in ends)))
+
+
+@dataclass
+class Frame:
+    code: CodeType
+    offset: int
+    globals: dict[str, Any]
+    locals: dict[str, Any]
+    is_user: bool
+
+    def variable(self, name: str) -> Any:
+        for names in (self.locals, self.globals, vars(builtins)):
+            if name in names:
+                return names[name]
+        return MISSING
+
+    def variables(self) -> dict[str, Any]:
+        """Of very many, the first and the latest."""
+        return (_ends(self.globals) if self.is_user else {}) | _ends(self.locals)
+
+    def can_assign(self, name: str) -> bool:
+        """Whether `name = name.to(...)` would rebind the variable that the frame reads."""
+        is_function = self.code.co_flags & inspect.CO_OPTIMIZED
+        return not is_function or name in self.code.co_varnames + self.code.co_cellvars
+
+
+_torch: Any = None
+
+
+def use_torch(module: object) -> None:
+    """Keeps the real one, since a test may put a stub in sys.modules later."""
+    global _torch
+    _torch = module
+
+
+# isinstance() would ask a lazy proxy for its __class__, and so load it.
+def is_tensor(value: object) -> TypeGuard["torch.Tensor"]:
+    return _torch is not None and issubclass(type(value), _torch.Tensor)
+
+
+def is_module(value: object) -> TypeGuard["torch.nn.Module"]:
+    is_one = _torch is not None and issubclass(type(value), _torch.nn.Module)
+    return is_one and MODULES in fields(value)
+
+
+def fields(value: object) -> dict[str, Any]:
+    """As vars(), but it goes past the class's own attribute methods, and may be empty."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found if type(found) is dict else {}
+
+
+def registered(module: object, kind: str) -> dict[str, Any]:
+    """A module's PARAMETERS, BUFFERS or MODULES."""
+    table: Any = fields(module).get(kind)
+    if issubclass(type(table), dict):
+        return dict(dict.items(table))
+    # A scripted module keeps them in C++, behind a wrapper of torch's.
+    return dict(table.items()) if type(table).__module__ == "torch.jit._script" else {}
+
+
+def is_gpu_tensor(value: object) -> TypeGuard["torch.Tensor"]:
+    return is_tensor(value) and value.is_cuda
+
+
+def same_memory(a: object, b: object) -> bool:
+    if a is b or not (is_tensor(a) and is_tensor(b)):
+        return a is b
+    torch_c = _torch._C
+    return all(map(torch_c._has_storage, (a, b))) and bool(torch_c._is_alias_of(a, b))
+
+
+def attribute(owner: object, name: str) -> Any:
+    if is_module(owner):
+        for kind in (PARAMETERS, BUFFERS, MODULES):
+            if name in (table := registered(owner, kind)):
+                return table[name]
+    if is_tensor(owner) and name in ("data", "T", "mT"):
+        return owner
+    value = MISSING if owner is MISSING else inspect.getattr_static(owner, name, MISSING)
+    is_property = any("__set__" in vars(cls) for cls in type(value).__mro__)
+    return MISSING if is_property else value
+
+
+def members(container: object) -> dict[Any, Any]:
+    """What a plain container, or a container of modules, holds under each index or key."""
+    if issubclass(type(container), UserDict):
+        container = attribute(container, "data")
+    if is_module(container):
+        children = registered(container, MODULES)
+        return {int(k) if k.isdecimal() else k: value for k, value in children.items()}
+    if issubclass(type(container), dict):
+        # Other keys would have to be hashed by the program's code.
+        items: Any = itertools.islice(dict.items(container), MAX_ITEMS)  # type: ignore[arg-type]
+        return {key: value for key, value in items if type(key) in (str, int)}
+    base: Any = next((b for b in (list, tuple, deque) if issubclass(type(container), b)), None)
+    return dict(zip(range(MAX_ITEMS), base.__iter__(container), strict=False)) if base else {}
+
+
+def evaluate(node: ast.AST, frame: Frame) -> Any:
+    """The value of a name with attributes and subscripts. A tensor's slice counts as the tensor."""
+    match node:
+        case ast.Name():
+            return frame.variable(node.id)
+        case ast.Constant():
+            return node.value
+        case ast.Attribute():
+            return attribute(evaluate(node.value, frame), node.attr)
+        case ast.Subscript():
+            container, key = evaluate(node.value, frame), evaluate(node.slice, frame)
+            if is_tensor(container):
+                return container
+            if type(key) in (int, str):
+                return members(container).get(key, MISSING)
+    return MISSING

@@ -1,0 +1,256 @@
+"""Finds the user's statements and expressions, and quotes them."""
+
+import ast
+import bisect
+import functools
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
+from _devguard.analysis.objects import Frame, cached_by_identity
+
+MAX_SOURCE_CHARACTERS = 2_000_000
+MAX_PARSED_FILES = 8
+
+Span = tuple[str, int, int, int, int]  # File, line, end line, column, end column.
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+_BLOCKS = {"body", "orelse", "finalbody", "handlers", "cases"}
+_PRIMARY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
+
+
+def _start(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return node.end_lineno, node.end_col_offset
+
+
+def function_name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _labels(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """What a node can be looked up by: a kind and a name."""
+    match node:
+        case ast.Name(id=name, ctx=context):
+            yield "name", name
+            if isinstance(context, ast.Store):
+                yield "binding", name
+        case ast.arg(arg=name):
+            yield "binding", name
+        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target, value=ast.expr()):
+            yield "assignment", ast.unparse(target)
+        case ast.Call():
+            yield "call", function_name(node)
+        case ast.Constant(value=str(text)):
+            yield "string", text
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+            yield "function", name
+
+
+class Source:
+    """A parsed file. It is indexed, so that a finding costs the same however long the file is."""
+
+    def __init__(self, file: str, lines: list[str]) -> None:
+        self.file = file
+        self.lines = [line.rstrip("\r\n").encode(errors="replace") for line in lines]
+        self.text = "".join(lines)
+        with warnings.catch_warnings(action="ignore"):
+            self.tree = ast.parse(self.text)
+        self.parents = {c: node for node in ast.walk(self.tree) for c in ast.iter_child_nodes(node)}
+        self._on_line: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
+        for node in self.parents:
+            if isinstance(node, ast.expr | ast.stmt):
+                for line in range(node.lineno, _end(node)[0] + 1):
+                    self._on_line[line].append(node)
+
+    @functools.cached_property
+    def _index(self) -> dict[tuple[str, str, ast.AST | None], list[Any]]:
+        index: dict[tuple[str, str, ast.AST | None], list[Any]] = defaultdict(list)
+        labelled = [(node, label) for node in self.parents for label in _labels(node)]
+        for node, label in sorted(labelled, key=lambda pair: _start(pair[0])):
+            index[(*label, self.scope(node))].append(node)
+            index[(*label, None)].append(node)
+        return index
+
+    def find(self, kind: str, name: str, scope: ast.AST | None = None) -> list[Any]:
+        """In source order: those in that scope itself, or else in the whole file."""
+        return self._index.get((kind, name, scope), [])
+
+    def latest(self, kind: str, name: str, scope: ast.AST, last_line: int) -> Any:
+        """The last of those up to that line, or None."""
+        nodes = self.find(kind, name, scope)
+        count = bisect.bisect(nodes, last_line, key=lambda node: node.lineno)
+        return nodes[count - 1] if count else None
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        yield node
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def scope(self, node: ast.AST) -> ast.AST:
+        return next(n for n in self.ancestors(node) if isinstance(n, Function | ast.Module))
+
+    def node_at(self, span: Span) -> ast.AST | None:
+        _, line, end_line, column, end_column = span
+        if column < 0:
+            return None
+        around = [
+            node
+            for node in self._on_line.get(line, ())
+            if _start(node) <= (line, column) and (end_line, end_column) <= _end(node)
+        ]
+        # The walk was breadth first, so the last is the innermost. An expression that does not
+        # end where the instruction does means that the file has changed.
+        node = around[-1] if around else None
+        return node if isinstance(node, ast.stmt) or (node and _end(node) == span[2::2]) else None
+
+
+_parsed: dict[str, tuple[list[str], Source | None]] = {}
+
+
+def _parse(file: str, lines: list[str]) -> Source | None:
+    try:
+        return Source(file, lines) if sum(map(len, lines)) <= MAX_SOURCE_CHARACTERS else None
+    except (SyntaxError, ValueError):
+        return None
+
+
+def load(file: str) -> Source | None:
+    # linecache hands out the same list until the file has changed.
+    lines, known = linecache.getlines(file), _parsed.pop(file, None)
+    entry = _parsed[file] = known if known and known[0] is lines else (lines, _parse(file, lines))
+    for oldest in list(_parsed)[:-MAX_PARSED_FILES]:
+        _parsed.pop(oldest, None)
+    return entry[1]
+
+
+class Statement:
+    """The lines of a simple statement, or of a compound one's header, around one node."""
+
+    def __init__(self, source: Source, node: ast.AST) -> None:
+        self.source, self.focus = source, node
+        self.frame: Frame | None = None  # If it is running.
+        self.node = next(n for n in source.ancestors(node) if isinstance(n, ast.stmt))
+        self.line = self.node.lineno
+        ends = [_end(part)[0] for part in self.expressions()]
+        last = max(ends, default=self.line) if hasattr(self.node, "body") else _end(self.node)[0]
+        lines = source.lines[self.line - 1 : last]
+        self._margin = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
+        self._lines = [line.removeprefix(self._margin) for line in lines]
+        self.excerpt = Excerpt(source.file, self.line, last, b"\n".join(self._lines).decode())
+
+    def expressions(self) -> list[ast.expr]:
+        """In source order, each before those inside it."""
+        header = [value for name, value in ast.iter_fields(self.node) if name not in _BLOCKS]
+        items = (item for value in header for item in (value if type(value) is list else [value]))
+        parts = [item for item in items if isinstance(item, ast.AST)]
+        found = [n for part in parts for n in ast.walk(part) if isinstance(n, ast.expr)]
+        return sorted(found, key=_start)
+
+    @property
+    def starts_line(self) -> bool:
+        """Whether a line inserted above it runs just before it."""
+        return self.node.col_offset == len(self._margin) and not self._lines[0].startswith(b"elif")
+
+    @property
+    def fills_lines(self) -> bool:
+        line, column = _end(self.node)
+        return self.starts_line and self.source.lines[line - 1][column:].strip()[:1] in (b"", b"#")
+
+    def _offset(self, line: int, column: int) -> int:
+        index = line - self.line
+        removed = len(self.source.lines[line - 1]) - len(self._lines[index])
+        return sum(len(text) + 1 for text in self._lines[:index]) + column - removed
+
+    def piece(self, node: ast.AST) -> Piece:
+        begin, end = self._offset(*_start(node)), self._offset(*_end(node))
+        return Piece(begin, end, isinstance(node, _PRIMARY))
+
+    def operands(self) -> list[ast.expr]:
+        """The expressions that the running instruction takes, with its receiver first."""
+        match self.focus:
+            case ast.BinOp(left=left, right=right) | ast.AugAssign(target=left, value=right):
+                return [left, right]
+            case ast.Compare(left=left, comparators=[right]):
+                return [left, right]
+            case ast.Subscript(value=value, slice=index, ctx=context):
+                stored = isinstance(context, ast.Store) and isinstance(self.node, ast.Assign)
+                return [value, index, *([self.node.value] if stored else [])]  # type: ignore[attr-defined]
+            case ast.Attribute(value=value, ctx=ast.Store()) if isinstance(self.node, ast.Assign):
+                return [value, self.node.value]
+            case ast.Call(func=function, args=arguments, keywords=keywords):
+                receiver = function.value if isinstance(function, ast.Attribute) else function
+                return [receiver, *arguments, *(keyword.value for keyword in keywords)]
+        return []
+
+    def call(self, device: str = "") -> SourceCall | None:
+        if not isinstance(call := self.focus, ast.Call):
+            return None
+        return SourceCall(
+            self.excerpt,
+            self.piece(call),
+            self.piece(call.func),
+            function_name(call),
+            self.piece(call.func.value) if isinstance(call.func, ast.Attribute) else None,
+            [self.piece(node) for node in self.operands()[1:]],
+            [""] * len(call.args) + [keyword.arg or "**" for keyword in call.keywords],
+            device,
+        )
+
+
+def statement_at(span: Span | None) -> Statement | None:
+    source = load(span[0]) if span else None
+    node = source.node_at(span) if source and span else None
+    return Statement(source, node) if source and node else None
+
+
+@cached_by_identity
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())
+
+
+def statement_of(frame: Frame) -> Statement | None:
+    positions = _positions(frame.code)[frame.offset // 2]
+    line, end_line, column, end_column = (-1 if value is None else value for value in positions)
+    # Lets linecache ask the module's loader, as for a zip archive.
+    linecache.lazycache(frame.code.co_filename, frame.globals)
+    return statement_at((frame.code.co_filename, line, end_line, column, end_column))
+
+
+def statement_text(frames: list[Frame], site: int) -> str:
+    statement = statement_of(frames[site])
+    return statement.excerpt.text if statement else ""
+
+
+def root_name(node: ast.AST) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def is_path(node: ast.AST) -> bool:
+    """A name with attributes and constant subscripts: it means the same on a nearby line."""
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Constant) and is_path(node.value)
+    return is_path(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+def bound_inside(statement: Statement) -> set[str]:
+    """Names that exist only within the statement."""
+    names = set()
+    for node in statement.expressions():
+        if isinstance(node, Comprehension):
+            targets = [n for loop in node.generators for n in ast.walk(loop.target)]
+            names |= {target.id for target in targets if isinstance(target, ast.Name)}
+        elif isinstance(node, ast.Lambda):
+            names |= {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)}
+    return names

@@ -1,0 +1,1 @@
+"""The scopes and `where()` of the public package."""

@@ -1,0 +1,92 @@
+"""`devguard report`: merges saved reports, and shows or converts the result."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from _devguard import _native
+from _devguard.config.settings import read_json_text
+from _devguard.reports.results import Report
+
+MAX_REPORT_BYTES = 64_000_000
+# Escape sequences in a file name or a source line must not reach the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WRITERS: dict[str, tuple[str, Callable[[Report], str]]] = {
+    "html": ("one page that works offline", Report.to_html),
+    "json": ("the merged report", Report.to_json),
+    "sarif": ("the findings as SARIF", lambda report: report.native.sarif(os.getcwdb())),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    for name, (text, _) in _WRITERS.items():
+        parser.add_argument(f"--{name}", type=Path, metavar="OUT", help=f"write {text}")
+    parser.add_argument(
+        "--baseline", type=Path, metavar="OUT", help="write the findings as a baseline"
+    )
+    parser.add_argument("--timeline", type=Path, metavar="OUT", help="write the merged timelines")
+
+
+def _trace_of(path: Path, report: _native.Report) -> list[bytes]:
+    """Reports from other hosts come with their traces beside them."""
+    timeline = json.loads(report.json())["timeline"]
+    beside = path.parent / Path(timeline["file"]).name if timeline else None
+    return [os.fsencode(beside if beside.exists() else timeline["file"])] if beside else []
+
+
+def _merge_traces(reports: dict[Path, _native.Report], output: Path) -> bool:
+    traces = [trace for path, report in reports.items() for trace in _trace_of(path, report)]
+    complaints = [] if traces else ["none of the reports has a timeline"]
+    if os.path.realpath(os.fsencode(output)) in map(os.path.realpath, traces):
+        complaints = [f"--timeline would overwrite {output}, which is one of the timelines"]
+    try:
+        complaints = complaints or _native.merge_traces(traces, os.fsencode(output))
+    except ValueError as error:
+        complaints = [str(error)]
+    for complaint in complaints:
+        _complain(complaint + ".")
+    return not complaints
+
+
+def _complain(text: str) -> None:
+    print("devguard:", _CONTROLS.sub("\ufffd", text), file=sys.stderr)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    # A file that is named twice counts once.
+    files = {os.path.realpath(path): path for path in arguments.files}
+    names = [*_WRITERS, "baseline", "timeline"]
+    outputs = {name: path for name in names if (path := getattr(arguments, name))}
+    for name, path in outputs.items():
+        if os.path.realpath(path) in files:
+            _complain(f"--{name} would overwrite {path}, which is one of the reports.")
+            return 2
+    reports = {}
+    for path in files.values():
+        try:
+            reports[path] = _native.read_report(read_json_text(path, MAX_REPORT_BYTES))
+        except (OSError, ValueError) as error:
+            _complain(f"cannot read {path}: {getattr(error, 'strerror', error)}.")
+    if not reports:
+        return 1
+    merged = Report(_native.merge_reports(list(reports.values())))
+    complete = "timeline" not in outputs or _merge_traces(reports, outputs.pop("timeline"))
+    for name, path in outputs.items():
+        root = os.fsencode(path.resolve().parent)
+        text = _WRITERS[name][1](merged) if name in _WRITERS else merged.native.baseline(root)
+        try:
+            path.write_text(text + "\n", "utf-8", "replace")
+        except OSError as error:
+            _complain(f"cannot write {path}: {error.strerror}.")
+            return 1
+    if not any(
+        os.path.realpath(path) == os.path.realpath("/dev/stdout") for path in outputs.values()
+    ):
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+        print(_CONTROLS.sub("\ufffd", str(merged)))
+    return int(len(reports) < len(files) or not complete)

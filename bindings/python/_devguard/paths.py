@@ -1,0 +1,9 @@
+"""Where the installed package keeps its parts."""
+
+import os
+
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
+PUBLIC_PACKAGE = os.path.join(os.path.dirname(PACKAGE), "devguard")
+PRELOAD_LIBRARY = os.path.join(PACKAGE, "libdevguard.so")
+# The C++ that is compiled on the user's machine, against the user's torch.
+SOURCES = os.path.join(PACKAGE, "src")

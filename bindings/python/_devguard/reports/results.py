@@ -1,0 +1,154 @@
+"""What `report()` and `record()` return."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from _devguard import _native
+
+
+@dataclass(frozen=True)
+class Site:
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Where a hint goes: in place of `line` to `last_line`, or inserted before `line`."""
+
+    file: str
+    line: int
+    last_line: int
+    insert: bool
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A process in which a finding occurred."""
+
+    process: str
+    rank: int | None
+    gpu: str
+    task: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: str
+    action: str
+    site: Site
+    origin: Site | None
+    source: str
+    message: str
+    hint: str
+    edit: Edit | None
+    outcome: str
+    known: bool
+    count: int
+    bytes: int
+    cost_seconds: float | None
+    saving_seconds: float | None
+    ranks: list[int]
+    witnesses: list[Witness]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    site: Site
+    kind: str
+    count: int
+    bytes: int
+    blocked_seconds: float | None
+    gpu_seconds: float | None
+    kernel_wait_seconds: float | None
+    copy_seconds: float | None
+    idle_seconds: float | None
+
+
+def _typed(row: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {"site": Site, "origin": Site, "edit": Edit}
+    typed = {k: nested[k](**value) if k in nested and value else value for k, value in row.items()}
+    if "witnesses" in typed:
+        typed["witnesses"] = [Witness(**witness) for witness in typed["witnesses"]]
+    return typed
+
+
+@functools.lru_cache(maxsize=4)
+def _content(native: _native.Report) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(native.json())
+    content["findings"] = [Finding(**_typed(row)) for row in content["findings"]]
+    content["transfers"] = [Transfer(**_typed(row)) for row in content["transfers"]]
+    return content
+
+
+class Report:
+    """Findings and transfers. It prints as a table, and shows as HTML in a notebook."""
+
+    def __init__(self, source: _native.Report | _native.Bookmark) -> None:
+        self._source = source
+
+    @property
+    def native(self) -> _native.Report:
+        live = isinstance(self._source, _native.Bookmark)
+        return _native.report(self._source) if live else self._source  # type: ignore[arg-type, return-value]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(_content(self.native)["findings"])
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return list(_content(self.native)["transfers"])
+
+    @property
+    def unavailable(self) -> list[dict[str, str]]:
+        """What was lost or could not be measured."""
+        return list(_content(self.native)["unavailable"])
+
+    def to_json(self) -> str:
+        return self.native.json()
+
+    def to_html(self) -> str:
+        """One page that needs nothing else."""
+        from _devguard.reports import page
+
+        return page.render(self.native, whole_page=True)
+
+    def __repr__(self) -> str:
+        return self.native.text()
+
+    def _repr_html_(self) -> str:
+        from _devguard.reports import page
+
+        return page.render(self.native, whole_page=False)
+
+
+# Each gives the reports of an attached cluster.
+other_processes: list[Callable[[], list[_native.Report]]] = []
+
+
+def report() -> Report:
+    """A snapshot of what this process, and any attached cluster, has found and transferred."""
+    others = [report for gather in other_processes for report in gather()]
+    own = _native.report(None)
+    return Report(_native.merge_reports([*others, own]) if others else own)
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Report]:
+    """A report on what the process does inside the block. It is final once the block has ended."""
+    recording = Report(_native.Bookmark())
+    try:
+        yield recording
+    finally:
+        recording._source = recording.native

@@ -1,0 +1,196 @@
+"""All that C++ calls in Python. bindings/guard/callbacks.h has a row for each function.
+
+Each imports its module when it is first called, because a correct program needs few of them.
+"""
+
+from __future__ import annotations
+
+from _devguard import errors
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType, ModuleType
+    from typing import Any
+
+    from torch import Tensor
+
+    from _devguard.analysis.objects import Frame
+    from _devguard.analysis.source import Span
+
+warn = errors.warn
+is_interruption = errors.is_interruption
+
+
+def device_error() -> type[Exception]:
+    return errors.DeviceError
+
+
+def watch_torch(torch: ModuleType) -> None:
+    """Hooks what torch does in Python."""
+    from _devguard.analysis import derived, objects, optimizers
+    from _devguard.torch_hooks import dynamo, loading, recomputation
+
+    objects.use_torch(torch)
+    for watch in loading.watch, derived.watch, dynamo.watch, recomputation.watch, optimizers.watch:
+        watch()
+
+
+def make_frame(
+    code: CodeType, offset: int, globals: dict[str, Any], locals: dict[str, Any], is_user: bool
+) -> Frame:
+    from _devguard.analysis import objects
+
+    return objects.Frame(code, offset, globals, locals, is_user)
+
+
+def handler_step(frame: Frame, offset: int, error_type: Any) -> object:
+    """Where an error of this type goes from that instruction."""
+    from _devguard.analysis import handlers
+
+    return handlers.step(frame, offset, error_type)
+
+
+def manager_kind(manager: object) -> tuple[int, bytes]:
+    """What a context manager does with errors."""
+    from _devguard.analysis import handlers
+
+    return handlers.manager_kind(manager)
+
+
+def catcher(
+    manager: object, error_type: Any, error: BaseException | None
+) -> tuple[bool, bool, bool, object]:
+    """Whether and how suppress() or a test's assertion catches the error."""
+    from _devguard.analysis import handlers
+
+    return handlers.catcher(manager, error_type, error)
+
+
+def doctest_expects(frame: Frame) -> bool:
+    from _devguard.analysis import handlers
+
+    return handlers.doctest_expects(frame)
+
+
+def allows_note(comparison: object, error: BaseException, note: str) -> bool:
+    """Whether a test of the error's text would still pass with the note."""
+    from _devguard.analysis import handlers
+
+    return handlers.allows_note(comparison, error, note)
+
+
+def stray_evidence(
+    frames: list[Frame],
+    site: int,
+    stray: object,
+    position: int | str,
+    anchor: object,
+    device: str,
+    placed: Span | None,
+    discarded: Span | None,
+) -> object:
+    from _devguard.analysis import stray_evidence
+
+    return stray_evidence.collect(frames, site, stray, position, anchor, device, placed, discarded)
+
+
+def call_evidence(frames: list[Frame], site: int, function: str, literal: str) -> object:
+    from _devguard.analysis import call_evidence
+
+    return call_evidence.collect(frames, site, function, literal)
+
+
+def host_read_evidence(frames: list[Frame], site: int, tensor: Tensor) -> object:
+    from _devguard.analysis import host_evidence
+
+    return host_evidence.collect(frames, site, tensor)
+
+
+def copy_evidence(expression: Span | None, cause: Span | None) -> object:
+    from _devguard.analysis import copy_evidence
+
+    return copy_evidence.collect(expression, cause)
+
+
+def adapter_hint(frames: list[Frame], site: int, explain: Any) -> object:
+    from _devguard.adapters import incidents
+
+    return incidents.explain_at(frames, site, explain)
+
+
+def excerpt_before(frames: list[Frame], site: int) -> object:
+    """The running statement, if a line can be inserted before it."""
+    from _devguard.analysis import copy_evidence
+
+    return copy_evidence.excerpt_before(frames, site)
+
+
+def statement_text(frames: list[Frame], site: int) -> str:
+    from _devguard.analysis import source
+
+    return source.statement_text(frames, site)
+
+
+def survey_state(frames: list[Frame], strays: list[Tensor]) -> object:
+    """Finds the parameters, buffers and optimizer state that belong with these tensors."""
+    from _devguard.analysis import module_state
+
+    return module_state.Survey(frames, strays)
+
+
+def optimizer_state_copies(frames: list[Frame], lists: list[list[Any]]) -> object:
+    from _devguard.analysis import optimizers
+
+    return optimizers.StateCopies(frames, lists)
+
+
+def is_derived(tensor: Tensor) -> bool:
+    """Whether a hook computes it before each call of its module, as weight_norm does."""
+    from _devguard.analysis import derived
+
+    return derived.is_derived(tensor)
+
+
+def may_recompute() -> bool:
+    """Whether a checkpointed function may still be run again."""
+    from _devguard.torch_hooks import recomputation
+
+    return recomputation.is_pending()
+
+
+def save_gpu_random_state() -> None:
+    from _devguard.torch_hooks import recomputation
+
+    recomputation.save_gpu_random_state()
+
+
+def resolved_operators() -> list[tuple[str, object]]:
+    """The functions of torch.ops that were looked up before the hooks were there."""
+    from _devguard.torch_hooks import torch_ops
+
+    return list(torch_ops.resolved_functions())
+
+
+def is_one_of_several_ranks() -> bool:
+    from _devguard.torch_hooks import loading
+
+    return loading.is_one_of_several_ranks()
+
+
+def visible_gpus() -> list[str]:
+    from _devguard.torch_hooks import gpus
+
+    return gpus.visible_uuids()
+
+
+def explain_refused_leaves() -> None:
+    """From now on, adds a hint when an optimizer refuses a moved leaf."""
+    from _devguard.torch_hooks import moved_leaf
+
+    moved_leaf.watch_optimizers()
+
+
+def moves_in_graph(roots: Any) -> list[tuple[Any, Any]]:
+    from _devguard.torch_hooks import moved_leaf
+
+    return moved_leaf.moves_in_graph(roots)

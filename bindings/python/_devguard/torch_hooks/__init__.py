@@ -1,0 +1,1 @@
+"""Hooks for what torch does in Python, where no C function can be replaced."""

@@ -1,0 +1,21 @@
+"""The private names of torch that more than one module needs."""
+
+import sys
+from collections.abc import Callable
+
+# The dicts in which a module keeps what is registered with it.
+PARAMETERS = "_parameters"
+BUFFERS = "_buffers"
+MODULES = "_modules"
+
+_CUDA_START = "_lazy_init"
+
+
+def cuda_start() -> Callable[[], None]:
+    """The function that torch calls before each first use of a GPU."""
+    start: Callable[[], None] = getattr(sys.modules["torch"].cuda, _CUDA_START)
+    return start
+
+
+def replace_cuda_start(start: Callable[[], None]) -> None:
+    setattr(sys.modules["torch"].cuda, _CUDA_START, start)

@@ -1,0 +1,149 @@
+#include "bindings/repair/refusal.h"
+
+#include <mutex>
+
+#include "absl/strings/str_format.h"
+#include "bindings/guard/evidence.h"
+#include "bindings/guard/observers.h"
+#include "bindings/guard/origin_tracking.h"
+#include "bindings/guard/preview.h"
+#include "bindings/guard/tensors.h"
+#include "bindings/repair/absent_gpus.h"
+#include "bindings/repair/state_relocation.h"
+#include "bindings/repair/ties.h"
+#include "guard/base/format.h"
+
+namespace devguard {
+namespace {
+
+Suspect FindSuspect(const Call& call, const Operand& operand) {
+  Suspect suspect;
+  suspect.place = operand.tensor.place;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
+    const Place place = PlaceOf(tensor);
+    if (suspect.value.is_none() && place.storage == suspect.place.storage &&
+        place.device == operand.device()) {
+      suspect.value = py::reinterpret_borrow<py::object>(tensor);
+      suspect.position = position;
+    }
+  });
+  return suspect;
+}
+
+std::vector<PyObject*> Uploads(const Call& call, const RefusedCall& found) {
+  absl::flat_hash_map<void*, bool> uploaded;
+  for (const Operand& operand : found.operands) {
+    uploaded[operand.tensor.place.storage] |= operand.moves() && operand.device().is_cpu();
+  }
+  std::vector<PyObject*> tensors;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+    if (uploaded[PlaceOf(tensor).storage]) tensors.push_back(tensor);
+  });
+  return tensors;
+}
+
+// On the GPU, one stream would have put several threads' updates in order.
+std::unique_lock<std::recursive_mutex> LockHostWrites() {
+  static auto* const mutex = new std::recursive_mutex;
+  const py::gil_scoped_release unlocked;
+  return std::unique_lock(*mutex);
+}
+
+// Runs the repaired call. This is the only run of it that the program can see.
+py::object RunRepaired(const Call& call, bool writes_host_memory, RepairOptions options,
+                       int64_t& bytes) {
+  Notify(&Observer::before_repair, call);
+  std::unique_lock<std::recursive_mutex> lock;
+  if (writes_host_memory) lock = LockHostWrites();
+  py::object result = Checked(RunMoved(call, options, bytes));
+  if (!UpdateTies()) throw py::error_already_set();
+  NoteCopiedParameters(call);
+  return result;
+}
+
+// A move to another GPU makes new memory, unless the tensor is there already as far as the program
+// knows.
+bool WouldHaveCopied(const RefusedCall& found) {
+  const Operand& source = found.operands.front();
+  const Origin* origin =
+      source.kind == Operand::kTensor ? FindOrigin(source.tensor.place) : nullptr;
+  return origin == nullptr || origin->absent_gpu != found.stray().device().index;
+}
+
+void NoteAbsentGpu(const Call& call, PyObject* result, Device absent) {
+  Track(call, result);
+  if (Origin* origin = IsTensor(result) ? FindOrigin(PlaceOf(result)) : nullptr)
+    origin->absent_gpu = absent.index;
+}
+
+}  // namespace
+
+Explanation Explain(const Call& call, const RefusedCall& found, const Stack& stack) {
+  if (const std::optional<CallFault> fault = found.fault()) return ExplainFault(stack, *fault);
+  const Suspect stray = FindSuspect(call, found.stray());
+  const bool has_anchor = found.plan.anchor >= 0;
+  const Suspect anchor =
+      has_anchor ? FindSuspect(call, found.operands[found.plan.anchor]) : Suspect{};
+  const StrayEvidence evidence =
+      CollectStrayEvidence(stack, stray, anchor.value, found.stray().destination);
+  return ExplainStray(
+      {found.op, found.stray(), has_anchor, HistoryOf(stray.place, stack.expression)}, evidence);
+}
+
+std::string RelocationOutcome(size_t tensors, Device device) {
+  return absl::StrFormat("Moved %s of model or optimizer state to %s.",
+                         Plural(static_cast<int64_t>(tensors), "tensor"), DeviceName(device));
+}
+
+Response Respond(const Call& call, const RefusedCall& found, const Error* error) {
+  const Rule rule = found.plan.rule;
+  PyObject* error_type = error != nullptr ? error->type() : PyExc_RuntimeError;
+  Incident incident(rule, error_type, Stack::Capture(), error);
+  const auto explain = [&] { return Explain(call, found, incident.stack()); };
+  const bool remaps = rule == Rule::kMissingDevice;
+  if (remaps) incident.Obstruct(RemappingObstacle());
+  incident.Obstruct(found.plan.obstacle);
+  incident.ObstructIfCapturing();
+  const bool uploads = incident.cares_for_obstacles() && rule == Rule::kMixedDevices;
+  StateRelocation state(call, incident.stack(),
+                        uploads ? Uploads(call, found) : std::vector<PyObject*>{});
+  incident.Obstruct(state.obstacle());
+
+  StateRelocation::Moved moved;
+  const Device destination = found.stray().destination;
+  const RepairOptions options{remaps ? GpuCount() : 0, remaps && WouldHaveCopied(found)};
+  if (incident.repair()) {
+    incident.PrepareRepair(explain);
+    moved = state.MoveTo(destination);
+  }
+  const auto attempt = [&] {
+    py::object result = RunRepaired(call, found.writes_host_memory(), options, moved.bytes);
+    if (remaps) NoteAbsentGpu(call, result.ptr(), found.stray().device());
+    return result;
+  };
+  const auto undo = [&] { return state.MoveBack(); };
+  PyObject* result = incident.Resolve(
+      [&] { return error != nullptr ? error->Restore() : call.Run(); }, explain,
+      {attempt, moved.tensors > 0 ? RelocationOutcome(moved.tensors, destination) : found.Outcome(),
+       moved.bytes, /*is_operator=*/true, undo});
+  if (result == nullptr || !incident.repair() || moved.tensors > 0 || found.fault())
+    return {result};
+  return {result, KnownRepair{rule, error_type, found.writes_host_memory()}};
+}
+
+std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known) {
+  if (NeedsSurvey(call)) return std::nullopt;
+  Incident incident(known.rule, known.error_type);
+  incident.ObstructIfCapturing();
+  if (!incident.repair() || incident.is_first()) return std::nullopt;
+  int64_t bytes = 0;
+  const auto explain = [&] {
+    const std::optional<RefusedCall> found = Inspect(call, 0);
+    return found ? Explain(call, *found, incident.stack()) : Explanation{};
+  };
+  return incident.Resolve([&] { return call.Run(); }, explain,
+                          {[&] { return RunRepaired(call, known.writes_host_memory, {}, bytes); },
+                           "", bytes, /*is_operator=*/true});
+}
+
+}  // namespace devguard

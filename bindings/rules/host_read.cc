@@ -1,0 +1,165 @@
+// host-read: GPU tensors meet numpy. These calls fail before they reach the dispatcher.
+#include "guard/rules/host_read.h"
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "bindings/guard/evidence.h"
+#include "bindings/guard/incident.h"
+#include "bindings/guard/observers.h"
+#include "bindings/guard/origin_tracking.h"
+#include "bindings/guard/tensors.h"
+#include "bindings/repair/operators.h"
+#include "bindings/repair/read_only_arrays.h"
+#include "guard/base/format.h"
+#include "guard/repair/placement.h"
+
+namespace devguard {
+namespace {
+
+// The module that the user's line called into, or empty if that line reads the tensor itself.
+std::string CalledModule(const Stack& stack) {
+  for (size_t i = stack.to_site; i-- > 0;) {
+    if (stack.frames[i].kind() != CodeKind::kLibrary) continue;
+    PyObject* name = PyDict_GetItemString(stack.frames[i].globals(), "__name__");
+    return name != nullptr && PyUnicode_Check(name) ? py::cast<std::string>(name) : "";
+  }
+  return "";
+}
+
+py::object CopyToArray(py::handle tensor, const TensorFacts& facts, bool writable) {
+  py::object host = tensor.attr("detach")().attr("cpu")();
+  if (NumpyLacks(facts.dtype_name)) host = host.attr("float")();
+  py::object array = host.attr("numpy")();
+  if (!writable) MakeReadOnly(array);
+  return array;
+}
+
+PyObject* RespondToRead(py::handle tensor, const Error& error) {
+  const TensorFacts facts = torch.api.describe(Unwrap(tensor.ptr()));
+  const bool unshared = facts.sole_owner && IsTemporary(tensor.ptr());
+  Incident incident(Rule::kHostRead, error);
+  const std::string module = CalledModule(incident.stack());
+  const auto explain = [&] {
+    const HostReadEvidence evidence = CollectHostReadEvidence(incident.stack(), tensor);
+    return ExplainHostRead(facts, HistoryOf(facts.place, incident.stack().expression),
+                           module.substr(0, module.find('.')), evidence);
+  };
+  incident.Obstruct(HostReadObstacle(facts, OnlyReads(module)));
+  incident.ObstructIfCapturing();
+  return incident.Resolve(
+      [&] { return error.Restore(); }, explain,
+      {[&] { return CopyToArray(tensor, facts, unshared); },
+       unshared ? "Copied to the host." : "Copied to the host, read-only.", facts.bytes});
+}
+
+// The dtype that numpy gives the result. With the tensor on the CPU, numpy would compute it.
+py::object NumpyResultType(const TensorFacts& tensor, py::handle array, bool divides) {
+  const py::object empty = py::module_::import("numpy").attr("empty");
+  const py::object result =
+      empty(0, tensor.dtype_name)
+          .attr(divides ? "__truediv__" : "__mul__")(empty(0, array.attr("dtype")));
+  return TorchModule().attr(result.attr("dtype").attr("name"));
+}
+
+py::object ComputeWithArray(py::handle tensor, absl::string_view name, py::handle array,
+                            const TensorFacts& facts) {
+  // A fresh copy has no negative strides and is writable, which torch wants.
+  const py::object host = TorchModule().attr("from_numpy")(array.attr("copy")());
+  const py::object moved = host.attr("to")(tensor.attr("device"));
+  if (NumpyLacks(facts.dtype_name)) return tensor.attr(Text(name))(moved);
+  const bool divides = absl::StrContains(name, "div");
+  const py::object dtype = NumpyResultType(facts, array, divides);
+  const py::object operand = moved.attr("to")(dtype);
+  // In place, a float only rounds, but an integer that should have grown would wrap around.
+  if (absl::ConsumePrefix(&name, "__i")) {
+    if (dtype.is(tensor.attr("dtype")) || tensor.attr("is_floating_point")().cast<bool>())
+      return tensor.attr(Text(absl::StrCat("__i", name)))(operand);
+  }
+  const std::string plain = absl::StrCat("__", absl::StripPrefix(name, "__"));
+  return tensor.attr("to")(dtype).attr(Text(plain))(operand);
+}
+
+PyObject* RespondToArray(const Call& call, py::handle array) {
+  const py::handle tensor = call.self();
+  const TensorFacts facts = torch.api.describe(Unwrap(tensor.ptr()));
+  Incident incident(Rule::kMixedDevices, PyExc_TypeError);
+  const auto explain = [&] {
+    const Suspect stray{py::reinterpret_borrow<py::object>(array), {0}};
+    return ExplainArrayOperand(
+        facts, CollectStrayEvidence(incident.stack(), stray, tensor, facts.place.device));
+  };
+  // What numpy would raise a moment later, once torch has declined the array.
+  const auto refusal = [&] {
+    const InsideGuard inside;
+    return PyObject_CallMethod(tensor.ptr(), "numpy", nullptr);
+  };
+  const auto attempt = [&] { return ComputeWithArray(tensor, call.hook().name, array, facts); };
+  incident.ObstructIfCapturing();
+  return incident.Resolve(refusal, explain,
+                          {attempt, "Migrated to " + DeviceName(facts.place.device) + ".",
+                           array.attr("nbytes").cast<int64_t>()});
+}
+
+bool IsPlainGpuTensor(PyObject* tensor) {
+  const Place place = PlaceOf(tensor);
+  return place.device.is_cuda() && !place.opaque;
+}
+
+// Tensor.numpy(), in which np.asarray() and the libraries that use it end up too.
+PyObject* GuardNumpy(const Call& call) {
+  PyObject* result = call.Run();
+  // numpy can write to a constant without torch's knowing.
+  Origin* shared = result != nullptr ? FindOrigin(PlaceOf(call.self())) : nullptr;
+  if (shared != nullptr && shared->lineage.kind == Lineage::kConstant) shared->lineage = {};
+  if (result != nullptr || !IsPlainGpuTensor(call.self())) return result;
+  return OnError([&](const Error& error) {
+    // Bad arguments raise a TypeError as well.
+    const bool refused =
+        error.Is(PyExc_TypeError) && !error.passed_through_python() && call.positional().empty();
+    return refused ? RespondToRead(call.self(), error) : error.Restore();
+  });
+}
+
+// np.from_dlpack().
+PyObject* GuardDlpack(const Call& call) {
+  PyObject* result = call.Run();
+  if (result != nullptr || call.positional().size() != 1) return result;
+  PyObject* tensor = call.positional().front();
+  if (!IsTensor(tensor) || !IsPlainGpuTensor(tensor)) return nullptr;
+  return OnError([&](const Error& error) {
+    const bool refused = !error.passed_through_python() && BlamesDevices(error.Text());
+    return refused ? RespondToRead(tensor, error) : error.Restore();
+  });
+}
+
+// The arithmetic operators, whose second operand may be a numpy array.
+[[gnu::hot]] PyObject* GuardArithmetic(const Call& call) {
+  PyObject* result = GuardOperator(call);
+  if (result != Py_NotImplemented || call.positional().size() != 1) return result;
+  // A subclass of ndarray may well know what to do with a GPU tensor.
+  PyObject* other = call.positional().front();
+  if (!IsPlainArray(other) || !IsPlainGpuTensor(call.self())) return result;
+  Py_DECREF(result);
+  return SlowPath([&] { return RespondToArray(call, other); },
+                  [] { return Py_NewRef(Py_NotImplemented); });
+}
+
+void HookHostReads() {
+  HookRequired(TensorBaseType(), "numpy", GuardNumpy);
+  for (const char* name :
+       {"__add__", "__sub__", "__mul__", "__truediv__", "__div__", "__mod__", "__matmul__",
+        "__iadd__", "__isub__", "__imul__", "__idiv__", "__imod__"}) {
+    if (Hook* hook = HookIfPresent(TensorBaseType().ptr(), name, GuardArithmetic))
+      hook->plain = true;
+  }
+  if (PyObject* numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy")) {
+    if (Hook* hook = HookIfPresent(numpy, "from_dlpack", GuardDlpack)) hook->only_on_failure = true;
+  }
+}
+
+}  // namespace
+
+extern constexpr Observer kHostRead = {.install = HookHostReads};
+
+}  // namespace devguard

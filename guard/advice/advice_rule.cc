@@ -1,0 +1,35 @@
+#include "guard/advice/advice_rule.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace devguard {
+
+void Counter::Add(Rule rule, const Occurrence& occurrence) const {
+  const int64_t count = Has(allowed, rule) ? 0 : occurrence.count;
+  ledger.Update(caller.expression, [&](Ledger::Row& locked) {
+    Costs::Habits& habits = locked.habits;
+    habits.of(rule).count += count;
+    habits.of(rule).wasted_bytes += count * occurrence.wasted_bytes;
+    if (occurrence.cause == kNowhere) return;
+    locked.cause = occurrence.cause;
+    habits.with_cause += count;
+    habits.timed_builds += occurrence.build_ns > 0 ? 1 : 0;
+    habits.build_ns += occurrence.build_ns;
+  });
+}
+
+Remedy Rewritten(std::string message, const Excerpt& excerpt, const Piece& piece,
+                 const std::string& text, absl::string_view remark) {
+  return {std::move(message), absl::StrCat(excerpt.With(piece, text), remark), excerpt.Replace()};
+}
+
+int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns) {
+  // Less host work only helps as far as the GPU was waiting for it.
+  const Costs::Stalls& stalls = costs.stalls;
+  const int64_t spare = std::max(stalls.idle_before_ns, stalls.idle_after_ns) + stalls.copy_ns;
+  return std::min(costs.blocked_ns() + build_ns, spare);
+}
+
+}  // namespace devguard

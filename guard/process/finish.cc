@@ -1,0 +1,93 @@
+#include "guard/process/finish.h"
+
+#include <unistd.h>
+
+#include <bit>
+#include <climits>
+#include <cstdlib>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "guard/base/console.h"
+#include "guard/base/format.h"
+#include "guard/process/node_ranks.h"
+#include "guard/process/outputs.h"
+#include "guard/process/runtime.h"
+#include "guard/process/snapshot.h"
+#include "guard/report/file.h"
+
+namespace devguard {
+namespace {
+
+// The options and the number of findings at the latest write of the report.
+std::atomic<const Options*> saved_with = nullptr;
+std::atomic<size_t> saved_findings = 0;
+
+void Save(const Report& report) {
+  Runtime& runtime = Runtime::Get();
+  const std::string& pattern = runtime.options().report;
+  if (pattern.empty() || !runtime.Works(Part::kReportFile)) return;
+  // Idle workers would leave a file each.
+  const bool idle = report.findings.empty() && report.transfers.empty();
+  if (idle && BelongsToAncestor(kReportOutput)) return;
+  const absl::Status status =
+      WriteReportFile(OutputPath(kReportOutput, pattern), ToJson(report) + "\n");
+  if (!status.ok()) runtime.Fail(Part::kReportFile, status.message());
+  saved_with = &runtime.options();
+}
+
+void FailIfStrict(int status, void* /*unused*/) noexcept {
+  if (status != 0) return;
+  Runtime& runtime = Runtime::Get();
+  const int failures = runtime.strict_failures();
+  try {
+    const std::string blindness = runtime.UnreportedBlindness();
+    if (failures == 0 && blindness.empty()) return;
+    PrintLine(!blindness.empty()
+                  ? blindness
+                  : absl::StrCat("devguard: exit status 1, because the program swallowed ",
+                                 Plural(failures, "strict error")));
+  } catch (const std::exception& failure) {
+    PrintLine("devguard: ", failure.what());
+  }
+  std::exit(1);  // glibc carries on with the remaining exit handlers.
+}
+
+void CloseAndReport() {
+  Runtime& runtime = Runtime::Get();
+  const Options& options = runtime.options();
+  if (options.mode == Mode::kOff) return;
+  // Even a run that never used the GPU replaces an older trace.
+  if (!BelongsToAncestor(kTimelineOutput)) OpenTimeline();
+  runtime.timeline_writer().Close();
+  const Report report = Snapshot();
+  Save(report);
+  const std::optional<Report> shown = LeaveJob(report);
+  if (shown && WorthPrinting(*shown, options.summary)) PrintLine(ToText(*shown, Detail::kSummary));
+}
+
+}  // namespace
+
+void SaveFinding(const Finding& finding) {
+  Runtime& runtime = Runtime::Get();
+  const Options& options = runtime.options();
+  if (options.report.empty() || !runtime.Works(Part::kReportFile)) return;
+  const size_t count = runtime.findings().size();
+  const bool is_next = saved_findings.exchange(count) + 1 == count && saved_with == &options;
+  if (!is_next || std::has_single_bit(count) ||
+      !AppendFinding(OutputPath(kReportOutput, options.report),
+                     ToJson(ReportOn(finding).findings[0])))
+    Save(Snapshot());
+}
+
+void Finish() {
+  try {
+    CloseAndReport();
+  } catch (const std::exception& failure) {
+    Runtime::Get().Fail(Part::kReportFile, failure.what());
+  }
+}
+
+void FailExitIfStrict() { on_exit(FailIfStrict, nullptr); }
+
+}  // namespace devguard

@@ -1,0 +1,124 @@
+#include "guard/process/node_ranks.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "guard/base/environment.h"
+#include "guard/report/file.h"
+
+namespace devguard {
+namespace {
+
+struct Job {
+  int owner = 0;  // The pid of the rank.
+  std::string folder;
+};
+
+std::string ReadWhole(const std::string& path) {
+  std::ifstream file(path);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+int LocalRanks() {
+  int count = 0;
+  return absl::SimpleAtoi(EnvironmentVariable("LOCAL_WORLD_SIZE"), &count) ? count : 0;
+}
+
+// Nothing if the folder cannot be made, or is someone else's.
+std::optional<Job> OpenJob() {
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(EnvironmentVariable(kJobVariable), absl::MaxSplits(':', 1));
+  Job job{0, parts.second};
+  if (!absl::SimpleAtoi(parts.first, &job.owner)) return std::nullopt;
+  mkdir(job.folder.c_str(), 0700);
+  struct stat status {};
+  const bool ours = lstat(job.folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
+                    status.st_uid == getuid();
+  return ours ? std::optional(job) : std::nullopt;
+}
+
+bool Claim(const Job& job, absl::string_view name) {
+  const int file =
+      open(absl::StrCat(job.folder, "/", name).c_str(), O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  return file >= 0 ? close(file) == 0 : errno != EEXIST;
+}
+
+}  // namespace
+
+std::string FindJob() {
+  if (std::string inherited = EnvironmentVariable(kJobVariable); !inherited.empty())
+    return inherited;
+  if (LocalRanks() < 2 || EnvironmentVariable("LOCAL_RANK").empty()) return "";
+  // Only under torchrun are the ranks known to be children of one launcher. The folder's name
+  // includes the launcher's start time, because its pid may be reused.
+  if (EnvironmentVariable("TORCHELASTIC_RUN_ID").empty()) return "";
+  const std::string stat = ReadWhole(absl::StrCat("/proc/", getppid(), "/stat"));
+  const std::vector<std::string> fields = absl::StrSplit(stat.substr(stat.rfind(')') + 1), ' ');
+  const std::string launcher = ReadWhole(absl::StrCat("/proc/", getppid(), "/environ"));
+  // Behind a wrapper script, each rank has a parent of its own.
+  if (fields.size() <= 20 || absl::StrContains(launcher, "TORCHELASTIC_RUN_ID=")) return "";
+  std::error_code ignored;
+  return absl::StrFormat("%d:%s/devguard-job-%d-%s-%s", getpid(),
+                         std::filesystem::temp_directory_path(ignored).string(), getppid(),
+                         fields[20], EnvironmentVariable("TORCHELASTIC_RESTART_COUNT"));
+}
+
+bool FirstOnNode(absl::string_view announcement) {
+  const std::optional<Job> job = OpenJob();
+  // Not abseil's hash, which differs between processes.
+  return !job ||
+         Claim(*job, absl::StrCat("said-", std::hash<std::string>()(absl::StrCat(announcement))));
+}
+
+std::vector<std::string> PostToJob(absl::string_view topic, absl::string_view text) {
+  const std::optional<Job> job = OpenJob();
+  if (!job || job->owner != getpid()) return {};
+  const auto path = [&](const auto& rank) {
+    return absl::StrCat(job->folder, "/", topic, "-", rank);
+  };
+  if (!WriteReportFile(path(EnvironmentVariable("LOCAL_RANK")), text).ok())
+    return {absl::StrCat(text)};
+  std::vector<std::string> texts;
+  for (int rank = 0; rank < LocalRanks(); ++rank) {
+    if (texts.emplace_back(ReadWhole(path(rank))).empty()) return {};
+  }
+  return Claim(*job, topic) ? texts : std::vector<std::string>{};
+}
+
+std::optional<Report> LeaveJob(const Report& report) {
+  const std::optional<Job> job = OpenJob();
+  if (!job) return report;
+  std::vector<Report> reports;
+  if (job->owner != getpid()) {
+    // A rank's child may end at any time, so it leaves its report for the last rank.
+    if (!report.findings.empty())
+      WriteReportFile(absl::StrCat(job->folder, "/child-", getpid(), ".json"), ToJson(report))
+          .IgnoreError();
+    return std::nullopt;
+  }
+  std::vector<std::string> texts = PostToJob("report", ToJson(report));
+  if (texts.size() < 2) return texts.empty() ? std::nullopt : std::optional(report);
+  std::error_code ignored;
+  for (const auto& file : std::filesystem::directory_iterator(job->folder, ignored)) {
+    if (file.path().extension() == ".json") texts.push_back(ReadWhole(file.path()));
+  }
+  std::filesystem::remove_all(job->folder, ignored);
+  for (const std::string& text : texts) {
+    if (absl::StatusOr<Report> read = FromJson(text); read.ok())
+      reports.push_back(*std::move(read));
+  }
+  return Merge(reports);
+}
+
+}  // namespace devguard

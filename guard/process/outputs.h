@@ -1,0 +1,42 @@
+// The files that this process writes, and how it names itself in them.
+#ifndef DEVGUARD_GUARD_PROCESS_OUTPUTS_H_
+#define DEVGUARD_GUARD_PROCESS_OUTPUTS_H_
+
+#include <map>
+#include <string>
+
+#include "absl/status/status.h"
+#include "guard/base/options.h"
+#include "guard/report/report.h"
+
+namespace devguard {
+
+// A file that an option names.
+struct Output {
+  const char* option;
+  std::string Options::*pattern;
+  // Holds the claim on the file's name, so that child processes see it.
+  const char* claim_variable;
+};
+
+inline constexpr Output kReportOutput{"report", &Options::report, "_DEVGUARD_REPORT_OWNER"};
+inline constexpr Output kTimelineOutput{"timeline", &Options::timeline, "_DEVGUARD_TIMELINE_OWNER"};
+
+// Anchors relative patterns in the present working directory.
+void AnchorOutputs(Options& options);
+absl::Status CheckOutputs(const Options& options);
+// The environment variables to set.
+std::map<std::string, std::string> OutputClaims(const Options& options);
+std::string OutputPath(const Output& output, const std::string& pattern);
+
+// Whether an ancestor of this process writes the file under its plain name.
+bool BelongsToAncestor(const Output& output);
+
+// Starts the timeline that the options name, unless it has been started.
+void OpenTimeline();
+
+Process DescribeThisProcess();
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_PROCESS_OUTPUTS_H_

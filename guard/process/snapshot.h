@@ -1,0 +1,34 @@
+// Puts a report together from the running state.
+#ifndef DEVGUARD_GUARD_PROCESS_SNAPSHOT_H_
+#define DEVGUARD_GUARD_PROCESS_SNAPSHOT_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "guard/policy/evidence.h"
+#include "guard/report/report.h"
+#include "guard/transfers/costs.h"
+
+namespace devguard {
+
+// The state at one moment, for a report on what has happened since.
+struct Bookmark {
+  static Bookmark Now();
+
+  int64_t time_ns = 0;
+  std::vector<Finding> findings;
+  CostTable costs;
+};
+
+// Reads the source behind advice. It needs the GIL, so then the functions below do too.
+using EvidenceSource = CopyEvidence (*)(ExpressionId expression, ExpressionId cause);
+void SetEvidenceSource(EvidenceSource source);
+
+Report Snapshot(const Bookmark* since = nullptr);
+
+// This process's report with that one finding, and nothing else.
+Report ReportOn(Finding finding);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_PROCESS_SNAPSHOT_H_

@@ -1,0 +1,95 @@
+// What a run found and cost, as JSON and as text.
+#ifndef DEVGUARD_GUARD_REPORT_REPORT_H_
+#define DEVGUARD_GUARD_REPORT_REPORT_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "guard/base/options.h"
+#include "guard/policy/findings.h"
+#include "guard/timeline/close_up.h"
+#include "guard/transfers/costs.h"
+
+namespace devguard {
+
+// Something that was lost or could not be measured.
+struct Gap {
+  std::string part;
+  std::string reason;
+
+  friend bool operator==(const Gap&, const Gap&) = default;
+};
+
+struct Process {
+  // "rank 3", a worker's name, or "host:pid".
+  std::string Label() const;
+
+  std::string host;
+  int pid = 0;
+  std::optional<int> rank;
+  std::string worker;
+  std::string gpu;  // Its UUID.
+  int64_t bytes = 0;
+  std::optional<double> blocked_seconds;
+};
+
+struct Report {
+  static constexpr int kSchema = 1;
+
+  Mode mode{};
+  bool simulated = false;
+  double run_seconds = 0;
+  std::vector<Process> processes;
+  std::vector<Finding> findings;  // Faults as they occurred, then advice by its cost.
+  std::vector<Transfer> transfers;
+  std::optional<TimelineSummary> timeline;
+  std::vector<Gap> unavailable;
+};
+
+std::string ToJson(const Report& report);
+std::string ToJson(const Finding& finding);  // On one line.
+absl::StatusOr<Report> FromJson(absl::string_view text);
+
+// Leaves out known findings. Paths start at the repository that holds `folder`, or else at it.
+std::string ToSarif(const Report& report, const std::string& folder);
+
+// Joins findings and transfers that have the same line. Takes time in proportion to the input.
+Report Merge(const std::vector<Report>& reports);
+
+inline void Accumulate(std::optional<double>& total, const std::optional<double>& part) {
+  if (part) total = total.value_or(0) + *part;
+}
+
+// All transfers of one line. A blocking copy and the sync that ends it share a row.
+struct LineCost {
+  std::string place;
+  std::string copies;  // "3 h2d, 1 d2h"
+  int64_t syncs = 0;
+  int64_t bytes = 0;
+  std::optional<double> blocked_seconds;
+  std::optional<double> kernel_wait_seconds;
+  std::optional<double> gpu_seconds;
+  std::optional<double> idle_seconds;
+};
+
+// The costliest first: by GPU time lost if that is known, and otherwise by time blocked.
+std::vector<LineCost> CostsByLine(const std::vector<Transfer>& transfers);
+
+std::string DescribeCost(const Finding& advice);
+// Which ranks or workers had it. Empty for a report on one ordinary process.
+std::string DescribeWitnesses(const Finding& finding, const Report& report);
+
+enum class Detail : uint8_t {
+  kSummary,  // For the end of a run: short tables, and only advice that matters.
+  kFull,
+};
+std::string ToText(const Report& report, Detail detail);
+
+// Whether the summary is due at exit.
+bool WorthPrinting(const Report& report, Summary summary);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_REPORT_REPORT_H_

@@ -1,0 +1,127 @@
+// Findings as SARIF 2.1.0, which code hosts show beside the lines.
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "guard/base/environment.h"
+#include "guard/base/format.h"
+#include "guard/base/paths.h"
+#include "guard/report/report.h"
+
+namespace devguard {
+namespace {
+
+using Sarif = nlohmann::ordered_json;
+
+const char* SarifLevel(Rule rule) { return IsAdvice(rule) ? "note" : SeverityName(rule); }
+
+Sarif SarifRule(Rule rule) {
+  const RuleRow& text = RowOf(rule);
+  return {{"id", text.name},
+          {"shortDescription", {{"text", text.title}}},
+          {"fullDescription", {{"text", text.description}}},
+          {"help", {{"text", text.help}}},
+          {"defaultConfiguration", {{"level", SarifLevel(rule)}}}};
+}
+
+std::filesystem::path WithoutLinks(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path real = std::filesystem::weakly_canonical(path, error);
+  return error ? path : real;
+}
+
+// Names files from the root of the repository that holds `folder`, or else from `folder`.
+class Repository {
+ public:
+  explicit Repository(const std::string& folder) : folder_(WithoutLinks(folder)), root_(folder_) {
+    // On a runner without git, GitHub unpacks an archive into its workspace.
+    const std::filesystem::path workspace = WithoutLinks(EnvironmentVariable("GITHUB_WORKSPACE"));
+    for (auto path = folder_; path.has_relative_path(); path = path.parent_path()) {
+      if (path != workspace && !Exists(path / ".git")) continue;
+      root_ = path;
+      break;
+    }
+  }
+
+  // Absolute for a file outside. A name that is no file, such as <string>, stays as it is.
+  std::string Name(const std::string& file) const {
+    const std::filesystem::path path = folder_ / file;
+    if (!file.starts_with('/') && !Exists(path)) return file;
+    for (const std::filesystem::path& spelling : {WithoutLinks(path), path.lexically_normal()}) {
+      if (std::string name = RelativePath(spelling, root_); !name.starts_with("../")) return name;
+    }
+    return path.lexically_normal();
+  }
+
+ private:
+  static bool Exists(const std::filesystem::path& path) {
+    std::error_code ignored;
+    return std::filesystem::exists(path, ignored);
+  }
+
+  std::filesystem::path folder_;
+  std::filesystem::path root_;
+};
+
+Sarif SarifLocation(const Site& site, const Repository& repository) {
+  const std::string name = repository.Name(site.file);
+  std::string uri = name.starts_with('/') ? "file://" : "";
+  for (const unsigned char byte : name) {
+    const bool plain =
+        absl::ascii_isalnum(byte) || absl::StrContains("/-._~", static_cast<char>(byte));
+    absl::StrAppend(
+        &uri, plain ? std::string(1, static_cast<char>(byte)) : absl::StrFormat("%%%02X", byte));
+  }
+  return {{"physicalLocation",
+           {{"artifactLocation", {{"uri", uri}}},
+            {"region", {{"startLine", std::max(site.line, 1)}}}}}};
+}
+
+Sarif SarifResult(const Finding& finding, const Repository& repository) {
+  const Explanation& explanation = finding.explanation;
+  // Brackets would make a link, and braces a placeholder.
+  const std::string text =
+      absl::StrReplaceAll(absl::StrCat(explanation.message,
+                                       explanation.hint.empty() ? "" : "\nFix: ", explanation.hint),
+                          {{"\\", "\\\\"}, {"[", "\\["}, {"]", "\\]"}, {"{", "{{"}, {"}", "}}"}});
+  Sarif result = {
+      {"ruleId", RuleName(finding.rule)},
+      {"level", SarifLevel(finding.rule)},
+      {"message", {{"text", text}}},
+      {"locations", Sarif::array({SarifLocation(finding.site, repository)})},
+      {"partialFingerprints",
+       {{"statement/v1", absl::StrCat(finding.site.function, ":", BareCode(explanation.source))}}},
+      {"occurrenceCount", std::max<int64_t>(finding.count, 1)}};
+  if (explanation.origin)
+    result["relatedLocations"] = Sarif::array({SarifLocation(*explanation.origin, repository)});
+  return result;
+}
+
+}  // namespace
+
+std::string ToSarif(const Report& report, const std::string& folder) {
+  const Repository repository(folder);
+  Sarif results = Sarif::array();
+  std::set<Rule> broken;
+  for (const Finding& finding : report.findings) {
+    // GitHub ignores SARIF's suppressions, and would open an alert for it.
+    if (finding.explanation.known) continue;
+    broken.insert(finding.rule);
+    results.push_back(SarifResult(finding, repository));
+  }
+  Sarif rules = Sarif::array();
+  for (const Rule rule : broken) rules.push_back(SarifRule(rule));
+  const Sarif run = {{"tool", {{"driver", {{"name", "devguard"}, {"rules", rules}}}}},
+                     {"results", results}};
+  const Sarif log = {{"$schema", "https://json.schemastore.org/sarif-2.1.0.json"},
+                     {"version", "2.1.0"},
+                     {"runs", Sarif::array({run})}};
+  return log.dump(1, ' ', /*ensure_ascii=*/false, Sarif::error_handler_t::replace);
+}
+
+}  // namespace devguard

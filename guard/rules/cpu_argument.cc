@@ -1,0 +1,38 @@
+#include "guard/rules/cpu_argument.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "guard/base/format.h"
+#include "guard/rules/call_hint.h"
+
+namespace devguard {
+
+Explanation ExplainCpuArgument(const CallFault& fault, const CallEvidence& evidence) {
+  const std::string found = DeviceName(fault.found);
+  const std::string wanted = Quoted(fault.wanted);
+  switch (fault.kind) {
+    case CallFault::kGenerator:
+      return CallHint(evidence,
+                      absl::StrFormat("The generator is on %s, but the numbers are wanted on %s.",
+                                      found, DeviceName(fault.wanted)),
+                      absl::StrCat("generator = torch.Generator(device=", wanted, ")"))
+          .MoveResult(fault.found.is_cpu())
+          .SetEarlier("device", wanted, 0)
+          .Done();
+    case CallFault::kLegacyConstructor:
+      return CallHint(evidence, "torch.Tensor() and its typed forms can only make CPU tensors.",
+                      absl::StrCat("torch.tensor(data, device=", wanted, ")"))
+          .MoveResult()
+          .Done();
+    default:
+      return CallHint(evidence,
+                      absl::StrCat("Only host memory can be pinned, and this data is already on ",
+                                   found, "."),
+                      "DataLoader(dataset, pin_memory=False)")
+          .DropMethod("pin_memory")
+          .SetEarlier("pin_memory", "False", 7)
+          .Done();
+  }
+}
+
+}  // namespace devguard

@@ -1,0 +1,15 @@
+// missing-device: the message and the hint.
+#ifndef DEVGUARD_GUARD_RULES_MISSING_DEVICE_H_
+#define DEVGUARD_GUARD_RULES_MISSING_DEVICE_H_
+
+#include "guard/policy/evidence.h"
+#include "guard/policy/findings.h"
+#include "guard/repair/call_fault.h"
+
+namespace devguard {
+
+Explanation ExplainMissingDevice(const CallFault& fault, const CallEvidence& evidence);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_RULES_MISSING_DEVICE_H_

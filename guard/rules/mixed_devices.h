@@ -1,0 +1,29 @@
+// mixed-devices: the message, and the line of code that cures the cause.
+#ifndef DEVGUARD_GUARD_RULES_MIXED_DEVICES_H_
+#define DEVGUARD_GUARD_RULES_MIXED_DEVICES_H_
+
+#include <string>
+
+#include "guard/abi/tensor_facts.h"
+#include "guard/origins/history.h"
+#include "guard/policy/evidence.h"
+#include "guard/policy/findings.h"
+
+namespace devguard {
+
+// An operand on the wrong device.
+struct Stray {
+  std::string op;  // Without its namespace.
+  Operand operand;
+  bool has_anchor = true;  // False if the argument belongs on the CPU whatever the others are.
+  History history;
+};
+
+Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence);
+
+// A numpy array as the second operand of a GPU tensor's arithmetic.
+Explanation ExplainArrayOperand(const TensorFacts& tensor, const StrayEvidence& evidence);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_RULES_MIXED_DEVICES_H_

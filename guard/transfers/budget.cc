@@ -1,0 +1,90 @@
+#include "guard/transfers/budget.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "guard/base/format.h"
+#include "guard/base/paths.h"
+#include "guard/base/suggestions.h"
+
+namespace devguard {
+namespace {
+
+constexpr size_t kLinesNamed = 10;
+
+struct Measure {
+  std::optional<int64_t> Limits::*limit;
+  int64_t (*amount)(const Transfer& row);
+  std::string (*spell)(int64_t amount);
+};
+
+bool Crosses(const Transfer& row) {
+  return row.kind != TransferKind::kSync && row.kind != TransferKind::kDeviceToDevice;
+}
+
+constexpr Measure kMeasures[] = {
+    {&Limits::syncs,
+     [](const Transfer& row) { return row.kind == TransferKind::kSync ? row.count : 0; },
+     [](int64_t count) { return Plural(count, "sync"); }},
+    {&Limits::copies, [](const Transfer& row) { return Crosses(row) ? row.count : 0; },
+     [](int64_t count) { return absl::StrCat(count, count == 1 ? " copy" : " copies"); }},
+    {&Limits::bytes, [](const Transfer& row) { return Crosses(row) ? row.bytes : 0; }, FormatBytes},
+};
+
+}  // namespace
+
+absl::StatusOr<int64_t> ParseBytes(absl::string_view text) {
+  constexpr std::pair<absl::string_view, double> kUnits[] = {
+      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  const std::string plain = absl::StrReplaceAll(Normalize(text), {{" ", ""}, {"_", ""}});
+  const size_t digits = plain.find_last_of("0123456789.") + 1;
+  double number = 0;
+  for (const auto& [unit, factor] : kUnits) {
+    if (plain.substr(digits) != unit || !absl::SimpleAtod(plain.substr(0, digits), &number))
+      continue;
+    if (number >= 0 && number * factor < 0x1p62) return std::llround(number * factor);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("'", text, "' is not a size. Write one like 4096, '1.5 MB' or '64 KiB'."));
+}
+
+std::string DescribeExcess(const Limits& limits, const std::vector<Transfer>& spent,
+                           const std::vector<Finding>& advice) {
+  std::string text;
+  for (const Measure& measure : kMeasures) {
+    const std::optional<int64_t>& limit = limits.*measure.limit;
+    std::map<Site, int64_t> by_line;
+    int64_t total = 0;
+    for (const Transfer& row : spent) {
+      const int64_t amount = measure.amount(row);
+      if (amount > 0) by_line[row.site] += amount;
+      total += amount;
+    }
+    if (!limit || total <= *limit) continue;
+    absl::StrAppend(&text, text.empty() ? "" : "\n", "devguard: ", measure.spell(total),
+                    ", over a budget of ", measure.spell(*limit));
+    std::vector<std::pair<Site, int64_t>> lines(by_line.begin(), by_line.end());
+    std::stable_sort(lines.begin(), lines.end(),
+                     [](const auto& a, const auto& b) { return a.second > b.second; });
+    for (const auto& [site, amount] : absl::MakeSpan(lines).subspan(0, kLinesNamed)) {
+      absl::StrAppend(&text, "\n  ", FileAndLine(site.file, site.line), " in ", site.function, ": ",
+                      measure.spell(amount));
+      for (const Finding& finding : advice) {
+        if (finding.site == site)
+          absl::StrAppend(&text, "\n    Fix:  ",
+                          absl::StrReplaceAll(finding.explanation.hint, {{"\n", "\n      "}}));
+      }
+    }
+    if (lines.size() > kLinesNamed)
+      absl::StrAppend(&text, "\n  and ", lines.size() - kLinesNamed, " more lines");
+  }
+  return text;
+}
+
+}  // namespace devguard

@@ -1,0 +1,95 @@
+// What each expression of the program has cost, as sums that can be subtracted.
+#ifndef DEVGUARD_GUARD_TRANSFERS_COSTS_H_
+#define DEVGUARD_GUARD_TRANSFERS_COSTS_H_
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "guard/abi/events.h"
+#include "guard/base/rule_table.h"
+#include "guard/base/sites.h"
+
+namespace devguard {
+
+// Nothing but int64_t, here and in the nested types.
+struct Costs {
+  struct Transfers {
+    int64_t count = 0;
+    int64_t bytes = 0;
+    int64_t timed = 0;
+    int64_t blocked_ns = 0;
+    int64_t timed_on_gpu = 0;
+    int64_t gpu_ns = 0;
+  };
+  // From the timeline. A stall is a sync, with the copy that it belongs to.
+  struct Stalls {
+    int64_t count = 0;
+    int64_t kernel_wait_ns = 0;
+    int64_t copy_ns = 0;
+    int64_t idle_ns = 0;         // What the GPU would have been spared without the stall.
+    int64_t idle_before_ns = 0;  // All idle time since the previous stall,
+    int64_t idle_after_ns = 0;   // and until the next.
+    int64_t avoidable_ns = 0;
+  };
+  // What the advice rules have counted.
+  struct Habits {
+    struct Tally {
+      int64_t count = 0;
+      int64_t wasted_bytes = 0;
+    };
+    Tally& of(Rule rule) { return tallies[AdviceIndex(rule)]; }
+    const Tally& of(Rule rule) const { return tallies[AdviceIndex(rule)]; }
+
+    std::array<Tally, std::size(kAdviceRules)> tallies;
+    int64_t masks = 0;          // Indexing with a boolean mask.
+    int64_t partial_masks = 0;  // Those with fewer dimensions than their tensor.
+    int64_t with_cause = 0;     // Occurrences that go back to a factory, cast or download.
+    int64_t timed_builds = 0;
+    int64_t build_ns = 0;  // Host time that went into uploaded tensors.
+  };
+
+  Transfers& of(TransferKind kind) { return transfers[static_cast<int>(kind)]; }
+  const Transfers& of(TransferKind kind) const { return transfers[static_cast<int>(kind)]; }
+  int64_t blocked_ns() const;
+  void Add(const Costs& other, int sign = 1);
+
+  std::array<Transfers, kTransferKinds> transfers;
+  Stalls stalls;
+  Habits habits;
+};
+
+struct ExpressionCosts : Costs {
+  ExpressionId cause = kNowhere;  // The factory, cast or download behind this expression's uploads.
+};
+
+using CostTable = std::map<ExpressionId, ExpressionCosts>;
+
+CostTable Since(CostTable now, const CostTable& earlier);
+
+// What was not measured is absent.
+struct Transfer {
+  Site site;
+  TransferKind kind{};
+  int64_t count = 0;
+  int64_t bytes = 0;
+  std::optional<double> blocked_seconds;
+  std::optional<double> gpu_seconds;
+  // For syncs.
+  std::optional<double> kernel_wait_seconds;
+  std::optional<double> copy_seconds;
+  std::optional<double> idle_seconds;
+};
+
+const char* TransferKindName(TransferKind kind);
+
+inline double Seconds(int64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e9; }
+
+// In the order of file, line and kind.
+std::vector<Transfer> TransfersByLine(const CostTable& table, const SiteTable& sites);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_TRANSFERS_COSTS_H_

@@ -1,0 +1,82 @@
+// The running costs of each expression.
+#ifndef DEVGUARD_GUARD_TRANSFERS_LEDGER_H_
+#define DEVGUARD_GUARD_TRANSFERS_LEDGER_H_
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+
+#include "absl/container/node_hash_map.h"
+#include "guard/transfers/costs.h"
+
+namespace devguard {
+
+// Thread-safe. Takes no other lock while it holds its own, so CUPTI callbacks may call it.
+class Ledger {
+ public:
+  // What an advice rule remembers about one expression.
+  struct RuleState {
+    virtual ~RuleState() = default;
+  };
+
+  // Its address never changes.
+  struct Row : ExpressionCosts {
+    ~Row() {
+      for (const auto& state : rule_states) delete state.load();
+    }
+
+    // Used without the lock, since a rule may take long, as in hashing a large upload.
+    std::array<std::atomic<RuleState*>, std::size(kAdviceRules)> rule_states{};
+    // Added without the lock, since the end of a wait is when the program can least spare time.
+    std::atomic<int64_t> waited_ns = 0;
+  };
+
+  template <typename Change>
+  void Update(ExpressionId expression, const Change& change) {
+    const std::lock_guard lock(mutex_);
+    Recent& recent = recent_[expression % recent_.size()];
+    if (recent.row == nullptr || recent.expression != expression) [[unlikely]]
+      recent = {expression, FindRow(expression)};
+    change(*recent.row);
+  }
+
+  CostTable Snapshot() const {
+    CostTable table;
+    const std::lock_guard lock(mutex_);
+    for (const auto& [expression, row] : rows_) {
+      (table[expression] = row).of(TransferKind::kSync).blocked_ns += row.waited_ns;
+    }
+    return table;
+  }
+
+ private:
+  // Inline, since a call into the C library would cost more than the sums that it guards.
+  class SpinLock {
+   public:
+    void lock() {
+      while (taken_.exchange(true, std::memory_order_acquire))
+        [[unlikely]] std::this_thread::yield();
+    }
+    void unlock() { taken_.store(false, std::memory_order_release); }
+
+   private:
+    std::atomic<bool> taken_ = false;
+  };
+
+  struct Recent {
+    ExpressionId expression = kNowhere;
+    Row* row = nullptr;
+  };
+
+  [[gnu::noinline]] Row* FindRow(ExpressionId expression) { return &rows_[expression]; }
+
+  mutable SpinLock mutex_;
+  std::array<Recent, 32> recent_;  // A cache, since a training step has few lines that copy.
+  absl::node_hash_map<ExpressionId, Row> rows_;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_TRANSFERS_LEDGER_H_

@@ -1,0 +1,43 @@
+// The `with` blocks of strict(), allow() and budget(), in a form that needs no GIL.
+#ifndef DEVGUARD_GUARD_TRANSFERS_SCOPE_BLOCK_H_
+#define DEVGUARD_GUARD_TRANSFERS_SCOPE_BLOCK_H_
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "guard/base/rule_table.h"
+#include "guard/transfers/costs.h"
+
+namespace devguard {
+
+struct ScopeBlock {
+  enum Kind : uint8_t { kStrict, kAllow, kBudget };
+
+  void Charge(ExpressionId expression, const TransferEvent& event) {
+    const std::lock_guard lock(mutex);
+    Costs::Transfers& sums = spent[expression].of(event.kind);
+    ++sums.count;
+    sums.bytes += event.bytes;
+  }
+
+  Kind kind{};
+  RuleSet allowed;
+  int64_t begin_ns = 0;
+  // The frame of the generator that it is confined to, if any.
+  const void* generator = nullptr;
+  const void* context = nullptr;  // Otherwise the Python context in which it began.
+  // It has ended where its own context was out of reach, so every context has to pass over it.
+  std::atomic<bool> abandoned = false;
+  std::vector<std::string> raised;  // Strict findings. Guarded by the GIL.
+  std::mutex mutex;                 // Of `spent`.
+  CostTable spent;
+};
+
+using ScopeBlocks = std::vector<std::shared_ptr<ScopeBlock>>;
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_TRANSFERS_SCOPE_BLOCK_H_

@@ -1,0 +1,51 @@
+// Tells a sync on every step from an occasional one, without knowing the program's loops.
+#ifndef DEVGUARD_GUARD_TRANSFERS_STEP_COUNTER_H_
+#define DEVGUARD_GUARD_TRANSFERS_STEP_COUNTER_H_
+
+#include <atomic>
+#include <cstdint>
+
+#include "guard/base/sites.h"
+
+namespace devguard {
+
+// Threads may race on these counters. That only loses a count, so they use no locked instructions.
+class StepCounter {
+ public:
+  // An operator has run. All operators below one call of the user's count once.
+  void OnWork(ExpressionId expression, bool direct) {
+    if (!direct && expression == Get(latest_)) return;
+    Set(latest_, expression);
+    Set(work_, Get(work_) + 1);
+    // The first expression after a sync marks the start of a lap.
+    if (expression == Get(marker_)) Set(laps_, Get(laps_) + 1);
+    if (Get(wants_marker_) == 0) return;
+    Set(marker_, expression);
+    Set(wants_marker_, 0);
+  }
+  void OnBackward() { Set(laps_, Get(laps_) + 1); }
+  void OnSync(ExpressionId expression) {
+    Set(wants_marker_, 1);
+    Set(latest_, expression);
+  }
+
+  uint32_t work() const { return Get(work_); }
+  uint32_t laps() const { return Get(laps_); }
+
+ private:
+  using Word = std::atomic<uint32_t>;
+  static uint32_t Get(const Word& word) { return word.load(std::memory_order_relaxed); }
+  static void Set(Word& word, uint32_t value) { word.store(value, std::memory_order_relaxed); }
+
+  Word latest_ = kNowhere;
+  Word marker_ = kNowhere;
+  Word wants_marker_ = 1;
+  Word work_ = 0;
+  Word laps_ = 0;
+};
+
+inline constinit StepCounter step_counter;
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_TRANSFERS_STEP_COUNTER_H_

@@ -1,0 +1,176 @@
+"""Each test runs a real pytest on a small project."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from support import COMMAND, REAL_GPU, ROOT, launch, read_report
+
+LIBRARY_CODE = """
+import torch
+def mix():
+    return torch.ones(2, device="cuda") + torch.ones(2)
+"""
+SUITE = """
+import threading, pytest, torch
+from library import mix
+assert torch.cuda.is_available()
+def test_clean(devguard_report):
+    torch.ones(2).cuda()
+    assert [row.kind for row in devguard_report.transfers] == ["h2d", "sync"]
+def test_fault(): mix()
+def test_same_fault_swallowed():
+    try: mix()
+    except Exception: pass
+def test_fault_in_thread():
+    thread = threading.Thread(target=mix)
+    thread.start(); thread.join()
+def test_expected():
+    with pytest.raises(RuntimeError): mix()
+def test_race(): torch.ones(2).cuda().to("cpu", non_blocking=True).sum()
+@pytest.mark.devguard(allow="async-race")
+def test_allowed(): test_race()
+@pytest.mark.devguard(mode="migrate")
+def test_migrated(devguard_report):
+    assert mix().is_cuda and len(devguard_report.findings) == 1
+@pytest.mark.devguard(syncs=0)
+def test_budget(): torch.ones(2).cuda()
+@pytest.mark.devguard(sync=0)
+def test_misspelt(): pass
+def test_graph(): torch.cuda.CUDAGraph()
+"""
+FAILING = {"fault", "same_fault_swallowed", "fault_in_thread", "race", "budget", "misspelt"}
+
+
+def run_pytest(folder, suite, *flags, library=LIBRARY_CODE):
+    (folder / "library.py").write_text(library)
+    (folder / "test_it.py").write_text(suite)
+    command = [
+        sys.executable,
+        "-B",
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "--junitxml=junit.xml",
+    ]
+    run = launch([*command, *flags], folder, DEVGUARD_SIMULATE=None)
+    cases = ElementTree.parse(folder / "junit.xml").iter("testcase") if run.returncode < 2 else []
+    run.cases = {case.get("name")[5:]: {part.tag: part.text for part in case} for case in cases}
+    run.failed = {name for name, parts in run.cases.items() if parts.keys() & {"failure", "error"}}
+    return run
+
+
+@pytest.mark.parametrize(
+    "flags", [["--devguard"], ["-o", "devguard=true", "-n", "2"]], ids=" ".join
+)
+def test_each_fault_fails_its_own_test_with_the_hint(tmp_path, flags):
+    run = run_pytest(tmp_path, SUITE, *flags)
+    assert (run.returncode, run.failed) == (1, FAILING), run.stdout
+    for name in ("fault", "same_fault_swallowed", "fault_in_thread"):
+        assert "Fix, library.py:4" in run.cases[name]["failure"]
+    assert ("skipped" in run.cases["graph"]) != REAL_GPU
+    summary = run.stdout.partition("= devguard =")[2]
+    assert "mixed-devices  raised 3 times" in summary
+    assert "async-race" in summary
+
+
+def test_the_marker_needs_no_flag_and_leaves_other_tests_alone(tmp_path):
+    run = run_pytest(tmp_path, """
+import sys, pytest
+from library import mix
+def test_nothing_is_armed():
+    assert not sys.modules["_devguard.startup.arming"].has_started()
+@pytest.mark.devguard(mode="migrate")
+def test_marked(): assert mix().is_cuda
+def test_unmarked():
+    with pytest.raises(RuntimeError) as raised: mix()
+    assert not hasattr(raised.value, "__notes__")
+""")  # fmt: skip
+    assert run.returncode == 0, run.stdout
+
+
+def test_installing_arms_nothing(tmp_path):
+    suite = (
+        "import sys\ndef test_it(): assert not {'torch', '_devguard._native'} & set(sys.modules)"
+    )
+    assert run_pytest(tmp_path, suite, library="").returncode == 0
+
+
+def test_a_baseline_survives_edits_and_fails_only_what_is_new(tmp_path):
+    suite = """
+import pytest
+from library import *
+def test_old(): assert mix().is_cuda
+def test_expected():
+    with pytest.raises(RuntimeError): mix()
+"""
+    known = ["--devguard-baseline", "known.json"]
+    run = run_pytest(tmp_path, suite, *known, "--devguard-update-baseline")
+    assert run.returncode == 0, run.stdout
+    baseline = tmp_path / "known.json"
+    assert [row["file"] for row in read_report(baseline)["findings"]] == ["library.py"]
+    baseline.write_text(baseline.read_text().replace("\n", "\r\n"), "utf-8-sig")
+
+    edited = "\n\n" + LIBRARY_CODE.replace(
+        '"cuda") + torch.ones(2)', "'cuda')+torch.ones(2)  # old"
+    )
+    suite += "def test_new(): torch.ones(1).cuda().numpy()"
+    outputs = ["--devguard-sarif", "out.sarif", "--devguard-report", "out.json"]
+    run = run_pytest(tmp_path, suite, *known, *outputs, library=edited)
+    assert run.failed == {"new"}, run.stdout
+    (new,) = read_report(tmp_path / "out.sarif")["runs"][0]["results"]
+    assert new["ruleId"] == "host-read"
+    assert read_report(tmp_path / "out.json")["findings"][0]["known"]
+
+
+def test_sarif_paths_start_at_the_repository_when_the_rootdir_is_below_it(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (project := tmp_path / "packages/model").mkdir(parents=True)
+    (project / "pytest.ini").touch()
+    run_pytest(project, "from library import mix\ndef test_it(): mix()", "--devguard-sarif=out")
+    (result,) = read_report(project / "out")["runs"][0]["results"]
+    location = result["locations"][0]["physicalLocation"]["artifactLocation"]
+    assert location == {"uri": "packages/model/library.py"}
+
+
+def test_a_damaged_baseline_stops_the_run_at_once(tmp_path):
+    (tmp_path / "known.json").write_text('{"baseline": 1, "findings": [')
+    run = run_pytest(tmp_path, "", "--devguard-baseline=known.json")
+    assert (run.returncode, "cannot read the baseline" in run.stderr) == (4, True)
+
+
+def test_sarif_follows_its_schema(tmp_path):
+    jsonschema = pytest.importorskip("jsonschema")
+    schemas = list((ROOT / "build/sources/sarif").glob("sarif-*.json"))
+    if not schemas:
+        pytest.skip("`make test` fetches the schema")
+    content = read_report(ROOT / "tests/python/data/report.json")
+    content["findings"][0] |= {
+        "site": {"file": str(tmp_path / "a b#é.py"), "line": 1},
+    }
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    assert launch([*COMMAND, "report", "a.json", "--sarif", "a.sarif"], tmp_path).returncode == 0
+    sarif = read_report(tmp_path / "a.sarif")
+    jsonschema.validate(sarif, json.loads(schemas[0].read_bytes()))
+    assert "a%20b%23%C3%A9.py" in json.dumps(sarif)
+
+
+def test_unittest_classes_can_be_strict(program):
+    run = program("""
+        import unittest, devguard
+        def mix(): torch.ones(2).cuda() + torch.ones(2)
+        @devguard.strict()
+        class Tests(unittest.TestCase):
+            def test_fault(self): mix()
+            def test_swallowed(self):
+                try: mix()
+                except RuntimeError: pass
+            def test_expected(self):
+                with self.assertRaises(RuntimeError): mix()
+        unittest.main()
+        """).launch(preload=False)
+    assert "Ran 3 tests" in run.stderr
+    assert "FAILED (errors=2)" in run.stderr
