@@ -15,6 +15,15 @@ Error Error::Take() {
   return error;
 }
 
+std::optional<Error> Error::Cause() const {
+  Error cause;
+  cause.value_ = py::reinterpret_steal<py::object>(PyException_GetCause(value_.ptr()));
+  if (!cause.value_) return std::nullopt;
+  cause.traceback_ =
+      py::reinterpret_steal<py::object>(PyException_GetTraceback(cause.value_.ptr()));
+  return cause;
+}
+
 std::string Error::Text() const {
   return py::bytes(py::str(value_).attr("encode")("utf-8", "replace"));
 }

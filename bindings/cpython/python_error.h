@@ -6,6 +6,7 @@
 #include <pybind11/stl.h>
 
 #include <exception>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -27,6 +28,7 @@ class Error {
   py::handle value() const { return value_; }
   py::handle traceback() const { return traceback_; }
   bool has_notes() const { return py::hasattr(value_, "__notes__"); }
+  std::optional<Error> Cause() const;  // What it was raised `from`.
   std::string Text() const;
   void AddNote(const std::string& note) const;
   // Raises it again, and returns null for the hook to pass on.

@@ -44,8 +44,11 @@ bool IsInterruption(const Error& error) {
   try {
     const InsideGuard inside;
     return python.is_interruption(error.value(), error.traceback());
-  } catch (const py::error_already_set&) {
-    return true;  // Most likely a second signal, and it is safer to let the first through.
+  } catch (py::error_already_set& failure) {
+    if (failure.matches(PyExc_RecursionError) || failure.matches(PyExc_MemoryError)) return true;
+    // The test itself cannot fail, so a signal has arrived while it ran.
+    failure.restore();
+    throw Interruption(Error::Take());
   }
 }
 
@@ -62,6 +65,9 @@ std::optional<std::string> RunCatching(absl::FunctionRef<void()> work) {
     failure.restore();
     const Error error = Error::Take();
     if (IsInterruption(error)) throw Interruption(error);
+    // Python wraps an exception that arrives while a class is being made, as in a first import.
+    if (const auto cause = error.Cause(); cause && IsInterruption(*cause))
+      throw Interruption(*cause);
     // Running out of stack or memory is no lasting fault of devguard's.
     if (error.Is(PyExc_RecursionError) || error.Is(PyExc_MemoryError)) return "";
     return absl::StrCat("internal error: ", failure.what());

@@ -43,7 +43,8 @@ class Unguarded {
 };
 
 // Whether the exception came from outside the running code: Ctrl-C, SystemExit, or whatever a
-// signal handler raises, which surfaces in the next Python that runs.
+// signal handler raises, which surfaces in the next Python that runs. Throws an Interruption if one
+// arrives meanwhile.
 bool IsInterruption(const Error& error);
 
 // Runs `work`, and returns whether it finished. If it fails, `part` is switched off. Only an

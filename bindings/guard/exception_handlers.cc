@@ -208,6 +208,7 @@ bool Follow(const Stack& stack, size_t near, Flight& flight, Classes& classes, H
     if (fate.comparison) handling.comparison = fate.comparison;
     if (i < near) handling.at_site |= fate.may_end;
     if (i >= near) handling.further_out |= fate.is_fallback;
+    if (i >= near && frame.kind() == CodeKind::kUser) handling.by_users_caller |= fate.may_end;
     classes = fate.escapes;
     if (classes.empty()) return false;
   }

@@ -58,7 +58,9 @@ void Incident::Judge(PyObject* error_type, const Error* error, ExpressionId expr
   situation_.mode = scope_.mode();
   if (error_type != nullptr) handling_ = FindHandling(stack_, error_type, error);
   situation_.handled = handling_.at_site;
-  situation_.handled_further_out = handling_.further_out;
+  // Programs find out which devices exist by trying them, often under a bare `except`.
+  situation_.handled_further_out =
+      handling_.further_out || (rule_ == Rule::kMissingDevice && handling_.by_users_caller);
   if (situation_.mode == Mode::kStrict && !situation_.handled) {
     const auto source = [expression] {
       return CollectCopyEvidence(expression, kNowhere).statement.value_or(Excerpt{}).text;

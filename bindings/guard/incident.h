@@ -90,7 +90,8 @@ class Incident {
   std::optional<Explanation> explanation_;
 };
 
-// Set once a checkpoint has begun with no input on a GPU. See recomputation.py.
+// Set once a checkpoint has begun with a GPU in use that none of its inputs is on. See
+// recomputation.py.
 inline bool checkpoints_lack_rng = false;
 
 }  // namespace devguard

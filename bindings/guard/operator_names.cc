@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "bindings/guard/tensors.h"
 #include "guard/repair/placement.h"
@@ -10,6 +11,9 @@ namespace devguard {
 namespace {
 
 using Names = std::initializer_list<absl::string_view>;
+
+constexpr const char* kValueReaders[] = {"item",      "tolist",  "__bool__",
+                                         "__float__", "__int__", "__index__"};
 
 bool Among(Names names, absl::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
@@ -67,10 +71,20 @@ void DescribeOperator(absl::string_view name, Hook& hook) {
 }
 
 bool NeedsNoHook(absl::string_view name) {
-  return Among({"item", "size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "tolist",
-                "is_floating_point", "is_complex", "element_size", "__bool__", "__float__",
-                "__int__", "__index__"},
+  return absl::c_linear_search(kValueReaders, name) ||
+         Among({"size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "is_floating_point",
+                "is_complex", "element_size"},
                name);
+}
+
+void HookValueReaders() {
+  static bool hooked = false;
+  if (std::exchange(hooked, true)) return;
+  for (const char* name : kValueReaders) {
+    if (Hook* hook = HookIfPresent(TensorBaseType().ptr(), name,
+                                   [](const Call& call) { return call.Run(); }))
+      hook->access = Hook::kExports;
+  }
 }
 
 }  // namespace devguard

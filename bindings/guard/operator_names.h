@@ -17,6 +17,9 @@ bool IsWritten(const Call& call, Call::Position position);
 // These take one tensor and return none, so they can neither mix devices nor have an origin.
 bool NeedsNoHook(absl::string_view name);
 
+// Hooks .item() and its kin after all, for an observer that has to see every read. Throws.
+void HookValueReaders();
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_BINDINGS_GUARD_OPERATOR_NAMES_H_

@@ -29,4 +29,9 @@ History HistoryOf(const Place& place, ExpressionId fault) {
   return {sites.SiteOf(shown), moved, origin->placed_by};
 }
 
+Origin& OriginFor(const Place& place) {
+  Origin* origin = FindOrigin(place);
+  return origin != nullptr ? *origin : origins->Insert(place.storage);
+}
+
 }  // namespace devguard

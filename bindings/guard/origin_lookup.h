@@ -19,6 +19,9 @@ Origin* FindOrigin(const Place& place);
 // A temporary made on the `fault` line is traced to the line that chose its device.
 History HistoryOf(const Place& place, ExpressionId fault);
 
+// The same as FindOrigin, but adds an empty entry if there is none. The storage must not be null.
+Origin& OriginFor(const Place& place);
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_BINDINGS_GUARD_ORIGIN_LOOKUP_H_

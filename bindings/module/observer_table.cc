@@ -9,6 +9,7 @@ namespace devguard {
   ROW(kTies)                    \
   ROW(kCpuArgument)             \
   ROW(kHostRead)                \
+  ROW(kHostSnapshots)           \
   ROW(kMissingDevice)           \
   ROW(kMovedLeaf)               \
   ROW(kSharedGpu)               \

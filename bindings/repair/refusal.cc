@@ -5,10 +5,12 @@
 #include "absl/strings/str_format.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/observers.h"
+#include "bindings/guard/operator_names.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/preview.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/absent_gpus.h"
+#include "bindings/repair/host_copies.h"
 #include "bindings/repair/state_relocation.h"
 #include "bindings/repair/ties.h"
 #include "guard/base/format.h"
@@ -59,6 +61,13 @@ py::object RunRepaired(const Call& call, bool writes_host_memory, RepairOptions 
   if (!UpdateTies()) throw py::error_already_set();
   NoteCopiedParameters(call);
   return result;
+}
+
+// For a call whose stray is the tensor that it writes to.
+void MarkTargets(const Call& call) {
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
+    if (IsWritten(call, position)) MarkAsStandIn(tensor);
+  });
 }
 
 // A move to another GPU makes new memory, unless the tensor is there already as far as the program
@@ -118,6 +127,8 @@ Response Respond(const Call& call, const RefusedCall& found, const Error* error)
   }
   const auto attempt = [&] {
     py::object result = RunRepaired(call, found.writes_host_memory(), options, moved.bytes);
+    state.MarkWhatStays();
+    if (found.stray().written) MarkTargets(call);
     if (remaps) NoteAbsentGpu(call, result.ptr(), found.stray().device());
     return result;
   };
@@ -128,7 +139,7 @@ Response Respond(const Call& call, const RefusedCall& found, const Error* error)
        moved.bytes, /*is_operator=*/true, undo});
   if (result == nullptr || !incident.repair() || moved.tensors > 0 || found.fault())
     return {result};
-  return {result, KnownRepair{rule, error_type, found.writes_host_memory()}};
+  return {result, KnownRepair{rule, error_type, found.writes_host_memory(), found.stray().written}};
 }
 
 std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known) {
@@ -141,9 +152,13 @@ std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known)
     const std::optional<RefusedCall> found = Inspect(call, 0);
     return found ? Explain(call, *found, incident.stack()) : Explanation{};
   };
+  const auto attempt = [&] {
+    py::object result = RunRepaired(call, known.writes_host_memory, {}, bytes);
+    if (known.stray_is_written) MarkTargets(call);
+    return result;
+  };
   return incident.Resolve([&] { return call.Run(); }, explain,
-                          {[&] { return RunRepaired(call, known.writes_host_memory, {}, bytes); },
-                           "", bytes, /*is_operator=*/true});
+                          {attempt, "", bytes, /*is_operator=*/true});
 }
 
 }  // namespace devguard

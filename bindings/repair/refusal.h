@@ -15,6 +15,7 @@ struct KnownRepair {
   Rule rule;
   PyObject* error_type;
   bool writes_host_memory;
+  bool stray_is_written;
 };
 
 struct Response {

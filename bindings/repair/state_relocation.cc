@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/tensors.h"
+#include "bindings/repair/host_copies.h"
 
 namespace devguard {
 namespace {
@@ -74,6 +75,10 @@ StateRelocation::StateRelocation(const Call& call, const Stack& stack,
     if (survey.attr("distributed").cast<bool>()) obstacle_ = Obstacle::kDistributed;
     survey_ = survey;
   });
+  ForEachHostParameter(call, [&](PyObject* parameter, const Place& /*place*/) {
+    if (obstacle_ == Obstacle::kNone && HasSharedHostCopy(parameter))
+      obstacle_ = Obstacle::kSharedHostCopy;
+  });
   if (!surveyed) ForEachHostParameter(call, [&](auto...) { obstacle_ = Obstacle::kUnknownOwner; });
 }
 
@@ -127,6 +132,13 @@ StateRelocation::Moved StateRelocation::MoveTo(Device device) {
   return moved;
 }
 
+void StateRelocation::MarkWhatStays() const {
+  if (!survey_) return;
+  for (const Group& group : survey_.attr("groups").cast<std::vector<Group>>()) {
+    for (const py::handle tensor : group) MarkAsStandIn(tensor.ptr());
+  }
+}
+
 bool StateRelocation::MoveBack() {
   return relocation_ == nullptr ||
          torch.api.end_relocation(std::exchange(relocation_, nullptr), /*undo=*/true);
@@ -151,10 +163,8 @@ bool NeedsSurvey(const Call& call) {
 }
 
 void NoteCopiedParameters(const Call& call) {
-  ForEachHostParameter(call, [](PyObject* /*parameter*/, const Place& place) {
-    Origin* origin = FindOrigin(place);
-    ++(origin != nullptr ? *origin : origins->Insert(place.storage)).repair_copies;
-  });
+  ForEachHostParameter(
+      call, [](PyObject* /*parameter*/, const Place& place) { ++OriginFor(place).repair_copies; });
 }
 
 }  // namespace devguard

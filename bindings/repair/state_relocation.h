@@ -31,6 +31,9 @@ class StateRelocation {
   // for each call, and so is all of it if memory runs out.
   Moved MoveTo(Device device);
 
+  // For a repair that has worked. See host_copies.h.
+  void MarkWhatStays() const;
+
   // For a repair that has failed. Returns false if something that moved is already in use.
   bool MoveBack();
 

@@ -6,7 +6,10 @@
 
 namespace devguard {
 
-Obstacle TieObstacle(PyObject* original) {
+Obstacle TieObstacle(PyObject* original, PyObject* replaced) {
+  // Writes to two copies in one backward pass could not both be passed on.
+  if (torch.api.is_tied(Unwrap(original), IsTensor(replaced) ? PlaceOf(replaced).storage : nullptr))
+    return Obstacle::kSharesMemory;
   const bool unseen = !torch.api.can_tie(Unwrap(original)) || python.is_one_of_several_ranks();
   return unseen ? Obstacle::kUnseenWrites : Obstacle::kNone;
 }
@@ -14,6 +17,7 @@ Obstacle TieObstacle(PyObject* original) {
 void TieTensors(PyObject* original, PyObject* copy) {
   ErrorText error{};
   if (!torch.api.tie(Unwrap(original), Unwrap(copy), &error)) throw std::runtime_error(error.text);
+  HookValueReaders();
   SetInterest(kTies, Interest::kEveryCall);
 }
 

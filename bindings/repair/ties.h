@@ -9,8 +9,9 @@
 
 namespace devguard {
 
-// Why writes to this tensor could go unseen, if they could.
-Obstacle TieObstacle(PyObject* original);
+// Why this tensor cannot be tied to a new copy, if it cannot. The copy will take the place of
+// `replaced`, which may be None.
+Obstacle TieObstacle(PyObject* original, PyObject* replaced);
 
 // Throws.
 void TieTensors(PyObject* original, PyObject* copy);

@@ -1,6 +1,7 @@
 // async-race: a call touches a buffer that a non_blocking copy may still be using. Needs the GIL.
 #include "guard/rules/async_race.h"
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "bindings/guard/evidence.h"
@@ -50,17 +51,9 @@ PyObject* AfterStreamChange(const Call& call) {
 // These hooks are installed late, so that a program with no non-blocking copies pays nothing for
 // them.
 void HookStreamsAndReaders(bool needs_readers) {
-  static bool streams = false;
-  static bool readers = false;
-  if (!std::exchange(streams, true)) HookPrivate(PrivateFunction::kSetStream, AfterStreamChange);
-  if (!needs_readers || std::exchange(readers, true)) return;
-  for (const char* name : {"item", "tolist", "__bool__", "__float__", "__int__", "__index__"}) {
-    const py::object method = py::getattr(reinterpret_cast<PyObject*>(torch.tensor_base), name);
-    if (PyMethodDef* definition = DefinitionOf(method.ptr())) {
-      HookDefinition(*definition, name, [](const Call& call) { return call.Run(); }).access =
-          Hook::kExports;
-    }
-  }
+  static bool hooked = false;
+  if (!std::exchange(hooked, true)) HookPrivate(PrivateFunction::kSetStream, AfterStreamChange);
+  if (needs_readers) HookValueReaders();
 }
 
 // `gpu` is where the call runs or copies to, if that is a GPU. A pinned buffer goes there by a copy
@@ -113,6 +106,32 @@ std::optional<Race> SuspectRace(const Call& call) {
                     call.hook().accepts_any_devices);
   });
   return race;
+}
+
+// torch.save(), pickle and their kin take the storage from Python, and read it with no operator.
+bool IsSerializing(const Call& call) {
+  if (call.hook().name != absl::string_view("untyped_storage")) return false;
+  const Stack stack = Stack::Capture();
+  return absl::c_any_of(stack.frames, [](const Frame& frame) {
+    PyObject* name = reinterpret_cast<PyCodeObject*>(frame.code())->co_name;
+    const auto is_name = [&](const char* known) {
+      return PyUnicode_CompareWithASCIIString(name, known) == 0;
+    };
+    return frame.kind() == CodeKind::kFramework &&
+           absl::c_any_of(
+               std::array{"__reduce_ex__", "__deepcopy__", "share_memory_", "reduce_tensor"},
+               is_name);
+  });
+}
+
+// Whether the call touches the buffer, whichever operators it runs.
+bool IsCertain(const Call& call, const Race& suspected) {
+  bool is_out = false;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
+    is_out |= position.keyword != nullptr && IsWritten(call, position) &&
+              PlaceOf(tensor).storage == suspected.access.storage;
+  });
+  return is_out || call.hook().access == Hook::kExports || IsSerializing(call);
 }
 
 // Follows the call down to its first operator that touches data, and stops it there.
@@ -208,7 +227,7 @@ bool CheckForRace(Call& call) {
   if (!IsInterested(kAsyncRace) || InsideGuard::Active()) return true;
   return ContainOrRaise(Part::kSilentFaults, [&] {
     std::optional<Race> race = SuspectRace(call);
-    if (race && call.hook().access != Hook::kExports) race = ConfirmRace(call, *race);
+    if (race && !IsCertain(call, *race)) race = ConfirmRace(call, *race);
     if (race) RespondToRace(*race);
   });
 }

@@ -189,7 +189,7 @@ PyObject* GuardGradAssignment(const Call& call) {
     if (wanted.type == Device::kMeta || given.place.device.type == Device::kMeta)
       incident.Obstruct(Obstacle::kHoldsNoData);
     else
-      incident.Obstruct(TieObstacle(gradient.value.ptr()));
+      incident.Obstruct(TieObstacle(gradient.value.ptr(), py::getattr(call.self(), "grad").ptr()));
     incident.ObstructIfCapturing();
     const auto attempt = [&] {
       const py::object copy = gradient.value.attr("to")(DeviceName(wanted));

@@ -102,6 +102,7 @@ struct TorchApi {
 
   // See ties.h. A tensor can be tied if only torch's own calls can write to its memory.
   bool (*can_tie)(void* tensor);
+  bool (*is_tied)(void* tensor, void* ignored_copy);
   bool (*tie)(void* original, void* copy, ErrorText* error);
   bool (*update_ties)(void* const* written_storages, size_t count, bool* any_left,
                       ErrorText* error);

@@ -41,6 +41,9 @@ struct Origin {
   Lineage lineage;
   bool moved_leaf = false;  // `made` is a differentiable move of a leaf.
   int8_t absent_gpu = -1;   // The ordinal that the program asked for, if another stood in for it.
+  // Of CPU memory. See bindings/repair/host_copies.h.
+  bool stands_in_for_gpu = false;
+  bool taken_as_host_copy = false;
   uint32_t repair_copies = 0;  // Of a parameter: how many repairs have copied it.
 };
 

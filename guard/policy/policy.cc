@@ -87,6 +87,9 @@ const char* Reason(Obstacle obstacle) {
     case Obstacle::kUnseenWrites:
       return "the two are meant to share memory, and devguard cannot see every write to this "
              "tensor, to pass it on to a copy";
+    case Obstacle::kSharedHostCopy:
+      return "the program keeps the result of .cpu() on this parameter. On the CPU that is no "
+             "copy, so training would change it too";
     case Obstacle::kRetryFailed:
       return "the call also failed with its arguments moved";
     case Obstacle::kRetryFailedAfterMove:

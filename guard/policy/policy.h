@@ -39,6 +39,7 @@ enum class Obstacle : uint8_t {
   kStaleValue,
   kUnknownOwner,
   kUnseenWrites,
+  kSharedHostCopy,
   kRetryFailedAfterMove,
 };
 

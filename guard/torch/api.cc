@@ -142,6 +142,8 @@ TorchApi api = {
           return random;
         },
     .can_tie = CanTie,
+    .is_tied = [](void* tensor,
+                  void* ignored_copy) { return IsTied(AsTensor(tensor), ignored_copy); },
     .tie =
         [](void* original, void* copy, ErrorText* error) {
           return Attempt(error, [&] { Tie(Handle(AsTensor(original)), Handle(AsTensor(copy))); });

@@ -24,15 +24,18 @@ class Side {
         dtype_(tensor.dtype()),
         sizes_(tensor.sizes()),
         strides_(tensor.strides()),
-        offset_(tensor.storage_offset()) {}
+        offset_(tensor.storage_offset()),
+        extent_(FactsOf(*tensor.unsafeGetTensorImpl()).extent) {}
 
   bool dead() const { return storage_.expired(); }
+  const void* storage() const { return storage_._unsafe_get_target(); }
+  Extent extent() const { return extent_; }
 
   // Whether it has been written to since the last call.
   bool HasChanged(c10::ArrayRef<void*> written) {
     const uint32_t before = std::exchange(version_, Version());
-    return before != version_ || std::find(written.begin(), written.end(),
-                                           storage_._unsafe_get_target()) != written.end();
+    return before != version_ ||
+           std::find(written.begin(), written.end(), storage()) != written.end();
   }
 
   // With a version counter of its own. Undefined if the memory is gone.
@@ -56,6 +59,7 @@ class Side {
   c10::DimVector sizes_;
   c10::DimVector strides_;
   int64_t offset_;
+  Extent extent_;
 };
 
 struct Ties {
@@ -105,6 +109,16 @@ bool UpdateTies(c10::ArrayRef<void*> written_storages) {
     if (target.defined() && source.defined()) target.copy_(source);
   }
   return any;
+}
+
+bool IsTied(const c10::TensorImpl& tensor, void* ignored_copy) {
+  const TensorFacts facts = FactsOf(tensor);
+  const std::lock_guard lock(TheTies().mutex);
+  return std::ranges::any_of(TheTies().pairs, [&](const auto& pair) {
+    const auto& [original, copy] = pair;
+    return original.storage() == facts.place.storage && original.extent().Overlaps(facts.extent) &&
+           !copy.dead() && copy.storage() != ignored_copy;
+  });
 }
 
 }  // namespace devguard

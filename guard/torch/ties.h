@@ -14,6 +14,9 @@ void Tie(const at::Tensor& original, const at::Tensor& copy);
 // `written`: writes through `.data` count no version. Returns whether any tie is left.
 bool UpdateTies(c10::ArrayRef<void*> written_storages);
 
+// Whether any of the tensor's memory has a tied copy, other than the one with this storage.
+bool IsTied(const c10::TensorImpl& tensor, void* ignored_copy);
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_GUARD_TORCH_TIES_H_

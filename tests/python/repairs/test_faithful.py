@@ -57,3 +57,111 @@ def test_a_reader_that_races_runs_once(program):
         norm(torch.ones(3, 2).cuda().to("cpu", non_blocking=True))
         """).run()
     assert names["norm"].running_mean.tolist() == [0.5, 0.5]
+
+
+TRAINING = """
+from torch.utils.checkpoint import checkpoint
+model = nn.Sequential(nn.BatchNorm1d(1, momentum=1), nn.Linear(1, 1, bias=False))
+nn.init.zeros_(model[1].weight)
+def step(value, run=model):
+    model.zero_grad()
+    run(torch.full((2, 1), value).cuda()).sum().backward()
+    with torch.no_grad(): model[1].weight -= 1
+"""
+
+
+@pytest.mark.parametrize("copy", ["cpu()", "to('cpu')"])
+def test_a_snapshot_of_state_that_stays_on_the_cpu_is_a_copy(program, copy):
+    source = f"""
+run = lambda x: checkpoint(model, x, use_reentrant=False)
+step(1.0, run)
+best = {{name: value.{copy} for name, value in model.state_dict().items()}}
+step(2.0, run)
+"""
+    best = program(TRAINING + source).run()["best"]
+    assert (best["1.weight"].item(), best["0.running_mean"].item()) == (-1, 1)
+
+
+def test_an_earlier_snapshot_that_training_would_change_stops_the_repair(program):
+    source = "start = {name: value.cpu() for name, value in model.state_dict().items()}\nstep(1.0)"
+    broken = program(TRAINING + source)
+    with pytest.raises(RuntimeError):
+        broken.run()
+    assert "keeps the result of .cpu()" in broken.finding.outcome
+
+
+def test_a_snapshot_of_a_running_total_is_a_copy(program):
+    names = program("""
+        history = []
+        for epoch in range(2):
+            total = torch.zeros(1)
+            for _ in range(2):
+                total += torch.ones(1).cuda()
+                history.append(total.cpu().numpy())
+        other = torch.zeros(1)
+        """).run()
+    assert [value.item() for value in names["history"]] == [1, 2, 1, 2]
+    assert names["other"].cpu() is names["other"]
+
+
+def test_one_gradient_for_two_parameters_is_refused(program):
+    first = program("""
+        p, q, shared = *(nn.Parameter(torch.ones(1).cuda()) for _ in range(2)), torch.zeros(1)
+        for _ in range(2): p.grad = shared
+        """)
+    names = first.run()
+    assert (first.finding.action, first.finding.count) == ("migrated", 2)
+    second = program("q.grad = shared", "second.py")
+    with pytest.raises(RuntimeError):
+        second.run(**names)
+    assert "share memory" in second.finding.outcome
+
+
+def test_a_hook_reads_a_tied_gradient_as_it_is_now(program):
+    names = program("""
+        p, gradient, seen = nn.Parameter(torch.ones(1).cuda()), torch.zeros(1), []
+        p.grad = gradient
+        p.register_post_accumulate_grad_hook(lambda p: seen.append(gradient.item()))
+        (p * 2).sum().backward()
+        """).run()
+    assert names["seen"] == [2]
+
+
+@pytest.mark.simulated
+def test_checkpointing_replays_the_random_numbers_of_any_gpu(program):
+    run = program("""
+        from torch.utils.checkpoint import checkpoint
+        def gradient(device, reentrant):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(4, 16), nn.Dropout()).to("cuda:1")
+            x = torch.ones(5, 4, device=device, requires_grad=True)
+            checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+            return model[0].weight.grad.tolist()
+        for reentrant in False, True:
+            assert gradient("cuda:1", reentrant) == gradient("cpu", reentrant) == gradient("cuda:0", reentrant)
+        """).launch(DEVGUARD_SIMULATE=2)
+    assert run.returncode == 0, run.stderr
+
+
+def test_a_probe_for_gpus_finds_only_those_that_exist(program):
+    names = program("""
+        def touch(index): torch.zeros(1, device=f"cuda:{index}")
+        usable = 0
+        for index in range(40):
+            try: touch(index)
+            except Exception: break
+            usable += 1
+        """).run()
+    assert names["usable"] == torch.cuda.device_count()
+
+
+def test_a_fault_under_a_running_decorator_is_explained(program):
+    broken = program("""
+        def run(function): return function()
+        @run
+        def main():
+            layer = nn.Linear(4, 1)
+            layer(torch.ones(4).cuda())
+        """)
+    broken.run()
+    assert broken.finding.edit is not None

@@ -24,6 +24,10 @@ RACES = {
     "refill": UP + "pinned.fill_(1)  # access\nresult = up.sum()",
     "assign": UP + "pinned[0, 2] = 1  # access\nresult = up.sum()",
     "out": UP + "torch.ones(8, out=pinned[0])  # access\nresult = up.sum()",
+    "out of a composite": UP + "torch.randn(8, out=pinned[0])  # access\nresult = up.sum()",
+    "saved": "import io\nfile = io.BytesIO()\n" + DOWN
+    + "torch.save(dict(w=host), file)  # access\nfile.seek(0)\nresult = torch.load(file)['w'].sum()",
+    "deep copy": "import copy\n" + DOWN + "result = copy.deepcopy(host).sum()  # access",
     "early event": "event.record()\n" + DOWN + "event.synchronize()\nresult = host.sum()  # access",
     "wrong stream": ON_SIDE + DOWN + "x[0].item()\nresult = host.sum()  # access",
     "only the stream waits": ON_SIDE + DOWN
@@ -34,6 +38,7 @@ RACES = {
 }  # fmt: skip
 SAFE = {
     "device": DOWN + "torch.cuda.synchronize()\nhost.sum()",
+    "size of the storage": DOWN + "host.untyped_storage().nbytes()",
     "hidden sync": DOWN + "x[0].item()\nhost.sum()",
     "event": DOWN + "event.record()\nevent.synchronize()\nhost.sum()",
     "polled": DOWN + "event.record()\nwhile not event.query(): pass\nhost.sum()",

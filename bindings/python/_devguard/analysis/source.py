@@ -140,7 +140,7 @@ class Statement:
         self.source, self.focus = source, node
         self.frame: Frame | None = None  # If it is running.
         self.node = next(n for n in source.ancestors(node) if isinstance(n, ast.stmt))
-        self.line = self.node.lineno
+        self.line = min(n.lineno for n in [self.node, *getattr(self.node, "decorator_list", ())])
         ends = [_end(part)[0] for part in self.expressions()]
         last = max(ends, default=self.line) if hasattr(self.node, "body") else _end(self.node)[0]
         lines = source.lines[self.line - 1 : last]

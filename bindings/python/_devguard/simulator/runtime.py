@@ -117,6 +117,7 @@ def _replace_runtime(count: int) -> None:
         setattr(_C, f"_cuda_{name}", function)
     # torch.cuda bound or defined these when it was imported.
     _cuda.graphs._cuda_isCurrentStreamCapturing = _C._cuda_isCurrentStreamCapturing
+    _C._cuda_hasPrimaryContext = lambda index: True
     _cuda._exchange_device = _exchange_device
     # Dynamo needs these to be two separate functions.
     _cuda._maybe_exchange_device = lambda index: _exchange_device(index)

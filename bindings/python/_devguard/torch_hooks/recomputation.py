@@ -1,8 +1,8 @@
 """Keeps a repair from making a checkpoint's recomputation differ from its forward pass.
 
-torch.utils.checkpoint saves the random state of the GPUs that its inputs are on. If the inputs were
-left on the CPU and a repair runs the function on a GPU, dropout would draw another mask in the
-recomputation, and the gradient would be silently wrong.
+torch.utils.checkpoint saves the random state of the GPUs that its inputs are on. If a repair runs
+the function on any other GPU, dropout would draw another mask in the recomputation,
+and the gradient would be silently wrong.
 """
 
 import functools
@@ -18,7 +18,7 @@ from _devguard import _native, import_watch
 class _Devices(list[int]):
     """A checkpoint holds this list for as long as it may recompute."""
 
-    unsaved: tuple[list[torch.Tensor], int, torch.Tensor] | None = None
+    unsaved: tuple[list[torch.Tensor], dict[int, torch.Tensor]] | None = None
 
 
 _checkpoints: weakref.WeakValueDictionary[int, _Devices] = weakref.WeakValueDictionary()
@@ -33,24 +33,32 @@ def save_gpu_random_state() -> None:
     """Called after a repair. A program that needs none keeps torch's own behaviour."""
     for reference in _checkpoints.valuerefs():
         if (devices := reference()) is not None and devices.unsaved:
-            (states, device, state), devices.unsaved = devices.unsaved, None
-            states.append(state)
-            devices.append(device)
+            (states, others), devices.unsaved = devices.unsaved, None
+            states += others.values()
+            devices += others.keys()
+
+
+def _states_of_other_gpus(saved: list[int]) -> dict[int, torch.Tensor]:
+    cuda: Any = torch.cuda
+    if not cuda.is_initialized() or cuda.is_current_stream_capturing():
+        return {}
+    # Restoring the state of a GPU that is not in use would start a context on it.
+    others = (gpu for gpu in range(cuda.device_count()) if gpu not in saved)
+    return {gpu: cuda.get_rng_state(gpu) for gpu in others if torch._C._cuda_hasPrimaryContext(gpu)}
 
 
 def _watch_checkpoints() -> None:
     module: Any = sys.modules["torch.utils.checkpoint"]
     get_device_states = module.get_device_states
-    cuda: Any = torch.cuda
 
     @functools.wraps(get_device_states)
     def watched(*args: object) -> tuple[list[int], list[torch.Tensor]]:
         found, states = get_device_states(*args)
         devices = _Devices(found)
         _checkpoints[id(devices)] = devices
-        lacks_gpu = not found and module.DefaultDeviceType.get_device_type() == "cuda"
-        if lacks_gpu and cuda.is_initialized() and not cuda.is_current_stream_capturing():
-            devices.unsaved = states, cuda.current_device(), cuda.get_rng_state()
+        is_cuda = module.DefaultDeviceType.get_device_type() == "cuda"
+        if is_cuda and (others := _states_of_other_gpus(found)):
+            devices.unsaved = states, others
             _native.note_checkpoint_without_rng()
         return devices, states
 
