@@ -6,7 +6,7 @@
 
 namespace devguard {
 
-void Counter::Add(Rule rule, const Occurrence& occurrence) const {
+[[gnu::hot]] void Counter::Add(Rule rule, const Occurrence& occurrence) const {
   const int64_t count = Has(allowed, rule) ? 0 : occurrence.count;
   ledger.Update(caller.expression, [&](Ledger::Row& locked) {
     Costs::Habits& habits = locked.habits;

@@ -96,7 +96,7 @@ Remedy Rewritten(std::string message, const Excerpt& excerpt, const Piece& piece
 // The saving of a cure that removes host work as well as the stall.
 int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns);
 
-// Only `explain` is required.
+// Only `explain` is required. on_copy and on_sync run for every transfer, so mark them hot.
 struct AdviceRule {
   void (*on_copy)(const TransferEvent& copy, const SiteTable& sites,
                   const Counter& counter) = nullptr;

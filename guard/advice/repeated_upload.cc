@@ -78,8 +78,8 @@ inline bool UploadHashes::Compare(absl::string_view data) {
   return !varies_;
 }
 
-void CountSameUpload(const TransferEvent& copy, const SiteTable& /*sites*/,
-                     const Counter& counter) {
+[[gnu::hot]] void CountSameUpload(const TransferEvent& copy, const SiteTable& /*sites*/,
+                                  const Counter& counter) {
   if (copy.kind != TransferKind::kHostToDevice || copy.host == nullptr ||
       counter.caller.through_library || Has(counter.allowed, Rule::kRepeatedUpload))
     return;

@@ -45,8 +45,8 @@ bool ComesBack(LatestDownload& download, const TransferEvent& upload, Expression
          (pairing.follows && upload.bytes == download.bytes && upload.bytes > kOneElementBytes);
 }
 
-void CountUploadAfterDownload(const TransferEvent& copy, const SiteTable& sites,
-                              const Counter& counter) {
+[[gnu::hot]] void CountUploadAfterDownload(const TransferEvent& copy, const SiteTable& sites,
+                                           const Counter& counter) {
   LatestDownload& download = latest_download;
   const Caller& caller = counter.caller;
   download.came_back = copy.kind == TransferKind::kHostToDevice && !caller.through_library &&

@@ -24,7 +24,7 @@ uint32_t Replace(std::atomic<uint32_t>& word, uint32_t value) {
   return before;
 }
 
-void CountNeedlessSync(const SeenSync& sync, const Counter& counter) {
+[[gnu::hot]] void CountNeedlessSync(const SeenSync& sync, const Counter& counter) {
   auto& previous = counter.StateOf<PreviousSync>(Rule::kSyncInLoop);
   // With no work between its syncs, this is one call that saves or moves many tensors.
   const bool after_work = Replace(previous.work, step_counter.work()) != step_counter.work();
