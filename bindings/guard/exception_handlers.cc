@@ -26,6 +26,7 @@ struct Fate {
   bool expected = false;
   py::object comparison;
   Classes escapes;
+  bool names_error = false;
 };
 
 // What the innermost handler around one instruction does. See handlers.py.
@@ -33,6 +34,7 @@ struct Step {
   int with_depth;
   bool may_end;
   bool is_fallback;
+  bool names_error;
   std::vector<std::pair<int, py::object>> raises;  // At which offset, or -1 for out of the frame.
 };
 
@@ -46,7 +48,7 @@ std::shared_ptr<const Step> StepAt(const Frame& frame, int offset, PyObject* typ
   const py::object answer = python.handler_step(ToPython(frame), offset, py::handle(type));
   const auto step = std::make_shared<const Step>(
       Step{answer.attr("with_depth").cast<int>(), answer.attr("may_end").cast<bool>(),
-           answer.attr("is_fallback").cast<bool>(),
+           answer.attr("is_fallback").cast<bool>(), answer.attr("names_error").cast<bool>(),
            answer.attr("raises").cast<decltype(Step::raises)>()});
   if (answer.attr("constant").cast<bool>() && known->try_emplace(key, step).second) {
     Py_INCREF(frame.code());  // The key's addresses must not be reused.
@@ -98,6 +100,7 @@ class Flight {
       const auto [offset, raised] = raises[i];
       const Step& step = *steps_.emplace_back(StepAt(frame, offset, raised));
       fate.may_end |= step.may_end;
+      fate.names_error |= step.names_error;
       fate.is_fallback |= step.is_fallback && frame.kind() == CodeKind::kUser;
       if (step.with_depth < 0) {
         for (const auto& [next, next_type] : step.raises) raise(next, next_type.ptr());
@@ -208,7 +211,8 @@ bool Follow(const Stack& stack, size_t near, Flight& flight, Classes& classes, H
     if (fate.comparison) handling.comparison = fate.comparison;
     if (i < near) handling.at_site |= fate.may_end;
     if (i >= near) handling.further_out |= fate.is_fallback;
-    if (i >= near && frame.kind() == CodeKind::kUser) handling.by_users_caller |= fate.may_end;
+    if (i >= near && frame.kind() == CodeKind::kUser)
+      handling.ignored_further_out |= fate.may_end && !fate.names_error;
     classes = fate.escapes;
     if (classes.empty()) return false;
   }

@@ -18,8 +18,9 @@ struct Handling {
   // Beyond the site, a test asks for it, or the user's code catches it by a class narrower than
   // Exception and never raises again.
   bool further_out = false;
-  bool by_users_caller = false;  // Beyond the site, any handler of the user's may end it.
-  bool expected = false;         // A test asks for it, with pytest.raises, assertRaises or doctest.
+  // Beyond the site, a handler of the user's may end it without looking at it.
+  bool ignored_further_out = false;
+  bool expected = false;  // A test asks for it, with pytest.raises, assertRaises or doctest.
   // What that test compares the text with: a pattern, True for all of it, or null for nothing.
   py::object comparison;
 };

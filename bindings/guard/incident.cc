@@ -60,7 +60,7 @@ void Incident::Judge(PyObject* error_type, const Error* error, ExpressionId expr
   situation_.handled = handling_.at_site;
   // Programs find out which devices exist by trying them, often under a bare `except`.
   situation_.handled_further_out =
-      handling_.further_out || (rule_ == Rule::kMissingDevice && handling_.by_users_caller);
+      handling_.further_out || (rule_ == Rule::kMissingDevice && handling_.ignored_further_out);
   if (situation_.mode == Mode::kStrict && !situation_.handled) {
     const auto source = [expression] {
       return CollectCopyEvidence(expression, kNowhere).statement.value_or(Excerpt{}).text;

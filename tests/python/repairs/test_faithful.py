@@ -155,6 +155,15 @@ def test_a_probe_for_gpus_finds_only_those_that_exist(program):
     assert names["usable"] == torch.cuda.device_count()
 
 
+def test_a_job_runner_that_reports_errors_still_gets_a_gpu(program):
+    names = program("""
+        def job(): return torch.zeros(1, device="cuda:63")
+        try: result = job()
+        except Exception as error: result = error
+        """).run()
+    assert names["result"].is_cuda
+
+
 def test_a_fault_under_a_running_decorator_is_explained(program):
     broken = program("""
         def run(function): return function()

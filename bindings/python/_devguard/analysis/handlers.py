@@ -79,6 +79,7 @@ class Step:
     with_depth: int = -1  # For a `with` block: where its manager is on the frame's stack.
     may_end: bool = False
     is_fallback: bool = False  # It names a class narrower than Exception, and never raises.
+    names_error: bool = False  # Its clause has `as`, so it probably reports what went wrong.
     raises: list[tuple[int, Raised]] = field(default_factory=list)  # With the offset.
     constant: bool = True  # The answer holds for every run of this code.
 
@@ -141,6 +142,7 @@ class _Walk:
         if not _matches(classes, self.raised):
             return [self._target(jump)]
         self._narrow = _is_narrow(classes)
+        self.step.names_error = self.instructions[jump + 1].opname.startswith("STORE_")
         if self.instructions[index].opname == "CHECK_EXC_MATCH":
             return [jump + 1]
         self.step.may_end = True
