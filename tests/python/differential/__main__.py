@@ -53,6 +53,8 @@ def judge(case, stock_fixed, stock_broken, path):
     fails_in_fallback = "error" in stock_broken and "fallback" in stock_broken["seen"]
     if "error" in stock_fixed or fails_in_fallback or not case.is_comparable:
         return "invalid", ""
+    if case.fault == "race" and "fallback" in stock_fixed["seen"]:
+        return "invalid", ""  # The reader fails for another reason, before it has read anything.
     result, findings = run_guarded(case, True, path.with_suffix(".fixed.py"))
     if detail := difference(case, result, stock_fixed) or "".join(f.message for f in findings):
         return "harmed", detail

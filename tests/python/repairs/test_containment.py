@@ -23,6 +23,8 @@ HOSTILE = {
 
 @pytest.mark.parametrize("case", HOSTILE)
 def test_odd_objects_nearby_cost_neither_the_repair_nor_the_hint(program, case):
+    if "jit.script" in HOSTILE[case] and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
     broken = program(HOSTILE[case] + "\nmodel = nn.Linear(2, 2)\ny = model(torch.ones(2).cuda())")
     assert broken.run()["y"].is_cuda
     assert "model" in broken.finding.hint

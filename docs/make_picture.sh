@@ -1,0 +1,10 @@
+#!/bin/sh
+# Makes report.png for the README, from the report that the tests recorded on a real GPU.
+# Needs devguard and Chromium on PATH.
+set -eu
+docs=$(realpath "$(dirname "$0")")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+devguard report "$docs/../tests/python/data/report.json" --html "$scratch/report.html" >/dev/null
+chromium --headless --no-sandbox --user-data-dir="$scratch/profile" --hide-scrollbars \
+  --window-size=1000,1230 --screenshot="$docs/report.png" "file://$scratch/report.html"
