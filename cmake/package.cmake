@@ -27,6 +27,6 @@ target_compile_options(sanitized PRIVATE -O0 -g1 -fsanitize=address,undefined -f
 target_link_options(sanitized PRIVATE -fsanitize=address,undefined)
 target_link_libraries(sanitized PRIVATE ${core_libraries} cupti_headers ${CMAKE_DL_LIBS})
 
-install(TARGETS _native devguard LIBRARY DESTINATION _devguard)
+install(TARGETS _native devguard devguard_overlay LIBRARY DESTINATION _devguard)
 # These are compiled on the user's machine, against the user's torch.
 install(DIRECTORY guard/abi guard/torch guard/simulator DESTINATION _devguard/src/guard)

@@ -32,4 +32,4 @@ for _ in range(100):
     optimizer.step()
 
 scores = logits.detach().to(device).numpy()
-print(f"accuracy {(scores.argmax(1) == labels.numpy()).mean():.3f}")
+print(f"accuracy {(scores.argmax(1) == labels.cpu().numpy()).mean():.3f}")

@@ -32,7 +32,8 @@ namespace devguard {
   /* Evidence for hints. */                                                                        \
   ROW(stray_evidence,                                                                              \
       py::object(py::handle frames, size_t site, py::handle stray, py::handle position,            \
-                 py::handle anchor, std::string device, py::handle placed, py::handle discarded))  \
+                 py::handle anchor, std::string device, py::handle placed, py::handle discarded,   \
+                 py::handle made, bool written))                                                   \
   ROW(call_evidence,                                                                               \
       py::object(py::handle frames, size_t site, std::string function, std::string literal))       \
   ROW(host_read_evidence, py::object(py::handle frames, size_t site, py::handle tensor))           \
@@ -40,6 +41,8 @@ namespace devguard {
   ROW(adapter_hint, py::object(py::handle frames, size_t site, py::handle explain))                \
   ROW(excerpt_before, py::object(py::handle frames, size_t site))                                  \
   ROW(statement_text, py::object(py::handle frames, size_t site))                                  \
+  ROW(editable_lines, std::vector<py::bytes>(py::handle file, int line, int last_line))            \
+  ROW(explain_uncaught, void(py::handle error))                                                    \
   /* Modules, optimizers and checkpoints. */                                                       \
   ROW(survey_state, py::object(py::handle frames, std::vector<py::handle> strays))                 \
   ROW(optimizer_state_copies, py::object(py::handle frames, py::handle lists))                     \

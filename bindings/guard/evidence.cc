@@ -3,6 +3,7 @@
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/tensors.h"
 #include "guard/base/format.h"
+#include "guard/fix/text_edits.h"
 #include "guard/rules/cpu_argument.h"
 #include "guard/rules/missing_device.h"
 
@@ -43,12 +44,19 @@ struct Reader {
   static void Read(py::handle object, SourceAssignment& value) {
     FIELD(excerpt), FIELD(target), FIELD(value), FIELD(in_constructor), FIELD(device);
   }
+  static void Read(py::handle object, Entry& value) {
+    FIELD(kind), FIELD(excerpt), FIELD(name), FIELD(device), FIELD(values), FIELD(replaced),
+        FIELD(call);
+    FIELD(holder), FIELD(line), FIELD(leads), FIELD(safe);
+  }
   static void Read(py::handle object, StrayEvidence& value) {
+    FIELD(entries), FIELD(torch);
     FIELD(statement), FIELD(before), FIELD(operand), FIELD(holder), FIELD(name), FIELD(reference);
     FIELD(anchor), FIELD(device), FIELD(nn), FIELD(assignment), FIELD(placed), FIELD(discarded);
   }
   static void Read(py::handle object, CallEvidence& value) {
-    FIELD(statement), FIELD(call), FIELD(earlier), FIELD(literal), FIELD(literal_piece);
+    FIELD(statement), FIELD(call), FIELD(earlier), FIELD(literal), FIELD(literal_piece),
+        FIELD(default_device);
   }
   static void Read(py::handle object, CopyEvidence& value) {
     FIELD(statement), FIELD(use), FIELD(whole), FIELD(tensor), FIELD(other), FIELD(loop),
@@ -66,7 +74,7 @@ struct Reader {
     FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);
   }
   static void Read(py::handle object, HostReadEvidence& value) {
-    FIELD(statement), FIELD(name), FIELD(values);
+    FIELD(statement), FIELD(name), FIELD(goes_back_to_torch), FIELD(returned), FIELD(values);
   }
 
 #undef FIELD
@@ -110,7 +118,8 @@ StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py:
                                   : py::int_(stray.position.index);
   return Collect<StrayEvidence>(python.stray_evidence, stack, stray.value, position, anchor,
                                 DeviceName(destination), ToPython(origin.placed),
-                                ToPython(DiscardedMove(origin, destination)));
+                                ToPython(DiscardedMove(origin, destination)), ToPython(origin.made),
+                                stray.written);
 }
 
 Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,
@@ -122,6 +131,43 @@ Explanation ExplainTensor(const Stack& stack, const char* function, const char* 
   const StrayEvidence evidence = CollectStrayEvidence(stack, located, anchor, destination);
   return ExplainStray(
       {function, operand, !anchor.is_none(), HistoryOf(located.place, stack.expression)}, evidence);
+}
+
+Explanation ExplainTensorInTraceback(py::handle frames, size_t site, const char* function,
+                                     py::handle stray, Device destination) {
+  const InsideGuard inside;
+  Operand operand{torch.api.describe(Unwrap(stray.ptr())), ""};
+  operand.destination = destination;
+  const Origin* known = FindOrigin(operand.tensor.place);
+  const Origin origin = known == nullptr ? Origin{} : *known;
+  StrayEvidence evidence;
+  Reader::Read(
+      python.stray_evidence(frames, site, stray, py::str(), py::none(), DeviceName(destination),
+                            ToPython(origin.placed), ToPython(DiscardedMove(origin, destination)),
+                            ToPython(origin.made), false),
+      evidence);
+  return ExplainStray({function, operand, true, HistoryOf(operand.tensor.place, kNowhere)},
+                      evidence);
+}
+
+void AddEdits(Rule rule, const Site& site, Explanation& explanation) {
+  const auto read = [](const Edit& edit) {
+    std::vector<std::string> lines;
+    TryExplaining([&] {
+      const InsideGuard inside;
+      for (const py::bytes& line :
+           python.editable_lines(Text(edit.file), edit.line, edit.last_line))
+        lines.emplace_back(line);
+    });
+    return lines;
+  };
+  DeriveEdits(rule, site, read, explanation);
+}
+
+Explanation ReadExplanation(py::handle hint) {
+  Explanation explanation;
+  Reader::Read(hint, explanation);
+  return explanation;
 }
 
 Explanation ExplainFault(const Stack& stack, const CallFault& fault) {

@@ -1,5 +1,5 @@
 // Asks the Python layer what the user's source and objects show. Needs the GIL. If that fails,
-// the evidence is empty and hints fall back to a pattern.
+// the evidence is empty and there is no hint.
 #ifndef DEVGUARD_BINDINGS_GUARD_EVIDENCE_H_
 #define DEVGUARD_BINDINGS_GUARD_EVIDENCE_H_
 
@@ -14,6 +14,7 @@ struct Suspect {
   py::object value = py::none();  // None if torch derived it from an argument.
   Call::Position position;
   Place place;
+  bool written = false;
 };
 
 StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,
@@ -23,6 +24,13 @@ StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py:
 Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,
                           const Suspect& stray, py::handle anchor, Device destination);
 
+// For an error that has already left its frames, which are given as the callbacks take them.
+Explanation ExplainTensorInTraceback(py::handle frames, size_t site, const char* function,
+                                     py::handle stray, Device destination);
+
+// Works out the explanation's cause and exact edits from the source files.
+void AddEdits(Rule rule, const Site& site, Explanation& explanation);
+
 Explanation ExplainFault(const Stack& stack, const CallFault& fault);
 
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
@@ -31,6 +39,9 @@ CopyEvidence CollectCopyEvidence(ExpressionId expression, ExpressionId cause);
 
 // `explain` is an adapter's function from the statement at the site to its hint.
 Explanation CollectExplanation(const Stack& stack, py::handle explain);
+
+// From an adapter's Hint.
+Explanation ReadExplanation(py::handle hint);
 
 // The statement at the site, if a line can go before it.
 std::optional<Excerpt> ExcerptBefore(const Stack& stack);

@@ -46,7 +46,7 @@ std::shared_ptr<const Step> StepAt(const Frame& frame, int offset, PyObject* typ
 
   const InsideGuard inside;
   const py::object answer = python.handler_step(ToPython(frame), offset, py::handle(type));
-  const auto step = std::make_shared<const Step>(
+  auto step = std::make_shared<const Step>(
       Step{answer.attr("with_depth").cast<int>(), answer.attr("may_end").cast<bool>(),
            answer.attr("is_fallback").cast<bool>(), answer.attr("names_error").cast<bool>(),
            answer.attr("raises").cast<decltype(Step::raises)>()});

@@ -1,5 +1,6 @@
 #include "bindings/guard/incident.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/observers.h"
@@ -22,6 +23,25 @@ bool AwaitsDeviceError(const Stack& stack) {
   return handling.at_site || handling.expected;
 }
 
+// The innermost frame below the site that is not devguard's own.
+std::optional<Site> LibraryFrame(const Stack& stack) {
+  for (size_t i = 0; i + 1 < stack.to_site; ++i) {
+    auto* code = reinterpret_cast<PyCodeObject*>(stack.frames[i].code());
+    const std::string file =
+        py::bytes(py::handle(code->co_filename).attr("encode")("utf-8", "replace"));
+    if (!absl::StrContains(file, "/_devguard/"))
+      return Site{file, PyCode_Addr2Line(code, stack.frames[i].offset()), py::str(code->co_name)};
+  }
+  return std::nullopt;
+}
+
+void MarkUnsafe(Explanation& explanation) {
+  for (TextEdit& edit : explanation.edits) edit.safe = false;
+  for (Patch& patch : explanation.alternatives) {
+    for (TextEdit& edit : patch) edit.safe = false;
+  }
+}
+
 // A program that handles the error may raise it a million times, and must not slow down.
 absl::flat_hash_map<std::pair<Rule, ExpressionId>, std::string>& HandledNotes() {
   static auto* const notes = new absl::flat_hash_map<std::pair<Rule, ExpressionId>, std::string>;
@@ -41,6 +61,7 @@ Incident::Incident(Rule rule, const Error& error)
 Incident::Incident(Rule rule, PyObject* error_type, Stack stack, const Error* error)
     : rule_(rule),
       stack_(std::move(stack)),
+      expression_(stack_.expression),
       site_(Runtime::Get().sites().expression(stack_.expression).site),
       scope_(CurrentScope()) {
   Judge(error_type, error, stack_.expression);
@@ -49,6 +70,7 @@ Incident::Incident(Rule rule, PyObject* error_type, Stack stack, const Error* er
 Incident::Incident(Rule rule, ExpressionId expression, PyObject* error_type)
     : rule_(rule),
       stack_(Stack::Capture()),
+      expression_(expression),
       site_(Runtime::Get().sites().expression(expression).site),
       scope_(CurrentScope()) {
   Judge(error_type, nullptr, expression);
@@ -120,11 +142,18 @@ PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer ex
 }
 
 bool Incident::is_first() const {
-  return decision_.record && !Runtime::Get().findings().Contains(Key(Action::kMigrated));
+  return decision_.record &&
+         !Runtime::Get().findings().Contains(Key(Action::kMigrated), expression_);
+}
+
+void Incident::Explain(Explainer explain) {
+  explanation_ = explain();
+  explanation_->inside = LibraryFrame(stack_);
+  AddEdits(rule_, site(), *explanation_);
 }
 
 void Incident::PrepareRepair(Explainer explain) {
-  if (!explanation_ && is_first()) explanation_ = explain();
+  if (!explanation_ && is_first()) Explain(explain);
 }
 
 bool Incident::Store(Action action, int64_t bytes) {
@@ -133,10 +162,12 @@ bool Incident::Store(Action action, int64_t bytes) {
                       Runtime::Get().sites().InternExpression({site_}));
   }
   FindingStore& findings = Runtime::Get().findings();
-  if (findings.Repeat(Key(action), bytes) || !explanation_) return false;
+  if (findings.Repeat(Key(action), bytes, expression_) || !explanation_) return false;
   explanation_->known = known_;
   if (task_namer != nullptr) explanation_->task = py::handle(task_namer)().cast<std::string>();
-  if (!findings.Add(Key(action), site(), *explanation_, bytes)) return false;
+  const size_t known = findings.size();
+  if (!findings.Add(Key(action), site(), *explanation_, bytes, expression_)) return false;
+  if (findings.size() == known && finding_listener == nullptr) return true;  // It is saved at exit.
   const Finding finding{rule_, action, site(), *explanation_, 1, bytes};
   if (finding_listener != nullptr) {
     Notify(&Observer::before_report);
@@ -158,8 +189,8 @@ void Incident::Repaired(const std::string& outcome, int64_t bytes) {
 }
 
 void Incident::Warn() {
-  if (!explanation_ || known_ ||
-      !FirstOnNode(absl::StrCat(RuleName(rule_), site().file, ":", site().line)))
+  if (!explanation_ || known_ || !Runtime::Get().findings().AnnounceCause(explanation_->cause) ||
+      !FirstOnNode(explanation_->cause))
     return;
   std::string text = FormatFinding(rule_, site(), *explanation_);
   if (const std::optional<int> rank = DescribeThisProcess().rank)
@@ -187,7 +218,7 @@ void Incident::Flag(const std::string& outcome, Explainer explain) {
   }
   const bool strict = situation_.mode == Mode::kStrict;
   const Action action = strict ? Action::kRaised : Action::kObserved;
-  if (strict || !Runtime::Get().findings().Contains(Key(action))) explanation_ = explain();
+  if (strict || !Runtime::Get().findings().Contains(Key(action), expression_)) Explain(explain);
   if (Store(action, 0) && situation_.mode == Mode::kMigrate) Warn();
   if (!strict || !explanation_) return;
   const std::string text = FormatFinding(rule_, site(), *explanation_);
@@ -209,7 +240,8 @@ PyObject* Incident::Raise(const Error& error, Explainer explain) {
     return error.Restore();
   }
 
-  if (!explanation_) explanation_ = explain();
+  if (!explanation_) Explain(explain);
+  if (!LeavesCureSafe(situation_.obstacle)) MarkUnsafe(*explanation_);
   explanation_->outcome = WhyNotMigrated(situation_);
   const std::string note = FormatFinding(rule_, site(), *explanation_);
   AddNote(error, note);

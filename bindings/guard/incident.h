@@ -32,7 +32,7 @@ class Incident {
   // Whether an obstacle would change anything: the repair, or the reason in the finding.
   bool cares_for_obstacles() const;
 
-  // Whether a repair would be this line's first finding.
+  // Whether a repair would be this expression's first.
   bool is_first() const;
 
   // Rules out a repair, unless the obstacle is kNone.
@@ -60,7 +60,7 @@ class Incident {
   // Call before the repair, while everything is still where the program left it.
   void PrepareRepair(Explainer explain);
 
-  // Counts the repair, and warns if it is the line's first.
+  // Counts the repair, and warns if its cause is new.
   void Repaired(const std::string& outcome, int64_t bytes);
 
   // Raises `error` again, with the hint as a note if the policy wants one. Returns null.
@@ -77,10 +77,12 @@ class Incident {
   void CountStrictFailure(const std::string& note);
   FindingStore::Key Key(Action action) const { return {rule_, action, site_}; }
   const Site& site() const { return Runtime::Get().sites().site(site_); }
+  void Explain(Explainer explain);
   bool Store(Action action, int64_t bytes);
 
   Rule rule_;
   Stack stack_;
+  ExpressionId expression_;
   SiteId site_;
   Scope scope_;
   Handling handling_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bindings/cpython/frames.h"
 #include "guard/process/runtime.h"
 
 namespace devguard {
@@ -22,6 +23,8 @@ History HistoryOf(const Place& place, ExpressionId fault) {
   const bool temporary = origin->placed != kNowhere &&
                          sites.expression(origin->made).site == sites.expression(fault).site;
   const ExpressionId shown = temporary ? origin->placed : origin->made;
+  // A thread that runs none of the user's code, such as a loader's, has only a library's line.
+  if (KindOfFile(sites.SiteOf(shown).file) != CodeKind::kUser) return {};
   const bool moved =
       origin->moves &&
       std::any_of(origin->moves->begin(), origin->moves->end(),

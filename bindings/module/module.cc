@@ -9,6 +9,7 @@
 #include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
 #include "bindings/module/adapter_module.h"
+#include "bindings/module/fix_module.h"
 #include "bindings/module/install.h"
 #include "bindings/module/observer_table.h"
 #include "bindings/module/report_module.h"
@@ -144,6 +145,7 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindRuntime(module);
   devguard::BindReports(module);
   devguard::BindAdapters(module);
+  devguard::BindFix(module);
   devguard::observers = devguard::ObserverTable();
   devguard::Notify(&devguard::Observer::bind, module);
 }

@@ -15,7 +15,9 @@ namespace devguard {
   ROW(kSharedGpu)               \
   ROW(kStrayGradients)          \
   ROW(kStrayOptimizerState)     \
-  ROW(kTorchScript)
+  ROW(kTorchScript)             \
+  ROW(kUncaughtErrors)          \
+  ROW(kValueLog)
 
 #define DEVGUARD_DECLARATION(name) extern const Observer name;
 DEVGUARD_OBSERVERS(DEVGUARD_DECLARATION)

@@ -30,9 +30,13 @@ py::list LineCells(const Report& report) {
 
 py::list FindingRemarks(const Report& report) {
   py::list remarks;
-  for (const Finding& finding : report.findings) {
+  const std::vector<size_t> firsts = FirstOfCause(report.findings);
+  const std::vector<std::string> other_sites = DescribeOtherSites(report.findings);
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    const Finding& finding = report.findings[i];
     remarks.append(py::make_tuple(IsAdvice(finding.rule) ? DescribeCost(finding) : "",
-                                  Text(DescribeWitnesses(finding, report))));
+                                  Text(DescribeWitnesses(finding, report)), Text(other_sites[i]),
+                                  firsts[i] == i));
   }
   return remarks;
 }

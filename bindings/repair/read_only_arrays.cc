@@ -27,7 +27,6 @@ ExpressionId CopiedAt(PyObject* object) {
 Explanation ExplainWrite(const Stack& stack, ExpressionId copied) {
   const Site& read = Runtime::Get().sites().SiteOf(copied);
   Explanation explanation;
-  explanation.hint = "array = tensor.detach().cpu().numpy()";
   for (const Finding& finding : Runtime::Get().findings().Snapshot()) {
     if (finding.rule == Rule::kHostRead && finding.site.file == read.file &&
         finding.site.line == read.line) {

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/observers.h"
@@ -18,9 +19,12 @@
 namespace devguard {
 namespace {
 
+constexpr int kMaxStraysNamed = 3;
+
 Suspect FindSuspect(const Call& call, const Operand& operand) {
   Suspect suspect;
   suspect.place = operand.tensor.place;
+  suspect.written = operand.written;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
     if (suspect.value.is_none() && place.storage == suspect.place.storage &&
@@ -89,14 +93,34 @@ void NoteAbsentGpu(const Call& call, PyObject* result, Device absent) {
 
 Explanation Explain(const Call& call, const RefusedCall& found, const Stack& stack) {
   if (const std::optional<CallFault> fault = found.fault()) return ExplainFault(stack, *fault);
-  const Suspect stray = FindSuspect(call, found.stray());
-  const bool has_anchor = found.plan.anchor >= 0;
-  const Suspect anchor =
-      has_anchor ? FindSuspect(call, found.operands[found.plan.anchor]) : Suspect{};
-  const StrayEvidence evidence =
-      CollectStrayEvidence(stack, stray, anchor.value, found.stray().destination);
-  return ExplainStray(
-      {found.op, found.stray(), has_anchor, HistoryOf(stray.place, stack.expression)}, evidence);
+  const Operand* anchor = found.plan.anchor >= 0 ? &found.operands[found.plan.anchor] : nullptr;
+  Holder holder{};
+  const auto explain = [&](const Operand& operand, const Operand* other) {
+    const Suspect stray = FindSuspect(call, operand);
+    const StrayEvidence evidence = CollectStrayEvidence(
+        stack, stray, other != nullptr ? FindSuspect(call, *other).value : py::none(),
+        operand.destination);
+    holder = evidence.holder;
+    return ExplainStray(
+        {found.op, operand, other != nullptr, HistoryOf(stray.place, stack.expression)}, evidence);
+  };
+  const Operand& first = found.stray();
+  Explanation explanation = explain(first, anchor);
+  if (anchor != nullptr && anchor->device().is_cpu() && first.device().is_cuda() &&
+      absl::StrContains(found.op, "index")) {
+    Operand indexed = *anchor;
+    indexed.destination = first.device();
+    return PreferCureOfIndexed(std::move(explanation), explain(indexed, &first));
+  }
+  // The cure of a module or a container moves all that it holds.
+  if (holder > Holder::kVariable && holder != Holder::kPlainAttribute) return explanation;
+  int named = 1;
+  for (const Operand& operand : found.operands) {
+    if (operand.moves() && operand.kind == Operand::kTensor &&
+        operand.tensor.place.storage != first.tensor.place.storage && named++ < kMaxStraysNamed)
+      AddStray(explanation, explain(operand, anchor));
+  }
+  return explanation;
 }
 
 std::string RelocationOutcome(size_t tensors, Device device) {

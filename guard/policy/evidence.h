@@ -41,8 +41,10 @@ struct Excerpt {
 struct SourceCall {
   // The text of a keyword argument's value, or empty.
   std::string Keyword(const std::string& keyword) const;
-  // The call with that keyword set to `value`, or without it if `value` is empty.
-  std::string Spell(const std::string& keyword, const std::string& value) const;
+  // The call with that keyword set to `value`, or without it if `value` is empty. It may have been
+  // given at `position` instead. Everything else keeps its layout and comments.
+  std::string Spell(const std::string& keyword, const std::string& value,
+                    size_t position = SIZE_MAX) const;
 
   Excerpt excerpt;
   Piece whole;
@@ -82,6 +84,29 @@ enum class Holder : uint8_t {
   kDerivedAttribute,  // A plain attribute that a hook computes, as weight_norm does.
 };
 
+// A place on the stray's way through the user's code at which it can be moved.
+struct Entry {
+  enum Kind : uint8_t {
+    kValues,      // Move each of `values`.
+    kWrongMove,   // `replaced` is a move of the one value to the CPU.
+    kVariable,    // Rebind `name` before the excerpt.
+    kArgument,    // Pass the device to `call`.
+    kStaleCache,  // Have the model `name` drop what it has cached, before the excerpt.
+  };
+
+  Kind kind{};
+  Excerpt excerpt;
+  std::string name;
+  std::string device;
+  std::vector<Piece> values;
+  std::optional<Piece> replaced;
+  std::optional<SourceCall> call;
+  Holder holder = Holder::kVariable;
+  int line = 0;        // Where `name` gets its value.
+  bool leads = false;  // The program's own moves are here, so it beats a factory further back.
+  bool safe = false;
+};
+
 struct StrayEvidence {
   std::optional<Excerpt> statement;  // At the site.
   std::optional<Excerpt> before;     // The statement before which `reference` can be moved.
@@ -95,6 +120,8 @@ struct StrayEvidence {
   std::optional<SourceAssignment> assignment;  // Of the attribute or module.
   std::optional<SourceCall> placed;            // The call that chose its device.
   std::optional<SourceCall> discarded;         // A move whose result was thrown away.
+  std::vector<Entry> entries;                  // The best first.
+  std::string torch;  // How the site's file spells torch. Empty if it cannot.
 };
 
 // For a fault in the arguments of a call, rather than in where a tensor is.
@@ -104,6 +131,7 @@ struct CallEvidence {
   std::optional<SourceCall> earlier;  // The latest call of the function that was asked for.
   std::optional<Excerpt> literal;     // The latest statement with the string that was asked for,
   Piece literal_piece;                // and that string.
+  std::optional<SourceCall> default_device;  // The call that made a GPU the default device.
 };
 
 // What a statement does with the value of the expression that copies or waits.
@@ -151,7 +179,9 @@ struct HostValue {
 struct HostReadEvidence {
   std::optional<Excerpt> statement;
   std::string name;
-  std::vector<HostValue> values;  // In source order.
+  bool goes_back_to_torch = false;  // What host code makes of it becomes a tensor again.
+  std::optional<Excerpt> returned;  // If set, the values are in this statement of a callback.
+  std::vector<HostValue> values;    // In source order.
 };
 
 }  // namespace devguard

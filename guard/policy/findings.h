@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "guard/base/rule_table.h"
 #include "guard/base/sites.h"
 #include "guard/policy/policy.h"
@@ -23,18 +24,51 @@ struct Edit {
   int line = 0;
   int last_line = 0;
   bool insert = false;
+  // Whether the cure is right by its kind. One that is not might lose a write or change a result,
+  // so only a comparison of results can vouch for it.
+  bool safe = false;
+
+  Edit Safe(bool is_safe = true) const { return {file, line, last_line, insert, is_safe}; }
 };
+
+struct Fix {
+  std::string hint;
+  std::optional<Edit> edit;
+};
+
+// New text for an exact range of a file. Columns count UTF-8 bytes from 0, and the end is excluded.
+struct TextEdit {
+  std::string file;
+  int line = 0;
+  int column = 0;
+  int end_line = 0;
+  int end_column = 0;
+  std::string text;
+  std::string source;  // The whole first line as it was, which shows whether the file has changed.
+  bool safe = false;
+};
+using Patch = std::vector<TextEdit>;
 
 struct Explanation {
   std::string source;        // The statement at the site, if its file can be read.
   std::string message;       // One sentence a line.
   std::string hint;          // Empty if no cure is known.
-  std::optional<Edit> edit;  // Absent if the hint is a pattern, not the user's own code.
+  std::optional<Edit> edit;  // Absent if the hint is a command, or has no known place.
   std::optional<Site> origin;
-  std::string outcome;  // What devguard did.
-  std::string task;     // The Dask task that was running.
-  bool known = false;   // It is in the baseline.
+  std::string outcome;             // What devguard did.
+  std::string task;                // The Dask task that was running.
+  bool known = false;              // It is in the baseline.
+  std::optional<Site> inside;      // The library's frame, if the site only called the library.
+  std::vector<Fix> further_fixes;  // For the line's other strays.
+  std::vector<Fix> lesser_fixes;   // What else might cure it, the best first.
+  // These three are worked out from the fixes, by guard/fix/text_edits.h.
+  std::string cause;  // The same for findings that one patch cures.
+  Patch edits;
+  std::vector<Patch> alternatives;
 };
+
+// Adds a second stray of the same line. Returns false if `first` already has its cure.
+bool AddStray(Explanation& first, const Explanation& second);
 
 // A process in which a finding occurred.
 struct Witness {
@@ -68,16 +102,21 @@ class FindingStore {
  public:
   using Key = std::tuple<Rule, Action, SiteId>;
 
-  bool Contains(const Key& key) const;
+  // A line can have several faults, so each of its first few expressions needs an explanation.
+  bool Contains(const Key& key, ExpressionId expression = kNowhere) const;
 
   // Has each finding count as unknown until it has been added again. Counts go on.
   void Rearm();
 
   // Counts one more occurrence, if the finding is known.
-  bool Repeat(const Key& key, int64_t bytes);
+  bool Repeat(const Key& key, int64_t bytes, ExpressionId expression = kNowhere);
 
-  // Returns false if another thread added it first; it is then counted as a repeat.
-  bool Add(const Key& key, const Site& site, const Explanation& explanation, int64_t bytes);
+  // Returns false if the line's finding already says all this. It is then counted as a repeat.
+  bool Add(const Key& key, const Site& site, const Explanation& explanation, int64_t bytes,
+           ExpressionId expression = kNowhere);
+
+  // Returns true only the first time.
+  bool AnnounceCause(const std::string& cause);
 
   size_t size() const;
 
@@ -85,10 +124,18 @@ class FindingStore {
   std::vector<Finding> Snapshot() const;
 
  private:
+  struct Announced {
+    bool Covers(ExpressionId expression) const;
+
+    size_t position = 0;
+    std::vector<ExpressionId> expressions;
+  };
+
   mutable std::mutex mutex_;
   std::vector<Finding> findings_;
   absl::flat_hash_map<Key, size_t> positions_;
-  absl::flat_hash_map<Key, size_t> announced_;
+  absl::flat_hash_map<Key, Announced> announced_;
+  absl::flat_hash_set<std::string> causes_;
 };
 
 }  // namespace devguard

@@ -99,6 +99,15 @@ const char* Reason(Obstacle obstacle) {
   return "";
 }
 
+bool LeavesCureSafe(Obstacle obstacle) {
+  constexpr Obstacle kHarmless[] = {Obstacle::kNone,         Obstacle::kCutsGradient,
+                                    Obstacle::kNoHostType,   Obstacle::kLeftOutOfOptimizer,
+                                    Obstacle::kUnrepeatable, Obstacle::kDistributed,
+                                    Obstacle::kNoRepair,     Obstacle::kWatched,
+                                    Obstacle::kRandomDrawn,  Obstacle::kSharedHostCopy};
+  return std::find(std::begin(kHarmless), std::end(kHarmless), obstacle) != std::end(kHarmless);
+}
+
 std::string WhyNotMigrated(const Situation& situation) {
   if (situation.mode != Mode::kMigrate) return "";
   const bool obstructed = situation.obstacle != Obstacle::kNone;

@@ -43,6 +43,10 @@ enum class Obstacle : uint8_t {
   kRetryFailedAfterMove,
 };
 
+// Whether the usual cure is still right where this has stopped a repair. Elsewhere it would make
+// the same unfaithful copy that devguard has refused to make.
+bool LeavesCureSafe(Obstacle obstacle);
+
 struct Situation {
   Mode mode = Mode::kMigrate;
   bool handled = false;     // The program catches the error between the call and its own line.

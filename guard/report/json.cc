@@ -18,6 +18,11 @@ using Json = nlohmann::ordered_json;
 
 FIELDS_OF(Site) { FIELD(file), FIELD(line), FIELD(function); }
 FIELDS_OF(Edit) { FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert); }
+FIELDS_OF(Fix) { FIELD(hint), FIELD(edit); }
+FIELDS_OF(TextEdit) {
+  FIELD(file), FIELD(line), FIELD(column), FIELD(end_line), FIELD(end_column), FIELD(text),
+      FIELD(source), FIELD(safe);
+}
 FIELDS_OF(Gap) { FIELD(part), FIELD(reason); }
 FIELDS_OF(Witness) { FIELD(process), FIELD(rank), FIELD(gpu), FIELD(task), FIELD(count); }
 FIELDS_OF(Process) {
@@ -29,6 +34,7 @@ FIELDS_OF(TimelineSummary) { FIELD(file), FIELD(records), FIELD(lost_records), F
 FIELDS_OF(Explanation) {
   FIELD(origin), FIELD(source), FIELD(message), FIELD(hint), FIELD(edit), FIELD(outcome),
       FIELD(known);
+  FIELD(inside), FIELD(further_fixes), FIELD(cause), FIELD(edits), FIELD(alternatives);
 }
 FIELDS_OF(Finding) {
   FIELD(rule), FIELD(action), FIELD(site);

@@ -77,6 +77,11 @@ struct LineCost {
 // The costliest first: by GPU time lost if that is known, and otherwise by time blocked.
 std::vector<LineCost> CostsByLine(const std::vector<Transfer>& transfers);
 
+// For each finding, the position of the first one with its cause.
+std::vector<size_t> FirstOfCause(const std::vector<Finding>& findings);
+// For each finding that is the first of several, "It also fails at ...". Otherwise empty.
+std::vector<std::string> DescribeOtherSites(const std::vector<Finding>& findings);
+
 std::string DescribeCost(const Finding& advice);
 // Which ranks or workers had it. Empty for a report on one ordinary process.
 std::string DescribeWitnesses(const Finding& finding, const Report& report);

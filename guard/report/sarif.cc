@@ -1,5 +1,6 @@
 // Findings as SARIF 2.1.0, which code hosts show beside the lines.
 #include <filesystem>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -68,8 +69,8 @@ class Repository {
   std::filesystem::path root_;
 };
 
-Sarif SarifLocation(const Site& site, const Repository& repository) {
-  const std::string name = repository.Name(site.file);
+Sarif SarifArtifact(const std::string& file, const Repository& repository) {
+  const std::string name = repository.Name(file);
   std::string uri = name.starts_with('/') ? "file://" : "";
   for (const unsigned char byte : name) {
     const bool plain =
@@ -77,9 +78,39 @@ Sarif SarifLocation(const Site& site, const Repository& repository) {
     absl::StrAppend(
         &uri, plain ? std::string(1, static_cast<char>(byte)) : absl::StrFormat("%%%02X", byte));
   }
+  return {{"uri", uri}};
+}
+
+Sarif SarifLocation(const Site& site, const Repository& repository) {
   return {{"physicalLocation",
-           {{"artifactLocation", {{"uri", uri}}},
+           {{"artifactLocation", SarifArtifact(site.file, repository)},
             {"region", {{"startLine", std::max(site.line, 1)}}}}}};
+}
+
+// SARIF counts characters, from 1.
+int SarifColumn(absl::string_view line, int bytes) {
+  const absl::string_view before = line.substr(0, bytes);
+  return 1 + static_cast<int>(std::count_if(before.begin(), before.end(), [](unsigned char byte) {
+           return (byte & 0xC0) != 0x80;
+         }));
+}
+
+Sarif SarifFix(const Patch& patch, const Repository& repository) {
+  std::map<std::string, Sarif> by_file;
+  for (const TextEdit& edit : patch) {
+    Sarif region = {{"startLine", edit.line},
+                    {"startColumn", SarifColumn(edit.source, edit.column)},
+                    {"endLine", edit.end_line}};
+    // An edit of several lines goes to the end of the last, which is SARIF's default.
+    if (edit.end_line == edit.line) region["endColumn"] = SarifColumn(edit.source, edit.end_column);
+    by_file[edit.file].push_back(
+        {{"deletedRegion", region}, {"insertedContent", {{"text", edit.text}}}});
+  }
+  Sarif changes = Sarif::array();
+  for (const auto& [file, replacements] : by_file)
+    changes.push_back(
+        {{"artifactLocation", SarifArtifact(file, repository)}, {"replacements", replacements}});
+  return {{"artifactChanges", changes}};
 }
 
 Sarif SarifResult(const Finding& finding, const Repository& repository) {
@@ -99,6 +130,8 @@ Sarif SarifResult(const Finding& finding, const Repository& repository) {
       {"occurrenceCount", std::max<int64_t>(finding.count, 1)}};
   if (explanation.origin)
     result["relatedLocations"] = Sarif::array({SarifLocation(*explanation.origin, repository)});
+  if (!explanation.edits.empty())
+    result["fixes"] = Sarif::array({SarifFix(explanation.edits, repository)});
   return result;
 }
 
@@ -117,6 +150,7 @@ std::string ToSarif(const Report& report, const std::string& folder) {
   Sarif rules = Sarif::array();
   for (const Rule rule : broken) rules.push_back(SarifRule(rule));
   const Sarif run = {{"tool", {{"driver", {{"name", "devguard"}, {"rules", rules}}}}},
+                     {"columnKind", "unicodeCodePoints"},
                      {"results", results}};
   const Sarif log = {{"$schema", "https://json.schemastore.org/sarif-2.1.0.json"},
                      {"version", "2.1.0"},

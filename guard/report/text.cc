@@ -50,12 +50,17 @@ bool Matters(const Finding& finding, const Report& report) {
 void AppendFaults(const Report& report, size_t max_rows, std::string& text) {
   std::vector<Row> rows;
   size_t faults = 0;
-  for (const Finding& finding : report.findings) {
-    if (IsAdvice(finding.rule) || ++faults > max_rows) continue;
+  size_t causes = 0;
+  const std::vector<size_t> firsts = FirstOfCause(report.findings);
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    const Finding& finding = report.findings[i];
+    if (IsAdvice(finding.rule)) continue;
+    causes += firsts[i] == i ? 1 : 0;
+    if (++faults > max_rows) continue;
     // A library that catches and rewords the error drops the note, so the summary may be the only
     // place where the user sees it.
     const std::string& hint = finding.explanation.hint;
-    const bool show_hint = finding.action != Action::kMigrated && !hint.empty() &&
+    const bool show_hint = firsts[i] == i && finding.action != Action::kMigrated && !hint.empty() &&
                            hint.find('\n') == std::string::npos;
     rows.push_back({FileAndLine(finding.site.file, finding.site.line), RuleName(finding.rule),
                     absl::StrCat(ActionName(finding.action), " ", Plural(finding.count, "time")),
@@ -63,7 +68,9 @@ void AppendFaults(const Report& report, size_t max_rows, std::string& text) {
     if (rows.back()[3].empty()) rows.back().erase(rows.back().begin() + 3);
     if (finding.explanation.known) rows.back()[2] += ", in the baseline";
   }
-  absl::StrAppend(&text, "devguard: ", Plural(static_cast<int64_t>(faults), "finding"));
+  absl::StrAppend(&text, "devguard: ",
+                  causes < faults ? Plural(static_cast<int64_t>(causes), "cause") + ", " : "",
+                  Plural(static_cast<int64_t>(faults), "finding"));
   if (!rows.empty()) AppendTable(rows, faults - rows.size(), text);
 }
 
@@ -128,6 +135,31 @@ std::vector<LineCost> CostsByLine(const std::vector<Transfer>& transfers) {
   return lines;
 }
 
+std::vector<size_t> FirstOfCause(const std::vector<Finding>& findings) {
+  absl::flat_hash_map<std::string, size_t> seen;
+  std::vector<size_t> firsts;
+  for (const Finding& finding : findings) {
+    const std::string& cause = finding.explanation.cause;
+    firsts.push_back(cause.empty() ? firsts.size()
+                                   : seen.try_emplace(cause, firsts.size()).first->second);
+  }
+  return firsts;
+}
+
+std::vector<std::string> DescribeOtherSites(const std::vector<Finding>& findings) {
+  std::vector<std::string> texts(findings.size());
+  const std::vector<size_t> firsts = FirstOfCause(findings);
+  for (size_t i = 0; i < findings.size(); ++i) {
+    std::string& text = texts[firsts[i]];
+    const Site& site = findings[i].site;
+    if (site != findings[firsts[i]].site)
+      absl::StrAppend(&text, text.empty() ? "It also fails at " : ", ",
+                      FileAndLine(site.file, site.line));
+  }
+  for (std::string& text : texts) text += text.empty() ? "" : ".";
+  return texts;
+}
+
 std::string DescribeWitnesses(const Finding& finding, const Report& report) {
   std::set<std::string> everyone;
   for (const Process& process : report.processes) {
@@ -160,10 +192,15 @@ std::string ToText(const Report& report, Detail detail) {
   AppendTransfers(report, max_rows, text);
   AppendProcesses(report.processes, text);
   size_t shown = 0;
-  for (const Finding& finding : report.findings) {
+  const std::vector<size_t> firsts = FirstOfCause(report.findings);
+  const std::vector<std::string> other_sites = DescribeOtherSites(report.findings);
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    const Finding& finding = report.findings[i];
+    if (firsts[i] != i) continue;
     if (!full && (!IsAdvice(finding.rule) || !Matters(finding, report) || ++shown > max_rows))
       continue;
     Explanation explanation = finding.explanation;
+    if (!other_sites[i].empty()) absl::StrAppend(&explanation.message, "\n", other_sites[i]);
     if (IsAdvice(finding.rule)) explanation.outcome = DescribeCost(finding);
     absl::StrAppend(&text, "\n", FormatFinding(finding.rule, finding.site, explanation));
     if (const std::string seen = full ? DescribeWitnesses(finding, report) : ""; !seen.empty())

@@ -21,11 +21,11 @@ Explanation ExplainRace(RaceKind race, const Site& access, const CopyEvidence& c
                               before_access->file == copy.statement->file &&
                               before_access->line == copy.statement->line;
   if (before_access && !same_statement) {
-    explanation.edit = before_access->InsertBefore();
+    explanation.edit = before_access->InsertBefore().Safe();
   } else if (copy.call && !copy.call->Keyword("non_blocking").empty()) {
     explanation.hint =
         copy.call->excerpt.With(copy.call->whole, copy.call->Spell("non_blocking", "False"));
-    explanation.edit = copy.call->excerpt.Replace();
+    explanation.edit = copy.call->excerpt.Replace().Safe();
   }
   return explanation;
 }

@@ -14,14 +14,22 @@ namespace devguard {
 
 inline std::string Quoted(Device device) { return device.is_cpu() ? "\"cpu\"" : "\"cuda\""; }
 
-// Starts from a pattern, which the first rewrite of the user's own code replaces.
+// The first rewrite that applies is the hint, and the others are lesser fixes. If none does, the
+// message says in words what to do.
 class CallHint {
  public:
-  CallHint(const CallEvidence& evidence, std::string message, std::string pattern)
-      : evidence_(evidence) {
+  CallHint(const CallEvidence& evidence, std::string message, std::string advice)
+      : evidence_(evidence), advice_(std::move(advice)) {
     explanation_.message = std::move(message);
-    explanation_.hint = std::move(pattern);
     if (evidence.statement) explanation_.source = evidence.statement->text;
+  }
+
+  CallHint& KeepDefaultOnCpu() {
+    const auto& call = evidence_.default_device;
+    if (!call || call->arguments.empty()) return *this;
+    absl::StrAppend(&explanation_.message,
+                    "\nThe library expects the CPU to be the default device.");
+    return Rewrite(call->excerpt, call->arguments.front(), "\"cpu\"", /*safe=*/false);
   }
 
   // f(..., device=d) becomes f(...).to(d).
@@ -39,34 +47,39 @@ class CallHint {
     return Rewrite(call->excerpt, call->whole, call->excerpt.Receiver(*call->receiver));
   }
 
-  CallHint& SetEarlier(const std::string& keyword, const std::string& value,
-                       size_t max_positional) {
+  CallHint& SetEarlier(const std::string& keyword, const std::string& value, size_t position) {
     const auto& call = evidence_.earlier;
     if (!call) return *this;
-    // The keyword replaces its positional form.
-    SourceCall kept = *call;
-    while (kept.keywords.size() > max_positional && kept.keywords[max_positional].empty()) {
-      kept.keywords.erase(kept.keywords.begin() + static_cast<ptrdiff_t>(max_positional));
-      kept.arguments.erase(kept.arguments.begin() + static_cast<ptrdiff_t>(max_positional));
-    }
-    return Rewrite(call->excerpt, call->whole, kept.Spell(keyword, value));
+    // An assigned weight is a new object, which an optimizer may not hold.
+    return Rewrite(call->excerpt, call->whole, call->Spell(keyword, value, position),
+                   keyword != "assign");
   }
 
   CallHint& ReplaceLiteral(const std::string& text) {
     return evidence_.literal ? Rewrite(*evidence_.literal, evidence_.literal_piece, text) : *this;
   }
 
-  Explanation Done() { return std::move(explanation_); }
+  Explanation Done() {
+    if (!explanation_.edit && !advice_.empty())
+      absl::StrAppend(&explanation_.message, "\n", advice_);
+    return std::move(explanation_);
+  }
 
  private:
-  CallHint& Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text) {
-    if (explanation_.edit) return *this;
-    explanation_.hint = excerpt.With(piece, text);
-    explanation_.edit = excerpt.Replace();
+  CallHint& Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text,
+                    bool safe = true) {
+    Fix fix{excerpt.With(piece, text), excerpt.Replace().Safe(safe)};
+    if (explanation_.edit) {
+      explanation_.lesser_fixes.push_back(std::move(fix));
+    } else {
+      explanation_.hint = std::move(fix.hint);
+      explanation_.edit = std::move(fix.edit);
+    }
     return *this;
   }
 
   const CallEvidence& evidence_;
+  std::string advice_;
   Explanation explanation_;
 };
 

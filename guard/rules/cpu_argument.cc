@@ -15,20 +15,22 @@ Explanation ExplainCpuArgument(const CallFault& fault, const CallEvidence& evide
       return CallHint(evidence,
                       absl::StrFormat("The generator is on %s, but the numbers are wanted on %s.",
                                       found, DeviceName(fault.wanted)),
-                      absl::StrCat("generator = torch.Generator(device=", wanted, ")"))
+                      absl::StrCat("Pass device=", wanted, " to torch.Generator()."))
+          .KeepDefaultOnCpu()
           .MoveResult(fault.found.is_cpu())
           .SetEarlier("device", wanted, 0)
           .Done();
     case CallFault::kLegacyConstructor:
       return CallHint(evidence, "torch.Tensor() and its typed forms can only make CPU tensors.",
-                      absl::StrCat("torch.tensor(data, device=", wanted, ")"))
+                      "torch.tensor() takes a device.")
           .MoveResult()
           .Done();
     default:
       return CallHint(evidence,
                       absl::StrCat("Only host memory can be pinned, and this data is already on ",
                                    found, "."),
-                      "DataLoader(dataset, pin_memory=False)")
+                      "Keep it on the CPU, or give the DataLoader pin_memory=False.")
+          .KeepDefaultOnCpu()
           .DropMethod("pin_memory")
           .SetEarlier("pin_memory", "False", 7)
           .Done();

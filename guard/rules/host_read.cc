@@ -31,18 +31,25 @@ Explanation ExplainHostRead(const TensorFacts& tensor, const History& history,
                       DeviceName(tensor.place.device), reader.empty() ? "numpy" : reader);
   if (history.made) absl::StrAppend(&explanation.message, "\n", Provenance(history), ".");
   if (evidence.statement) explanation.source = evidence.statement->text;
+  if (tensor.needs_gradient && evidence.goes_back_to_torch) {
+    absl::StrAppend(
+        &explanation.message,
+        "\nThe result becomes a tensor again, and a host copy would cut its gradient.\n"
+        "Compute it with torch's own functions, or detach() the input if no gradient is wanted.");
+    return explanation;
+  }
   if (!evidence.statement || evidence.values.empty()) {
-    explanation.hint = ToHost(evidence.name.empty() ? "tensor" : evidence.name,
-                              tensor.needs_gradient, tensor.dtype_name);
+    absl::StrAppend(&explanation.message, "\nIt needs ",
+                    ToHost("", tensor.needs_gradient, tensor.dtype_name), " before it gets there.");
     return explanation;
   }
   // From the right, so that the offsets of earlier pieces stay valid.
-  Excerpt fixed = *evidence.statement;
+  Excerpt fixed = evidence.returned.value_or(*evidence.statement);
   for (size_t i = evidence.values.size(); i-- > 0;) {
     fixed.text = fixed.With(evidence.values[i].whole, Converted(fixed, evidence.values[i]));
   }
   explanation.hint = fixed.text;
-  explanation.edit = fixed.Replace();
+  explanation.edit = fixed.Replace().Safe();
   return explanation;
 }
 

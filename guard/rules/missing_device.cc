@@ -12,21 +12,21 @@ Explanation ExplainMissingDevice(const CallFault& fault, const CallEvidence& evi
   switch (fault.kind) {
     case CallFault::kOrdinal:
       return CallHint(evidence, absl::StrCat("This process has no ", found, "."),
-                      "device = torch.device(\"cuda\")")
+                      "Ask for " + wanted + " instead.")
           .ReplaceLiteral(wanted)
           .Done();
     case CallFault::kCheckpoint:
       return CallHint(evidence,
                       absl::StrCat("The checkpoint asks for ", found,
                                    ", which this process does not have."),
-                      absl::StrCat("torch.load(file, map_location=", wanted, ")"))
+                      absl::StrCat("Pass map_location=", wanted, " to torch.load()."))
           .SetEarlier("map_location", wanted, 1)
           .Done();
     case CallFault::kMetaWeights:
       return CallHint(evidence,
                       "The weights are still on meta. Loading copies nothing into them unless it "
                       "assigns.",
-                      "model.load_state_dict(state, assign=True)")
+                      "Pass assign=True to load_state_dict().")
           .SetEarlier("assign", "True", 2)
           .Done();
     default:
@@ -37,7 +37,7 @@ Explanation ExplainMissingDevice(const CallFault& fault, const CallEvidence& evi
              "This worker was forked after CUDA had started, so it cannot use the GPU.\n"
              "Keep the data on the CPU here and move each batch in the training loop, or spawn the "
              "workers.",
-             "DataLoader(dataset, multiprocessing_context=\"spawn\")")
+             "A DataLoader spawns them with multiprocessing_context=\"spawn\".")
       .DropMethod("to")
       .DropMethod("cuda")
       .Done();

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
@@ -78,7 +79,7 @@ MaybeCure KeepDiscardedMove(const Case& c) {
   return Cure{absl::StrFormat("was not moved at %s: .%s() returns a copy, which was thrown away",
                               FileAndLine(excerpt.file, excerpt.line), call->function),
               excerpt.With(call->whole, absl::StrCat(variable, " = ", excerpt.Text(call->whole))),
-              excerpt.Replace()};
+              excerpt.Replace().Safe(!c.stray.operand.written)};
 }
 
 MaybeCure RegisterContainer(const Case& c) {
@@ -93,16 +94,13 @@ MaybeCure RegisterContainer(const Case& c) {
         absl::StrCat("sits in a plain ", absl::EndsWith(container, "List") ? "list" : "dict",
                      ", which .to() and .parameters() do not see");
     const auto& assignment = c.evidence.assignment;
-    if (!assignment) {
-      return Cure{
-          cause, absl::StrFormat("%1$s = nn.%2$s(%1$s)", c.evidence.reference, container), {}};
-    }
+    if (!assignment) return Cure{absl::StrCat(cause, ".\nWrap that in an nn.", container)};
     const Excerpt& excerpt = assignment->excerpt;
     return Cure{
         cause,
         excerpt.With(assignment->value, absl::StrFormat("%s.%s(%s)", c.evidence.nn, container,
                                                         excerpt.Text(assignment->value))),
-        excerpt.Replace()};
+        excerpt.Replace().Safe()};
   }
   return std::nullopt;
 }
@@ -120,7 +118,7 @@ MaybeCure RegisterNestedContainers(const Case& c) {
               excerpt.With(assignment->value,
                            absl::StrFormat("%1$s.ModuleList(map(%1$s.ModuleList, %2$s))",
                                            c.evidence.nn, excerpt.Text(assignment->value))),
-              excerpt.Replace()};
+              excerpt.Replace().Safe()};
 }
 
 // Moving it would keep the stale value.
@@ -131,32 +129,50 @@ MaybeCure RecomputeAttribute(const Case& c) {
       "Call the module, or use torch.nn.utils.parametrize, which computes it on every access"};
 }
 
+// A buffer that is not persistent stays out of state_dict(), so older checkpoints still load.
+template <bool kPersistent>
 MaybeCure RegisterBuffer(const Case& c) {
   const auto& assignment = c.evidence.assignment;
   if (c.evidence.holder != Holder::kPlainAttribute || c.to_host()) return std::nullopt;
   if (!assignment || !assignment->in_constructor) return std::nullopt;
+  const Excerpt& excerpt = assignment->excerpt;
+  const Piece& value = assignment->value;
   const size_t dot = assignment->target.rfind('.');
+  // Parentheses around the value stay, and so does a comment after it.
+  const size_t begin = excerpt.text.find_first_not_of(" \t", excerpt.text.find('=') + 1);
+  const size_t end = begin < value.begin && excerpt.text[begin] == '('
+                         ? excerpt.text.find(')', value.end) + 1
+                         : value.end;
   return Cure{"is a plain attribute, so .to(\"cuda\") left it behind",
-              absl::StrFormat("%s.register_buffer(\"%s\", %s)", assignment->target.substr(0, dot),
-                              assignment->target.substr(dot + 1),
-                              assignment->excerpt.Text(assignment->value)),
-              assignment->excerpt.Replace()};
+              excerpt.With({0, end}, absl::StrFormat("%s.register_buffer(\"%s\", %s%s)",
+                                                     assignment->target.substr(0, dot),
+                                                     assignment->target.substr(dot + 1),
+                                                     excerpt.Text({begin, end}),
+                                                     kPersistent ? "" : ", persistent=False")),
+              excerpt.Replace().Safe()};
+}
+
+constexpr char kModuleLeftBehind[] = "belongs to a module that was left there";
+
+MaybeCure MoveModuleWhereBuilt(const Case& c) {
+  const auto& assignment = c.evidence.assignment;
+  // A later .cpu() would undo a move at the assignment.
+  if (c.evidence.holder != Holder::kModuleState || c.to_host() || !assignment ||
+      c.stray.history.moved)
+    return std::nullopt;
+  const Excerpt& excerpt = assignment->excerpt;
+  return Cure{kModuleLeftBehind,
+              excerpt.With(assignment->value,
+                           excerpt.Receiver(assignment->value) + c.Move(assignment->device)),
+              excerpt.Replace().Safe()};
 }
 
 MaybeCure MoveModule(const Case& c) {
   if (c.evidence.holder != Holder::kModuleState || c.to_host()) return std::nullopt;
-  const std::string cause = "belongs to a module that was left there";
-  // A later .cpu() would undo a move at the assignment.
-  if (const auto& assignment = c.evidence.assignment; assignment && !c.stray.history.moved) {
-    const Excerpt& excerpt = assignment->excerpt;
-    return Cure{cause,
-                excerpt.With(assignment->value,
-                             excerpt.Receiver(assignment->value) + c.Move(assignment->device)),
-                excerpt.Replace()};
-  }
   const std::string& module = c.evidence.reference;
-  if (module.empty() || !c.evidence.before) return Cure{cause, "model" + c.Move(""), {}};
-  return Cure{cause, module + c.Move(c.evidence.device), c.evidence.before->InsertBefore()};
+  if (module.empty() || !c.evidence.before) return Cure{kModuleLeftBehind};
+  return Cure{kModuleLeftBehind, module + c.Move(c.evidence.device),
+              c.evidence.before->InsertBefore().Safe()};
 }
 
 MaybeCure ReplaceLegacyCast(const Case& c) {
@@ -171,7 +187,7 @@ MaybeCure ReplaceLegacyCast(const Case& c) {
     return Cure{absl::StrFormat("left the GPU because %s is a CPU type", type),
                 excerpt.With(call->whole,
                              absl::StrCat(excerpt.Receiver(*call->receiver), ".", method, "()")),
-                excerpt.Replace()};
+                excerpt.Replace().Safe()};
   }
   return std::nullopt;
 }
@@ -185,14 +201,23 @@ MaybeCure PlaceFactory(const Case& c) {
   }
   // These fix the device themselves, or may hide one that does.
   for (const std::string& keyword : call->keywords) {
-    if (keyword == "device" || keyword == "generator" || keyword == "pin_memory" ||
-        keyword == "out" || keyword == "**") {
+    if ((keyword == "device" && absl::StartsWith(call->function, "rand")) ||
+        keyword == "generator" || keyword == "pin_memory" || keyword == "out" || keyword == "**") {
       return std::nullopt;
     }
   }
-  return Cure{absl::StrFormat("comes from a call of %s() with no device", call->function),
-              call->excerpt.With(call->whole, call->Spell("device", call->device)),
-              call->excerpt.Replace()};
+  std::string placed = call->Spell("device", call->device);
+  // The GPU would draw other numbers.
+  if (absl::StartsWith(call->function, "rand")) {
+    const std::string needs_gradient = call->Keyword("requires_grad");
+    placed = call->Spell("requires_grad", "") + c.Move(call->device);
+    if (!needs_gradient.empty())
+      absl::StrAppend(&placed, ".requires_grad_(", needs_gradient == "True" ? "" : needs_gradient,
+                      ")");
+  }
+  return Cure{absl::StrFormat("comes from a call of %s() with %s device", call->function,
+                              call->Keyword("device").empty() ? "no" : "the wrong"),
+              call->excerpt.With(call->whole, placed), call->excerpt.Replace().Safe()};
 }
 
 // `parameter = parameter.to(...)` would make a non-leaf that the optimizer does not hold.
@@ -204,29 +229,64 @@ MaybeCure MoveParameter(const Case& c) {
       c.evidence.before->InsertBefore()};
 }
 
-MaybeCure MoveVariable(const Case& c) {
-  if (!c.evidence.before || c.evidence.reference.empty()) return std::nullopt;
-  const std::string& name = c.evidence.reference;
-  const std::string move = c.Move(c.evidence.device);
-  std::string value;
-  switch (c.evidence.holder) {
+// Empty if one statement cannot move what the variable holds.
+std::string Rebinding(const std::string& name, Holder holder, const std::string& move) {
+  switch (holder) {
     case Holder::kVariable:
     case Holder::kPlainAttribute:
-      value = name + move;
-      break;
+      return absl::StrFormat("%1$s = %1$s%2$s", name, move);
     case Holder::kTensorList:
-      value = absl::StrFormat("[t%s for t in %s]", move, name);
-      break;
+      return absl::StrFormat("%1$s = [t%2$s for t in %1$s]", name, move);
     case Holder::kTensorTuple:
-      value = absl::StrFormat("tuple(t%s for t in %s)", move, name);
-      break;
+      return absl::StrFormat("%1$s = tuple(t%2$s for t in %1$s)", name, move);
     case Holder::kTensorDict:
-      value = absl::StrFormat("{k: t%s for k, t in %s.items()}", move, name);
-      break;
+      return absl::StrFormat("%1$s = {k: t%2$s for k, t in %1$s.items()}", name, move);
     default:
-      return std::nullopt;
+      return "";
   }
-  return Cure{"", absl::StrCat(name, " = ", value), c.evidence.before->InsertBefore()};
+}
+
+MaybeCure MoveVariable(const Case& c) {
+  if (!c.evidence.before || c.evidence.reference.empty()) return std::nullopt;
+  const std::string hint =
+      Rebinding(c.evidence.reference, c.evidence.holder, c.Move(c.evidence.device));
+  if (hint.empty()) return std::nullopt;
+  return Cure{"", hint, c.evidence.before->InsertBefore()};
+}
+
+Cure MoveAtEntry(const Case& c, const Entry& entry) {
+  const Excerpt& excerpt = entry.excerpt;
+  const std::string move = c.Move(entry.device);
+  const std::string place = FileAndLine(excerpt.file, entry.line);
+  const std::optional<Site>& made = c.stray.history.made;
+  const bool made_there = made && made->file == excerpt.file && made->line == entry.line;
+  const std::string cause =
+      made_there
+          ? "is never moved"
+          : absl::StrFormat("goes back to %s at %s, which is never moved", entry.name, place);
+  const Edit replace = excerpt.Replace().Safe(entry.safe);
+  const Edit insert = excerpt.InsertBefore().Safe(entry.safe);
+  if (entry.kind == Entry::kVariable)
+    return {cause, Rebinding(entry.name, entry.holder, move), insert};
+  if (entry.kind == Entry::kStaleCache)
+    return {absl::StrFormat("is in a cache that %s filled before it was moved", entry.name),
+            entry.name + ".train().eval()", insert};
+  if (entry.kind == Entry::kArgument && entry.call) {
+    return {absl::StrFormat("is there because %s() at %s was not given the GPU as its device",
+                            entry.call->function, place),
+            excerpt.With(entry.call->whole, entry.call->Spell("device", entry.device)), replace};
+  }
+  if (entry.kind == Entry::kWrongMove && entry.replaced) {
+    return {made_there
+                ? "stays there"
+                : absl::StrFormat("goes back to %s, which %s puts on the CPU", entry.name, place),
+            excerpt.With(*entry.replaced, excerpt.Receiver(entry.values.front()) + move), replace};
+  }
+  // From the right, so that the offsets of earlier pieces stay valid.
+  Excerpt fixed = excerpt;
+  for (size_t i = entry.values.size(); i-- > 0;)
+    fixed.text = fixed.With(entry.values[i], fixed.Receiver(entry.values[i]) + move);
+  return {cause, fixed.text, replace};
 }
 
 MaybeCure MoveOperand(const Case& c) {
@@ -236,48 +296,71 @@ MaybeCure MoveOperand(const Case& c) {
   if (!statement || !operand || c.stray.operand.written) return std::nullopt;
   return Cure{"",
               statement->With(*operand, statement->Receiver(*operand) + c.Move(c.evidence.device)),
-              statement->Replace()};
+              statement->Replace().Safe()};
 }
 
 // Loading puts each state tensor on its parameter's device.
 MaybeCure ReloadOptimizer(const Case& c) {
   if (c.evidence.holder != Holder::kOptimizerState) return std::nullopt;
   const auto& before = c.evidence.before;
-  return Cure{"stayed behind when the model was moved after the optimizer had its state",
+  const std::string cause =
+      "stayed behind when the model was moved after the optimizer had its state";
+  if (!before)
+    return Cure{cause + ".\nLoading its own state_dict() into the optimizer moves that state"};
+  return Cure{cause,
               absl::StrFormat("%1$s.load_state_dict(%1$s.state_dict())", c.evidence.reference),
-              before ? std::optional(before->InsertBefore()) : std::nullopt};
+              before->InsertBefore().Safe()};
 }
 
 // For a stray that the site cannot name, such as a gradient.
 MaybeCure MoveAtOrigin(const Case& c) {
   const SourceCall* call = c.Placed();
-  if (call == nullptr) return std::nullopt;
+  if (call == nullptr || c.stray.operand.tensor.needs_gradient) return std::nullopt;
   return Cure{
       "", call->excerpt.With(call->whole, call->excerpt.Text(call->whole) + c.Move(call->device)),
       call->excerpt.Replace()};
 }
 
-// The first cure that applies wins, so those that mend the cause come before those that mend a
-// symptom.
-constexpr MaybeCure (*kCures[])(const Case&) = {
-    RecomputeAttribute, KeepDiscardedMove, RegisterContainer, RegisterNestedContainers,
-    RegisterBuffer,     MoveModule,        ReloadOptimizer,   ReplaceLegacyCast,
-    PlaceFactory,       MoveParameter,     MoveVariable,      MoveOperand,
-    MoveAtOrigin};
+// For state that a module or an optimizer holds.
+constexpr MaybeCure (*kStateCures[])(const Case&) = {
+    RecomputeAttribute,   RegisterContainer,     RegisterNestedContainers,
+    RegisterBuffer<true>, RegisterBuffer<false>, MoveModuleWhereBuilt,
+    MoveModule,           ReloadOptimizer};
 
-Cure FindCure(const Case& c) {
-  for (const auto cure : kCures) {
-    if (MaybeCure found = cure(c)) return *std::move(found);
-  }
-  const std::string name = c.evidence.name.empty() ? "tensor" : c.evidence.name;
-  return {"", absl::StrCat(name, " = ", name, c.Move(c.evidence.device)), {}};
+bool IsPlainData(Holder holder) {
+  return holder <= Holder::kTensorDict || holder == Holder::kLooseParameter ||
+         holder == Holder::kPlainAttribute;
+}
+
+// The best first: those that mend the cause come before those that mend a symptom.
+std::vector<Cure> FindCures(const Case& c) {
+  std::vector<Cure> cures;
+  const auto add = [&](MaybeCure cure) {
+    const auto is_same = [&](const Cure& known) { return known.hint == cure->hint; };
+    if (cure && std::none_of(cures.begin(), cures.end(), is_same))
+      cures.push_back(*std::move(cure));
+  };
+  add(KeepDiscardedMove(c));
+  for (const auto cure : kStateCures) add(cure(c));
+  // Moving one tensor of a layer would keep that layer from training.
+  if (!IsPlainData(c.evidence.holder)) return cures;
+  // Other lines may need the variable on the GPU.
+  if (c.to_host()) add(MoveOperand(c));
+  add(ReplaceLegacyCast(c));
+  const std::vector<Entry>& entries = c.evidence.entries;
+  if (entries.empty() || !entries.front().leads) add(PlaceFactory(c));
+  for (const Entry& entry : entries) add(MoveAtEntry(c, entry));
+  for (const auto cure : {PlaceFactory, MoveParameter, MoveVariable, MoveOperand, MoveAtOrigin})
+    add(cure(c));
+  return cures;
 }
 
 std::string Conflict(const Case& c) {
   const Operand& operand = c.stray.operand;
-  const std::string name = c.evidence.name.empty()
-                               ? absl::StrFormat("the argument '%s'", operand.argument)
-                               : c.evidence.name;
+  const std::string name = !c.evidence.name.empty() ? c.evidence.name
+                           : *operand.argument == '\0'
+                               ? "a tensor"
+                               : absl::StrFormat("the argument '%s'", operand.argument);
   const std::string stray = absl::StrFormat("%s (%s) is on %s.", name, Describe(operand.tensor),
                                             DeviceName(operand.device()));
   const std::string destination = DeviceName(operand.destination);
@@ -295,7 +378,8 @@ std::string Conflict(const Case& c) {
 
 Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence) {
   const Case c{stray, evidence};
-  Cure cure = FindCure(c);
+  std::vector<Cure> cures = FindCures(c);
+  Cure cure = cures.empty() ? Cure{} : std::move(cures.front());
   Explanation explanation;
   explanation.message = Conflict(c);
   std::string story = Provenance(stray.history);
@@ -305,26 +389,39 @@ Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence) {
   explanation.hint = std::move(cure.hint);
   explanation.edit = std::move(cure.edit);
   explanation.origin = stray.history.made;
+  for (size_t i = 1; i < cures.size(); ++i)
+    explanation.lesser_fixes.push_back({cures[i].hint, cures[i].edit});
   return explanation;
+}
+
+Explanation PreferCureOfIndexed(Explanation index, Explanation indexed) {
+  if (!indexed.edit) return index;
+  // The first sentence of each states the same conflict.
+  const size_t story = std::min(indexed.message.find('\n'), indexed.message.size());
+  indexed.message =
+      index.message.substr(0, index.message.find('\n')) + indexed.message.substr(story);
+  absl::StrReplaceAll({{"\nIt ", "\nThe indexed tensor "}}, &indexed.message);
+  indexed.lesser_fixes.push_back({index.hint, index.edit});
+  indexed.lesser_fixes.insert(indexed.lesser_fixes.end(), index.lesser_fixes.begin(),
+                              index.lesser_fixes.end());
+  return indexed;
 }
 
 Explanation ExplainArrayOperand(const TensorFacts& tensor, const StrayEvidence& evidence) {
   const auto on_device = [&](const std::string& array) {
-    return absl::StrFormat("torch.as_tensor(%s, device=%s)", array,
-                           evidence.device.empty() ? "tensor.device" : evidence.device);
+    return absl::StrFormat("%s.as_tensor(%s, device=%s)", evidence.torch, array, evidence.device);
   };
   Explanation explanation;
   explanation.message = absl::StrFormat(
       "%s is on %s, but %s is a numpy array in host memory.",
       evidence.anchor.empty() ? "The tensor" : evidence.anchor, DeviceName(tensor.place.device),
       evidence.name.empty() ? "the other operand" : evidence.name);
-  explanation.hint = on_device("array");
   if (const auto& statement = evidence.statement) {
     explanation.source = statement->text;
-    if (evidence.operand) {
+    if (evidence.operand && !evidence.torch.empty()) {
       explanation.hint =
           statement->With(*evidence.operand, on_device(statement->Text(*evidence.operand)));
-      explanation.edit = statement->Replace();
+      explanation.edit = statement->Replace().Safe();
     }
   }
   return explanation;

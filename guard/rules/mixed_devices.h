@@ -21,6 +21,10 @@ struct Stray {
 
 Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence);
 
+// For a CPU tensor with a GPU index. The repair moves the index, but the cause is usually that the
+// indexed tensor was never moved.
+Explanation PreferCureOfIndexed(Explanation index, Explanation indexed);
+
 // A numpy array as the second operand of a GPU tensor's arithmetic.
 Explanation ExplainArrayOperand(const TensorFacts& tensor, const StrayEvidence& evidence);
 

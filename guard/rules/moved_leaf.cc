@@ -20,9 +20,12 @@ Explanation ExplainMovedLeaf(LeafSymptom symptom, const Site& access, const Copy
       absl::StrCat("Moving a tensor that requires grad makes a copy that is no leaf.\n",
                    absl::StrReplaceAll(kSymptoms[static_cast<int>(symptom)],
                                        {{"%s", FileAndLine(access.file, access.line)}}));
-  explanation.hint = "weight = nn.Parameter(data.to(device))";
   const auto& call = copy.call;
-  if (!call || !call->receiver) return explanation;
+  if (!call || !call->receiver) {
+    absl::StrAppend(&explanation.message,
+                    "\nMove the data first, and make it require grad afterwards.");
+    return explanation;
+  }
   const Excerpt& line = call->excerpt;
   const std::string move =
       line.Text({call->callee.end - call->function.size() - 1, call->whole.end});

@@ -106,7 +106,7 @@ CASES = {
         difference = torch.eye(4) - torch.eye(4).roll(1, 1)
         y = difference @ x
         """,
-        "difference = difference.to(x.device)",
+        "difference = (torch.eye(4) - torch.eye(4).roll(1, 1)).to(x.device)",
         "difference",
     ),
     "batch from a loader": (
@@ -143,7 +143,7 @@ CASES = {
             return x * scale
         apply(torch.ones(2).cuda())
         """,
-        "return x * scale.to(x.device)",
+        'scale = torch.from_numpy(np.ones(2)).to("cuda")',
         "scale",
     ),
     "move thrown away": (
@@ -210,7 +210,7 @@ CASES = {
         keep = torch.ones(4, device="cuda") > 0
         kept = ids[keep]
         """,
-        "keep = keep.cpu()",
+        'ids = torch.arange(4, device="cuda")',
         "ids is on cpu, but keep (bool[4]) is on cuda:0",
     ),
     "optimizer state after a resume": (
@@ -230,7 +230,7 @@ CASES = {
         weight, grad = nn.Parameter(torch.ones(2)), torch.ones(2).cuda() * 2
         weight.grad = grad
         """,
-        "grad = grad.cpu()",
+        "weight.grad = grad.cpu()",
         "weight is on cpu",
     ),
     "gradient argument": (
@@ -254,12 +254,164 @@ CASES = {
         'return torch.from_numpy(grad.cpu().numpy() * 2).to("cuda")',
         "It was made at",
     ),
+    "batch that fails inside the model": (
+        """
+        class Net(nn.Linear):
+            def forward(self, x):
+                x = x.view(-1, 3)
+                return super().forward(x / x.norm())
+        device = "cuda"
+        model = Net(3, 1).to(device)
+        for data, _ in torch.utils.data.DataLoader([(torch.ones(3), 0)], pin_memory=True):
+            model(data)
+        """,
+        "data = data.to(device)",
+        "is never moved",
+    ),
+    "labels under a gpu mask": (
+        """
+        device = "cuda"
+        for labels in torch.utils.data.DataLoader([0, 1], batch_size=2):
+            labels[torch.ones(2, device=device) > 0]
+        """,
+        "labels = labels.to(device)",
+        "The indexed tensor",
+    ),
+    "helper that all the data comes from": (
+        """
+        device = "cuda"
+        def prepare(rows):
+            return torch.from_numpy(rows).float()
+        def batch(source, i):
+            return source[i : i + 1], i
+        train = prepare(np.ones((2, 3)))
+        x, _ = batch(train, 0)
+        nn.Linear(3, 1).to(device)(x)
+        """,
+        "return torch.from_numpy(rows).float().to(device)",
+        "x (float32[1, 3])",
+    ),
+    "value from the loop's last lap": (
+        """
+        device, layer = "cuda", nn.Linear(2, 2).cuda()
+        state = torch.Tensor([1, 2]).to(device)
+        for _ in range(2):
+            state = layer(state).tolist()
+            state = torch.Tensor(state)
+        """,
+        "state = torch.Tensor(state).to(device)",
+        "state (float32[2])",
+    ),
+    "variable that host code needs": (
+        """
+        labels = torch.zeros(2).long()
+        logits = torch.ones(2, 3, device="cuda")
+        F.cross_entropy(logits, labels)
+        labels.numpy()
+        """,
+        "F.cross_entropy(logits, labels.to(logits.device))",
+        "labels (int64[2])",
+    ),
+    "wrapper on a line that never ran": (
+        """
+        device, parallel = "cuda", False
+        model = nn.Linear(3, 1)
+        if parallel:
+            model = nn.DataParallel(model)
+        model(torch.ones(3, device=device))
+        """,
+        "model = nn.Linear(3, 1).to(device)",
+        "model.weight",
+    ),
+    "model of a trainer": (
+        """
+        class Trainer:
+            def __init__(self, device):
+                self.device = device
+                self.model = nn.Linear(3, 1)
+            def step(self):
+                self.model(torch.ones(3, device=self.device))
+        Trainer("cuda").step()
+        """,
+        "self.model = nn.Linear(3, 1).to(device)",
+        "weight",
+    ),
+    "random factory keeps its numbers": (
+        """
+        device = "cuda"
+        weight = torch.randn(3, requires_grad=True)
+        weight * torch.ones(3, device=device)
+        """,
+        "weight = torch.randn(3).to(device).requires_grad_()",
+        "randn() with no device",
+    ),
+    "call keeps its layout": (
+        """
+        device = "cuda"
+        mask = torch.ones(
+            (3),  # one for each head
+        )
+        mask * torch.ones(3, device=device)
+        """,
+        "mask = torch.ones(\n    (3), device=device,  # one for each head\n)",
+        "mask",
+    ),
+    "device that an import would not have": (
+        """
+        if __name__ == "__main__":
+            device = "cuda"
+        def scale(x):
+            return x * torch.ones(3)
+        scale(torch.ones(3).cuda())
+        """,
+        "return x * torch.ones(3, device=x.device)",
+        "torch.ones(3)",
+    ),
+    "move to the wrong device": (
+        """
+        device = "cuda"
+        x = torch.ones(3).to("cpu")
+        x * torch.ones(3, device=device)
+        """,
+        "x = torch.ones(3).to(device)",
+        "x (float32[3])",
+    ),
+    "whole distribution": (
+        """
+        device, mean = "cuda", torch.zeros(3)
+        normal = torch.distributions.Normal(mean, torch.ones(3))
+        normal.log_prob(torch.ones(3, device=device))
+        """,
+        "normal = torch.distributions.Normal(mean.to(device), torch.ones(3).to(device))",
+        "normal.loc",
+    ),
+    "library's device argument": (
+        """
+        device = "cuda"
+        model = nn.BatchNorm1d(2).to(device)
+        batches = torch.utils.data.DataLoader([torch.ones(2)] * 4, batch_size=4)
+        torch.optim.swa_utils.update_bn(batches, model)
+        """,
+        "torch.optim.swa_utils.update_bn(batches, model, device=device)",
+        "update_bn()",
+    ),
+    "callback of a library": (
+        """
+        from scipy.optimize import minimize
+        def objective(point):
+            error = torch.tensor(point, device="cuda") - 1
+            return error.square().sum().item(), 2 * error
+        minimize(objective, np.zeros(2), jac=True)
+        """,
+        "return error.square().sum().item(), (2 * error).cpu().numpy()",
+        "scipy",
+    ),
     "lengths": (
         """
         lengths = torch.tensor([2, 1]).cuda()
         nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2, 1).cuda(), lengths)
         """,
-        "lengths = lengths.cpu()",
+        "nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2, 1).cuda(), lengths.cpu())",
         "reads 'lengths' on the cpu",
     ),
     "cpu generator": (
@@ -277,7 +429,7 @@ CASES = {
     ),
     "rng state": (
         "state = torch.get_rng_state().cuda()\ntorch.set_rng_state(state)",
-        "state = state.cpu()",
+        "torch.set_rng_state(state.cpu())",
         "state (uint8[",
     ),
     "legacy constructor with a device": (

@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 # The dicts in which a module keeps what is registered with it.
 PARAMETERS = "_parameters"
 BUFFERS = "_buffers"
 MODULES = "_modules"
+MODULE_MOVER = "_apply"  # The method behind Module.to().
 
 _CUDA_START = "_lazy_init"
 
@@ -19,3 +21,7 @@ def cuda_start() -> Callable[[], None]:
 
 def replace_cuda_start(start: Callable[[], None]) -> None:
     setattr(sys.modules["torch"].cuda, _CUDA_START, start)
+
+
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())

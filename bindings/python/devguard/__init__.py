@@ -6,7 +6,18 @@ import sys as _sys
 from _devguard.api.scopes import allow, budget, strict
 from _devguard.api.where import Location, Move, where
 from _devguard.errors import DeviceError, DeviceWarning, OptionError
-from _devguard.reports.results import Edit, Finding, Report, Site, Transfer, Witness, record, report
+from _devguard.reports.results import (
+    Edit,
+    Finding,
+    Fix,
+    Report,
+    Site,
+    TextEdit,
+    Transfer,
+    Witness,
+    record,
+    report,
+)
 from _devguard.startup import arming as _arming
 from _devguard.startup.arming import configure
 
@@ -15,11 +26,13 @@ __all__ = [
     "DeviceWarning",
     "Edit",
     "Finding",
+    "Fix",
     "Location",
     "Move",
     "OptionError",
     "Report",
     "Site",
+    "TextEdit",
     "Transfer",
     "Witness",
     "allow",

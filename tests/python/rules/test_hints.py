@@ -9,8 +9,9 @@ from hint_cases import CASES, NET
 @pytest.mark.parametrize("case", CASES)
 def test_hint_cures_the_cause(program, case):
     source, hint, message = CASES[case]
-    if "sklearn" in source:
-        pytest.importorskip("sklearn")
+    for library in "sklearn", "scipy":
+        if library in source:
+            pytest.importorskip(library)
     broken = program(source)
     devguard.configure(mode="observe")
     with pytest.raises((RuntimeError, TypeError)):
@@ -39,11 +40,11 @@ def test_warning_reads_as_documented(program, monkeypatch):
     assert (broken.finding.origin.line, broken.finding.origin.function) == (6, "__init__")
 
 
-def test_hint_is_a_pattern_when_the_source_is_gone(program):
+def test_there_is_no_hint_when_the_source_is_gone(program):
     broken = program("y = torch.ones(2).cuda() + torch.ones(2)")
     broken.path.unlink()
     assert broken.run()["y"].tolist() == [2, 2]
-    assert broken.finding.hint == 'tensor = tensor.to("cuda:0")'
+    assert broken.finding.hint == ""
     assert broken.finding.edit is None
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import devguard
+from _devguard import _native
 from support import notes
 
 # Each sets `result`, and runs twice: with `stray` as "cuda" and as "cpu".
@@ -165,6 +166,7 @@ def run(program, source, stray):
 
 @pytest.mark.parametrize("case", CASES)
 def test_repair_equals_the_all_gpu_run(program, case):
+    _native.rearm_findings()  # All cases have one cause, in make(), which warns only once.
     correct, expected = run(program, CASES[case], "cuda")
     broken, result = run(program, CASES[case], "cpu")
     torch.testing.assert_close(result, expected, check_device=False)

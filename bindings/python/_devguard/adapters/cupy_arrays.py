@@ -1,9 +1,11 @@
 """CuPy arrays that reach numpy or torch, and numpy arrays that reach CuPy.
 
-Every hook sits on a path that would raise, so correct code runs none of this.
+Every hook acts only once the library has raised.
 """
 
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,9 @@ from _devguard.adapters import incidents
 
 # Python functions that refuse a numpy operand. Operators and ufuncs are hooked in C.
 _FUNCTIONS = ["concatenate", "stack", "vstack", "hstack", "dot", "tensordot", "outer", "where"]
+_KERNEL_MODULES = ["cupyx.scipy.ndimage", "cupyx.scipy.signal"]
+_OUTPUTS = ["out", "output", "distances", "indices"]
+_REFUSES_NUMPY = re.compile(r"numpy\.ndarray|cupy\.ndarray")
 
 
 def host_copy(fetch: Callable[[], Any], dtype: Any, copy: bool | None) -> Any:
@@ -104,6 +109,42 @@ def _guarded(function: Any) -> Any:
     return call
 
 
+def _guarded_kernel(function: Any) -> Any:
+    """For cupyx.scipy, whose functions may take an array to write to at any position."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError as refusal:
+            error = refusal
+        signature = inspect.signature(function)
+        if hasattr(error, "__notes__") or not _REFUSES_NUMPY.search(str(error)):
+            raise error
+        given = signature.bind(*args, **kwargs).arguments
+        # A second run would read what the first may already have written.
+        if any(
+            hasattr(given.get(name), "shape") and type(given[name]) is not type for name in _OUTPUTS
+        ):
+            raise error
+
+        def run(*values: Any) -> Any:
+            bound = inspect.BoundArguments(signature, dict(zip(given, values, strict=True)))  # type: ignore[arg-type]
+            return function(*bound.args, **bound.kwargs)
+
+        return _rescue_operands(error, run, list(given.values()), {})
+
+    return call
+
+
+def _guard_kernels(module: str) -> None:
+    for name, value in list(vars(sys.modules[module]).items()):
+        if inspect.isfunction(value) and not name.startswith("_"):
+            guarded = _guarded_kernel(value)
+            guarded.__module__ = module
+            setattr(sys.modules[module], name, guarded)
+
+
 def _rescue_from_numpy(error: TypeError, _: object, args: list[Any], kwargs: object) -> Any:
     value = args[0] if len(args) == 1 else None
     package = type(value).__module__.partition(".")[0]
@@ -118,7 +159,7 @@ def _rescue_from_numpy(error: TypeError, _: object, args: list[Any], kwargs: obj
     def explain(statement: Any) -> incidents.Hint:
         hint = incidents.converted(message, value, "{}.to_cupy()" if is_frame else "{}")(statement)
         if "from_numpy" not in hint.hint or hint.edit is None:
-            return incidents.Hint(message, "torch.from_dlpack(x)")
+            return incidents.Hint(f"{message} Use torch.from_dlpack().", "")
         hint.hint = hint.hint.replace("from_numpy", "from_dlpack", 1)
         return hint
 
@@ -138,6 +179,8 @@ def watch() -> None:
         _native.on_type_error(kernel_type, _rescue_operands)
     for name in _FUNCTIONS:
         setattr(cupy, name, _guarded(getattr(cupy, name)))
+    for module in _KERNEL_MODULES:
+        import_watch.after(module, functools.partial(_guard_kernels, module))
     import_watch.after(
         "torch", lambda: _native.on_type_error(sys.modules["torch"].from_numpy, _rescue_from_numpy)
     )

@@ -37,15 +37,20 @@ def explain_at(frames: "list[Frame]", site: int, explain: Explain) -> Hint:
     return hint
 
 
-def rewritten(message: str, statement: "Statement", node: "ast.AST", pattern: str) -> Hint:
-    """The statement with `node` replaced by `pattern`, in which {} stands for the node."""
+def replaced(message: str, statement: "Statement", node: "ast.AST", new: str) -> Hint:
+    """The statement with `new` in place of `node`."""
     excerpt, piece = statement.excerpt, statement.piece(node)
     text = excerpt.text.encode()
-    old = text[piece.begin : piece.end].decode()
-    bare = piece.primary or not pattern.startswith("{}")
-    new = pattern.replace("{}", old if bare else f"({old})", 1).encode()
     edit = Edit(excerpt.file, excerpt.line, excerpt.last_line, False)
-    return Hint(message, (text[: piece.begin] + new + text[piece.end :]).decode(), edit)
+    return Hint(message, (text[: piece.begin] + new.encode() + text[piece.end :]).decode(), edit)
+
+
+def rewritten(message: str, statement: "Statement", node: "ast.AST", pattern: str) -> Hint:
+    """The statement with `node` replaced by `pattern`, in which {} stands for the node."""
+    piece = statement.piece(node)
+    old = statement.excerpt.text.encode()[piece.begin : piece.end].decode()
+    bare = piece.primary or not pattern.startswith("{}")
+    return replaced(message, statement, node, pattern.replace("{}", old if bare else f"({old})", 1))
 
 
 def converted(message: str, value: object, pattern: str) -> Explain:
@@ -63,7 +68,7 @@ def converted(message: str, value: object, pattern: str) -> Explain:
             arguments = statement.operands()[1:]
             if len(arguments) == 1 and type(statement.focus).__name__ == "Call":
                 return rewritten(message, statement, arguments[0], pattern)
-        return Hint(message, "x = " + pattern.replace("{}", "x"))
+        return Hint(f"{message}\nConvert it first, with {pattern.replace('{}', '')}.", "")
 
     return explain
 

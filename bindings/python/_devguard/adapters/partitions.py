@@ -16,7 +16,7 @@ _MESSAGE = (
 def _explain(statement: Any) -> incidents.Hint:
     call = statement.call() if statement else None
     if call is None or call.function not in ("from_pandas", "from_cudf") or not call.arguments:
-        return incidents.Hint(_MESSAGE, "from_pandas(frame, npartitions=n, sort=False)")
+        return incidents.Hint(f"{_MESSAGE}\nPass sort=False.", "")
     hint = incidents.rewritten(_MESSAGE, statement, statement.focus, "{}")
     text, end = hint.hint.encode(), call.whole.end - 1
     hint.hint = (text[:end].rstrip().removesuffix(b",") + b", sort=False" + text[end:]).decode()

@@ -1,6 +1,8 @@
 """Collects the calls and strings that a fault in a call's arguments goes back to."""
 
-from _devguard.analysis import source
+import bisect
+
+from _devguard.analysis import definitions, source
 from _devguard.analysis.evidence import CallEvidence
 from _devguard.analysis.objects import Frame
 from _devguard.analysis.source import Statement
@@ -14,8 +16,11 @@ def _earlier(frames: list[Frame], kind: str, name: str) -> Statement | None:
             continue
         file, scope = running.source, running.source.scope(running.node)
         for owner, until in ((scope, running.excerpt.last_line), (file.tree, len(file.lines))):
-            if node := file.latest(kind, name, owner, until):
-                return Statement(file, node)
+            nodes = file.find(kind, name, owner)
+            count = bisect.bisect(nodes, until, key=lambda node: node.lineno)
+            for node in reversed(nodes[max(count - definitions.MAX_BINDINGS, 0) : count]):
+                if definitions.has_run(file, node, running.node, frame) is not False:
+                    return Statement(file, node)
     return None
 
 
@@ -23,6 +28,9 @@ def collect(frames: list[Frame], site: int, function: str, literal: str) -> Call
     evidence = CallEvidence()
     if statement := source.statement_of(frames[site]):
         evidence.statement, evidence.call = statement.excerpt, statement.call()
+    if site > 0 and (default := _earlier(frames, "call", "set_default_device")):
+        is_gpu = "cuda" in default.excerpt.text
+        evidence.default_device = default.call() if is_gpu else None
     if call := _earlier(frames, "call", function):
         evidence.earlier = call.call()
     elif string := _earlier(frames, "string", literal):

@@ -62,6 +62,29 @@ class Holder(enum.IntEnum):
     DERIVED_ATTRIBUTE = enum.auto()
 
 
+class EntryKind(enum.IntEnum):
+    VALUES = 0
+    WRONG_MOVE = enum.auto()
+    VARIABLE = enum.auto()
+    ARGUMENT = enum.auto()
+    STALE_CACHE = enum.auto()
+
+
+@dataclass
+class Entry:
+    kind: EntryKind
+    excerpt: Excerpt
+    name: str
+    device: str
+    line: int
+    values: list[Piece] = field(default_factory=list)
+    replaced: Piece | None = None
+    call: SourceCall | None = None
+    holder: Holder = Holder.VARIABLE
+    leads: bool = False
+    safe: bool = False
+
+
 @dataclass
 class StrayEvidence:
     statement: Excerpt | None = None
@@ -76,6 +99,8 @@ class StrayEvidence:
     assignment: SourceAssignment | None = None
     placed: SourceCall | None = None
     discarded: SourceCall | None = None
+    entries: list[Entry] = field(default_factory=list)
+    torch: str = ""
 
 
 @dataclass
@@ -85,6 +110,7 @@ class CallEvidence:
     earlier: SourceCall | None = None
     literal: Excerpt | None = None
     literal_piece: Piece = NO_PIECE
+    default_device: SourceCall | None = None
 
 
 class Use(enum.IntEnum):
@@ -132,4 +158,6 @@ class HostValue:
 class HostReadEvidence:
     statement: Excerpt | None = None
     name: str = ""
+    returned: Excerpt | None = None
     values: list[HostValue] = field(default_factory=list)
+    goes_back_to_torch: bool = False

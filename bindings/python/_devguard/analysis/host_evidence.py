@@ -2,10 +2,11 @@
 
 import ast
 from collections.abc import Iterator
+from types import FunctionType
 
 import torch
 
-from _devguard.analysis import source
+from _devguard.analysis import source, uses
 from _devguard.analysis.evidence import HostReadEvidence, HostValue
 from _devguard.analysis.objects import (
     MISSING,
@@ -16,15 +17,9 @@ from _devguard.analysis.objects import (
     members,
     same_memory,
 )
-from _devguard.analysis.source import Statement, is_path, root_name
+from _devguard.analysis.source import Statement, is_path, method_call, root_name
 
 _HOST_RESULTS = {"item", "tolist", "cpu", "numpy", "size", "dim", "numel"}
-
-
-def _method(node: ast.AST) -> tuple[ast.expr, str] | None:
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return node.func.value, node.func.attr
-    return None
 
 
 class _Collector:
@@ -34,12 +29,12 @@ class _Collector:
     def numpy_calls(self) -> Iterator[tuple[ast.expr, HostValue]]:
         """Each `.numpy()` of the statement, since the next would fail once this one is mended."""
         for node in self.statement.expressions():
-            receiver, name = _method(node) or (node, "")
+            receiver, name = method_call(node) or (node, "")
             is_failing = node is self.statement.focus
             if name != "numpy" or not (is_failing or self._is_tensor(receiver)):
                 continue
             detached = False
-            while (step := _method(receiver)) and self._is_idle(receiver, step[1]):
+            while (step := method_call(receiver)) and self._is_idle(receiver, step[1]):
                 receiver, detached = step[0], detached or step[1] == "detach"
             tensors = [self.tensor] if is_failing else self._tensors_in(receiver)
             yield receiver, self._value(node, receiver, tensors, detach=detached)
@@ -109,16 +104,38 @@ class _Collector:
         return False
 
 
+def _from_callback(
+    statement: Statement, frame: Frame, tensor: torch.Tensor
+) -> HostReadEvidence | None:
+    """For a library that got the tensor from the one callback that the user has given it."""
+    given = [evaluate(node, frame) for node in statement.operands()[1:]]
+    functions = [source.definition_of(f.__code__) for f in given if type(f) is FunctionType]
+    found = functions[0] if len(functions) == 1 else None
+    returned = source.only_return(*found) if found else None
+    if not found or not returned or not returned.value:
+        return None
+    items = returned.value.elts if isinstance(returned.value, ast.Tuple) else [returned.value]
+    items = [item for item in items if (method_call(item) or (None, ""))[1] not in _HOST_RESULTS]
+    if len(items) != 1:
+        return None
+    inner = Statement(found[0], returned)
+    piece, dtype = inner.piece(items[0]), str(tensor.dtype).removeprefix("torch.")
+    value = HostValue(piece, piece, False, tensor.requires_grad, dtype)
+    return HostReadEvidence(statement.excerpt, ast.unparse(items[0]), inner.excerpt, [value])
+
+
 def collect(frames: list[Frame], site: int, tensor: torch.Tensor) -> HostReadEvidence:
     frame = frames[site]
     statement = source.statement_of(frame)
     if statement is None:
         return HostReadEvidence()
     collector = _Collector(statement, frame, tensor)
-    is_numpy_call = (_method(statement.focus) or (None, ""))[1] == "numpy"
+    is_numpy_call = (method_call(statement.focus) or (None, ""))[1] == "numpy"
     found = list(
         collector.numpy_calls() if is_numpy_call else collector.arguments(statement.operands())
     )
+    if not found and (evidence := _from_callback(statement, frame, tensor)):
+        return evidence
     # Pieces are replaced one by one, so none may lie inside another.
     values: list[HostValue] = []
     for value in sorted((value for _, value in found), key=lambda value: value.whole.begin):
@@ -126,4 +143,6 @@ def collect(frames: list[Frame], site: int, tensor: torch.Tensor) -> HostReadEvi
             values.append(value)
     nodes = [node for node, _ in found]
     named = [node for node in nodes if same_memory(evaluate(node, frame), tensor)] or nodes
-    return HostReadEvidence(statement.excerpt, ast.unparse(named[0]) if named else "", values)
+    name = ast.unparse(named[0]) if named else ""
+    goes_back = uses.goes_back_to_torch(statement.source, statement.focus, frame)
+    return HostReadEvidence(statement.excerpt, name, None, values, goes_back)

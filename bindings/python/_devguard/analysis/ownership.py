@@ -20,7 +20,7 @@ from _devguard.analysis.objects import (
     registered,
     same_memory,
 )
-from _devguard.torch_internals import BUFFERS, MODULES, PARAMETERS
+from _devguard.torch_internals import BUFFERS, MODULE_MOVER, MODULES, PARAMETERS
 
 MAX_DEPTH = 4  # Of plain containers inside each other.
 MAX_CONTENTS = 10_000  # Items looked at in one attribute.
@@ -164,6 +164,23 @@ def _may_be_stale(frames: list[Frame], module: nn.Module, name: str) -> bool:
     """Whether a hook computes this attribute before each call, and no call is running."""
     is_running = any(frame.locals.get("self") is module for frame in frames)
     return name in derived_attributes(module) and not is_running
+
+
+def _moves_own_attributes(module: nn.Module) -> bool:
+    """As torchmetrics does, whose states are plain attributes."""
+    return any(MODULE_MOVER in vars(cls) for cls in type(module).__mro__ if cls is not nn.Module)
+
+
+def owner_for_hint(frames: list[Frame], tensor: object) -> Owner | None:
+    """As find_owner(), but a whole module where moving that would take the tensor along."""
+    owner = find_owner(frames, tensor)
+    if (
+        owner
+        and owner.holder == Holder.PLAIN_ATTRIBUTE
+        and _moves_own_attributes(owner.member.module)
+    ):
+        return _registered_owner(owner.member, owner.step[1:])
+    return owner
 
 
 def find_owner(frames: list[Frame], tensor: object) -> Owner | None:

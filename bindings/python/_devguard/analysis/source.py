@@ -4,12 +4,14 @@ import ast
 import bisect
 import functools
 import linecache
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from _devguard import _native
 from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
 from _devguard.analysis.objects import Frame, cached_by_identity
 
@@ -133,6 +135,31 @@ def load(file: str) -> Source | None:
     return entry[1]
 
 
+def is_editable(file: str) -> bool:
+    return _native.is_users_file(os.fsencode(file))
+
+
+def editable_lines(file: str, line: int, last_line: int) -> list[bytes]:
+    source = load(file) if is_editable(file) else None
+    return source.lines[line - 1 : last_line] if source else []
+
+
+def definition_of(code: CodeType) -> tuple[Source, Function] | None:
+    """The `def` of a function of the user's."""
+    source = load(code.co_filename) if is_editable(code.co_filename) else None
+    for node in source.find("function", code.co_name) if source else ():
+        if source and min(n.lineno for n in [node, *node.decorator_list]) == code.co_firstlineno:
+            return source, node
+    return None
+
+
+def only_return(source: Source, function: Function) -> ast.Return | None:
+    """With several, there is no telling which one has run."""
+    exits = ast.Return | ast.Yield | ast.YieldFrom
+    found = [n for n in ast.walk(function) if isinstance(n, exits) and source.scope(n) is function]
+    return found[0] if len(found) == 1 and isinstance(found[0], ast.Return) else None
+
+
 class Statement:
     """The lines of a simple statement, or of a compound one's header, around one node."""
 
@@ -235,6 +262,13 @@ def root_name(node: ast.AST) -> str:
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def method_call(node: ast.AST) -> tuple[ast.expr, str] | None:
+    """The receiver and the method's name."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return node.func.value, node.func.attr
+    return None
 
 
 def is_path(node: ast.AST) -> bool:

@@ -4,11 +4,13 @@ import argparse
 import os
 import signal
 import sys
+from collections.abc import Container
 from pathlib import Path
 
 from _devguard import _native, paths
+from _devguard.commands import fix as fix_command
 from _devguard.commands import report as report_command
-from _devguard.config import compiler, settings
+from _devguard.config import compiler, preload, settings
 from _devguard.doctor import command as doctor_command
 from _devguard.errors import OptionError
 
@@ -23,9 +25,21 @@ def _parser() -> argparse.ArgumentParser:
         help="run a program under the guard",
         usage="devguard run [--OPTION VALUE]... (SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND)",
     )
+    fix = commands.add_parser(
+        "fix",
+        help="print a patch for a program's device faults, verified by running it",
+        usage="devguard fix [--write] [--steps N] [--OPTION VALUE]... "
+        "(SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND | --from REPORT)",
+    )
+    for flag, value, text in fix_command.FLAGS:
+        if value:
+            fix.add_argument(flag, metavar=value, help=text)
+        else:
+            fix.add_argument(flag, action="store_true", help=text)
     for name, default, text in _native.option_table():
         text += f" Default: {default}." if default else ""
-        run.add_argument("--" + name.replace("_", "-"), help=text.replace("%", "%%"))
+        for command in [run] if name in fix_command.RESERVED_OPTIONS else [run, fix]:
+            command.add_argument("--" + name.replace("_", "-"), help=text.replace("%", "%%"))
     commands.add_parser("lib", help="print the path of the library to preload")
     commands.add_parser("build", help="compile ahead for the installed torch")
     report_command.add_arguments(commands.add_parser("report", help="merge and show saved reports"))
@@ -33,33 +47,49 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _split_flags(words: list[str]) -> tuple[dict[str, str], list[str]]:
+def _split_flags(
+    words: list[str], switches: Container[str] = ()
+) -> tuple[dict[str, str], list[str]]:
     # Not argparse: the option table judges the names, and the program's own flags stay untouched.
     flags = {}
     while words and words[0].startswith("--") and words[0] != "--":
         name, equals, value = words.pop(0)[2:].partition("=")
+        if name in switches:
+            if equals:
+                raise OptionError(f"devguard: --{name} takes no value.")
+            equals = "="
         if not equals and not words:
             raise OptionError(f"devguard: --{name} needs a value.")
         flags[name] = value if equals else words.pop(0)
     return flags, words
 
 
-def _run(words: list[str]) -> int:
-    flags, words = _split_flags(words)
+def _export(flags: dict[str, str]) -> None:
     given = [(f"--{name}", name, value) for name, value in flags.items()]
     for _, name, value in given:
         os.environ[settings.PREFIX + name.strip().upper().replace("-", "_")] = value
     settings.resolve([*given, *settings.ambient()])
-    command = words[1:] if words[:1] == ["--"] else [sys.executable, *words]
-    if not words or not command:
-        raise OptionError("devguard: name a script to run, or a command after --.")
 
-    preload = str(LIBRARY)
-    if " " in preload or ":" in preload:
-        # LD_PRELOAD splits at these, but the loader's search path takes spaces.
-        _add_to("LD_LIBRARY_PATH", str(LIBRARY.parent))
-        preload = LIBRARY.name
-    _add_to("LD_PRELOAD", preload, last=True)
+
+def _command(words: list[str]) -> list[str]:
+    return words[1:] if words[:1] in (["--"], []) else [sys.executable, *words]
+
+
+def _fix(words: list[str]) -> int:
+    flags, words = _split_flags(words, switches=["write"])
+    own = {flag[2:]: flags.pop(flag[2:]) for flag, _, _ in fix_command.FLAGS if flag[2:] in flags}
+    if reserved := flags.keys() & fix_command.RESERVED_OPTIONS:
+        raise OptionError(f"devguard: fix sets --{min(reserved)} itself.")
+    _export(flags)
+    return fix_command.main(own, _command(words))
+
+
+def _run(words: list[str]) -> int:
+    flags, words = _split_flags(words)
+    _export(flags)
+    if not (command := _command(words)):
+        raise OptionError("devguard: name a script to run, or a command after --.")
+    preload.add(paths.PRELOAD_LIBRARY, os.environ)
     # Python ignores these two, and a program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -69,13 +99,6 @@ def _run(words: list[str]) -> int:
     except OSError as error:
         print(f"devguard: cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
-
-
-def _add_to(variable: str, entry: str, last: bool = False) -> None:
-    present = os.environ.get(variable, "")
-    if entry not in present:
-        entries = [present, entry] if last else [entry, present]
-        os.environ[variable] = ":".join(filter(None, entries))
 
 
 def _build() -> int:
@@ -91,8 +114,8 @@ def _build() -> int:
 def main() -> int:
     words = sys.argv[1:]
     try:
-        if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
-            return _run(words[1:])
+        if words[:1] in (["run"], ["fix"]) and words[1:2] not in (["-h"], ["--help"]):
+            return _run(words[1:]) if words[0] == "run" else _fix(words[1:])
         arguments = _parser().parse_args(words)
         if arguments.command == "build":
             return _build()

@@ -53,8 +53,12 @@ def _merge_traces(reports: dict[Path, _native.Report], output: Path) -> bool:
     return not complaints
 
 
+def printable(text: str) -> str:
+    return _CONTROLS.sub("\ufffd", text)
+
+
 def _complain(text: str) -> None:
-    print("devguard:", _CONTROLS.sub("\ufffd", text), file=sys.stderr)
+    print("devguard:", printable(text), file=sys.stderr)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -88,5 +92,5 @@ def main(arguments: argparse.Namespace) -> int:
         os.path.realpath(path) == os.path.realpath("/dev/stdout") for path in outputs.values()
     ):
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-        print(_CONTROLS.sub("\ufffd", str(merged)))
+        print(printable(str(merged)))
     return int(len(reports) < len(files) or not complete)

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from _devguard import _native
-from _devguard.errors import DeviceWarning
+from _devguard.errors import DeviceWarning, print_line
 from _devguard.reports import results
 
 _MARK = "_devguard_installed"
@@ -66,6 +66,14 @@ def _run_cell(shell: Any, line: str, cell: str) -> Any:
     return None
 
 
+def _explain_error(result: Any) -> None:
+    if isinstance(error := getattr(result, "error_in_exec", None), Exception):
+        from _devguard.adapters import uncaught
+
+        if text := uncaught.explain(error):
+            print_line(text)
+
+
 def install(shell: Any) -> None:
     # The flag is kept on the shell, so that it survives a reload of this module.
     if getattr(shell, _MARK, False):
@@ -73,6 +81,7 @@ def install(shell: Any) -> None:
     setattr(shell, _MARK, True)
     _name_cells(shell.compile)
     shell.events.register("pre_run_cell", lambda info: _native.rearm_findings())
+    shell.events.register("post_run_cell", _explain_error)
     if hasattr(shell, "kernel"):
         _show_findings_as_html()
 

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from _devguard import _native, import_watch, torch_internals
+from _devguard.adapters import uncaught
 from _devguard.api import scopes
 from _devguard.errors import OptionError
 from _devguard.integrations.pytest_items import wants_report
@@ -130,6 +131,8 @@ class Guard:
         except Exception as error:
             if reason := _unsupported(error):
                 pytest.skip(reason)
+            if arming.has_started():
+                uncaught.annotate(error)
             raise
         finally:
             swallowed = _native.take_strict_failures() if self._guarding else []

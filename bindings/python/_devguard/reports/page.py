@@ -30,7 +30,7 @@ def _template() -> jinja2.Template:
 def render_finding(report: _native.Report, text: str) -> str:
     """The finding that a warning's text is about, or nothing."""
     findings = zip(json.loads(report.json())["findings"], report.finding_texts(), strict=True)
-    match = [(finding, ("", "")) for finding, own in findings if text.startswith(own)]
+    match = [(finding, ("", "", "", True)) for finding, own in findings if text.startswith(own)]
     return (
         _template().render(findings=match[-1:], findings_only=True, report={}, duration=0)
         if match

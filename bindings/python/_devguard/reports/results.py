@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from _devguard import _native
@@ -28,6 +28,26 @@ class Edit:
     line: int
     last_line: int
     insert: bool
+
+
+@dataclass(frozen=True)
+class Fix:
+    hint: str
+    edit: Edit | None
+
+
+@dataclass(frozen=True)
+class TextEdit:
+    """New text for an exact range. Columns count UTF-8 bytes from 0, and the end is excluded."""
+
+    file: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    text: str
+    source: str
+    safe: bool
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,11 @@ class Finding:
     saving_seconds: float | None
     ranks: list[int]
     witnesses: list[Witness]
+    inside: Site | None = None
+    cause: str = ""
+    further_fixes: list[Fix] = field(default_factory=list)
+    edits: list[TextEdit] = field(default_factory=list)
+    alternatives: list[list[TextEdit]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -76,10 +101,13 @@ class Transfer:
 
 
 def _typed(row: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {"site": Site, "origin": Site, "edit": Edit}
+    nested: dict[str, Any] = {"site": Site, "origin": Site, "inside": Site, "edit": Edit}
     typed = {k: nested[k](**value) if k in nested and value else value for k, value in row.items()}
     if "witnesses" in typed:
         typed["witnesses"] = [Witness(**witness) for witness in typed["witnesses"]]
+        typed["further_fixes"] = [Fix(**_typed(fix)) for fix in typed["further_fixes"]]
+        patches = [typed["edits"], *typed["alternatives"]]
+        typed["edits"], *typed["alternatives"] = ([TextEdit(**e) for e in p] for p in patches)
     return typed
 
 

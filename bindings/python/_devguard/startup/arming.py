@@ -50,6 +50,11 @@ def start(**defaults: object) -> None:
         if "_DEVGUARD_JOB" in os.environ:
             _native.watch_gpu_choice()
         _native.watch_exit()
+        _native.watch_uncaught_errors()
+        if "_DEVGUARD_PROBE" in os.environ:
+            from _devguard.fix import probe
+
+            probe.start()
         os.register_at_fork(before=lambda: output_owner.claim(_native.Options()))
     import_watch.after("torch", _on_torch)
     import_watch.after(

@@ -88,10 +88,14 @@ def stray_evidence(
     device: str,
     placed: Span | None,
     discarded: Span | None,
+    made: Span | None,
+    written: bool,
 ) -> object:
     from _devguard.analysis import stray_evidence
 
-    return stray_evidence.collect(frames, site, stray, position, anchor, device, placed, discarded)
+    return stray_evidence.collect(
+        frames, site, stray, position, anchor, device, placed, discarded, made, written
+    )
 
 
 def call_evidence(frames: list[Frame], site: int, function: str, literal: str) -> object:
@@ -129,6 +133,21 @@ def statement_text(frames: list[Frame], site: int) -> str:
     from _devguard.analysis import source
 
     return source.statement_text(frames, site)
+
+
+def editable_lines(file: str, line: int, last_line: int) -> list[bytes]:
+    """Empty for a file that is not the user's."""
+    from _devguard.analysis import source
+
+    return source.editable_lines(file, line, last_line)
+
+
+def explain_uncaught(error: object) -> None:
+    """Adds a note to a device error that no hook has seen."""
+    from _devguard.adapters import uncaught
+
+    if isinstance(error, Exception):
+        uncaught.annotate(error)
 
 
 def survey_state(frames: list[Frame], strays: list[Tensor]) -> object:

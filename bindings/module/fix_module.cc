@@ -1,0 +1,26 @@
+#include "bindings/module/fix_module.h"
+
+#include "bindings/cpython/frames.h"
+#include "guard/fix/agreement.h"
+#include "guard/fix/text_edits.h"
+
+namespace devguard {
+
+void BindFix(py::module_& module) {
+  module.def("apply_edits", [](const std::string& text, const py::list& edits) {
+    Patch patch;
+    for (const py::handle edit : edits) {
+      const auto number = [&](const char* name) { return edit.attr(name).cast<int>(); };
+      patch.push_back({"", number("line"), number("column"), number("end_line"),
+                       number("end_column"), edit.attr("text").cast<std::string>(),
+                       edit.attr("source").cast<std::string>()});
+    }
+    return Value(ApplyEdits(text, std::move(patch)));
+  });
+  module.def("count_agreeing", CountAgreeing);
+  module.def("totals_agree", TotalsAgree);
+  module.def("is_users_file",
+             [](const std::string& file) { return KindOfFile(file) == CodeKind::kUser; });
+}
+
+}  // namespace devguard

@@ -1,0 +1,168 @@
+"""Device errors that pass no hook, such as those of a check that is written in Python.
+
+They are explained when they reach sys.excepthook, pytest or IPython, where the traceback still has
+their frames. Only their text can tell them apart from other errors.
+"""
+
+import re
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from _devguard import _native, paths
+from _devguard.adapters import incidents
+from _devguard.analysis import source
+from _devguard.analysis.objects import Frame, evaluate, fields, is_module, is_tensor, members
+from _devguard.analysis.source import Statement
+
+MAX_FRAMES_SEARCHED = 4  # For the tensors that a check has compared.
+
+_Site = tuple[str, int, str]
+
+_ABOUT_DEVICES = re.compile(
+    r"(same|different|on|one|supported|wrong) devices?\b|device mismatch"
+    r"|must be (a )?(CUDA|on (the )?(GPU|cuda))",
+    re.IGNORECASE,
+)
+
+
+def _words(message: str) -> incidents.Explain:
+    return lambda _: incidents.Hint(message, "")
+
+
+def _legacy_constructor(statement: Statement | None) -> incidents.Hint:
+    message = "torch.FloatTensor() and its kin only take CPU data, and this tensor is on a GPU."
+    call: Any = statement.focus if statement else None
+    name = source.function_name(call) if len(getattr(call, "args", ())) == 1 else ""
+    cast = {"Tensor": "float"}.get(name, name.removesuffix("Tensor").lower())
+    if statement is None or not name.endswith("Tensor") or statement.frame is None:
+        return incidents.Hint(message, "")
+    argument = statement.piece(call.args[0])
+    if members(evaluate(call.args[0], statement.frame)):
+        return incidents.Hint(message, "")
+    text = statement.excerpt.text.encode()[argument.begin : argument.end].decode()
+    return incidents.replaced(
+        message, statement, call, f"{text if argument.primary else f'({text})'}.{cast}()"
+    )
+
+
+def _cupy_for_host_code(statement: Statement | None) -> incidents.Hint:
+    message = "Compiled code has been given a CuPy array, but can only read host memory."
+    frame = statement.frame if statement else None
+    given = [evaluate(node, frame) for node in statement.operands()] if statement and frame else []
+    arrays = [
+        value
+        for value in given
+        if type(value).__module__.partition(".")[0] == "cupy" and type(value).__name__ == "ndarray"
+    ]
+    if not arrays:
+        return incidents.Hint("", "")
+    return incidents.converted(message, arrays[0], "{}.get()")(statement)
+
+
+# The error's text, its rule, and what to say. An empty message means that it is another error.
+_KNOWN: list[tuple[str, str, Callable[[Statement | None], incidents.Hint]]] = [
+    (
+        r"Could not run 'quantized::\w+' with arguments from the 'CUDA' backend",
+        "cpu-argument",
+        _words(
+            "The model is quantized, and its kernels exist only for the CPU.\n"
+            "Keep the model and its inputs on the CPU."
+        ),
+    ),
+    (
+        r"Tensor device mismatch! Expected",
+        "mixed-devices",
+        _words(
+            "An exported graph keeps the devices that it was exported with, whatever .to() does.\n"
+            "Move the exported program with torch.export.passes.move_to_device_pass(), "
+            "or export it on the GPU."
+        ),
+    ),
+    (
+        r"Tensor on device (meta is not on the expected device cuda|cuda:\d+ is not on .* meta)",
+        "missing-device",
+        _words(
+            "One operand is on meta, so it has no data.\n"
+            "An offloaded weight is only loaded while its own module runs: call that instead\n"
+            "of reading its weight. A model that was built on meta has to be loaded first."
+        ),
+    ),
+    (
+        r"Received incompatible devices for",
+        "mixed-devices",
+        _words(
+            "The arguments are committed to different devices, so JAX will not move them.\n"
+            "Put them all on one device with jax.device_put(). The error says where each one is."
+        ),
+    ),
+    (
+        r"expected TensorOptions\(.*device=cpu.*\(got TensorOptions\(.*device=cuda",
+        "cpu-argument",
+        _legacy_constructor,
+    ),
+    (
+        r"(bytes-like|buffer).*'(cupy\.)?ndarray'"
+        r"|expected numpy\.ndarray, got (cupy\S*)?ndarray|Accessing a CuPy",
+        "host-read",
+        _cupy_for_host_code,
+    ),
+]
+
+
+def _frames_of(trace: TracebackType | None) -> tuple[list[Frame], list[_Site]]:
+    """Innermost first, without devguard's own."""
+    frames, sites = [], []
+    while trace is not None:
+        live, code = trace.tb_frame, trace.tb_frame.f_code
+        if not code.co_filename.startswith(paths.PACKAGE):
+            is_user = source.is_editable(code.co_filename) and not code.co_filename.startswith(
+                "<eval_with_key"
+            )
+            frames.append(Frame(code, trace.tb_lasti, live.f_globals, dict(live.f_locals), is_user))
+            sites.append((code.co_filename, trace.tb_lineno, code.co_name))
+        trace = trace.tb_next
+    return frames[::-1], sites[::-1]
+
+
+def _compared_tensors(frame: Frame) -> list[Any]:
+    """The frame's own tensors first, then those that its objects and lists hold."""
+    values = list(frame.locals.values())
+    this = frame.locals.get("self")
+    values += [item for value in values if not is_module(value) for item in members(value).values()]
+    values += fields(this).values()
+    return [value for value in values if is_tensor(value)]
+
+
+def _find_stray(frames: list[Frame]) -> tuple[Any, int] | None:
+    """A CPU tensor of the code that has raised, and the GPU that the code around it works on."""
+    tensors = [_compared_tensors(frame) for frame in frames[:MAX_FRAMES_SEARCHED]]
+    stray = next((tensor for tensor in tensors[0] if tensor.is_cpu), None)
+    gpu = next((t.device.index for each in tensors for t in each if t.is_cuda), None)
+    return None if stray is None or gpu is None else (stray, gpu)
+
+
+def explain(error: Exception) -> str:
+    """Records the finding and returns its text, if this is a device error that has none yet."""
+    if any(str(note).startswith("devguard:") for note in getattr(error, "__notes__", ())):
+        return ""
+    text = str(error)
+    known = next((row for row in _KNOWN if re.search(row[0], text)), None)
+    if not known and (not _ABOUT_DEVICES.search(text) or text.startswith(("devguard", "CUDA"))):
+        return ""
+    frames, sites = _frames_of(error.__traceback__)
+    site = next((i for i, frame in enumerate(frames) if frame.is_user), None)
+    if site is None:
+        return ""
+    inside = sites[0] if site > 0 else None
+    if known:
+        hint = incidents.explain_at(frames, site, known[2])
+        return _native.record_uncaught(known[1], sites[site], inside, hint) if hint.message else ""
+    if found := _find_stray(frames):
+        return _native.record_uncaught_stray(sites[site], inside, frames, site, sites[0][2], *found)
+    return ""
+
+
+def annotate(error: Exception) -> None:
+    if note := explain(error):
+        error.add_note(note)

@@ -1,0 +1,1 @@
+"""`devguard fix`: tries each hint's edits on the program, and keeps those that hold."""

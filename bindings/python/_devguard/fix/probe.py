@@ -1,0 +1,93 @@
+"""Runs inside the program that `devguard fix` has started: seeds it, and logs what it computes."""
+
+import atexit
+import contextlib
+import json
+import os
+import random
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from _devguard import _native, import_watch
+
+MAX_VALUES = 100_000  # Of each kind, in one process.
+_WEIGHT_PERIOD = 7
+
+
+class _Log:
+    def __init__(self, folder: str) -> None:
+        self._folder, self._pid = folder, os.getpid()
+        self._losses: list[Any] = []
+        self._reads: list[list[float]] = []
+        self._latest_array: Callable[[], object] = lambda: None
+
+    def add_losses(self, roots: Any) -> None:
+        # They stay on the GPU until the end, since a sync here could hide a race.
+        for root in roots:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                torch = sys.modules["torch"]
+                if len(self._losses) < MAX_VALUES and not (
+                    root.is_cuda and torch.cuda.is_current_stream_capturing()
+                ):
+                    value = root.detach().double()
+                    self._losses.append((value.numel(), value.sum(), value.abs().sum()))
+
+    def add_read(self, value: object) -> None:
+        # torch's own reads, such as an optimizer's, depend on the device of the tensors.
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if caller.startswith("torch.") and not caller.startswith("torch._tensor"):
+            return
+        if type(value) is bool and caller.startswith("torch."):
+            return
+        # A repaired .numpy() passes the same array through two hooks.
+        if type(value).__name__ == "ndarray":
+            if self._latest_array() is value:
+                return
+            self._latest_array = weakref.ref(value)
+        if len(self._reads) < MAX_VALUES and (numpy := sys.modules.get("numpy")):
+            with numpy.errstate(all="ignore"):
+                flat = numpy.real(numpy.ravel(value)).astype(float)
+                weights = numpy.arange(flat.size) % _WEIGHT_PERIOD / _WEIGHT_PERIOD
+                self._reads.append([flat.size, flat.sum(), abs(flat).sum(), (flat * weights).sum()])
+
+    def save(self) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked worker.
+        losses, reads = [], self._reads[:]  # Reading the losses adds to them.
+        for size, total, magnitude in self._losses:
+            # A loss from inside vmap has no value of its own.
+            with contextlib.suppress(RuntimeError):
+                losses.append([size, float(total), float(magnitude), 0])
+        name = f"values-{int(os.environ.get('RANK', '0')):05}-{self._pid:010}.json"
+        with open(os.path.join(self._folder, name), "w") as file:
+            json.dump({"losses": losses, "reads": reads}, file)
+        self._pid = 0
+
+
+def _stop_after(steps: int, log: _Log) -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def count(*_: object) -> None:
+        nonlocal steps
+        if (steps := steps - 1) == 0:
+            log.save()
+            sys.stdout.flush()
+            # No `finally` may run, or a half-trained model could be saved over a good one.
+            os._exit(0)
+
+    register_optimizer_step_post_hook(count)
+
+
+def start() -> None:
+    settings = json.loads(os.environ["_DEVGUARD_PROBE"])
+    log = _Log(settings["folder"])
+    _native.log_values(log.add_losses, log.add_read)
+    atexit.register(log.save)
+    if steps := settings["steps"]:
+        import_watch.after("torch", lambda: _stop_after(steps, log))
+    # A program's own seeds usually come later, and win.
+    random.seed(0)
+    import_watch.after("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
+    import_watch.after("torch", lambda: sys.modules["torch"].manual_seed(0))

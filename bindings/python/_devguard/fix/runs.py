@@ -1,0 +1,120 @@
+"""Runs the program on a patched version of its files, which is never written among them."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from _devguard import _native, paths
+from _devguard.config import preload
+from _devguard.fix.sources import Version
+from _devguard.reports.results import Finding, Report
+
+OUTPUT_KEPT_BYTES = 4000
+
+Digests = list[list[float]]
+
+
+@dataclass(frozen=True)
+class Run:
+    version: Version
+    status: int | None  # None if it passed the time limit.
+    output: str  # The end of it.
+    faults: list[Finding]
+    losses: Digests
+    reads: Digests
+    guarded: bool  # False if no process has loaded a GPU library under the guard.
+    simulated: bool
+
+    @property
+    def completed(self) -> bool:
+        return self.status == 0
+
+    @property
+    def last_line(self) -> str:
+        return (self.output.strip().splitlines() or [f"status {self.status}"])[-1]
+
+    @property
+    def stopped_at_fault(self) -> bool:
+        return bool(self.status) and any(fault.action == "raised" for fault in self.faults)
+
+
+def _lay_out(version: Version, folder: Path) -> None:
+    """As guard/preload/overlay.cc reads it."""
+    (folder / "stems").mkdir(parents=True)
+    for path, content in version.items():
+        copy = folder / "files" / path.relative_to(path.anchor)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+        (folder / "stems" / (path.name.partition(".")[0] or "_")).touch()
+
+
+@dataclass(frozen=True)
+class Program:
+    command: list[str]
+    steps: int
+    timeout: float
+
+    def run(self, version: Version, mode: str) -> Run:
+        with tempfile.TemporaryDirectory(prefix="devguard-fix-") as name:
+            folder = Path(name)
+            _lay_out(version, folder / "overlay")
+            environment = (
+                {"PYTHONHASHSEED": "0"}
+                | dict(os.environ)
+                | {
+                    "DEVGUARD_MODE": mode,
+                    "DEVGUARD_REPORT": str(folder / "report-%p.json"),
+                    "DEVGUARD_SUMMARY": "never",
+                    "_DEVGUARD_OVERLAY": str(folder / "overlay"),
+                    "_DEVGUARD_PROBE": json.dumps({"folder": name, "steps": self.steps}),
+                }
+            )
+            for library in paths.PRELOAD_LIBRARY, paths.OVERLAY_LIBRARY:
+                preload.add(library, environment)
+            with open(folder / "output", "w+b") as output:
+                status = self._wait(environment, output.fileno())
+                output.seek(max(os.fstat(output.fileno()).st_size - OUTPUT_KEPT_BYTES, 0))
+                text = output.read().decode(errors="replace")
+            return _collect(folder, version, status, text)
+
+    def _wait(self, environment: dict[str, str], output: int) -> int | None:
+        process = subprocess.Popen(
+            self.command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            return process.wait(self.timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            # Also its workers, which would keep the GPU.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _collect(folder: Path, version: Version, status: int | None, output: str) -> Run:
+    reports, logs = [], []
+    # A process that was killed may have left half a file.
+    for path in sorted(folder.glob("report-*.json")):
+        with contextlib.suppress(ValueError):
+            reports.append(_native.read_report(path.read_text()))
+    for path in sorted(folder.glob("values-*.json")):
+        with contextlib.suppress(ValueError):
+            logs.append(json.loads(path.read_text()))
+    report = Report(_native.merge_reports(reports))
+    faults = [f for f in report.findings if f.severity != "advice" and not f.known]
+    losses, reads = (
+        [digest for log in logs for digest in log[kind]] for kind in ("losses", "reads")
+    )
+    simulated = json.loads(report.to_json())["simulated"]
+    return Run(version, status, output, faults, losses, reads, bool(reports or logs), simulated)

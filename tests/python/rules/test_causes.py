@@ -1,0 +1,159 @@
+"""Findings are told by their cause, and a hint is the user's own code or nothing."""
+
+import json
+import sys
+
+import pytest
+
+import devguard
+from support import launch, notes
+
+TWO_SITES = """
+device = "cuda"
+for y in torch.utils.data.DataLoader([1.0, 2.0], batch_size=2):
+    a = torch.ones(2, device=device) + y
+    b = torch.ones(2, device=device) * y
+"""
+
+
+def test_findings_with_one_cause_are_shown_as_one(program):
+    broken = program(TWO_SITES)
+    with devguard.record() as report:
+        broken.run()
+    first, second = broken.findings
+    assert first.cause == second.cause
+    assert len(broken.warnings) == 1
+    assert "1 cause, 2 findings" in str(report)
+    for text in str(report), report.to_html():
+        assert text.count("y = y.to(device)") == 1
+        assert f"It also fails at {broken.path}:5." in text
+
+
+@pytest.mark.parametrize("line", ["x + a + b", "torch.addcmul(x, a, b)"])
+def test_two_strays_on_one_line_are_both_named(program, line):
+    broken = program(f"a = torch.ones(2)\nb = torch.zeros(2)\nx = torch.ones(2).cuda()\n{line}")
+    broken.run()
+    assert all(f"but {name} (" in broken.finding.message for name in "ab")
+    assert [edit.line for edit in broken.finding.edits] == [2, 3]
+    assert "\n".join(broken.warnings).count("Fix, ") == 2
+
+
+def test_a_view_that_is_written_to_is_never_rebound(program):
+    broken = program("""
+        table = torch.from_numpy(np.zeros((2, 2), "f"))
+        row = table[0]
+        row += torch.ones(2).cuda()
+        """)
+    broken.run()
+    patches = [broken.finding.edits, *broken.finding.alternatives]
+    assert {edit.line for patch in patches for edit in patch} <= {2}
+
+
+def test_a_librarys_own_tensor_gets_no_name_of_the_users(program, tmp_path):
+    library = program("def shift(x, unused): return x + torch.ones(2)", "site-packages/shifts.py")
+    shift = library.run()["shift"]
+    broken = program("shift(torch.ones(2).cuda(), None)")
+    broken.run(shift=shift)
+    assert (broken.finding.hint, broken.finding.edits) == ("", [])
+    assert (broken.finding.inside.file, broken.finding.inside.function) == (
+        str(library.path),
+        "shift",
+    )
+
+
+def test_no_host_copy_is_offered_in_the_middle_of_a_gradient(program):
+    broken = program("""
+        out = torch.ones(2, device="cuda", requires_grad=True) * 2
+        penalty = np.cosh(out.numpy())
+        loss = torch.as_tensor(penalty).sum()
+        """)
+    with pytest.raises(TypeError) as raised:
+        broken.run()
+    assert "would cut its gradient" in notes(raised.value)
+    assert broken.finding.hint == ""
+
+
+def test_sarif_carries_the_edits_in_characters(program, tmp_path):
+    with devguard.record() as report:
+        program("é = torch.ones(2).cuda().mul(2).numpy()").run()
+    (result,) = json.loads(report.native.sarif(bytes(tmp_path)))["runs"][0]["results"]
+    (replacement,) = result["fixes"][0]["artifactChanges"][0]["replacements"]
+    column = len("é = torch.ones(2).cuda().mul(2).") + 1
+    assert replacement["deletedRegion"] == {
+        "startLine": 2,
+        "startColumn": column,
+        "endLine": 2,
+        "endColumn": column,
+    }
+    assert "cpu()" in replacement["insertedContent"]["text"]
+
+
+UNHOOKED = {
+    "DataParallel": (
+        """
+        model = nn.DataParallel(nn.Sequential(nn.Linear(2, 2)).cuda(), device_ids=[0])
+        model.module[0] = nn.Linear(2, 2)
+        model(torch.ones(2, 2).cuda())
+        """,
+        'model.module[0] = nn.Linear(2, 2).to("cuda")',
+    ),
+    "capturable optimizer": (
+        """
+        weight = nn.Parameter(torch.ones(2).cuda())
+        optimizer = torch.optim.Adam([weight], foreach=False)
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["capturable"] = True
+        optimizer.step()
+        """,
+        "optimizer.load_state_dict(optimizer.state_dict())",
+    ),
+    "transform": (
+        """
+        from torchvision.transforms import LinearTransformation
+        whiten = LinearTransformation(torch.eye(4), torch.zeros(4))
+        whiten(torch.ones(1, 2, 2).cuda())
+        """,
+        'LinearTransformation(torch.eye(4).to("cuda"), torch.zeros(4).to("cuda"))',
+    ),
+    "legacy constructor": (
+        "y = torch.FloatTensor(torch.ones(2).cuda() * 2)",
+        "y = (torch.ones(2).cuda() * 2).float()",
+    ),
+    "exported graph": (
+        """
+        class Cast(nn.Module):
+            def forward(self, x): return x.to(torch.float64)
+        torch.export.export(Cast(), (torch.ones(2),)).module()(torch.ones(2).cuda())
+        """,
+        "move_to_device_pass",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNHOOKED)
+def test_an_error_that_passes_no_hook_is_explained_at_the_top(program, capsys, case):
+    source, said = UNHOOKED[case]
+    if "torchvision" in source:
+        pytest.importorskip("torchvision")
+    broken = program(source)
+    try:
+        broken.run()
+    except Exception as error:
+        sys.__excepthook__(type(error), error, error.__traceback__)
+    assert said in capsys.readouterr().err.rpartition("devguard: ")[2]
+    assert broken.finding.action == "raised"
+
+
+def test_another_error_that_speaks_of_devices_is_left_alone(program):
+    broken = program("x = torch.ones(2).cuda()\nraise ValueError('no microphone on device 3')")
+    with pytest.raises(ValueError, match="microphone") as raised:
+        broken.run()
+    sys.__excepthook__(ValueError, raised.value, raised.tb)
+    assert (notes(raised.value), broken.findings) == ("", [])
+
+
+def test_pytest_explains_an_error_that_passes_no_hook(program, tmp_path):
+    program("def test_cast(): torch.FloatTensor(torch.ones(2).cuda())", "test_cast.py")
+    run = launch([sys.executable, "-m", "pytest", "--devguard"], tmp_path, preload=False)
+    assert "torch.ones(2).cuda().float()" in run.stdout
