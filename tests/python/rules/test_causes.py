@@ -145,6 +145,15 @@ def test_an_error_that_passes_no_hook_is_explained_at_the_top(program, capsys, c
     assert broken.finding.action == "raised"
 
 
+@pytest.mark.gpu
+def test_a_quantized_model_on_the_gpu_is_explained(program):
+    run = program("""
+        model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
+        model.cuda()(torch.ones(1, 2).cuda())
+        """).launch()
+    assert "Keep the model and its inputs on the CPU" in run.stderr
+
+
 def test_another_error_that_speaks_of_devices_is_left_alone(program):
     broken = program("x = torch.ones(2).cuda()\nraise ValueError('no microphone on device 3')")
     with pytest.raises(ValueError, match="microphone") as raised:

@@ -1,6 +1,7 @@
 """CuPy and JAX on a real GPU, and the real cuDF as far as it works without one."""
 
 import functools
+import importlib.util
 import pickle
 
 import pytest
@@ -23,6 +24,7 @@ FAULTS = {
     "reflected": ("mixed-devices", "cp.asarray(host) * gpu", "result = (host * gpu).sum()"),
     "in place": ("mixed-devices", "gpu *= cp.asarray(host)", "gpu *= host\nresult = gpu.sum()"),
     "function": ("mixed-devices", "cp.asarray(host)", "result = (cp.concatenate([gpu, host]) ** 2).sum() / 2"),
+    "ndimage": ("mixed-devices", "correlate(gpu, cp.asarray(host)", "from cupyx.scipy import ndimage\nresult = ndimage.correlate(gpu, host, mode='constant').max()"),
 }  # fmt: skip
 
 
@@ -50,6 +52,25 @@ def test_no_write_is_lost_between_cupy_and_the_host(program):
         program(START + "np.asarray(gpu)[0] = 7", "alias.py").run()
     with pytest.raises(TypeError):
         program(START + "host += gpu", "out.py").run()
+
+
+@pytest.mark.gpu
+def test_a_cupy_array_that_reaches_compiled_code_is_explained(program):
+    pytest.importorskip("cupy")
+    run = program(START + "import zlib\nzlib.crc32(gpu)").launch()
+    assert "zlib.crc32(gpu.get())" in run.stderr
+
+
+def test_jaxs_own_device_check_gets_a_finding(tmp_path):
+    source = """import jax
+a, b = (jax.device_put(1.0, device) for device in jax.devices())
+jax.jit(lambda x, y: x + y)(a, b)
+"""
+    site = {} if importlib.util.find_spec("jax") else {"PYTHONPATH": stack("jax", importable=True)}
+    run = Program(tmp_path / "two.py", source, "").launch(
+        JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=2, **site
+    )
+    assert "devguard: mixed-devices at two.py:3" in run.stderr
 
 
 @pytest.mark.gpu
