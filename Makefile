@@ -14,6 +14,7 @@ demo: install
 	@if python -c 'import sys; from _devguard.simulator.runtime import real_gpu_present as p; sys.exit(not p())'; \
 	then echo 'Running on the GPU.'; else echo 'There is no GPU, so this runs on the simulated one.'; fi
 	DEVGUARD_SIMULATE=auto LD_PRELOAD="$$(devguard lib)" python examples/broken_training.py
+	DEVGUARD_SIMULATE=auto devguard fix examples/broken_training.py
 
 test: install cpp build/sources/sarif
 	build/cpp/tests/core/core_tests --gtest_brief=1

@@ -50,7 +50,7 @@ struct Reader {
     FIELD(holder), FIELD(line), FIELD(leads), FIELD(safe);
   }
   static void Read(py::handle object, StrayEvidence& value) {
-    FIELD(entries), FIELD(torch);
+    FIELD(entries), FIELD(torch), FIELD(description);
     FIELD(statement), FIELD(before), FIELD(operand), FIELD(holder), FIELD(name), FIELD(reference);
     FIELD(anchor), FIELD(device), FIELD(nn), FIELD(assignment), FIELD(placed), FIELD(discarded);
   }

@@ -70,7 +70,7 @@ absl::Status ParseSuppress(absl::string_view value, Options& options) {
 
 constexpr OptionRow kOptions[] = {
     {"mode", "migrate",
-     "`migrate`: repair, and warn once per line. `strict`: raise with the hint. `observe`: change "
+     "`migrate`: repair, and warn once per cause. `strict`: raise with the hint. `observe`: change "
      "nothing, add the hint to torch's error and record it. `off`.",
      [](absl::string_view value, Options& options) {
        return ParseChoice("mode", kModeNames, value, options.mode);

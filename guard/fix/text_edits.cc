@@ -79,7 +79,7 @@ Patch EditsOf(const Fix& fix, const std::vector<std::string>& lines) {
 
 // Leaves out how the edit spells the device, which can differ between findings with one cause.
 std::string PlaceOfEdit(const TextEdit& edit) {
-  const std::string place = absl::StrCat(edit.file, ":", edit.line, ":", edit.column);
+  std::string place = absl::StrCat(edit.file, ":", edit.line, ":", edit.column);
   if (!absl::EndsWith(edit.text, "\n")) return place;
   const absl::string_view statement = absl::StripLeadingAsciiWhitespace(edit.text);
   return absl::StrCat(place, " ", statement.substr(0, statement.find_first_of(" (")));

@@ -70,6 +70,8 @@ enum class Holder : uint8_t {
   kVariable,
   kTensorList,  // In a list of nothing but tensors.
   kTensorTuple,
+  kNamedTuple,
+  kMixedDict,  // In a dict that also holds other things, such as a batch with file names.
   kTensorDict,
   kModuleState,     // A parameter or buffer.
   kLooseParameter,  // A parameter that belongs to no module.
@@ -112,11 +114,12 @@ struct StrayEvidence {
   std::optional<Excerpt> before;     // The statement before which `reference` can be moved.
   std::optional<Piece> operand;      // The stray, within `statement`.
   Holder holder = Holder::kUnknown;
-  std::string name;       // What the user calls the stray.
-  std::string reference;  // Its variable, container or module, as `before` can spell it.
-  std::string anchor;     // What the user calls an operand on the target device.
-  std::string device;     // An expression for the target device at the site.
-  std::string nn;         // How the file of `assignment` spells torch.nn.
+  std::string name;         // What the user calls the stray.
+  std::string description;  // The type and shape under that name, of which the stray may be a view.
+  std::string reference;    // Its variable, container or module, as `before` can spell it.
+  std::string anchor;       // What the user calls an operand on the target device.
+  std::string device;       // An expression for the target device at the site.
+  std::string nn;           // How the file of `assignment` spells torch.nn.
   std::optional<SourceAssignment> assignment;  // Of the attribute or module.
   std::optional<SourceCall> placed;            // The call that chose its device.
   std::optional<SourceCall> discarded;         // A move whose result was thrown away.

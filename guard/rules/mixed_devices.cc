@@ -135,6 +135,8 @@ MaybeCure RegisterBuffer(const Case& c) {
   const auto& assignment = c.evidence.assignment;
   if (c.evidence.holder != Holder::kPlainAttribute || c.to_host()) return std::nullopt;
   if (!assignment || !assignment->in_constructor) return std::nullopt;
+  // Module.to() would replace a buffer by a non-leaf, which never trains.
+  if (c.stray.operand.tensor.needs_gradient) return std::nullopt;
   const Excerpt& excerpt = assignment->excerpt;
   const Piece& value = assignment->value;
   const size_t dot = assignment->target.rfind('.');
@@ -239,6 +241,11 @@ std::string Rebinding(const std::string& name, Holder holder, const std::string&
       return absl::StrFormat("%1$s = [t%2$s for t in %1$s]", name, move);
     case Holder::kTensorTuple:
       return absl::StrFormat("%1$s = tuple(t%2$s for t in %1$s)", name, move);
+    case Holder::kNamedTuple:
+      return absl::StrFormat("%1$s = %1$s._make(t%2$s for t in %1$s)", name, move);
+    case Holder::kMixedDict:
+      return absl::StrFormat(
+          "%1$s = {k: v%2$s if hasattr(v, \"to\") else v for k, v in %1$s.items()}", name, move);
     case Holder::kTensorDict:
       return absl::StrFormat("%1$s = {k: t%2$s for k, t in %1$s.items()}", name, move);
     default:
@@ -322,10 +329,14 @@ MaybeCure MoveAtOrigin(const Case& c) {
 }
 
 // For state that a module or an optimizer holds.
-constexpr MaybeCure (*kStateCures[])(const Case&) = {
-    RecomputeAttribute,   RegisterContainer,     RegisterNestedContainers,
-    RegisterBuffer<true>, RegisterBuffer<false>, MoveModuleWhereBuilt,
-    MoveModule,           ReloadOptimizer};
+constexpr MaybeCure (*kStateCures[])(const Case&) = {RecomputeAttribute,
+                                                     RegisterContainer,
+                                                     RegisterNestedContainers,
+                                                     RegisterBuffer<false>,
+                                                     RegisterBuffer<true>,
+                                                     MoveModuleWhereBuilt,
+                                                     MoveModule,
+                                                     ReloadOptimizer};
 
 bool IsPlainData(Holder holder) {
   return holder <= Holder::kTensorDict || holder == Holder::kLooseParameter ||
@@ -361,8 +372,10 @@ std::string Conflict(const Case& c) {
                            : *operand.argument == '\0'
                                ? "a tensor"
                                : absl::StrFormat("the argument '%s'", operand.argument);
-  const std::string stray = absl::StrFormat("%s (%s) is on %s.", name, Describe(operand.tensor),
-                                            DeviceName(operand.device()));
+  const std::string description =
+      c.evidence.description.empty() ? Describe(operand.tensor) : c.evidence.description;
+  const std::string stray =
+      absl::StrFormat("%s (%s) is on %s.", name, description, DeviceName(operand.device()));
   const std::string destination = DeviceName(operand.destination);
   if (!c.stray.has_anchor) {
     return absl::StrFormat("%s() reads '%s' on the %s, but %s", c.stray.op, operand.argument,

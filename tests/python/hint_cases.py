@@ -17,7 +17,7 @@ y = Net().to("cuda")(torch.ones(2, 3, device="cuda"))
 CASES = {
     "plain attribute": (
         NET.format(member="self.pe = torch.arange(3.0)", result="self.fc(x) + self.pe[:3]"),
-        'self.register_buffer("pe", torch.arange(3.0))',
+        'self.register_buffer("pe", torch.arange(3.0), persistent=False)',
         "Net.pe (float32[3]) is on cpu",
     ),
     "attribute of a submodule": (
@@ -38,7 +38,7 @@ CASES = {
                 return self.encoder(x)
         Model().cuda()(torch.ones(3, device="cuda"))
         """,
-        'self.register_buffer("pe", torch.ones(\n    3,\n))',
+        'self.register_buffer("pe", torch.ones(\n    3,\n), persistent=False)',
         "Model.encoder.pe",
     ),
     "layers in a list": (
@@ -384,6 +384,116 @@ CASES = {
         """,
         "normal = torch.distributions.Normal(mean.to(device), torch.ones(3).to(device))",
         "normal.loc",
+    ),
+    "written entry of a container": (
+        """
+        device, shadow = "cuda", {}
+        for name, value in nn.Linear(2, 2, bias=False).named_parameters():
+            shadow[name] = value.detach().clone()
+        average = shadow["weight"]
+        average.sub_(torch.ones(2, 2, device=device))
+        """,
+        "shadow[name] = value.detach().clone().to(device)",
+        "average (float32[2, 2])",
+    ),
+    "attribute that trains": (
+        NET.format(member="self.gate = torch.ones(3, requires_grad=True)", result="x * self.gate"),
+        'self.gate = torch.ones(3, requires_grad=True, device="cuda")',
+        "Net.gate",
+    ),
+    "value computed from an attribute": (
+        NET.format(member="self.mask = torch.ones(5)", result="x * (self.mask[:3] == 0)"),
+        'self.register_buffer("mask", torch.ones(5), persistent=False)',
+        "Net.mask (float32[5])",
+    ),
+    "draw in place": (
+        "noise = torch.empty(2).normal_()\ntorch.ones(2).cuda() + noise",
+        'noise = torch.empty(2).normal_().to("cuda")',
+        "noise",
+    ),
+    "draw on a later line": (
+        "noise = torch.empty(2)\nnn.init.normal_(noise)\ntorch.ones(2).cuda() + noise",
+        'torch.ones(2).cuda() + noise.to("cuda")',
+        "noise",
+    ),
+    "model that is initialized after it is built": (
+        """
+        device = "cuda"
+        model = nn.Linear(2, 2)
+        nn.init.xavier_uniform_(model.weight)
+        for _ in range(2):
+            model(torch.ones(2, device=device))
+        """,
+        "model.to(device)",
+        "left there",
+    ),
+    "alias of an array that changes": (
+        """
+        state = np.zeros(2, "f")
+        view = torch.from_numpy(state)
+        state[:] = 1
+        torch.ones(2).cuda() + view
+        """,
+        'torch.ones(2).cuda() + view.to("cuda")',
+        "view",
+    ),
+    "move to the cpu at the site": (
+        """
+        def predict(model, x, device="cpu"):
+            return model(x.to(device))
+        predict(nn.Linear(2, 2).cuda(), torch.ones(2))
+        """,
+        "return model(x.to(next(model.parameters()).device))",
+        "puts on the CPU",
+    ),
+    "batch with names": (
+        """
+        from types import SimpleNamespace
+        class Trainer:
+            def step(self, batch):
+                return self.model(batch["x"])
+            def fit(self, loader):
+                self.model, self.config = nn.Linear(2, 2).cuda(), SimpleNamespace(device="cuda")
+                for batch in loader:
+                    self.step(batch)
+        Trainer().fit(torch.utils.data.DataLoader([{"x": torch.ones(2), "name": "a"}]))
+        """,
+        'batch = {k: v.to(self.config.device) if hasattr(v, "to") else v for k, v in batch.items()}',
+        "never moved",
+    ),
+    "named tuple": (
+        """
+        from collections import namedtuple
+        for batch in torch.utils.data.DataLoader([namedtuple("Batch", "x y")(1.0, 2.0)]):
+            torch.ones(1).cuda() + batch.y
+        """,
+        'batch = batch._make(t.to("cuda") for t in batch)',
+        "batch.y (",
+    ),
+    "batch through a helper": (
+        """
+        def augment(x):
+            return x + x.flip(1)
+        device, model = "cuda", nn.Linear(2, 2).cuda()
+        for x in torch.utils.data.DataLoader([torch.ones(2)]):
+            model(augment(x))
+        """,
+        "x = x.to(device)",
+        "augment(x)",
+    ),
+    "network of a plain object": (
+        """
+        class Agent:
+            def __init__(self, device):
+                self.online = nn.Linear(2, 2).to(device)
+                self.target = nn.Linear(2, 2)
+            def update(self):
+                for old, new in zip(self.target.parameters(), self.online.parameters()):
+                    old.data.copy_(0.1 * new.data + 0.9 * old.data)
+        Agent("cuda").update()
+        """,
+        "self.target = nn.Linear(2, 2).to(device)",
+        "self.target.weight",
     ),
     "library's device argument": (
         """

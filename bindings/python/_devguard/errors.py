@@ -53,6 +53,9 @@ def _show_findings_bare() -> None:
 
 
 def warn(text: str, file: str, line: int) -> None:
+    # `devguard fix` reads the report, and its runs must go on where warnings are errors.
+    if "_DEVGUARD_PROBE" in os.environ:
+        return
     _show_findings_bare()
     warnings.warn_explicit(text, DeviceWarning, file, line)
 

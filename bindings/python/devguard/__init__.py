@@ -1,4 +1,7 @@
-"""An in-process tensor-device guard. Importing it arms the guard, before or after torch."""
+"""An in-process tensor-device guard. Importing it arms the guard, before or after torch.
+
+PYTEST_DONT_REWRITE: a program may import it before pytest can, and pytest would warn of that.
+"""
 
 import importlib as _importlib
 import sys as _sys

@@ -52,7 +52,7 @@ def test_prints_a_verified_diff_and_changes_nothing(program, tmp_path):
     assert train.path.read_text() == train.source.replace(
         "    x = x.to", "    y = y.to(device)\n    x = x.to"
     )
-    assert 'self.register_buffer("shift", torch.ones(2))  # not a buffer' in model.path.read_text()
+    assert '("shift", torch.ones(2), persistent=False)  # not a buffer' in model.path.read_text()
 
 
 def test_an_edit_that_changes_a_value_gives_way_to_the_next(program, tmp_path):
@@ -66,6 +66,25 @@ def test_an_edit_that_changes_a_value_gives_way_to_the_next(program, tmp_path):
     assert run.returncode == 0, run.stderr
     assert broken.path.read_text().splitlines()[1:3] == broken.source.splitlines()[1:3]
     assert "wrote train.py" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        ("draw(x)", "the program draws other random numbers"),
+        ("torch.save(where(x), 'out.pt')", "host value number 1 differs"),
+    ],
+)
+def test_draws_and_checkpoints_are_compared_too(program, tmp_path, use, reason):
+    program(f"""
+        draw, where = torch.rand_like, lambda t: torch.tensor([t.is_cuda])
+        x = torch.ones(2)
+        {use}
+        torch.ones(2).cuda() + x
+        """)
+    run = fix(tmp_path, "train.py")
+    assert f"not kept: with the edit, {reason}" in run.stderr
+    assert "-x = " not in run.stdout
 
 
 def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
@@ -83,6 +102,7 @@ def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
         """,
         "test_training.py",
     )
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error")
     run = fix(tmp_path, "--steps", "3", "--", sys.executable, "-m", "pytest", "test_training.py")
     assert '+    model = nn.Linear(2, 1).to("cuda")' in run.stdout
     assert "3 losses equal" in run.stderr

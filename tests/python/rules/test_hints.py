@@ -34,7 +34,7 @@ def test_warning_reads_as_documented(program, monkeypatch):
         "    return x + self.pe\n"
         "  x is on cuda:0, but Net.pe (float32[3]) is on cpu.\n"
         '  It was made at train.py:6 and is a plain attribute, so .to("cuda") left it behind.\n'
-        '  Fix, train.py:6:  self.register_buffer("pe", torch.ones(3))\n'
+        '  Fix, train.py:6:  self.register_buffer("pe", torch.ones(3), persistent=False)\n'
         "  Migrated to cuda:0. Repeats are counted, not printed."
     ]
     assert (broken.finding.origin.line, broken.finding.origin.function) == (6, "__init__")

@@ -29,7 +29,7 @@ def test_the_demo_runs_under_the_preload_by_its_bare_name(tmp_path):
     for old, new in [
         (
             "self.projection = torch.randn(2, 16)",
-            'self.register_buffer("projection", torch.randn(2, 16))',
+            'self.register_buffer("projection", torch.randn(2, 16), persistent=False)',
         ),
         ("    labels.to(device)", "    labels = labels.to(device)"),
         (".to(device).numpy()", ".cpu().numpy()"),

@@ -129,7 +129,7 @@ def _guarded_kernel(function: Any) -> Any:
             raise error
 
         def run(*values: Any) -> Any:
-            bound = inspect.BoundArguments(signature, dict(zip(given, values, strict=True)))  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(signature, dict(zip(given, values, strict=True)))
             return function(*bound.args, **bound.kwargs)
 
         return _rescue_operands(error, run, list(given.values()), {})

@@ -84,6 +84,9 @@ class DeviceSpeller:
             is_property = "_device" in own and any("device" in vars(c) for c in type(value).__mro__)
             if own and self._is_target(own.get("_device" if is_property else "device")):
                 found.append((name, f"{name}.device"))
+        for name, value in fields(frame.locals.get("self")).items():
+            if type(value) is not ModuleType and self._is_target(fields(value).get("device")):
+                found.append(("self", f"self.{name}.device"))
         return found
 
     def _tensors(self, frame: Frame, running: Statement) -> list[tuple[str, str]]:

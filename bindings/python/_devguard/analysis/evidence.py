@@ -48,6 +48,8 @@ class Holder(enum.IntEnum):
     VARIABLE = enum.auto()
     TENSOR_LIST = enum.auto()
     TENSOR_TUPLE = enum.auto()
+    NAMED_TUPLE = enum.auto()
+    MIXED_DICT = enum.auto()
     TENSOR_DICT = enum.auto()
     MODULE_STATE = enum.auto()
     LOOSE_PARAMETER = enum.auto()
@@ -92,6 +94,7 @@ class StrayEvidence:
     operand: Piece | None = None
     holder: Holder = Holder.UNKNOWN
     name: str = ""
+    description: str = ""
     reference: str = ""
     anchor: str = ""
     device: str = ""

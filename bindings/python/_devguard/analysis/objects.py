@@ -117,6 +117,18 @@ def same_memory(a: object, b: object) -> bool:
     return all(map(torch_c._has_storage, (a, b))) and bool(torch_c._is_alias_of(a, b))
 
 
+def tuple_fields(value: object) -> tuple[str, ...]:
+    """The names in a named tuple. Empty for anything else."""
+    is_tuple = issubclass(type(value), tuple)
+    return inspect.getattr_static(type(value), "_fields", ()) if is_tuple else ()
+
+
+def is_frozen(value: object) -> bool:
+    """Whether its attributes cannot be assigned."""
+    options = inspect.getattr_static(type(value), "__dataclass_params__", None)
+    return issubclass(type(value), tuple) or getattr(options, "frozen", False)
+
+
 def attribute(owner: object, name: str) -> Any:
     if is_module(owner):
         for kind in (PARAMETERS, BUFFERS, MODULES):
@@ -124,6 +136,8 @@ def attribute(owner: object, name: str) -> Any:
                 return table[name]
     if is_tensor(owner) and name in ("data", "T", "mT"):
         return owner
+    if name in (names := tuple_fields(owner)):
+        return members(owner)[names.index(name)]
     value = MISSING if owner is MISSING else inspect.getattr_static(owner, name, MISSING)
     is_property = any("__set__" in vars(cls) for cls in type(value).__mro__)
     return MISSING if is_property else value
@@ -160,3 +174,13 @@ def evaluate(node: ast.AST, frame: Frame) -> Any:
             if type(key) in (int, str):
                 return members(container).get(key, MISSING)
     return MISSING
+
+
+def name_in(wanted: object, names: dict[str, Any]) -> str:
+    return next((name for name, value in names.items() if value is wanted), "")
+
+
+def describe(tensor: object) -> str:
+    if not is_tensor(tensor) or tensor.is_nested:
+        return ""
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

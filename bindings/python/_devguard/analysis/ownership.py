@@ -49,6 +49,7 @@ class Owner:
     holder: Holder
     member: Member
     step: str  # From the member to the tensor.
+    tensor: torch.Tensor
     # The module and attribute that hide the tensor from .to(), if any do.
     hidden_by: tuple[nn.Module, str] | None = None
 
@@ -115,10 +116,12 @@ def contents(container: object) -> Iterator[tuple[str, object]]:
     return itertools.islice(_nested(container, "", MAX_DEPTH), MAX_CONTENTS)
 
 
-def _walk(frames: list[Frame]) -> list[Member]:
+def _walk(frames: list[Frame], with_attributes: bool) -> list[Member]:
     """Each module once, under its outermost owner, and by a registered way if there is one."""
     running = [frame.locals.get("self") for frame in reversed(frames)]
     nearby = [value for frame in frames for value in frame.variables().values()]
+    if with_attributes:
+        nearby += [v for each in running if not is_module(each) for v in fields(each).values()]
     is_candidate = {cls: issubclass(cls, nn.Module) for cls in set(map(type, nearby))}
     found: dict[int, Member] = {}
     for root in filter(is_module, running + [v for v in nearby if is_candidate[type(v)]]):
@@ -151,13 +154,13 @@ def _container_holder(container: object, item: object) -> Holder:
     return Holder.NESTED_CONTAINER
 
 
-def _registered_owner(member: Member, name: str) -> Owner:
+def _registered_owner(member: Member, name: str, tensor: torch.Tensor) -> Owner:
     step = _step(member.module, name)
     hidden = next((m for m in member.lineage() if m.plain), None)
     if hidden is None or hidden.parent is None:
-        return Owner(Holder.MODULE_STATE, member, step)
+        return Owner(Holder.MODULE_STATE, member, step, tensor)
     holder = _container_holder(fields(hidden.parent.module)[hidden.plain], hidden.module)
-    return Owner(holder, member, step, (hidden.parent.module, hidden.plain))
+    return Owner(holder, member, step, tensor, (hidden.parent.module, hidden.plain))
 
 
 def _may_be_stale(frames: list[Frame], module: nn.Module, name: str) -> bool:
@@ -173,34 +176,35 @@ def _moves_own_attributes(module: nn.Module) -> bool:
 
 def owner_for_hint(frames: list[Frame], tensor: object) -> Owner | None:
     """As find_owner(), but a whole module where moving that would take the tensor along."""
-    owner = find_owner(frames, tensor)
+    owner = find_owner(frames, tensor, with_attributes=True)
     if (
         owner
         and owner.holder == Holder.PLAIN_ATTRIBUTE
         and _moves_own_attributes(owner.member.module)
     ):
-        return _registered_owner(owner.member, owner.step[1:])
+        return _registered_owner(owner.member, owner.step[1:], owner.tensor)
     return owner
 
 
-def find_owner(frames: list[Frame], tensor: object) -> Owner | None:
+def find_owner(frames: list[Frame], tensor: object, with_attributes: bool = False) -> Owner | None:
+    """`with_attributes` adds the modules that a running plain object holds, such as an agent."""
     if not is_tensor(tensor):
         return None
-    modules = _walk(frames)
+    modules = _walk(frames, with_attributes)
     for member in modules:
         for name, state in _own_state(member.module).items():
             if same_memory(state, tensor):
-                return _registered_owner(member, name)
+                return _registered_owner(member, name, state)
     for member in modules:
         for name, value in _attributes(member.module):
             hidden_by = (member.module, name)
-            if same_memory(value, tensor):
+            if is_tensor(value) and same_memory(value, tensor):
                 stale = _may_be_stale(frames, member.module, name)
                 holder = Holder.DERIVED_ATTRIBUTE if stale else Holder.PLAIN_ATTRIBUTE
-                return Owner(holder, member, f".{name}", hidden_by)
+                return Owner(holder, member, f".{name}", value, hidden_by)
             for path, item in contents(value):
-                if issubclass(type(item), nn.Parameter) and same_memory(item, tensor):
-                    return Owner(
-                        _container_holder(value, item), member, f".{name}{path}", hidden_by
-                    )
+                is_parameter = issubclass(type(item), nn.Parameter)
+                if is_parameter and is_tensor(item) and same_memory(item, tensor):
+                    holder = _container_holder(value, item)
+                    return Owner(holder, member, f".{name}{path}", item, hidden_by)
     return None

@@ -2,34 +2,36 @@
 
 import ast
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from _devguard.analysis import definitions, source, tracing
+from _devguard.analysis import source, tracing, uses
 from _devguard.analysis.carriers import Carriers
 from _devguard.analysis.device_expression import DeviceSpeller
 from _devguard.analysis.evidence import (
     Entry,
     EntryKind,
     Holder,
-    SourceAssignment,
     SourceCall,
     StrayEvidence,
 )
 from _devguard.analysis.objects import (
     Frame,
+    describe,
     evaluate,
     fields,
-    is_module,
+    is_frozen,
     is_tensor,
     members,
+    name_in,
     same_memory,
 )
 from _devguard.analysis.optimizers import find_optimizer
-from _devguard.analysis.ownership import Member, Owner, owner_for_hint, state_of
+from _devguard.analysis.owner_evidence import OwnerReader
+from _devguard.analysis.ownership import owner_for_hint
 from _devguard.analysis.source import Span, Statement, bound_inside, is_path, root_name
 from _devguard.torch_internals import is_view
 
@@ -47,17 +49,6 @@ def _name_of(statement: Statement, frame: Frame, value: object) -> ast.expr | No
     return next((n for n, found in _reads(statement, frame) if same_memory(found, value)), None)
 
 
-def _assigns(node: ast.AST, target: str) -> bool:
-    match node:
-        case ast.Assign(targets=[assigned]) | ast.AnnAssign(target=assigned, value=ast.expr()):
-            return ast.unparse(assigned) == target
-    return False
-
-
-def _spell(module: object, names: dict[str, Any]) -> str:
-    return next((name for name, value in names.items() if value is module), "")
-
-
 def _users(statement: Statement | None) -> Statement | None:
     return statement if statement and source.is_editable(statement.source.file) else None
 
@@ -68,10 +59,10 @@ class _Collector:
         self.site, self.is_direct = site, site == 0
         self.speller = DeviceSpeller(frames, device)
         self.statement = source.statement_of(self.frame)
-        self.evidence = StrayEvidence(torch=_spell(torch, self.frame.variables()))
+        self.evidence = StrayEvidence(torch=name_in(torch, self.frame.variables()))
         self.read: tuple[ast.expr, object] | None = None  # The site's expression for the stray.
 
-    def read_site(self, position: int | str, anchor: object) -> None:
+    def read_site(self, position: int | str, anchor: object, made: Statement | None) -> None:
         statement, evidence = self.statement, self.evidence
         if statement is None:
             return
@@ -83,11 +74,59 @@ class _Collector:
         self.read = next(((node, value) for node, value in reads if self._holds(value)), None)
         if self.read:
             self._describe(statement, *self.read)
-        elif operand:
+        elif operand := operand or self._argument_that_made(statement, made):
             evidence.name = ast.unparse(operand)
         if operand and not isinstance(operand, ast.List | ast.Tuple | ast.ListComp):
             evidence.operand = statement.piece(operand)
             self.read = self.read or (operand, self.stray)
+
+    def _argument_that_made(self, statement: Statement, made: Statement | None) -> ast.expr | None:
+        """For a call into a library: the argument whose own code has just made the stray."""
+        if made is None or self.is_direct:
+            return None
+        for node in statement.operands()[1:]:
+            callee = evaluate(node.func, self.frame) if isinstance(node, ast.Call) else None
+            found = source.definition_of(callee.__code__) if type(callee) is FunctionType else None
+            returned = source.only_return(*found) if found else None
+            if made.focus in (node, returned and returned.value):
+                return node
+        return None
+
+    def only_source(self) -> object:
+        """The one named tensor that the site has computed the stray from, as in `mask == 0`."""
+        inputs = tracing.cpu_inputs(self.read[0], self.frame) if self.read else []
+        is_one = len({ast.dump(node) for node in inputs}) == 1
+        return evaluate(inputs[0], self.frame) if is_one else None
+
+    def is_put_on_cpu_at_site(self) -> bool:
+        """A move that has changed nothing does not show in the tensor's origin."""
+        if self.statement is None or self.read is None:
+            return False
+        file, evidence = self.statement.source, self.evidence
+        call = file.parents.get(file.parents[self.read[0]])
+        receiver, method = source.method_call(call) or (None, "") if call else (None, "")
+        if not call or receiver is not self.read[0] or not is_tensor(self.stray):
+            return False
+        if not self.stray.is_cpu or not tracing.goes_to_cpu(call, method, self.frame):
+            return False
+        evidence.entries = [self._wrong_move(Statement(file, call), self.read[0])]
+        evidence.before = evidence.operand = None
+        return True
+
+    def _wrong_move(self, call: Statement, receiver: ast.expr) -> Entry:
+        name, device = ast.unparse(receiver), self.speller.at(call)
+        pieces = [call.piece(receiver)], call.piece(call.focus)
+        return Entry(EntryKind.WRONG_MOVE, call.excerpt, name, device, call.line, *pieces)
+
+    def move_where_stored(self, made: Statement | None) -> None:
+        """For a tensor that is kept in a container, where no variable leads back to it."""
+        match made and made.node:
+            case ast.Assign(targets=[ast.Subscript() as target], value=value):
+                if made and made.focus is value and not getattr(self.stray, "requires_grad", True):
+                    name, device = ast.unparse(target), self.speller.at(made)
+                    pieces = [made.piece(value)]
+                    entry = Entry(EntryKind.VALUES, made.excerpt, name, device, made.line, pieces)
+                    self.evidence.entries.append(entry)
 
     def trace(self, made: Span | None, written: bool) -> bool:
         """Returns false if host code needs the tensor earlier, so that it cannot start on a GPU."""
@@ -104,8 +143,12 @@ class _Collector:
             evidence.entries = carriers.entries(self.stray, running)
             if not evidence.name:
                 evidence.entries += self._trace_only_cpu_argument(statement, tracer)
-        # Rebinding would take the variable away from host code, or a view away from its base.
-        is_shared = written and (is_view(self.stray) or evidence.reference in self._parameters())
+        # Rebinding would take the variable away from host code, or a write away from its owner.
+        is_variable = evidence.reference.isidentifier()
+        is_unshared = (
+            evidence.reference in tracer.unshared if is_variable else not is_view(self.stray)
+        )
+        is_shared = written and not is_unshared
         if is_shared or evidence.reference in tracer.needed_on_host:
             evidence.before = None
         return not tracer.needed_on_host
@@ -121,22 +164,16 @@ class _Collector:
         around = list(placed.source.ancestors(placed.focus))
         # A move that follows it has changed nothing, so the tensor's origin does not show it.
         for node in around[1:]:
-            receiver, method = source.method_call(node) or (node, "")
-            if receiver in around and tracing.goes_to_cpu(node, method, self.frame):
+            receiver, method = source.method_call(node) or (None, "")
+            if receiver and receiver in around and tracing.goes_to_cpu(node, method, self.frame):
                 call = Statement(placed.source, node)
-                entry = Entry(
-                    EntryKind.WRONG_MOVE, call.excerpt, "", self.speller.at(call), call.line
-                )
-                entry.values, entry.replaced = [call.piece(receiver)], call.piece(node)
-                self.evidence.entries.insert(0, entry)
+                self.evidence.entries.insert(0, self._wrong_move(call, receiver))
                 return False
+        if uses.feeds_draw(placed.source, around[1]):
+            return False
         items = self._items(self.read[1] if self.read else None)
         on_cpu = {id(item) for item in items if is_tensor(item) and item.is_cpu}
         return len(on_cpu) < 2 or any(isinstance(node, source.Comprehension) for node in around)
-
-    def _parameters(self) -> tuple[str, ...]:
-        code = self.frame.code
-        return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
     def _trace_only_cpu_argument(self, statement: Statement, tracer: tracing.Tracer) -> list[Entry]:
         """The library has made the stray, and only one argument can have decided its device."""
@@ -194,143 +231,15 @@ class _Collector:
         evidence.holder = tracing.shape_of(value)
         keys = [key for key, item in members(value).items() if same_memory(item, self.stray)]
         evidence.name += f"[{keys[0]!r}]" if keys else ""
+        evidence.description = describe(members(value)[keys[0]] if keys else value)
         if evidence.holder == Holder.VARIABLE:
             evidence.operand = statement.piece(node)
-        assignable = isinstance(node, ast.Attribute) or (
-            isinstance(node, ast.Name) and self.frame.can_assign(root)
-        )
+        if isinstance(node, ast.Attribute):
+            assignable = not is_frozen(evaluate(node.value, self.frame))
+        else:
+            assignable = isinstance(node, ast.Name) and self.frame.can_assign(root)
         if assignable and statement.starts_line and root not in bound_inside(statement):
             evidence.before = statement.excerpt
-
-    def read_owner(self, owner: Owner, placed: Statement | None) -> None:
-        evidence, root = self.evidence, owner.root
-        names = [name for _, name in self._references(root)]
-        is_stock = type(root.module).__module__.startswith("torch.")
-        prefix = names[0] if names and is_stock else type(root.module).__name__
-        evidence.name = prefix + owner.member.path_from(root) + owner.step
-        evidence.holder = owner.holder
-        if owner.hidden_by:
-            self._find_attribute_assignment(*owner.hidden_by)
-            if owner.holder != Holder.PLAIN_ATTRIBUTE:
-                evidence.reference = f"self.{owner.hidden_by[1]}"
-            elif evidence.assignment is None and not self.is_direct:
-                # A library's class has no line to edit, so the attribute is set from outside.
-                self._find_reference(owner.member)
-                evidence.reference += owner.step if evidence.before else ""
-        else:
-            member = self._replaced_layer(owner, placed) or owner.left_behind()
-            self._find_construction(member, placed)
-            # If more of the model is on the CPU, such as each layer's adapter, it all moves.
-            left = [sum(t.is_cpu for t in state_of(m.module)) for m in (member, root)]
-            self._find_reference(root if left[0] < left[1] else member)
-
-    def _references(self, member: Member) -> Iterator[tuple[Frame, str]]:
-        """Each way in which a user's frame can name the module, from the outermost frame in."""
-        for frame in reversed(self.frames):
-            for ancestor in reversed(member.lineage()) if frame.is_user else ():
-                for name, value in frame.variables().items():
-                    if value is ancestor.module:
-                        yield frame, name + member.path_from(ancestor)
-                    elif name == "self" and not isinstance(value, nn.Module):
-                        held = (k for k, item in fields(value).items() if item is ancestor.module)
-                        yield from ((frame, f"self.{k}{member.path_from(ancestor)}") for k in held)
-
-    def _replaced_layer(self, owner: Owner, placed: Statement | None) -> Member | None:
-        """One that has been put into the model from outside, so after the model was built."""
-        for member in owner.member.lineage()[1:] if placed else ():
-            outside = (name for _, name in self._references(member) if not name.startswith("self"))
-            if placed and any(_assigns(placed.node, name) for name in outside):
-                # If the model has never been moved, moving the one layer is not enough.
-                return member if self._has_been_moved(owner.root) else None
-        return None
-
-    def _has_been_moved(self, root: Member) -> bool:
-        if not all(tensor.is_cpu for tensor in state_of(root.module)):
-            return True
-        for frame, reference in self._references(root):
-            running = source.statement_of(frame)
-            if running and (value := self._value_of(reference, root.module, running, frame)):
-                return definitions.has_move(value)
-        return False
-
-    def _find_reference(self, member: Member) -> None:
-        evidence = self.evidence
-        evidence.reference, evidence.before = "", None
-        for frame, reference in self._references(member):
-            if (running := source.statement_of(frame)) and running.starts_line:
-                evidence.reference, evidence.before = reference, running.excerpt
-                evidence.device = self.speller.at(running)
-                return
-
-    def _find_construction(self, member: Member, placed: Statement | None) -> None:
-        for frame, reference in self._references(member):
-            running = source.statement_of(frame)
-            value = self._value_of(reference, member.module, running, frame) if running else None
-            if placed and _assigns(placed.node, reference):
-                value, running = placed.node.value, placed  # type: ignore[attr-defined]
-            if running and isinstance(value, ast.Call):
-                self.evidence.assignment = self._assignment(
-                    Statement(running.source, value), reference
-                )
-                return
-            holder, _, name = reference.partition(".")
-            if holder == "self" and name.isidentifier() and not is_module(frame.variable("self")):
-                self._find_attribute_assignment(frame.variable("self"), name)
-                if self.evidence.assignment:
-                    return
-
-    @staticmethod
-    def _value_of(
-        reference: str, module: nn.Module, running: Statement, frame: Frame
-    ) -> ast.expr | None:
-        """The expression that has built the module, on a line that is known to have run."""
-        file = running.source
-        if not reference.isidentifier():
-            node = file.latest("assignment", reference, file.scope(running.node), running.line - 1)
-            return (
-                node.value
-                if node and definitions.has_run(file, node, running.node, frame)
-                else None
-            )
-
-        def builds_it(binding: definitions.Binding) -> bool:
-            value = definitions.assigned_value(file, binding)
-            return isinstance(value, ast.Call) and evaluate(value.func, frame) is type(module)
-
-        binding = definitions.reaching(file, reference, running.node, frame, builds_it)
-        return definitions.assigned_value(file, binding) if binding else None
-
-    def _find_attribute_assignment(self, holder: object, name: str) -> None:
-        for cls in type(holder).__mro__:
-            constructor: Any = vars(cls).get("__init__")
-            code = getattr(constructor, "__code__", None)
-            if code is None or (found := source.definition_of(code)) is None:
-                continue
-            file, function = found
-            target = f"{code.co_varnames[0]}.{name}"
-            # `None` is only a placeholder for a value that is computed later.
-            nodes = [
-                n
-                for n in file.find("assignment", target, function)
-                if not isinstance(n.value, ast.Constant)
-            ]
-            # Of several in different branches, there is no telling which one has run.
-            if nodes and (len(nodes) == 1 or file.parents[nodes[-1]] is function):
-                if (statement := Statement(file, nodes[-1].value)).fills_lines:
-                    self.evidence.assignment = self._assignment(statement, target)
-                    names = constructor.__globals__
-                    self.evidence.nn = _spell(nn, names) or f"{_spell(torch, names) or 'torch'}.nn"
-                return
-
-    def _assignment(self, statement: Statement, target: str) -> SourceAssignment:
-        scope = statement.source.scope(statement.node)
-        return SourceAssignment(
-            statement.excerpt,
-            target,
-            statement.piece(statement.focus),
-            getattr(scope, "name", "") == "__init__",
-            self.speller.at(statement),
-        )
 
     def call(self, statement: Statement | None) -> SourceCall | None:
         return statement.call(self.speller.at(statement, prefer_tensor=True)) if statement else None
@@ -359,14 +268,20 @@ def collect(
     written: bool,
 ) -> StrayEvidence:
     collector = _Collector(frames, site, stray, device)
-    collector.read_site(position, anchor)
-    placed = _users(source.statement_at(placed_at))
-    if owner := owner_for_hint(frames, stray):
-        collector.read_owner(owner, placed)
+    placed, made = (_users(source.statement_at(span)) for span in (placed_at, made_at))
+    collector.read_site(position, anchor, made)
+    if owner := owner_for_hint(frames, stray) or owner_for_hint(frames, collector.only_source()):
+        OwnerReader(frames, site, collector.speller, collector.evidence).read(owner, placed)
     elif held := find_optimizer(frames, stray):
         collector.read_optimizer(*held)
-    elif not collector.trace(made_at, written) or not collector.is_only_source(placed):
+    elif (
+        collector.is_put_on_cpu_at_site()
+        or not collector.trace(made_at, written)
+        or not collector.is_only_source(placed)
+    ):
         placed = None
+    elif not collector.evidence.entries:
+        collector.move_where_stored(made)
     collector.evidence.placed = collector.call(placed)
     collector.evidence.discarded = collector.call(_users(source.statement_at(discarded_at)))
     return collector.evidence

@@ -18,6 +18,7 @@ from _devguard.analysis.objects import (
     is_tensor,
     members,
     same_memory,
+    tuple_fields,
 )
 from _devguard.analysis.source import Function, Source, Statement, is_path, method_call
 
@@ -31,6 +32,11 @@ _MAKERS = {
     *("zeros", "ones", "empty", "zeros_like", "ones_like", "empty_like", "full_like"),
 }
 _NOT_TENSORS = {"size", "dim", "numel", "item", "tolist", "numpy", "stride", "element_size"}
+_CONTAINERS: dict[type, Holder] = {
+    list: Holder.TENSOR_LIST,
+    tuple: Holder.TENSOR_TUPLE,
+    dict: Holder.TENSOR_DICT,
+}
 
 
 def shape_of(value: object) -> Holder:
@@ -39,10 +45,15 @@ def shape_of(value: object) -> Holder:
         return Holder.LOOSE_PARAMETER if value.requires_grad and value.is_leaf else Holder.VARIABLE
     if not is_module(value) and any("to" in vars(cls) for cls in type(value).__mro__):
         return Holder.VARIABLE  # A library's batch, such as a tokenizer's output.
-    kinds = {list: Holder.TENSOR_LIST, tuple: Holder.TENSOR_TUPLE, dict: Holder.TENSOR_DICT}
-    items = members(value).values() if type(value) in kinds else ()
-    is_all = items and len(items) == len(value) and all(map(is_tensor, items))  # type: ignore[arg-type]
-    return kinds[type(value)] if is_all else Holder.UNKNOWN
+    holder = Holder.NAMED_TUPLE if tuple_fields(value) else _CONTAINERS.get(type(value))
+    items = members(value).values() if holder else ()
+    if not holder or not any(map(is_tensor, items)) or len(items) != len(value):  # type: ignore[arg-type]
+        return Holder.UNKNOWN
+    if all(map(is_tensor, items)):
+        return holder
+    # A nested container with tensors would stay behind, and a module would be moved by mistake.
+    is_flat = not any(is_module(v) or (not is_tensor(v) and is_on_cpu(v)) for v in items)
+    return Holder.MIXED_DICT if holder == Holder.TENSOR_DICT and is_flat else Holder.UNKNOWN
 
 
 def is_on_cpu(value: object) -> bool:
@@ -126,6 +137,8 @@ class Tracer:
         self._steps = 0
         # The variables that host code needs, so that rebinding them would break it.
         self.needed_on_host: set[str] = set()
+        # The variables that hold memory of their own, so that rebinding them loses no write.
+        self.unshared: set[str] = set()
 
     def trace(self, site: int, statement: Statement, node: ast.expr, value: object) -> list[Entry]:
         """The earliest place first, unless the program's own habits point to a later one."""
@@ -190,7 +203,13 @@ class Tracer:
         if binding is None:
             return []
         reads = list(uses.reads_of(file, binding, read.id))
-        if any(uses.flows_to_host(file, each, scope.frame) for each in reads):
+        # A loop's batch is meant for the GPU, whatever is drawn for it.
+        is_batch = isinstance(definitions.statement_around(file, binding), ast.For | ast.AsyncFor)
+        if (
+            any(uses.flows_to_host(file, each, scope.frame) for each in reads)
+            or (not is_batch and any(uses.feeds_draw(file, each) for each in reads))
+            or self._follows_other_writes(scope, binding)
+        ):
             self.needed_on_host.add(read.id)
             return []
         if any(uses.is_changed(file, each) for each in reads):
@@ -200,6 +219,20 @@ class Tracer:
         if isinstance(binding, ast.arg):
             return self._parameter(scope, binding, value)
         return self._assignment(scope, binding, value)
+
+    @staticmethod
+    def _follows_other_writes(scope: _Scope, binding: definitions.Binding) -> bool:
+        """Whether it shares memory with a variable that a later line writes to."""
+        expression = definitions.assigned_value(scope.source, binding)
+        if expression is None or _makes_new_memory(expression, scope.frame):
+            return False
+        own = getattr(binding, "id", "")
+        names = [n for n in ast.walk(expression) if isinstance(n, ast.Name) and n.id != own]
+        return any(
+            (is_tensor(value := evaluate(name, scope.frame)) or type(value).__name__ == "ndarray")
+            and uses.is_changed_after(scope.source, name)
+            for name in names
+        )
 
     def _has_made(self, file: Source) -> Any:
         def has_made(binding: definitions.Binding) -> bool:
@@ -238,15 +271,16 @@ class Tracer:
             ]
         is_new = _makes_new_memory(expression, scope.frame)
         self._written &= not is_new
+        if is_new:
+            self.unshared.add(name)
         # The earlier value under the same name is only known to be a tensor if it acts as one.
         reuses_name = any(getattr(n, "id", "") == name for n in cpu_inputs(expression, scope.frame))
         acts_as_tensor = hasattr(torch.Tensor, method) or isinstance(
             expression, ast.Name | ast.BinOp
         )
         acts_as_tensor &= not uses.package_of(getattr(expression, "func", expression), scope.frame)
-        earlier = (
-            self._expression(scope, expression, value) if acts_as_tensor or not reuses_name else []
-        )
+        goes_on = acts_as_tensor or not reuses_name
+        earlier = self._expression(scope, expression, value) if goes_on else []
         # A write to a moved view would no longer reach its base.
         own = [
             replace(e, safe=is_new)

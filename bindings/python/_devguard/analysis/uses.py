@@ -16,6 +16,10 @@ MAX_READS = 40  # Looked at for one variable.
 _HOST_PACKAGES = {"numpy", "scipy", "sklearn", "matplotlib", "pandas", "PIL", "cv2", "seaborn"}
 _MAKES_TENSOR = re.compile(r"from_numpy|(as_|new_)?tensor|\w*Tensor")
 _HOST_METHODS = {"numpy", "pin_memory", "share_memory_"}
+_DRAWS = re.compile(
+    r"rand(n|int)?_like|(\w+_)?(normal|uniform|dropout)_?|bernoulli_?|multinomial|poisson"
+    r"|(random|exponential|cauchy|geometric|orthogonal)_|gumbel_softmax"
+)
 _LEAVES_DEVICE = {"cpu", "to", "cuda", "item", "tolist", "size", "shape", "dim", "numel", "dtype"}
 
 
@@ -93,6 +97,24 @@ def flows_to_host(source: Source, node: ast.AST, frame: Frame) -> bool:
     return False
 
 
+def is_draw(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and bool(_DRAWS.fullmatch(function_name(node)))
+
+
+def feeds_draw(source: Source, node: ast.AST) -> bool:
+    """Whether its device decides which random stream a call draws from."""
+    for outer in source.ancestors(node):
+        if isinstance(outer, ast.stmt) or getattr(outer, "attr", "") in _LEAVES_DEVICE:
+            break
+        if is_draw(outer):
+            return True
+        if isinstance(outer, ast.Call) and outer is not node and not method_call(outer):
+            break
+        if isinstance(outer, ast.Call) and root_name(outer.func) == "self":
+            break  # A layer, whose result is on the GPU.
+    return False
+
+
 def goes_back_to_torch(source: Source, node: ast.AST, frame: Frame, hops: int = 3) -> bool:
     """Whether a host value, or one that is computed from it, is made into a tensor."""
     for outer in source.ancestors(node):
@@ -109,6 +131,11 @@ def goes_back_to_torch(source: Source, node: ast.AST, frame: Frame, hops: int = 
     names = [target for target in targets if isinstance(target, ast.Name)]
     reads = (read for name in names for read in reads_of(source, name, name.id))
     return any(goes_back_to_torch(source, read, frame, hops - 1) for read in reads)
+
+
+def is_changed_after(source: Source, read: ast.Name) -> bool:
+    """Whether a later line writes into what this variable holds."""
+    return any(is_changed(source, later) for later in reads_of(source, read, read.id))
 
 
 def is_changed(source: Source, read: ast.Name) -> bool:

@@ -2,18 +2,29 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import os
 import random
 import sys
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from _devguard import _native, import_watch
+from _devguard.analysis.objects import is_tensor, members
 
 MAX_VALUES = 100_000  # Of each kind, in one process.
 _WEIGHT_PERIOD = 7
+_MAX_CHECKPOINT_DEPTH = 5
+
+
+def _tensors_in(value: object, depth: int = _MAX_CHECKPOINT_DEPTH) -> list[Any]:
+    if is_tensor(value):
+        return [value]
+    items = members(value).values() if depth else ()
+    return [tensor for item in items for tensor in _tensors_in(item, depth - 1)]
 
 
 class _Log:
@@ -39,6 +50,8 @@ class _Log:
         caller = str(sys._getframe(1).f_globals.get("__name__"))
         if caller.startswith("torch.") and not caller.startswith("torch._tensor"):
             return
+        if caller == __name__:
+            return
         if type(value) is bool and caller.startswith("torch."):
             return
         # A repaired .numpy() passes the same array through two hooks.
@@ -52,17 +65,30 @@ class _Log:
                 weights = numpy.arange(flat.size) % _WEIGHT_PERIOD / _WEIGHT_PERIOD
                 self._reads.append([flat.size, flat.sum(), abs(flat).sum(), (flat * weights).sum()])
 
+    def add_checkpoint(self, saved: object) -> None:
+        """As one value, because rounding alone can change a small tensor beyond the tolerance."""
+        digest = [0.0] * 4
+        for tensor in _tensors_in(saved):
+            with contextlib.suppress(RuntimeError, TypeError):  # It has no plain numbers.
+                value = tensor.detach().cpu().double()
+                parts = value.numel(), float(value.sum()), float(value.abs().sum()), 0
+                digest = [total + part for total, part in zip(digest, parts, strict=True)]
+        if digest[0] and len(self._reads) < MAX_VALUES:
+            self._reads.append(digest)
+
     def save(self) -> None:
         if os.getpid() != self._pid:
             return  # A forked worker.
-        losses, reads = [], self._reads[:]  # Reading the losses adds to them.
+        losses, draws = [], []
+        if torch := sys.modules.get("torch"):
+            draws = [[zlib.crc32(bytes(torch.get_rng_state().tolist())), 0, 0, 0]]
         for size, total, magnitude in self._losses:
             # A loss from inside vmap has no value of its own.
             with contextlib.suppress(RuntimeError):
                 losses.append([size, float(total), float(magnitude), 0])
         name = f"values-{int(os.environ.get('RANK', '0')):05}-{self._pid:010}.json"
         with open(os.path.join(self._folder, name), "w") as file:
-            json.dump({"losses": losses, "reads": reads}, file)
+            json.dump({"losses": losses, "reads": self._reads, "draws": draws}, file)
         self._pid = 0
 
 
@@ -80,11 +106,24 @@ def _stop_after(steps: int, log: _Log) -> None:
     register_optimizer_step_post_hook(count)
 
 
+def _log_checkpoints(log: _Log) -> None:
+    torch: Any = sys.modules["torch"]
+    original = torch.save
+
+    @functools.wraps(original)
+    def save(obj: object, *args: Any, **kwargs: Any) -> None:
+        original(obj, *args, **kwargs)
+        log.add_checkpoint(obj)
+
+    torch.save = save
+
+
 def start() -> None:
     settings = json.loads(os.environ["_DEVGUARD_PROBE"])
     log = _Log(settings["folder"])
     _native.log_values(log.add_losses, log.add_read)
     atexit.register(log.save)
+    import_watch.after("torch", lambda: _log_checkpoints(log))
     if steps := settings["steps"]:
         import_watch.after("torch", lambda: _stop_after(steps, log))
     # A program's own seeds usually come later, and win.

@@ -1,5 +1,6 @@
 """The values of the program as devguard repairs it, which a patched program has to match."""
 
+import functools
 from collections.abc import Callable
 
 from _devguard import _native
@@ -19,9 +20,13 @@ def _differences(a: Run, b: Run) -> tuple[int | None, int | None]:
     return _agreeing(a.losses, b.losses, both, False), _agreeing(a.reads, b.reads, both, both)
 
 
+def _draws_differ(a: Run, b: Run) -> bool:
+    return a.completed and b.completed and sorted(a.draws) != sorted(b.draws)
+
+
 class Reference:
     def __init__(self, run: Run, repeat: Callable[[], Run]) -> None:
-        self.run, self._repeat = run, repeat
+        self.run, self._repeat = run, functools.cache(repeat)
         # Where two runs of the same code first differ. It takes a second run to know, so that is
         # only made when a patch seems to have changed a value.
         self._noise: tuple[int | None, int | None] | None = None
@@ -48,6 +53,13 @@ class Reference:
         )
 
     def difference(self, run: Run) -> str:
+        if difference := self._difference_in_values(run):
+            return difference
+        if _draws_differ(self.run, run) and not _draws_differ(self.run, self._repeat()):
+            return "the program draws other random numbers"
+        return ""
+
+    def _difference_in_values(self, run: Run) -> str:
         found = _differences(self.run, run)
         if found == (None, None):
             return ""

@@ -27,6 +27,7 @@ class Run:
     faults: list[Finding]
     losses: Digests
     reads: Digests
+    draws: Digests  # Where the CPU's random stream ended, in each process.
     guarded: bool  # False if no process has loaded a GPU library under the guard.
     simulated: bool
 
@@ -113,8 +114,9 @@ def _collect(folder: Path, version: Version, status: int | None, output: str) ->
             logs.append(json.loads(path.read_text()))
     report = Report(_native.merge_reports(reports))
     faults = [f for f in report.findings if f.severity != "advice" and not f.known]
-    losses, reads = (
-        [digest for log in logs for digest in log[kind]] for kind in ("losses", "reads")
+    losses, reads, draws = (
+        [digest for log in logs for digest in log[kind]] for kind in ("losses", "reads", "draws")
     )
     simulated = json.loads(report.to_json())["simulated"]
-    return Run(version, status, output, faults, losses, reads, bool(reports or logs), simulated)
+    guarded = bool(reports or logs)
+    return Run(version, status, output, faults, losses, reads, draws, guarded, simulated)

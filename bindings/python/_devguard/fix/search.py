@@ -99,6 +99,7 @@ class Search:
         )
         reasons, detours = [], []
         for patch in patches[:MAX_PATCHES_OF_CAUSE]:
+            runs = self.runs
             trial = self._attempt(run, patch, reference, doubtful)
             if isinstance(trial, Run) and self._is_progress(run, trial, cause):
                 return trial
@@ -109,6 +110,8 @@ class Search:
                 if isinstance(trial, str)
                 else "with the edit, the program has no fewer faults"
             )
+            if self.runs > runs:
+                self.progress(f"  not kept: {reasons[-1]}")
         for trial in detours[:1] if follow_ups else ():
             while new := [
                 c for c in by_cause(trial.faults) if self.key_of(trial, c[0]) not in self._keys(run)
