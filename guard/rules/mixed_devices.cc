@@ -201,6 +201,8 @@ MaybeCure PlaceFactory(const Case& c) {
       std::end(kFactories)) {
     return std::nullopt;
   }
+  // It follows a device that was the CPU when it ran, as in a cache from before a move.
+  if (call->Keyword("device") == call->device) return std::nullopt;
   // These fix the device themselves, or may hide one that does.
   for (const std::string& keyword : call->keywords) {
     if ((keyword == "device" && absl::StartsWith(call->function, "rand")) ||

@@ -406,6 +406,21 @@ CASES = {
         'self.register_buffer("mask", torch.ones(5), persistent=False)',
         "Net.mask (float32[5])",
     ),
+    "cache from before the move": (
+        """
+        class Table(nn.Module):
+            cache = None
+            def forward(self, x):
+                if self.cache is None:
+                    self.cache = torch.arange(2, device=x.device)
+                return x * self.cache
+        table = Table()
+        table(torch.ones(2))
+        table.cuda()(torch.ones(2).cuda())
+        """,
+        "self.cache = self.cache.to(x.device)",
+        "Table.cache",
+    ),
     "draw in place": (
         "noise = torch.empty(2).normal_()\ntorch.ones(2).cuda() + noise",
         'noise = torch.empty(2).normal_().to("cuda")',
@@ -509,6 +524,8 @@ CASES = {
         """
         from scipy.optimize import minimize
         def objective(point):
+            if point[0] > 9:
+                return 99.0, torch.ones(2).numpy()
             error = torch.tensor(point, device="cuda") - 1
             return error.square().sum().item(), 2 * error
         minimize(objective, np.zeros(2), jac=True)
@@ -610,6 +627,23 @@ CASES = {
         """,
         "mean = np.mean([t.cpu().numpy() for t in losses])",
         "losses",
+    ),
+    "comprehension of model outputs": (
+        """
+        model = nn.Identity()
+        mean = np.mean([model(torch.ones(2).cuda()).sum() for _ in range(2)])
+        """,
+        "mean = np.mean([model(torch.ones(2).cuda()).sum().cpu().numpy() for _ in range(2)])",
+        "numpy can only read",
+    ),
+    "column of a frame": (
+        """
+        import pandas
+        scores = torch.ones(2).cuda()
+        pandas.DataFrame({"score": scores})
+        """,
+        'pandas.DataFrame({"score": scores.cpu().numpy()})',
+        "scores",
     ),
     "expression into numpy": (
         """

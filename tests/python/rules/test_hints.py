@@ -9,7 +9,7 @@ from hint_cases import CASES, NET
 @pytest.mark.parametrize("case", CASES)
 def test_hint_cures_the_cause(program, case):
     source, hint, message = CASES[case]
-    for library in "sklearn", "scipy":
+    for library in "sklearn", "scipy", "pandas":
         if library in source:
             pytest.importorskip(library)
     broken = program(source)

@@ -44,7 +44,11 @@ class _Collector:
             items = list(members(evaluate(node, self.frame)).values())
             if isinstance(node, ast.List | ast.Tuple):
                 yield from self.arguments(node.elts)
-            elif isinstance(node, ast.ListComp) and self._tensors_in(node):
+            elif isinstance(node, ast.Dict) and all(node.keys):
+                yield from self.arguments(node.values)
+            elif isinstance(node, ast.ListComp) and (
+                self._tensors_in(node) or self._is_tensor(node.elt)
+            ):
                 yield node.elt, self._value(node.elt, node.elt, [self.tensor])
             elif items and all(map(is_gpu_tensor, items)):
                 yield node, self._value(node, node, items, sequence=True)
@@ -111,14 +115,17 @@ def _from_callback(
     given = [evaluate(node, frame) for node in statement.operands()[1:]]
     functions = [source.definition_of(f.__code__) for f in given if type(f) is FunctionType]
     found = functions[0] if len(functions) == 1 else None
-    returned = source.only_return(*found) if found else None
-    if not found or not returned or not returned.value:
+    results = [node.value for node in source.returns_of(*found) if node.value] if found else []
+    items = [
+        item
+        for result in results
+        for item in (result.elts if isinstance(result, ast.Tuple) else [result])
+        if (method_call(item) or (None, ""))[1] not in _HOST_RESULTS
+        if not isinstance(item, ast.Constant)
+    ]
+    if not found or len(items) != 1:
         return None
-    items = returned.value.elts if isinstance(returned.value, ast.Tuple) else [returned.value]
-    items = [item for item in items if (method_call(item) or (None, ""))[1] not in _HOST_RESULTS]
-    if len(items) != 1:
-        return None
-    inner = Statement(found[0], returned)
+    inner = Statement(found[0], items[0])
     piece, dtype = inner.piece(items[0]), str(tensor.dtype).removeprefix("torch.")
     value = HostValue(piece, piece, False, tensor.requires_grad, dtype)
     return HostReadEvidence(statement.excerpt, ast.unparse(items[0]), inner.excerpt, [value])

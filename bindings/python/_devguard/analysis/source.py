@@ -153,11 +153,18 @@ def definition_of(code: CodeType) -> tuple[Source, Function] | None:
     return None
 
 
-def only_return(source: Source, function: Function) -> ast.Return | None:
-    """With several, there is no telling which one has run."""
+def returns_of(source: Source, function: Function) -> list[ast.Return]:
+    """None for a generator."""
     exits = ast.Return | ast.Yield | ast.YieldFrom
     found = [n for n in ast.walk(function) if isinstance(n, exits) and source.scope(n) is function]
-    return found[0] if len(found) == 1 and isinstance(found[0], ast.Return) else None
+    returns = [node for node in found if isinstance(node, ast.Return)]
+    return returns if returns == found else []
+
+
+def only_return(source: Source, function: Function) -> ast.Return | None:
+    """With several, there is no telling which one has run."""
+    returns = returns_of(source, function)
+    return returns[0] if len(returns) == 1 else None
 
 
 class Statement:

@@ -137,10 +137,7 @@ class _Collector:
         if self.read:
             evidence.entries = tracer.trace(self.site, statement, *self.read)
         elif not self.is_direct:
-            carriers = Carriers(self.frame, statement, self.speller)
-            running = [frame.locals.get("self") for frame in self.frames[: self.site]]
-            evidence.name = evidence.name or carriers.name_of(self.stray)
-            evidence.entries = carriers.entries(self.stray, running)
+            self.find_carrier()
             if not evidence.name:
                 evidence.entries += self._trace_only_cpu_argument(statement, tracer)
         # Rebinding would take the variable away from host code, or a write away from its owner.
@@ -152,6 +149,14 @@ class _Collector:
         if is_shared or evidence.reference in tracer.needed_on_host:
             evidence.before = None
         return not tracer.needed_on_host
+
+    def find_carrier(self) -> None:
+        """For a stray inside a library: the user's object or call that has brought it there."""
+        if self.statement and not self.is_direct:
+            carriers = Carriers(self.frame, self.statement, self.speller)
+            running = [frame.locals.get("self") for frame in self.frames[: self.site]]
+            self.evidence.name = self.evidence.name or carriers.name_of(self.stray)
+            self.evidence.entries = carriers.entries(self.stray, running)
 
     def is_only_source(self, placed: Statement | None) -> bool:
         """Whether putting that call's result on the GPU would be enough."""
@@ -272,6 +277,8 @@ def collect(
     collector.read_site(position, anchor, made)
     if owner := owner_for_hint(frames, stray) or owner_for_hint(frames, collector.only_source()):
         OwnerReader(frames, site, collector.speller, collector.evidence).read(owner, placed)
+        if owner.holder == Holder.PLAIN_ATTRIBUTE and not collector.evidence.assignment:
+            collector.find_carrier()
     elif held := find_optimizer(frames, stray):
         collector.read_optimizer(*held)
     elif (
