@@ -18,7 +18,7 @@ void BindFix(py::module_& module) {
     return Value(ApplyEdits(text, std::move(patch)));
   });
   module.def("count_agreeing", CountAgreeing);
-  module.def("totals_agree", TotalsAgree);
+  module.def("agree_in_other_pieces", AgreeInOtherPieces);
   module.def("is_users_file",
              [](const std::string& file) { return KindOfFile(file) == CodeKind::kUser; });
 }

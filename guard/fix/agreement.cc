@@ -28,14 +28,23 @@ Digest TotalOf(const std::vector<Digest>& digests) {
   return total;
 }
 
+bool IsSubsequence(const std::vector<Digest>& part, const std::vector<Digest>& whole) {
+  size_t found = 0;
+  for (const Digest& digest : whole) {
+    if (found < part.size() && DigestsAgree(part[found], digest)) ++found;
+  }
+  return found == part.size();
+}
+
 }  // namespace
 
 size_t CountAgreeing(const std::vector<Digest>& a, const std::vector<Digest>& b) {
   return std::mismatch(a.begin(), a.end(), b.begin(), b.end(), DigestsAgree).first - a.begin();
 }
 
-bool TotalsAgree(const std::vector<Digest>& a, const std::vector<Digest>& b) {
-  return DigestsAgree(TotalOf(a), TotalOf(b));
+bool AgreeInOtherPieces(const std::vector<Digest>& a, const std::vector<Digest>& b) {
+  if (a.size() == b.size() || a.empty() || b.empty()) return false;
+  return DigestsAgree(TotalOf(a), TotalOf(b)) || IsSubsequence(a, b) || IsSubsequence(b, a);
 }
 
 }  // namespace devguard

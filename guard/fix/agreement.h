@@ -15,8 +15,9 @@ using Digest = std::array<double, 4>;
 // How many leading values agree, up to the rounding that differs between a CPU and a GPU.
 size_t CountAgreeing(const std::vector<Digest>& a, const std::vector<Digest>& b);
 
-// For runs that read the same data in different pieces, such as a stack instead of its rows.
-bool TotalsAgree(const std::vector<Digest>& a, const std::vector<Digest>& b);
+// For runs that read the same data in a different number of pieces. One may read a stack instead of
+// its rows. Or it reads some values again, as numpy does with tensors but not with arrays.
+bool AgreeInOtherPieces(const std::vector<Digest>& a, const std::vector<Digest>& b);
 
 }  // namespace devguard
 

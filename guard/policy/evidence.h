@@ -94,6 +94,7 @@ struct Entry {
     kVariable,    // Rebind `name` before the excerpt.
     kArgument,    // Pass the device to `call`.
     kStaleCache,  // Have the model `name` drop what it has cached, before the excerpt.
+    kTrace,       // Move each of `values`, the examples that a function was traced with.
   };
 
   Kind kind{};

@@ -295,6 +295,10 @@ Cure MoveAtEntry(const Case& c, const Entry& entry) {
   Excerpt fixed = excerpt;
   for (size_t i = entry.values.size(); i-- > 0;)
     fixed.text = fixed.With(entry.values[i], fixed.Receiver(entry.values[i]) + move);
+  if (entry.kind == Entry::kTrace) {
+    return {absl::StrFormat("belongs to %s, which was traced on the CPU at %s", entry.name, place),
+            fixed.text, replace};
+  }
   return {cause, fixed.text, replace};
 }
 

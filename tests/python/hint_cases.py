@@ -421,6 +421,26 @@ CASES = {
         "self.cache = self.cache.to(x.device)",
         "Table.cache",
     ),
+    "layer that is built on first use": (
+        """
+        class Late(nn.Module):
+            def forward(self, x):
+                self.norm = nn.LayerNorm(2)
+                return self.norm(x)
+        model = nn.Sequential(nn.Linear(2, 2), Late()).cuda()
+        model(torch.ones(2).cuda())
+        """,
+        "self.norm = nn.LayerNorm(2).to(x.device)",
+        "norm.weight",
+    ),
+    "function that was traced on the cpu": (
+        """
+        traced = torch.jit.trace(lambda x: x + torch.ones(2, device=x.device), (torch.zeros(2),))
+        traced(torch.ones(2).cuda())
+        """,
+        'traced = torch.jit.trace(lambda x: x + torch.ones(2, device=x.device), (torch.zeros(2).to("cuda"),))',
+        "traced on the CPU",
+    ),
     "draw in place": (
         "noise = torch.empty(2).normal_()\ntorch.ones(2).cuda() + noise",
         'noise = torch.empty(2).normal_().to("cuda")',

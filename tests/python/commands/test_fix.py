@@ -87,6 +87,17 @@ def test_draws_and_checkpoints_are_compared_too(program, tmp_path, use, reason):
     assert "-x = " not in run.stdout
 
 
+def test_values_may_be_read_again_or_on_other_threads(program, tmp_path):
+    program("""
+        from concurrent.futures import ThreadPoolExecutor
+        values = list(torch.arange(9.0).cuda())
+        list(ThreadPoolExecutor(4).map(lambda v: v.item(), values))
+        np.mean(values)
+        """)
+    run = fix(tmp_path, "train.py")
+    assert "strict mode passes, and 18 host values equal" in run.stderr
+
+
 def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
     program(
         """

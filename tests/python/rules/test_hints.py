@@ -1,6 +1,7 @@
 """Each hint is applied to its program, which must then pass strict mode."""
 
 import pytest
+import torch
 
 import devguard
 from hint_cases import CASES, NET
@@ -12,6 +13,8 @@ def test_hint_cures_the_cause(program, case):
     for library in "sklearn", "scipy", "pandas":
         if library in source:
             pytest.importorskip(library)
+    if "jit.trace" in source and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch cannot trace")
     broken = program(source)
     devguard.configure(mode="observe")
     with pytest.raises((RuntimeError, TypeError)):

@@ -85,6 +85,16 @@ class Carriers:
             + ([] if found else self._device_argument(self._statement))
         )
 
+    def traced(self, function: object) -> list[Entry]:
+        """A trace keeps the device of each tensor that the function made while it was traced."""
+        if any(map(self._is_cpu_tensor, self._statement.operands()[1:])):
+            return []  # The stray may be that argument.
+        entries = self._construction(function)
+        is_traced = [
+            e for e in entries if e.kind == EntryKind.VALUES and "trace(" in e.excerpt.text
+        ]
+        return [replace(entry, kind=EntryKind.TRACE) for entry in is_traced]
+
     def _device_argument(self, statement: Statement) -> list[Entry]:
         call = statement.focus
         if not isinstance(call, ast.Call) or not _takes_device(evaluate(call.func, self._frame)):
@@ -117,7 +127,8 @@ class Carriers:
             if entries := self._device_argument(statement):
                 return entries
             # Such as a distribution, whose parameters all have to move.
-            tensors = [node for node in statement.operands()[1:] if self._is_cpu_tensor(node)]
+            given = [n for a in statement.operands()[1:] for n in getattr(a, "elts", [a])]
+            tensors = [node for node in given if self._is_cpu_tensor(node)]
             if tensors:
                 pieces = [statement.piece(node) for node in tensors]
                 device = self._speller.at(statement)
@@ -135,7 +146,7 @@ class Carriers:
         inputs = (
             [] if isinstance(node, ast.List | ast.Tuple) else tracing.cpu_inputs(node, self._frame)
         )
-        return bool(inputs) and all(map(is_one, inputs))
+        return bool(inputs) and not definitions.has_move(node) and all(map(is_one, inputs))
 
     def _stale_cache(self) -> list[Entry]:
         """GPyTorch keeps the solves of its first prediction, and drops them in train()."""

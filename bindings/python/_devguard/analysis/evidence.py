@@ -70,6 +70,7 @@ class EntryKind(enum.IntEnum):
     VARIABLE = enum.auto()
     ARGUMENT = enum.auto()
     STALE_CACHE = enum.auto()
+    TRACE = enum.auto()
 
 
 @dataclass

@@ -100,10 +100,11 @@ class OwnerReader:
                         yield from ((frame, f"self.{k}{member.path_from(ancestor)}") for k in held)
 
     def _replaced_layer(self, owner: Owner, placed: Statement | None) -> Member | None:
-        """One that has been put into the model from outside, so after the model was built."""
+        """One that has been put into the model after the model was built."""
+        is_late = placed and getattr(placed.source.scope(placed.node), "name", "") != "__init__"
         for member in owner.member.lineage()[1:] if placed else ():
-            outside = (name for _, name in self._references(member) if not name.startswith("self"))
-            if placed and any(_assigns(placed.node, name) for name in outside):
+            names = (n for _, n in self._references(member) if is_late or not n.startswith("self"))
+            if placed and any(_assigns(placed.node, name) for name in names):
                 # If the model has never been moved, moving the one layer is not enough.
                 return member if self._has_been_moved(owner.root) else None
         return None

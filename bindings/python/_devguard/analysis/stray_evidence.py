@@ -131,6 +131,8 @@ class _Collector:
     def trace(self, made: Span | None, written: bool) -> bool:
         """Returns false if host code needs the tensor earlier, so that it cannot start on a GPU."""
         statement, evidence = self.statement, self.evidence
+        if statement and not self.read and (function := self._script_function(statement)):
+            evidence.entries = Carriers(self.frame, statement, self.speller).traced(function)
         if statement is None or not is_tensor(self.stray) or not self.stray.is_cpu:
             return True
         tracer = tracing.Tracer(self.frames, self.speller, made, written)
@@ -203,10 +205,17 @@ class _Collector:
             )
         return entries
 
+    def _script_function(self, statement: Statement) -> object:
+        """If the site calls one. Its operators have operands that the site does not show."""
+        call = statement.focus
+        callee = evaluate(call.func, self.frame) if isinstance(call, ast.Call) else None
+        return callee if type(callee) is torch.jit.ScriptFunction else None
+
     def _operand(self, statement: Statement, position: int | str) -> ast.expr | None:
         """The argument that is the stray, if the user's own line made the refused call."""
         operands, focus = statement.operands(), statement.focus
-        if not self.is_direct or any(isinstance(node, ast.Starred) for node in operands):
+        is_starred = any(isinstance(node, ast.Starred) for node in operands)
+        if not self.is_direct or is_starred or self._script_function(statement):
             return _name_of(statement, self.frame, self.stray)
         if isinstance(position, str):
             keywords = focus.keywords if isinstance(focus, ast.Call) else []

@@ -60,6 +60,8 @@ def _describe_causes(findings: list[Finding]) -> str:
         sites = [_place(f.site.file, f.site.line) for f in cause]
         text = " ".join(first.message.splitlines())
         lines.append(f"  {_place(place.file, place.line)}  {text} It fails at {_listed(sites)}.")
+        if first.hint and not first.edits:
+            lines.append(textwrap.indent(first.hint, "    "))
     return "\n".join(lines)
 
 
@@ -117,8 +119,8 @@ def _check_first_run(run: Run, program: Program) -> None:
         raise _CannotTell("the program has loaded no GPU library in a Python that devguard guards.")
 
 
-def _what_was_compared(reference: Reference) -> str:
-    losses, reads = reference.counts
+def _what_was_compared(reference: Reference, patched: Run) -> str:
+    losses, reads = reference.counts[0], min(reference.counts[1], len(patched.reads))
     parts = [_count(losses, "loss", "losses")] * (losses > 0) + [_count(reads, "host value")] * (
         reads > 0
     )
@@ -170,7 +172,7 @@ def _by_running(program: Program, write: bool) -> int:
         _say(f"no fault is left, but strict mode fails: {strict.last_line}")
     if best.version:
         cured = "strict mode passes" if passes else "each edit removes its fault"
-        _say(f"verified on {device}: {cured}, and {_what_was_compared(reference)}.")
+        _say(f"verified on {device}: {cured}, and {_what_was_compared(reference, best)}.")
     return NO_FAULT_LEFT if passes else FAULTS_LEFT
 
 

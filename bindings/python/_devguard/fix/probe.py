@@ -7,6 +7,7 @@ import json
 import os
 import random
 import sys
+import threading
 import weakref
 import zlib
 from collections.abc import Callable
@@ -32,6 +33,7 @@ class _Log:
         self._folder, self._pid = folder, os.getpid()
         self._losses: list[Any] = []
         self._reads: list[list[float]] = []
+        self._thread_reads: list[list[float]] = []  # Their order is chance, so they get sorted.
         self._latest_array: Callable[[], object] = lambda: None
 
     def add_losses(self, roots: Any) -> None:
@@ -59,11 +61,13 @@ class _Log:
             if self._latest_array() is value:
                 return
             self._latest_array = weakref.ref(value)
-        if len(self._reads) < MAX_VALUES and (numpy := sys.modules.get("numpy")):
+        is_main = threading.current_thread() is threading.main_thread()
+        reads = self._reads if is_main else self._thread_reads
+        if len(reads) < MAX_VALUES and (numpy := sys.modules.get("numpy")):
             with numpy.errstate(all="ignore"):
                 flat = numpy.real(numpy.ravel(value)).astype(float)
                 weights = numpy.arange(flat.size) % _WEIGHT_PERIOD / _WEIGHT_PERIOD
-                self._reads.append([flat.size, flat.sum(), abs(flat).sum(), (flat * weights).sum()])
+                reads.append([flat.size, flat.sum(), abs(flat).sum(), (flat * weights).sum()])
 
     def add_checkpoint(self, saved: object) -> None:
         """As one value, because rounding alone can change a small tensor beyond the tolerance."""
@@ -88,7 +92,8 @@ class _Log:
                 losses.append([size, float(total), float(magnitude), 0])
         name = f"values-{int(os.environ.get('RANK', '0')):05}-{self._pid:010}.json"
         with open(os.path.join(self._folder, name), "w") as file:
-            json.dump({"losses": losses, "reads": self._reads, "draws": draws}, file)
+            reads = self._reads + sorted(self._thread_reads)
+            json.dump({"losses": losses, "reads": reads, "draws": draws}, file)
         self._pid = 0
 
 

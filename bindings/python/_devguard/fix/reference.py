@@ -12,7 +12,7 @@ def _agreeing(a: Digests, b: Digests, both_completed: bool, may_regroup: bool) -
     count = _native.count_agreeing(a, b)
     if count == min(len(a), len(b)) and (len(a) == len(b) or not both_completed):
         return None
-    return None if may_regroup and len(a) != len(b) and _native.totals_agree(a, b) else count
+    return None if may_regroup and _native.agree_in_other_pieces(a, b) else count
 
 
 def _differences(a: Run, b: Run) -> tuple[int | None, int | None]:
@@ -55,6 +55,9 @@ class Reference:
     def difference(self, run: Run) -> str:
         if difference := self._difference_in_values(run):
             return difference
+        # The cure for a generator on the wrong device is to draw elsewhere.
+        if any(fault.rule == "cpu-argument" for fault in self.run.faults):
+            return ""
         if _draws_differ(self.run, run) and not _draws_differ(self.run, self._repeat()):
             return "the program draws other random numbers"
         return ""
