@@ -69,6 +69,7 @@ struct Reader {
   }
   static void Read(py::handle object, Explanation& value) {
     FIELD(source), FIELD(message), FIELD(hint), FIELD(edit);
+    if (value.edit) value.edit->safe = object.attr("safe").cast<bool>();
   }
   static void Read(py::handle object, HostValue& value) {
     FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);

@@ -154,6 +154,15 @@ def test_a_quantized_model_on_the_gpu_is_explained(program):
     assert "Keep the model and its inputs on the CPU" in run.stderr
 
 
+def test_a_frame_of_cython_is_not_the_users(program):
+    text = "raise ValueError('Received incompatible devices for jitted computation')"
+    broken = program("exec(compiled)")
+    with pytest.raises(ValueError, match="incompatible") as raised:
+        broken.run(compiled=compile(text, "library/core.pyx", "exec"))
+    sys.__excepthook__(ValueError, raised.value, raised.tb)
+    assert broken.finding.inside.file == "library/core.pyx"
+
+
 def test_another_error_that_speaks_of_devices_is_left_alone(program):
     broken = program("x = torch.ones(2).cuda()\nraise ValueError('no microphone on device 3')")
     with pytest.raises(ValueError, match="microphone") as raised:

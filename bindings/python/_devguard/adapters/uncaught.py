@@ -6,6 +6,7 @@ their frames. Only their text can tell them apart from other errors.
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -41,9 +42,8 @@ def _legacy_constructor(statement: Statement | None) -> incidents.Hint:
     if members(evaluate(call.args[0], statement.frame)):
         return incidents.Hint(message, "")
     text = statement.excerpt.text.encode()[argument.begin : argument.end].decode()
-    return incidents.replaced(
-        message, statement, call, f"{text if argument.primary else f'({text})'}.{cast}()"
-    )
+    cured = f"{text if argument.primary else f'({text})'}.{cast}()"
+    return replace(incidents.replaced(message, statement, call, cured), safe=True)
 
 
 def _cupy_for_host_code(statement: Statement | None) -> incidents.Hint:
@@ -116,9 +116,9 @@ def _frames_of(trace: TracebackType | None) -> tuple[list[Frame], list[_Site]]:
     while trace is not None:
         live, code = trace.tb_frame, trace.tb_frame.f_code
         if not code.co_filename.startswith(paths.PACKAGE):
-            is_user = source.is_editable(code.co_filename) and not code.co_filename.startswith(
-                "<eval_with_key"
-            )
+            # Cython names its frames by relative paths, and torch.fx generates code of its own.
+            is_foreign = re.search(r"\.px[di]$|\.pyx$|^<eval_with_key", code.co_filename)
+            is_user = source.is_editable(code.co_filename) and not is_foreign
             frames.append(Frame(code, trace.tb_lasti, live.f_globals, dict(live.f_locals), is_user))
             sites.append((code.co_filename, trace.tb_lineno, code.co_name))
         trace = trace.tb_next
