@@ -5,7 +5,13 @@ from types import ModuleType
 
 import torch
 
-from _devguard.analysis.objects import Frame, evaluate, fields, is_module, is_tensor
+from _devguard.analysis.objects import (
+    Frame,
+    evaluate,
+    fields,
+    is_module,
+    is_tensor,
+)
 from _devguard.analysis.ownership import state_of
 from _devguard.analysis.source import (
     Function,
@@ -17,12 +23,15 @@ from _devguard.analysis.source import (
 )
 
 _DEVICE_TYPES = {str, torch.device}
+_NO_DEVICE = {ModuleType, torch.Tensor}  # Their `device` is not a setting of the user's.
 
 
 class DeviceSpeller:
     def __init__(self, frames: list[Frame], device: str) -> None:
         self.device = torch.device(device)
         self._running = [(f, s) for f in frames if f.is_user and (s := statement_of(f))]
+        # For each running frame, since one can have thousands of variables.
+        self._found: dict[int, list[tuple[str, str]]] = {}
 
     def at(self, target: Statement, prefer_tensor: bool = False) -> str:
         # In a method, a tensor's own device also holds for copies of the module on other GPUs.
@@ -31,7 +40,9 @@ class DeviceSpeller:
         for frame, running in self._running:
             if running.source is not target.source:
                 continue
-            groups = [self._variables(frame), self._tensors(frame, running)]
+            if id(frame) not in self._found:
+                self._found[id(frame)] = self._variables(frame)
+            groups = [self._found[id(frame)], self._tensors(frame, running)]
             first, second = reversed(groups) if prefer_tensor else groups
             for name, spelling in [*first, *second, *self._modules(frame, running)]:
                 if name not in bound_inside(running) and self._same_at(name, running, target):
@@ -76,11 +87,11 @@ class DeviceSpeller:
         )
 
     def _variables(self, frame: Frame) -> list[tuple[str, str]]:
-        variables = frame.variables().items()
+        variables = [item for item in frame.variables().items() if type(item[1]) not in _NO_DEVICE]
         found = [(name, name) for name, value in variables if self._is_target(value)]
         # Such as self.device or args.device. Lightning's property reads a private attribute.
         for name, value in variables:
-            own = {} if type(value) in (ModuleType, torch.Tensor) else fields(value)
+            own = fields(value)
             is_property = "_device" in own and any("device" in vars(c) for c in type(value).__mro__)
             if own and self._is_target(own.get("_device" if is_property else "device")):
                 found.append((name, f"{name}.device"))

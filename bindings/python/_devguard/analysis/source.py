@@ -167,6 +167,15 @@ def only_return(source: Source, function: Function) -> ast.Return | None:
     return returns[0] if len(returns) == 1 else None
 
 
+@cached_by_identity
+def _expressions_of(statement: ast.stmt) -> list[ast.expr]:
+    header = [value for name, value in ast.iter_fields(statement) if name not in _BLOCKS]
+    items = (item for value in header for item in (value if type(value) is list else [value]))
+    parts = [item for item in items if isinstance(item, ast.AST)]
+    found = [n for part in parts for n in ast.walk(part) if isinstance(n, ast.expr)]
+    return sorted(found, key=_start)
+
+
 class Statement:
     """The lines of a simple statement, or of a compound one's header, around one node."""
 
@@ -175,8 +184,9 @@ class Statement:
         self.frame: Frame | None = None  # If it is running.
         self.node = next(n for n in source.ancestors(node) if isinstance(n, ast.stmt))
         self.line = min(n.lineno for n in [self.node, *getattr(self.node, "decorator_list", ())])
-        ends = [_end(part)[0] for part in self.expressions()]
-        last = max(ends, default=self.line) if hasattr(self.node, "body") else _end(self.node)[0]
+        last = _end(self.node)[0]
+        if hasattr(self.node, "body"):
+            last = max((_end(part)[0] for part in self.expressions()), default=self.line)
         lines = source.lines[self.line - 1 : last]
         self._margin = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
         self._lines = [line.removeprefix(self._margin) for line in lines]
@@ -184,11 +194,7 @@ class Statement:
 
     def expressions(self) -> list[ast.expr]:
         """In source order, each before those inside it."""
-        header = [value for name, value in ast.iter_fields(self.node) if name not in _BLOCKS]
-        items = (item for value in header for item in (value if type(value) is list else [value]))
-        parts = [item for item in items if isinstance(item, ast.AST)]
-        found = [n for part in parts for n in ast.walk(part) if isinstance(n, ast.expr)]
-        return sorted(found, key=_start)
+        return _expressions_of(self.node)
 
     @property
     def starts_line(self) -> bool:

@@ -202,7 +202,7 @@ class Tracer:
         binding = definitions.reaching(file, read.id, home[1], scope.frame, self._has_made(file))
         if binding is None:
             return []
-        reads = list(uses.reads_of(file, binding, read.id))
+        reads = uses.reads_of(file, binding, read.id)
         # A loop's batch is meant for the GPU, whatever is drawn for it.
         is_batch = isinstance(definitions.statement_around(file, binding), ast.For | ast.AsyncFor)
         if (

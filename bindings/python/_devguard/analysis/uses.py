@@ -2,13 +2,14 @@
 
 import ast
 import bisect
+import functools
 import re
 import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from _devguard.analysis import definitions
-from _devguard.analysis.objects import Frame, evaluate, fields, is_gpu_tensor, is_tensor
+from _devguard.analysis.objects import MAX_CACHED, Frame, evaluate, fields, is_gpu_tensor, is_tensor
 from _devguard.analysis.source import Source, function_name, is_path, method_call, root_name
 
 MAX_READS = 40  # Looked at for one variable.
@@ -23,8 +24,14 @@ _DRAWS = re.compile(
 _LEAVES_DEVICE = {"cpu", "to", "cuda", "item", "tolist", "size", "shape", "dim", "numel", "dtype"}
 
 
-def reads_of(source: Source, binding: definitions.Binding, name: str) -> Iterator[ast.Name]:
+# One variable may be behind thousands of findings.
+@functools.lru_cache(MAX_CACHED)
+def reads_of(source: Source, binding: definitions.Binding, name: str) -> list[ast.Name]:
     """Those that may see this binding's value."""
+    return list(_find_reads(source, binding, name))
+
+
+def _find_reads(source: Source, binding: definitions.Binding, name: str) -> Iterator[ast.Name]:
     scope, names = source.scope(binding), source.find("name", name)
     start = bisect.bisect(names, binding.lineno, key=lambda node: node.lineno)
     own = definitions.statement_around(source, binding)
@@ -63,6 +70,8 @@ def _is_other_cpu_tensor(node: ast.AST, name: str, frame: Frame) -> bool:
 
 
 def _uses_gpu(node: ast.AST, frame: Frame) -> bool:
+    if isinstance(node, ast.Name):
+        return is_gpu_tensor(frame.variable(node.id))
     values = (evaluate(part, frame) for part in ast.walk(node) if is_path(part))
     return definitions.has_move(node) or any(map(is_gpu_tensor, values))
 
@@ -72,7 +81,9 @@ def flows_to_host(source: Source, node: ast.AST, frame: Frame) -> bool:
     name = root_name(node)
     for inner in source.ancestors(node):
         outer = source.parents[inner]
-        beside = (n for n in ast.iter_child_nodes(outer) if n is not inner)
+        beside = (
+            n for n in ast.iter_child_nodes(outer) if n is not inner and isinstance(n, ast.expr)
+        )
         # From here on the value is on the GPU anyway.
         if isinstance(outer, ast.BinOp | ast.Compare) and any(_uses_gpu(n, frame) for n in beside):
             return False
@@ -101,6 +112,7 @@ def is_draw(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and bool(_DRAWS.fullmatch(function_name(node)))
 
 
+@functools.lru_cache(2 * MAX_READS)
 def feeds_draw(source: Source, node: ast.AST) -> bool:
     """Whether its device decides which random stream a call draws from."""
     for outer in source.ancestors(node):
@@ -138,6 +150,7 @@ def is_changed_after(source: Source, read: ast.Name) -> bool:
     return any(is_changed(source, later) for later in reads_of(source, read, read.id))
 
 
+@functools.lru_cache(2 * MAX_READS)
 def is_changed(source: Source, read: ast.Name) -> bool:
     """Whether this use writes into the tensor or container."""
     node: ast.AST = read
