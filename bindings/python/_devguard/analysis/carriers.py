@@ -90,10 +90,8 @@ class Carriers:
         if any(map(self._is_cpu_tensor, self._statement.operands()[1:])):
             return []  # The stray may be that argument.
         entries = self._construction(function)
-        is_traced = [
-            e for e in entries if e.kind == EntryKind.VALUES and "trace(" in e.excerpt.text
-        ]
-        return [replace(entry, kind=EntryKind.TRACE) for entry in is_traced]
+        examples = [e for e in entries if e.kind == EntryKind.VALUES and "trace(" in e.excerpt.text]
+        return [replace(entry, kind=EntryKind.TRACE) for entry in examples]
 
     def _device_argument(self, statement: Statement) -> list[Entry]:
         call = statement.focus

@@ -25,7 +25,7 @@ from _devguard.analysis.objects import (
 from _devguard.analysis.ownership import Member, Owner, state_of
 from _devguard.analysis.source import Statement, is_path
 
-MAX_LINES_TO_INITIALIZATION = 10  # Statements after the one that builds a module.
+MAX_STATEMENTS_SEARCHED = 10  # For the initialization of a module, after it is built.
 
 
 def _assigns(node: ast.AST, target: str) -> bool:
@@ -38,7 +38,7 @@ def _assigns(node: ast.AST, target: str) -> bool:
 def _after_initialization(built: Statement, reference: str) -> Statement | None:
     """The statement after those that draw a new module's weights, which a GPU would draw anew."""
     after = None
-    for step in range(1, MAX_LINES_TO_INITIALIZATION + 1):
+    for step in range(1, MAX_STATEMENTS_SEARCHED + 1):
         if (later := definitions.neighbour(built.source, built.node, step)) is None:
             break
         calls = [n for n in ast.walk(later) if isinstance(n, ast.Call)]
@@ -59,12 +59,8 @@ class OwnerReader:
     def __init__(
         self, frames: list[Frame], site: int, speller: DeviceSpeller, evidence: StrayEvidence
     ) -> None:
-        self.frames, self.is_direct, self.speller, self.evidence = (
-            frames,
-            site == 0,
-            speller,
-            evidence,
-        )
+        self.frames, self.speller, self.evidence = frames, speller, evidence
+        self.is_direct = site == 0
 
     def read(self, owner: Owner, placed: Statement | None) -> None:
         evidence, root = self.evidence, owner.root

@@ -154,7 +154,7 @@ def definition_of(code: CodeType) -> tuple[Source, Function] | None:
 
 
 def returns_of(source: Source, function: Function) -> list[ast.Return]:
-    """None for a generator."""
+    """Empty for a generator."""
     exits = ast.Return | ast.Yield | ast.YieldFrom
     found = [n for n in ast.walk(function) if isinstance(n, exits) and source.scope(n) is function]
     returns = [node for node in found if isinstance(node, ast.Return)]

@@ -284,7 +284,10 @@ def collect(
     collector = _Collector(frames, site, stray, device)
     placed, made = (_users(source.statement_at(span)) for span in (placed_at, made_at))
     collector.read_site(position, anchor, made)
-    if owner := owner_for_hint(frames, stray) or owner_for_hint(frames, collector.only_source()):
+    owner = owner_for_hint(frames, stray)
+    if owner is None and (computed_from := collector.only_source()) is not stray:
+        owner = owner_for_hint(frames, computed_from)
+    if owner:
         OwnerReader(frames, site, collector.speller, collector.evidence).read(owner, placed)
         if owner.holder == Holder.PLAIN_ATTRIBUTE and not collector.evidence.assignment:
             collector.find_carrier()
