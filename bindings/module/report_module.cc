@@ -5,9 +5,11 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/evidence.h"
 #include "guard/base/format.h"
+#include "guard/base/paths.h"
 #include "guard/process/finish.h"
 #include "guard/process/runtime.h"
 #include "guard/process/snapshot.h"
+#include "guard/report/grouping.h"
 #include "guard/timeline/trace_merge.h"
 
 namespace devguard {
@@ -20,23 +22,22 @@ py::list LineCells(const Report& report) {
     return seconds ? FormatSeconds(*seconds) : "-";
   };
   for (const LineCost& line : CostsByLine(report.transfers)) {
-    rows.append(py::make_tuple(Text(line.place), line.copies.empty() ? "-" : line.copies,
-                               FormatBytes(line.bytes), line.syncs, time(line.blocked_seconds),
-                               time(line.kernel_wait_seconds), time(line.gpu_seconds),
-                               time(line.idle_seconds)));
+    rows.append(py::make_tuple(
+        Text(FileAndLine(line.site.file, line.site.line)), line.copies.empty() ? "-" : line.copies,
+        FormatBytes(line.bytes), line.syncs, time(line.blocked_seconds),
+        time(line.kernel_wait_seconds), time(line.gpu_seconds), time(line.idle_seconds)));
   }
   return rows;
 }
 
 py::list FindingRemarks(const Report& report) {
-  py::list remarks;
-  const std::vector<size_t> firsts = FirstOfCause(report.findings);
-  const std::vector<std::string> other_sites = DescribeOtherSites(report.findings);
-  for (size_t i = 0; i < firsts.size(); ++i) {
-    const Finding& finding = report.findings[i];
-    remarks.append(py::make_tuple(IsAdvice(finding.rule) ? DescribeCost(finding) : "",
-                                  Text(DescribeWitnesses(finding, report)), Text(other_sites[i]),
-                                  firsts[i] == i));
+  py::list remarks(report.findings.size());
+  for (const Cause& cause : GroupByCause(report)) {
+    for (const size_t i : cause.members) {
+      remarks[i] = py::make_tuple(IsAdvice(cause.lead.rule) ? DescribeCost(cause.lead) : "",
+                                  Text(DescribeWitnesses(report.findings[i], report)),
+                                  Text(cause.DescribeOtherSites()), i == cause.members.front());
+    }
   }
   return remarks;
 }

@@ -80,7 +80,10 @@ struct Witness {
 };
 
 struct Finding {
-  std::optional<double> Cost() const { return saving_seconds ? saving_seconds : cost_seconds; }
+  // The best figure for the time that advice can save. Older reports have only the time blocked.
+  std::optional<double> Cost() const {
+    return saving_seconds ? saving_seconds : lost_seconds ? lost_seconds : cost_seconds;
+  }
   std::set<int> Ranks() const;
 
   Rule rule{};
@@ -89,8 +92,9 @@ struct Finding {
   Explanation explanation;
   int64_t count = 0;
   int64_t bytes = 0;
-  std::optional<double> cost_seconds;  // These two are Advice's.
+  std::optional<double> cost_seconds;  // These three are Advice's.
   std::optional<double> saving_seconds;
+  std::optional<double> lost_seconds;
   std::vector<Witness> witnesses;
 };
 

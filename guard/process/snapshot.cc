@@ -43,7 +43,7 @@ void AppendAdvice(const CostTable& costs, std::vector<Finding>& findings) {
                            : std::optional(runtime.sites().SiteOf(advice.cause));
     findings.push_back({advice.rule, Action::kObserved, site,
                         ExplainAdvice(advice, evidence, cause), advice.count, advice.bytes,
-                        advice.cost_seconds, advice.saving_seconds});
+                        advice.cost_seconds, advice.saving_seconds, std::nullopt});
   }
 }
 

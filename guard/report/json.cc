@@ -39,15 +39,20 @@ FIELDS_OF(Explanation) {
 FIELDS_OF(Finding) {
   FIELD(rule), FIELD(action), FIELD(site);
   Fields(value.explanation, field);
-  FIELD(count), FIELD(bytes), FIELD(cost_seconds), FIELD(saving_seconds), FIELD(witnesses);
+  FIELD(count), FIELD(bytes), FIELD(cost_seconds), FIELD(saving_seconds), FIELD(lost_seconds);
+  FIELD(witnesses);
+}
+FIELDS_OF(LibraryLine) {
+  FIELD(site), FIELD(count), FIELD(bytes), FIELD(blocked_seconds), FIELD(lost_seconds);
 }
 FIELDS_OF(Transfer) {
   FIELD(site), FIELD(kind), FIELD(count), FIELD(bytes), FIELD(blocked_seconds), FIELD(gpu_seconds);
   FIELD(kernel_wait_seconds), FIELD(copy_seconds), FIELD(idle_seconds);
+  FIELD(lost_seconds), FIELD(in_loop), FIELD(inside);
 }
 FIELDS_OF(Report) {
   FIELD(mode), FIELD(simulated), FIELD(run_seconds), FIELD(processes), FIELD(transfers);
-  FIELD(timeline), FIELD(unavailable);
+  FIELD(steps), FIELD(timeline), FIELD(unavailable);
   FIELD(findings);  // Findings come last, so that more can be appended to a saved report.
 }
 
@@ -109,7 +114,7 @@ void Read(const Json& json, T& value) {
   } else if constexpr (requires { value.begin(); }) {
     for (const Json& item : json.get_ref<const Json::array_t&>()) Read(item, value.emplace_back());
   } else {
-    if constexpr (requires { value.site; })
+    if constexpr (std::is_same_v<T, Finding> || std::is_same_v<T, Transfer>)
       json.at("site"), json.at(std::is_same_v<T, Finding> ? "rule" : "kind");
     if (!json.is_object())
       throw std::invalid_argument(

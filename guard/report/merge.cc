@@ -14,7 +14,15 @@ void Join(Finding& total, const Finding& part) {
   total.bytes += part.bytes;
   Accumulate(total.cost_seconds, part.cost_seconds);
   Accumulate(total.saving_seconds, part.saving_seconds);
+  Accumulate(total.lost_seconds, part.lost_seconds);
   total.witnesses.insert(total.witnesses.end(), part.witnesses.begin(), part.witnesses.end());
+}
+
+void Join(LibraryLine& total, const LibraryLine& part) {
+  total.count += part.count;
+  total.bytes += part.bytes;
+  Accumulate(total.blocked_seconds, part.blocked_seconds);
+  Accumulate(total.lost_seconds, part.lost_seconds);
 }
 
 void Join(Transfer& total, const Transfer& part) {
@@ -22,8 +30,13 @@ void Join(Transfer& total, const Transfer& part) {
   total.bytes += part.bytes;
   for (const auto time :
        {&Transfer::blocked_seconds, &Transfer::gpu_seconds, &Transfer::kernel_wait_seconds,
-        &Transfer::copy_seconds, &Transfer::idle_seconds}) {
+        &Transfer::copy_seconds, &Transfer::idle_seconds, &Transfer::lost_seconds}) {
     Accumulate(total.*time, part.*time);
+  }
+  total.in_loop = std::max(total.in_loop, part.in_loop);
+  for (const LibraryLine& line : part.inside) {
+    const auto same = std::ranges::find(total.inside, line.site, &LibraryLine::site);
+    same != total.inside.end() ? Join(*same, line) : total.inside.push_back(line);
   }
 }
 
@@ -43,6 +56,7 @@ Report Merge(const std::vector<Report>& reports) {
     merged.mode = report.mode;
     merged.simulated |= report.simulated;
     merged.run_seconds = std::max(merged.run_seconds, report.run_seconds);
+    merged.steps += report.steps;
     merged.processes.insert(merged.processes.end(), report.processes.begin(),
                             report.processes.end());
     for (const Finding& finding : report.findings) {

@@ -41,6 +41,7 @@ struct Report {
   Mode mode{};
   bool simulated = false;
   double run_seconds = 0;
+  int64_t steps = 0;  // Backward passes, summed over the processes.
   std::vector<Process> processes;
   std::vector<Finding> findings;  // Faults as they occurred, then advice by its cost.
   std::vector<Transfer> transfers;
@@ -62,26 +63,8 @@ inline void Accumulate(std::optional<double>& total, const std::optional<double>
   if (part) total = total.value_or(0) + *part;
 }
 
-// All transfers of one line. A blocking copy and the sync that ends it share a row.
-struct LineCost {
-  std::string place;
-  std::string copies;  // "3 h2d, 1 d2h"
-  int64_t syncs = 0;
-  int64_t bytes = 0;
-  std::optional<double> blocked_seconds;
-  std::optional<double> kernel_wait_seconds;
-  std::optional<double> gpu_seconds;
-  std::optional<double> idle_seconds;
-};
-
-// The costliest first: by GPU time lost if that is known, and otherwise by time blocked.
-std::vector<LineCost> CostsByLine(const std::vector<Transfer>& transfers);
-
-// For each finding, the position of the first one with its cause.
-std::vector<size_t> FirstOfCause(const std::vector<Finding>& findings);
-// For each finding that is the first of several, "It also fails at ...". Otherwise empty.
-std::vector<std::string> DescribeOtherSites(const std::vector<Finding>& findings);
-
+// "1 cause, 3 findings". The terminal, the page, pytest and notebooks all count with this.
+std::string DescribeCounts(const Report& report);
 std::string DescribeCost(const Finding& advice);
 // Which ranks or workers had it. Empty for a report on one ordinary process.
 std::string DescribeWitnesses(const Finding& finding, const Report& report);

@@ -69,6 +69,15 @@ using CostTable = std::map<ExpressionId, ExpressionCosts>;
 
 CostTable Since(CostTable now, const CostTable& earlier);
 
+// The share of a transfer that one line of torch or of another library has made.
+struct LibraryLine {
+  Site site;
+  int64_t count = 0;
+  int64_t bytes = 0;
+  std::optional<double> blocked_seconds;
+  std::optional<double> lost_seconds;
+};
+
 // What was not measured is absent.
 struct Transfer {
   Site site;
@@ -81,7 +90,13 @@ struct Transfer {
   std::optional<double> kernel_wait_seconds;
   std::optional<double> copy_seconds;
   std::optional<double> idle_seconds;
+  std::optional<double> lost_seconds;  // Estimated without a timeline.
+  std::optional<bool> in_loop;         // False for set-up: the line ran only a few times.
+  std::vector<LibraryLine> inside;
 };
+
+// A loss below this share of the run is not worth a reader's attention.
+inline constexpr double kNotableShare = 0.02;
 
 const char* TransferKindName(TransferKind kind);
 

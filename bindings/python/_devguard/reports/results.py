@@ -85,6 +85,18 @@ class Finding:
     further_fixes: list[Fix] = field(default_factory=list)
     edits: list[TextEdit] = field(default_factory=list)
     alternatives: list[list[TextEdit]] = field(default_factory=list)
+    lost_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class LibraryLine:
+    """The share of a transfer that one line of torch or of another library has made."""
+
+    site: Site
+    count: int
+    bytes: int
+    blocked_seconds: float | None
+    lost_seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,9 @@ class Transfer:
     kernel_wait_seconds: float | None
     copy_seconds: float | None
     idle_seconds: float | None
+    lost_seconds: float | None = None
+    in_loop: bool | None = None
+    inside: tuple[LibraryLine, ...] = ()
 
 
 def _typed(row: dict[str, Any]) -> dict[str, Any]:
@@ -111,11 +126,16 @@ def _typed(row: dict[str, Any]) -> dict[str, Any]:
     return typed
 
 
+def _transfer(row: dict[str, Any]) -> Transfer:
+    inside = tuple(LibraryLine(**_typed(line)) for line in row.pop("inside"))
+    return Transfer(**_typed(row), inside=inside)
+
+
 @functools.lru_cache(maxsize=4)
 def _content(native: _native.Report) -> dict[str, Any]:
     content: dict[str, Any] = json.loads(native.json())
     content["findings"] = [Finding(**_typed(row)) for row in content["findings"]]
-    content["transfers"] = [Transfer(**_typed(row)) for row in content["transfers"]]
+    content["transfers"] = [_transfer(row) for row in content["transfers"]]
     return content
 
 
@@ -137,6 +157,11 @@ class Report:
     @property
     def transfers(self) -> list[Transfer]:
         return list(_content(self.native)["transfers"])
+
+    @property
+    def steps(self) -> int:
+        """The number of backward passes."""
+        return int(_content(self.native)["steps"])
 
     @property
     def unavailable(self) -> list[dict[str, str]]:
