@@ -62,12 +62,19 @@ bool Succeeded(const ApiCall& call) {
 }
 
 template <typename Params, Copies (*kRead)(const Params&), TransferEvent::Call kHow>
-[[gnu::hot]] void OnCopy(const ApiCall& call, const DriverListener& listener) {
+void OnCopy(const ApiCall& call, const DriverListener& listener) {
   if (!Succeeded(call)) return;
   const auto& params = ParamsOf<Params>(call);
   uintptr_t stream = 0;
   if constexpr (requires { params.hStream; }) stream = Number(params.hStream);
   ReportCopies(kRead(params), StreamOf(stream, call), kHow, call, listener);
+}
+
+// The copy of .item(). Unlike the other copy calls, it lies with the code that runs around it.
+[[gnu::hot, gnu::flatten]] void OnAsyncDownload(const ApiCall& call,
+                                                const DriverListener& listener) {
+  using Params = cuMemcpyDtoHAsync_v2_params;
+  OnCopy<Params, copy_shapes::Directed<Params>, TransferEvent::kAsync>(call, listener);
 }
 
 // A sync is booked before it waits. The GPU is still busy then, so the booking delays nothing.
@@ -214,7 +221,7 @@ constexpr void WatchCopies(WatchTable& table) {
 
   COPY(cuMemcpyHtoDAsync_v2, _ptsz, Directed, kAsync);
   COPY(cuMemcpyHtoAAsync_v2, _ptsz, Directed, kAsync);
-  COPY(cuMemcpyDtoHAsync_v2, _ptsz, Directed, kAsync);
+  CALLS(cuMemcpyDtoHAsync_v2, _ptsz, Watch{OnAsyncDownload});
   COPY(cuMemcpyAtoHAsync_v2, _ptsz, Directed, kAsync);
   COPY(cuMemcpyDtoDAsync_v2, _ptsz, Directed, kAsync);
   COPY(cuMemcpyPeerAsync, _ptsz, Directed, kAsync);

@@ -4,15 +4,11 @@
 
 namespace devguard {
 
-[[gnu::hot]] DriverObjects& DriverObjects::Get() {
-  static auto* const objects = new DriverObjects;
-  return *objects;
-}
-
 void DriverObjects::Reset(bool complete) {
   const std::lock_guard lock(mutex_);
   complete_ = complete;
   ranges_.clear();
+  latest_pinned_ = kNoAddress;
   streams_.clear();
   captures_.clear();
   capturing_ = false;
@@ -26,13 +22,17 @@ void DriverObjects::AddMemory(uintptr_t address, size_t bytes, Memory memory) {
 void DriverObjects::RemoveMemory(uintptr_t address) {
   const std::lock_guard lock(mutex_);
   ranges_.erase(address);
+  latest_pinned_ = kNoAddress;
 }
 
-[[gnu::hot, gnu::flatten]] Memory DriverObjects::HostMemoryAt(uintptr_t address) const {
+Memory DriverObjects::FindHostMemory(uintptr_t address) const {
   const std::lock_guard lock(mutex_);
   auto range = ranges_.upper_bound(address);
-  if (range != ranges_.begin() && address < (--range)->second.end) return range->second.memory;
-  return complete_ ? Memory::kPageable : Memory::kUnknownHost;
+  if (range == ranges_.begin() || address >= (--range)->second.end)
+    return complete_ ? Memory::kPageable : Memory::kUnknownHost;
+  if (range->second.memory == Memory::kPinned)
+    latest_pinned_.store(address, std::memory_order_relaxed);
+  return range->second.memory;
 }
 
 Memory DriverObjects::MemoryAt(uintptr_t address) const {

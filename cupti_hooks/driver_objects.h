@@ -16,7 +16,10 @@ namespace devguard {
 // Thread-safe. Holds its lock across no other call.
 class DriverObjects {
  public:
-  static DriverObjects& Get();
+  static DriverObjects& Get() {
+    static auto* const objects = new DriverObjects;
+    return *objects;
+  }
 
   // Forgets everything. `complete` says that the driver has made nothing yet.
   void Reset(bool complete);
@@ -25,7 +28,10 @@ class DriverObjects {
   void RemoveMemory(uintptr_t address);
   // For an address that the caller calls the host's. The driver treats managed memory there as
   // pageable, but it must not be read, so it is still reported as managed.
-  Memory HostMemoryAt(uintptr_t address) const;
+  Memory HostMemoryAt(uintptr_t address) const {
+    return address == latest_pinned_.load(std::memory_order_relaxed) ? Memory::kPinned
+                                                                     : FindHostMemory(address);
+  }
   // For an address of either kind. Slower.
   Memory MemoryAt(uintptr_t address) const;
 
@@ -48,6 +54,9 @@ class DriverObjects {
     Memory memory;
   };
 
+  static constexpr uintptr_t kNoAddress = UINTPTR_MAX;
+
+  Memory FindHostMemory(uintptr_t address) const;
   bool FindCapture(uintptr_t stream) const;
 
   mutable std::mutex mutex_;
@@ -56,6 +65,8 @@ class DriverObjects {
   absl::flat_hash_map<uintptr_t, Fence> streams_;
   absl::flat_hash_map<uintptr_t, uintptr_t> captures_;  // To the stream that began the capture.
   std::atomic<bool> capturing_ = false;
+  // Spares .item() the lock and the search, since it downloads to the same address each time.
+  mutable std::atomic<uintptr_t> latest_pinned_ = kNoAddress;
 };
 
 }  // namespace devguard

@@ -122,6 +122,21 @@ struct Found : Caller {
                                                                    : best;
 }
 
+// FindSite has just visited these frames, so they are registered.
+[[gnu::noinline]] ExpressionId VariantOf(const Found& site, RawFrame* innermost) {
+  ExpressionId first = kNowhere;
+  ExpressionId library = kNowhere;
+  for (RawFrame* frame = innermost; frame != site.frame && library == kNowhere;
+       frame = frame->previous) {
+    if (cpython::Complete(frame) != frame) continue;
+    const Position position = PositionOf(frame);
+    if (first == kNowhere) first = position.expression;
+    if (position.kind == CodeKind::kLibrary) library = position.expression;
+  }
+  return first == kNowhere ? site.expression
+                           : Runtime::Get().sites().InternVariant(site.expression, first, library);
+}
+
 // The main thread's state lasts until exit. Asking CPython for it takes four calls.
 std::atomic<void*> main_thread = nullptr;
 PyThreadState* main_state = nullptr;
@@ -194,6 +209,13 @@ void ReclassifyCode() {
 [[gnu::hot]] Caller CurrentCaller() {
   PyThreadState* thread = ThisThread();
   return FindSite(thread == nullptr ? nullptr : cpython::Innermost(thread));
+}
+
+[[gnu::hot]] Caller CallerOfTransfer() {
+  RawFrame* innermost = InnermostFrame();
+  Found site = FindSite(innermost);
+  if (!site.direct && site.frame != nullptr) site.expression = VariantOf(site, innermost);
+  return site;
 }
 
 [[gnu::hot]] Caller CurrentCallerWithGil() noexcept {

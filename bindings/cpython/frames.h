@@ -23,6 +23,8 @@ void ForgetMainThread();
 // stand still while it is in a C call.
 Caller CurrentCaller();
 Caller CurrentCallerWithGil() noexcept;  // The same, a little faster. Nowhere if it fails.
+// Like CurrentCaller(), but with the expression's variant for the frames beneath it.
+Caller CallerOfTransfer();
 
 // These need no GIL either. The first is null if the thread has set no context variable.
 PyObject* ContextVariables();

@@ -4,6 +4,7 @@
 
 #include "bindings/guard/containment.h"
 #include "bindings/guard/scopes.h"
+#include "guard/transfers/lost_time.h"
 
 namespace devguard {
 namespace {
@@ -23,6 +24,7 @@ BackwardPass* latest_pass = nullptr;
 [[gnu::hot]] void BeginPass(BackwardPass& pass) {
   if (blocks_exist.load(std::memory_order_relaxed)) [[unlikely]]
     pass.lends_blocks = Contain(Part::kGuard, LendBlocks);
+  lost_time.OnGpuCall();
   pass.caller = Frame::Innermost();
   pass.thread = PyThreadState_Get();
   pass.expression = CurrentCallerWithGil().expression;

@@ -37,7 +37,9 @@ namespace devguard {
   ROW(call_evidence,                                                                               \
       py::object(py::handle frames, size_t site, std::string function, std::string literal))       \
   ROW(host_read_evidence, py::object(py::handle frames, size_t site, py::handle tensor))           \
-  ROW(copy_evidence, py::object(py::handle expression, py::handle cause))                          \
+  ROW(copy_evidence, py::object(py::handle expression))                                            \
+  ROW(advice_evidence, py::object(py::handle expression, py::handle cause,                         \
+                                  py::handle host_indices, std::string named_calls))               \
   ROW(adapter_hint, py::object(py::handle frames, size_t site, py::handle explain))                \
   ROW(excerpt_before, py::object(py::handle frames, size_t site))                                  \
   ROW(statement_text, py::object(py::handle frames, size_t site))                                  \

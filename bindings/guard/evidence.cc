@@ -10,7 +10,7 @@
 namespace devguard {
 namespace {
 
-// Fills the structs of guard/policy/evidence.h from the dataclasses of the same names.
+// Fills the structs of the two evidence.h files in guard/ from the dataclasses of the same names.
 struct Reader {
 #define FIELD(name) Read(object.attr(#name), value.name)
 
@@ -59,10 +59,29 @@ struct Reader {
         FIELD(default_device);
   }
   static void Read(py::handle object, CopyEvidence& value) {
-    FIELD(statement), FIELD(use), FIELD(whole), FIELD(tensor), FIELD(other), FIELD(loop),
-        FIELD(iterated);
-    FIELD(call), FIELD(receiver_call), FIELD(rebindable), FIELD(assignment), FIELD(cause);
-    FIELD(chained), FIELD(stays_in_torch), FIELD(loader);
+    FIELD(statement), FIELD(call), FIELD(receiver_call), FIELD(rebound);
+  }
+  static void Read(py::handle object, Accumulator& value) {
+    FIELD(name), FIELD(readers), FIELD(is_float), FIELD(is_scaled);
+  }
+  static void Read(py::handle object, SyncEvidence& value) {
+    FIELD(use), FIELD(whole), FIELD(tensor), FIELD(mask), FIELD(accumulator), FIELD(iterated);
+  }
+  static void Read(py::handle object, LibraryEvidence& value) {
+    FIELD(constructor), FIELD(named_call), FIELD(after_imports), FIELD(imports_torch),
+        FIELD(before), FIELD(has_causal_mask), FIELD(spare_name);
+  }
+  static void Read(py::handle object, UploadEvidence& value) {
+    FIELD(depends_on_step), FIELD(hoist_name), FIELD(only_read), FIELD(rebindable),
+        FIELD(assignment);
+    FIELD(cause), FIELD(chained), FIELD(feeds_only_upload), FIELD(way_back), FIELD(loader);
+  }
+  static void Read(py::handle object, IndexEvidence& value) {
+    FIELD(name), FIELD(device), FIELD(is_reused), FIELD(before), FIELD(arange);
+  }
+  static void Read(py::handle object, AdviceEvidence& value) {
+    FIELD(statement), FIELD(call), FIELD(loop), FIELD(torch);
+    FIELD(sync), FIELD(library), FIELD(upload), FIELD(index);
   }
   static void Read(py::handle object, Edit& value) {
     FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert);
@@ -182,13 +201,27 @@ HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) 
   return Collect<HostReadEvidence>(python.host_read_evidence, stack, tensor);
 }
 
-CopyEvidence CollectCopyEvidence(ExpressionId expression, ExpressionId cause) {
+CopyEvidence CollectCopyEvidence(ExpressionId expression) {
   CopyEvidence evidence;
   const bool collected = TryExplaining([&] {
     const InsideGuard inside;
-    Reader::Read(python.copy_evidence(ToPython(expression), ToPython(cause)), evidence);
+    Reader::Read(python.copy_evidence(ToPython(expression)), evidence);
   });
   return collected ? evidence : CopyEvidence{};
+}
+
+AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query) {
+  AdviceEvidence evidence;
+  const bool collected = TryExplaining([&] {
+    const InsideGuard inside;
+    const py::dict host_indices;
+    for (const auto& [expression, places] : query.host_indices)
+      host_indices[ToPython(expression)] = places;
+    Reader::Read(python.advice_evidence(ToPython(query.expression), ToPython(query.cause),
+                                        host_indices, std::string(query.named_calls)),
+                 evidence);
+  });
+  return collected ? evidence : AdviceEvidence{};
 }
 
 Explanation CollectExplanation(const Stack& stack, py::handle explain) {

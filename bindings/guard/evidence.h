@@ -5,6 +5,7 @@
 
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/containment.h"
+#include "guard/advice/evidence.h"
 #include "guard/repair/call_fault.h"
 #include "guard/rules/mixed_devices.h"
 
@@ -35,7 +36,9 @@ Explanation ExplainFault(const Stack& stack, const CallFault& fault);
 
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
 
-CopyEvidence CollectCopyEvidence(ExpressionId expression, ExpressionId cause);
+CopyEvidence CollectCopyEvidence(ExpressionId expression);
+
+AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query);
 
 // `explain` is an adapter's function from the statement at the site to its hint.
 Explanation CollectExplanation(const Stack& stack, py::handle explain);

@@ -85,7 +85,7 @@ void Incident::Judge(PyObject* error_type, const Error* error, ExpressionId expr
       handling_.further_out || (rule_ == Rule::kMissingDevice && handling_.ignored_further_out);
   if (situation_.mode == Mode::kStrict && !situation_.handled) {
     const auto source = [expression] {
-      return CollectCopyEvidence(expression, kNowhere).statement.value_or(Excerpt{}).text;
+      return CollectCopyEvidence(expression).statement.value_or(Excerpt{}).text;
     };
     // A test that asks for the error gets it.
     const auto expected = [&] {

@@ -67,8 +67,7 @@ template <typename Work>
 
   origin.made = caller.expression;
   if (result.device.is_cpu()) origin.lineage = LineageOf(call, tensor, caller.expression);
-  if (result.device.is_cuda() && first != nullptr)
-    step_counter.OnWork(caller.expression, caller.direct);
+  if (result.device.is_cuda() && first != nullptr) NoteGpuWork(caller);
   if (first == nullptr) {
     origin.placed = origin.made;
     origin.placed_by = call.hook().name;

@@ -6,11 +6,17 @@
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/tensors.h"
+#include "guard/transfers/lost_time.h"
 #include "guard/transfers/step_counter.h"
 
 namespace devguard {
 
 void Track(const Call& call, PyObject* result);
+
+[[gnu::always_inline]] inline void NoteGpuWork(const Caller& caller) {
+  step_counter.OnWork(caller.expression, caller.direct);
+  lost_time.OnGpuCall();
+}
 
 // Most results are new on the GPU, views there, or written in place, and need no look at the
 // arguments or in the table. Returns false for any other tensor.
@@ -22,7 +28,7 @@ void Track(const Call& call, PyObject* result);
     if (storage.made == nullptr) return storage.known;
     origins->Adopt({.storage = storage.made, .made = caller.expression});
   }
-  step_counter.OnWork(caller.expression, caller.direct);
+  NoteGpuWork(caller);
   return true;
 }
 

@@ -36,7 +36,7 @@ constinit ExpectedCopies expected_copies;
   Runtime& runtime = Runtime::Get();
   if (!IsCounting(runtime)) return runtime.stream_order().Clear();
   try {
-    Caller caller = CurrentCaller();
+    Caller caller = CallerOfTransfer();
     if (caller.expression == kNowhere && event.bytes > 0)
       caller = {expected_copies.Take(event.kind, event.bytes), false, true};
     RecordTransfer(

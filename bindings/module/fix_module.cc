@@ -2,6 +2,7 @@
 
 #include "bindings/cpython/frames.h"
 #include "guard/fix/agreement.h"
+#include "guard/fix/speedup.h"
 #include "guard/fix/text_edits.h"
 
 namespace devguard {
@@ -17,6 +18,13 @@ void BindFix(py::module_& module) {
     }
     return Value(ApplyEdits(text, std::move(patch)));
   });
+  py::class_<Speedup>(module, "Speedup")
+      .def_readonly("median", &Speedup::median)
+      .def_readonly("lowest", &Speedup::lowest)
+      .def_readonly("highest", &Speedup::highest)
+      .def_readonly("wins", &Speedup::wins)
+      .def_readonly("is_settled", &Speedup::is_settled);
+  module.def("compare_times", CompareTimes);
   module.def("count_agreeing", CountAgreeing);
   module.def("agree_in_other_pieces", AgreeInOtherPieces);
   module.def("is_users_file",

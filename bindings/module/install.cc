@@ -67,14 +67,6 @@ void HookTorchOps() {
   for (const auto& [name, function] : python.resolved_operators()) HookOpsFunction(function, name);
 }
 
-void HookItemAssignment() {
-  const SlotFinder assignment = [](PyTypeObject* type) {
-    return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript);
-  };
-  HookSlot(torch.tensor_base, assignment, Hook::kSetItem, "__setitem__", GuardOperator).access =
-      Hook::kWrites;
-}
-
 }  // namespace
 
 void InstallHooks(const std::string& library) {
@@ -87,7 +79,6 @@ void InstallHooks(const std::string& library) {
   Notify(&Observer::install);
   HookRequired(TensorBaseType(), "copy_", GuardCopyInPlace);
   for (const py::object& owner : OperatorNamespaces()) HookOperators(owner.attr("__dict__"));
-  HookItemAssignment();
   HookTorchOps();
   python.watch_torch(TorchModule());
 }

@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/cpython/frames.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/containment.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
 #include "guard/process/finish.h"
@@ -45,15 +45,6 @@ py::list FindingRemarks(const Report& report) {
 }  // namespace
 
 void BindReports(py::module_& module) {
-  SetEvidenceSource([](ExpressionId expression, ExpressionId cause) {
-    // This also runs at exit, where nothing could take an exception.
-    try {
-      return CollectCopyEvidence(expression, cause);
-    } catch (const Interruption& interruption) {
-      RaiseLater(interruption.error);
-      return CopyEvidence{};
-    }
-  });
   py::class_<Bookmark>(module, "Bookmark").def(py::init(&Bookmark::Now));
   py::class_<Report>(module, "Report")
       .def("json", [](const Report& report) { return ToJson(report); })

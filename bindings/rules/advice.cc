@@ -1,10 +1,12 @@
 // Tells the advice rules in guard/advice what only Python's side can see: the tensors behind a
-// copy, the time that it took to build them, and the shape of a mask. Needs the GIL.
+// copy, the time that it took to build them, and what kind of index it has. Needs the GIL.
 #include "bindings/guard/containment.h"
+#include "bindings/guard/evidence.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/operators.h"
+#include "guard/process/snapshot.h"
 
 namespace devguard {
 
@@ -13,7 +15,7 @@ extern const Observer kAdvice;
 namespace {
 
 [[gnu::hot]] void ShowToAdviceRules(const TensorCopy& copy) {
-  // Under a dispatch mode, the copy is booked on a line of the mode's.
+  // A copy that torch's own Python or a dispatch mode has made is booked on another expression.
   if (copy.caller.through_library || copy.call.expression != copy.caller.expression) return;
   const auto is_pinned = [&] { return torch.api.is_pinned(copy.host.data); };
   const bool worth_timing = RecordTensorCopy({copy.call.event, copy.host, copy.lineage, is_pinned},
@@ -27,9 +29,56 @@ bool StartBuildTimer(Call& call) {
   return true;
 }
 
+// A CPU tensor or a numpy array of positions. A mask makes the host wait wherever it lives.
+[[gnu::noinline]] bool IsHostIndex(PyObject* index) {
+  if (IsTensor(index)) {
+    const Place place = PlaceOf(index);
+    return place.device.is_cpu() && place.element_bytes > 1 &&
+           torch.api.describe(Unwrap(index)).dims > 0;
+  }
+  if (absl::string_view(Py_TYPE(index)->tp_name) != "numpy.ndarray") return false;
+  Py_buffer view;
+  if (PyObject_GetBuffer(index, &view, PyBUF_STRIDES) != 0) return PyErr_Clear(), false;
+  const bool has_positions = view.itemsize > 1 && view.ndim > 0;
+  PyBuffer_Release(&view);
+  return has_positions;
+}
+
+// As ExpressionCosts::host_index_places. Numbers and slices are ruled out without a call.
+[[gnu::always_inline]] inline uint32_t HostIndexPlaces(PyObject* key) {
+  const auto is_host_index = [](PyObject* index) {
+    return Py_TYPE(index)->tp_as_mapping != nullptr && IsHostIndex(index);
+  };
+  if (!PyTuple_Check(key)) return is_host_index(key) ? 1 : 0;
+  constexpr Py_ssize_t kMaxItems = 31;
+  uint32_t places = 0;
+  for (Py_ssize_t i = 0; i < std::min(PyTuple_GET_SIZE(key), kMaxItems); ++i)
+    places |= is_host_index(PyTuple_GET_ITEM(key, i)) ? 2U << i : 0;
+  return places;
+}
+
+[[gnu::noinline]] void CountHostIndex(const Call& call, uint32_t places) {
+  if (!DeviceOf(call.self()).is_cuda()) return;
+  ContainAll(Part::kOrigins, [&] {
+    const Caller caller = CurrentCallerWithGil();
+    if (!caller.direct || Has(CurrentScope().allowed, Rule::kRepeatedUpload)) return;
+    Runtime::Get().ledger().Update(caller.expression, [&](Ledger::Row& row) {
+      ++row.habits.host_indices;
+      row.host_index_places = places;
+    });
+  });
+}
+
+[[gnu::hot]] PyObject* GuardSubscript(const Call& call) {
+  PyObject* result = GuardOperator(call);
+  if (const uint32_t places = result != nullptr ? HostIndexPlaces(call.positional().front()) : 0)
+    CountHostIndex(call, places);
+  return result;
+}
+
 // The hint for a mask depends on its shape, which the source does not show.
 [[gnu::hot]] PyObject* GuardIndexing(const Call& call) {
-  PyObject* result = GuardOperator(call);
+  PyObject* result = GuardSubscript(call);
   PyObject* key = call.positional().front();
   if (result == nullptr || !IsTensor(key) || PlaceOf(key).element_bytes != 1) return result;
   if (!PlaceOf(key).device.is_cuda()) return result;
@@ -50,11 +99,40 @@ void HookIndexing() {
   };
   HookSlot(torch.tensor_base, subscript, Hook::kOne, "__getitem__", GuardIndexing).access =
       Hook::kReads;
+  const SlotFinder assignment = [](PyTypeObject* type) {
+    return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript);
+  };
+  HookSlot(torch.tensor_base, assignment, Hook::kSetItem, "__setitem__", GuardSubscript).access =
+      Hook::kWrites;
+}
+
+// A report is also made at exit, where nothing could take an exception.
+template <typename Work>
+void PostponingInterruption(const Work& work) {
+  try {
+    work();
+  } catch (const Interruption& interruption) {
+    RaiseLater(interruption.error);
+  }
+}
+
+void OfferSourceToAdviceRules(py::module_& /*module*/) {
+  SetAdviceSources(
+      [](const EvidenceQuery& query) {
+        AdviceEvidence evidence;
+        PostponingInterruption([&] { evidence = CollectAdviceEvidence(query); });
+        return evidence;
+      },
+      [](Rule rule, const Site& site, Explanation& explanation) {
+        PostponingInterruption([&] { AddEdits(rule, site, explanation); });
+      });
 }
 
 }  // namespace
 
-constexpr Observer kAdvice = {
-    .install = HookIndexing, .on_copy = ShowToAdviceRules, .before_call = StartBuildTimer};
+constexpr Observer kAdvice = {.bind = OfferSourceToAdviceRules,
+                              .install = HookIndexing,
+                              .on_copy = ShowToAdviceRules,
+                              .before_call = StartBuildTimer};
 
 }  // namespace devguard

@@ -186,7 +186,7 @@ void RespondToRace(const Race& race) {
   incident.Flag(incident.repair() ? "Waited for the copy." : "", [&] {
     const Stack& stack = incident.stack();
     return ExplainRace(kind, Runtime::Get().sites().SiteOf(stack.expression),
-                       CollectCopyEvidence(race.copy.expression, kNowhere), ExcerptBefore(stack));
+                       CollectCopyEvidence(race.copy.expression), ExcerptBefore(stack));
   });
 }
 

@@ -48,7 +48,7 @@ ExpressionId MovedAt(py::handle tensor) {
 
 Explanation ExplainLeaf(const Incident& incident, LeafSymptom symptom, ExpressionId expression) {
   return ExplainMovedLeaf(symptom, Runtime::Get().sites().SiteOf(incident.stack().expression),
-                          CollectCopyEvidence(expression, kNowhere));
+                          CollectCopyEvidence(expression));
 }
 
 void FlagLeaf(LeafSymptom symptom, ExpressionId expression) {

@@ -64,7 +64,7 @@ void FlagSharedGpu(const std::vector<GpuChoice>& choices, bool are_ranks, Expres
   if (!found) return;
   Incident incident(Rule::kSharedGpu, expression);
   const auto explain = [&] {
-    const CopyEvidence evidence = CollectCopyEvidence(expression, kNowhere);
+    const CopyEvidence evidence = CollectCopyEvidence(expression);
     if (evidence.statement) found->source = evidence.statement->text;
     return *found;
   };

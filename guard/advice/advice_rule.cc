@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
-
 namespace devguard {
 
 [[gnu::hot]] void Counter::Add(Rule rule, const Occurrence& occurrence) const {
@@ -20,9 +18,13 @@ namespace devguard {
   });
 }
 
-Remedy Rewritten(std::string message, const Excerpt& excerpt, const Piece& piece,
-                 const std::string& text, absl::string_view remark) {
-  return {std::move(message), absl::StrCat(excerpt.With(piece, text), remark), excerpt.Replace()};
+Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text, bool safe) {
+  return {excerpt.With(piece, text), excerpt.Replace().Safe(safe)};
+}
+
+Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value,
+               bool safe) {
+  return Rewrite(call.excerpt, call.whole, call.Spell(keyword, value), safe);
 }
 
 int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns) {

@@ -5,13 +5,14 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/string_view.h"
 #include "guard/abi/events.h"
 #include "guard/abi/tensor_facts.h"
+#include "guard/advice/evidence.h"
 #include "guard/origins/lineage.h"
-#include "guard/policy/evidence.h"
 #include "guard/policy/findings.h"
 #include "guard/transfers/ledger.h"
 
@@ -69,29 +70,28 @@ struct SeenTensorCopy {
   absl::FunctionRef<bool()> is_pinned;  // Asks the driver, which is slow.
 };
 
-// A rule's verdict on one expression.
-struct Advice {
-  Rule rule{};
-  ExpressionId expression = kNowhere;
-  ExpressionId cause = kNowhere;
-  int64_t count = 0;
-  int64_t bytes = 0;
-  bool downloads = false;
-  bool mask = false;
-  bool partial_mask = false;
-  std::optional<double> cost_seconds;    // For how long it held the host up.
-  std::optional<double> saving_seconds;  // Predicted from the timeline.
+struct SyncCause;
+
+// An expression whose pattern has occurred often enough.
+struct Habit {
+  const Costs& costs;
+  int64_t count;
+  const AdviceEvidence& evidence;
+  std::string cause;         // The place of the factory, cast or download, as in "train.py:9".
+  const Site* inside;        // Where in a library its transfers are made, if it is not direct.
+  const SyncCause* library;  // Why that place syncs, if the table knows.
 };
 
 struct Remedy {
   std::string message;
-  std::string hint;
-  std::optional<Edit> edit;
+  std::vector<Fix> fixes;  // They go together, and each has an edit. None if no cure is known.
 };
 
-// A remedy that replaces one piece of the user's code with `text`.
-Remedy Rewritten(std::string message, const Excerpt& excerpt, const Piece& piece,
-                 const std::string& text, absl::string_view remark = "");
+// Replaces one piece of the user's code with `text`.
+Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text, bool safe);
+// Sets a keyword argument of the call.
+Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value,
+               bool safe);
 
 // The saving of a cure that removes host work as well as the stall.
 int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns);
@@ -106,9 +106,8 @@ struct AdviceRule {
   int64_t (*occurrences)(const Costs& costs) = nullptr;
   // In nanoseconds. By default, the GPU's idle time that the stalls have caused.
   int64_t (*predict_saving)(const Costs& costs, int64_t build_ns) = nullptr;
-  // `cause` is the place of Advice::cause, as in "train.py:9".
-  Remedy (*explain)(const Advice& advice, const CopyEvidence& evidence,
-                    const std::string& cause) = nullptr;
+  // Nothing if the source shows that the program needs the transfer, or that the rule is mistaken.
+  std::optional<Remedy> (*explain)(const Habit& habit) = nullptr;
   // The cure also removes the transfers of the cause, which then gets no advice of its own.
   bool includes_cause = false;
 };

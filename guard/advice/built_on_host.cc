@@ -11,21 +11,43 @@ void CountConstantUpload(const SeenTensorCopy& copy, const Counter& counter) {
     counter.Add(Rule::kBuiltOnHost, {.cause = lineage.cause, .build_ns = lineage.build_ns});
 }
 
-Remedy CureBuiltOnHost(const Advice& /*advice*/, const CopyEvidence& evidence,
-                       const std::string& /*cause*/) {
-  const std::string message =
-      "The tensor is filled on the CPU and then uploaded, on every step. Make it on the GPU.";
-  const auto& factory = evidence.cause;
-  if (!factory) return {message, "torch.zeros(shape, device=device)"};
-  const bool chained = evidence.call && evidence.chained;
-  return Rewritten(message, factory->excerpt, chained ? evidence.call->whole : factory->whole,
-                   factory->Spell("device", factory->device));
+// torch uploads a CPU index without a call that the hooks would see.
+int64_t ConstantsAndIndices(const Costs& costs) {
+  return std::max(costs.habits.of(Rule::kBuiltOnHost).count, costs.habits.host_indices);
+}
+
+std::optional<Remedy> CureHostRange(const AdviceEvidence& evidence) {
+  if (!evidence.index || !evidence.index->arange) return std::nullopt;
+  const SourceCall& range = *evidence.index->arange;
+  Remedy remedy{"The index is counted out on the CPU and then uploaded. Make it on the GPU."};
+  if (evidence.torch.empty()) return remedy;
+  // numpy's arange takes the same positional arguments.
+  const std::string arguments =
+      range.Spell("device", evidence.index->device).substr(range.callee.end - range.whole.begin);
+  remedy.fixes = {Rewrite(range.excerpt, range.whole,
+                          absl::StrCat(evidence.torch, ".arange", arguments), true)};
+  return remedy;
+}
+
+std::optional<Remedy> CureBuiltOnHost(const Habit& habit) {
+  const AdviceEvidence& evidence = habit.evidence;
+  if (habit.costs.habits.host_indices > 0) return CureHostRange(evidence);
+  Remedy remedy{
+      "The tensor is filled on the CPU and then uploaded, on every step. Make it on the GPU."};
+  const UploadEvidence& upload = evidence.upload;
+  const auto& factory = upload.cause;
+  if (!factory || factory->device.empty() || !upload.feeds_only_upload) return remedy;
+  const bool chained = evidence.call && upload.chained;
+  remedy.fixes = {Rewrite(factory->excerpt, chained ? evidence.call->whole : factory->whole,
+                          factory->Spell("device", factory->device), true)};
+  return remedy;
 }
 
 }  // namespace
 
 constexpr AdviceRule advice_rules::kBuiltOnHost = {
     .on_tensor_copy = CountConstantUpload,
+    .occurrences = ConstantsAndIndices,
     .predict_saving = SavingWithoutHostWork,
     .explain = CureBuiltOnHost,
 };

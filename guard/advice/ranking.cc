@@ -1,13 +1,20 @@
 #include "guard/advice/ranking.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <tuple>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "guard/advice/sync_causes.h"
 #include "guard/base/paths.h"
 
 namespace devguard {
 namespace {
+
+// A wait that loses less than this share of itself has kept the GPU busy.
+constexpr double kBusyShare = 0.05;
 
 const AdviceRule& DefinitionOf(Rule wanted) {
   const AdviceRule* found = nullptr;
@@ -17,36 +24,115 @@ const AdviceRule& DefinitionOf(Rule wanted) {
   return *found;
 }
 
-// The first rule whose pattern has occurred often enough, and that number.
-std::optional<std::pair<Rule, int64_t>> Diagnose(const Costs& costs) {
+struct Diagnosis {
+  Rule rule;
+  int64_t count;
+  Remedy remedy;
+  std::string source;
+};
+
+// The first rule whose pattern has occurred often enough, and which the source bears out.
+std::optional<Diagnosis> Diagnose(ExpressionId expression, const ExpressionCosts& costs,
+                                  const std::map<ExpressionId, uint32_t>& host_indices,
+                                  const AdviceContext& context) {
+  const SiteTable& sites = context.sites;
+  std::optional<AdviceEvidence> evidence;
+  const SyncCause* library = nullptr;
   for (const Rule rule : kAdviceRules) {
-    const auto occurrences = DefinitionOf(rule).occurrences;
-    const int64_t count = occurrences != nullptr ? occurrences(costs) : costs.habits.of(rule).count;
-    if (count >= kAdviceRepeats) return std::pair(rule, count);
+    const AdviceRule& definition = DefinitionOf(rule);
+    const int64_t count = definition.occurrences != nullptr ? definition.occurrences(costs)
+                                                            : costs.habits.of(rule).count;
+    if (count < kAdviceRepeats) continue;
+    if (!evidence) {
+      library = FindSyncCause(sites, expression);
+      evidence = context.collect_evidence(
+          {expression, costs.cause, host_indices, library != nullptr ? library->named_calls : ""});
+    }
+    const Site& cause = sites.SiteOf(costs.cause);
+    std::optional<Remedy> remedy =
+        definition.explain({costs, count, *evidence, FileAndLine(cause.file, cause.line),
+                            sites.InsideOf(expression), library});
+    if (!remedy) continue;
+    if (!context.is_wanted(rule, sites.SiteOf(expression))) break;
+    return Diagnosis{rule, count, std::move(*remedy), evidence->statement.value_or(Excerpt{}).text};
   }
   return std::nullopt;
 }
 
-// Only some of the builds are timed.
-int64_t BuildTime(const Costs& costs, int64_t count) {
-  return costs.habits.timed_builds == 0 ? 0
-                                        : costs.habits.build_ns / costs.habits.timed_builds * count;
+Explanation Explain(Diagnosis diagnosis) {
+  Explanation explanation{std::move(diagnosis.source), std::move(diagnosis.remedy.message)};
+  const std::vector<Fix>& fixes = diagnosis.remedy.fixes;
+  if (fixes.empty()) return explanation;
+  explanation.hint = fixes.front().hint;
+  explanation.edit = fixes.front().edit;
+  explanation.further_fixes.assign(fixes.begin() + 1, fixes.end());
+  if (!std::ranges::all_of(fixes, [](const Fix& fix) { return fix.edit && fix.edit->safe; }))
+    explanation.message += "\nThis edit could change the result. `devguard fix --speed` checks it.";
+  return explanation;
 }
 
-int64_t PredictSaving(Rule rule, const Costs& costs, int64_t build_ns) {
-  const auto predict = DefinitionOf(rule).predict_saving;
-  return predict != nullptr ? predict(costs, build_ns) : costs.stalls.avoidable_ns;
+void SetCosts(const Costs& costs, Finding& advice) {
+  const Costs::Transfers& uploads = costs.of(TransferKind::kHostToDevice);
+  const Costs::Transfers& syncs = costs.of(TransferKind::kSync);
+  advice.bytes = uploads.bytes + costs.of(TransferKind::kDeviceToHost).bytes;
+  // Only some of the builds are timed.
+  const Costs::Habits& habits = costs.habits;
+  const int64_t build_ns =
+      habits.timed_builds == 0 ? 0 : habits.build_ns / habits.timed_builds * advice.count;
+  if (uploads.timed + syncs.timed > 0) {
+    advice.cost_seconds = Seconds(costs.blocked_ns() + build_ns);
+    // An upload that never made the host wait has lost the time of its calls.
+    advice.lost_seconds = Seconds(syncs.count > 0 ? syncs.lost_ns : uploads.blocked_ns);
+  }
+  if (costs.stalls.count == 0) return;
+  const auto predict = DefinitionOf(advice.rule).predict_saving;
+  advice.saving_seconds =
+      Seconds(predict != nullptr ? predict(costs, build_ns) : costs.stalls.avoidable_ns);
+}
+
+// In a loop whose pace the GPU sets, a sync blocks for long and loses next to nothing.
+bool IsHarmless(const Finding& advice, double run_seconds) {
+  return advice.rule == Rule::kSyncInLoop && advice.cost_seconds &&
+         advice.Cost() < std::min(kBusyShare * *advice.cost_seconds, kNotableShare * run_seconds);
+}
+
+// For a second expression of the same line.
+void Absorb(Finding& total, Finding part) {
+  if (total.explanation.hint.empty() && !part.explanation.hint.empty()) std::swap(total, part);
+  total.AddOccurrences(part);
+  Explanation& first = total.explanation;
+  const Explanation& second = part.explanation;
+  if (second.hint.empty() || second.cause == first.cause) return;
+  if (!absl::StrContains(first.message, second.message))
+    absl::StrAppend(&first.message, "\n", second.message);
+  // Two rewritings of one line cannot both be pasted. Their exact edits still add up.
+  std::vector<Fix> fixes = second.further_fixes;
+  fixes.insert(fixes.begin(), {second.hint, second.edit});
+  for (const Fix& fix : fixes) {
+    const bool rewrites_same_line =
+        !fix.edit->insert && !first.edit->insert && fix.edit->line == first.edit->line;
+    if (!rewrites_same_line && std::ranges::count(first.further_fixes, fix.hint, &Fix::hint) == 0)
+      first.further_fixes.push_back(fix);
+  }
+  first.edits.insert(first.edits.end(), second.edits.begin(), second.edits.end());
 }
 
 }  // namespace
 
-std::vector<Advice> FindAdvice(const CostTable& table) {
-  std::vector<Advice> found;
+std::vector<Finding> FindAdvice(const CostTable& table, const AdviceContext& context) {
+  const SiteTable& sites = context.sites;
+  std::map<ExpressionId, uint32_t> host_indices;
+  for (const auto& [expression, costs] : table) {
+    if (costs.habits.host_indices > 0) host_indices[expression] = costs.host_index_places;
+  }
+
+  std::vector<std::pair<ExpressionId, Finding>> found;
   std::set<ExpressionId> covered;  // Causes that another expression's advice includes.
   for (const auto& [expression, own] : table) {
-    const auto diagnosis = expression == kNowhere ? std::nullopt : Diagnose(own);
+    auto diagnosis =
+        expression == kNowhere ? std::nullopt : Diagnose(expression, own, host_indices, context);
     if (!diagnosis) continue;
-    const auto [rule, count] = *diagnosis;
+    const Rule rule = diagnosis->rule;
     Costs costs = own;
     if (const auto cause = table.find(own.cause);
         DefinitionOf(rule).includes_cause && cause != table.end()) {
@@ -55,42 +141,30 @@ std::vector<Advice> FindAdvice(const CostTable& table) {
       costs.stalls.idle_after_ns = costs.stalls.idle_before_ns =
           own.stalls.idle_after_ns + cause->second.stalls.idle_after_ns;
     }
-    const Costs::Transfers& uploads = costs.of(TransferKind::kHostToDevice);
-    const Costs::Transfers& downloads = costs.of(TransferKind::kDeviceToHost);
-    Advice advice{rule,
-                  expression,
-                  own.cause,
-                  count,
-                  uploads.bytes + downloads.bytes,
-                  downloads.count > 0,
-                  costs.habits.masks > 0,
-                  costs.habits.partial_masks > 0};
-    const int64_t build_ns = BuildTime(costs, count);
-    if (uploads.timed + costs.of(TransferKind::kSync).timed > 0)
-      advice.cost_seconds = Seconds(costs.blocked_ns() + build_ns);
-    if (costs.stalls.count > 0)
-      advice.saving_seconds = Seconds(PredictSaving(rule, costs, build_ns));
-    found.push_back(advice);
+    Finding advice{rule, Action::kObserved, sites.SiteOf(expression), {}, diagnosis->count};
+    SetCosts(costs, advice);
+    if (IsHarmless(advice, context.run_seconds)) continue;
+    advice.explanation = Explain(std::move(*diagnosis));
+    if (own.cause != kNowhere) advice.explanation.origin = sites.SiteOf(own.cause);
+    if (const Site* inside = sites.InsideOf(expression)) advice.explanation.inside = *inside;
+    context.add_edits(rule, advice.site, advice.explanation);
+    advice.explanation.alternatives.clear();  // Half a cure is none.
+    found.emplace_back(expression, std::move(advice));
   }
-  std::erase_if(found, [&](const Advice& advice) {
-    return !DefinitionOf(advice.rule).includes_cause && covered.contains(advice.expression);
-  });
-  const auto rank = [](const Advice& advice) {
-    return std::tuple(advice.saving_seconds ? advice.saving_seconds : advice.cost_seconds,
-                      advice.bytes, advice.count);
-  };
-  std::stable_sort(found.begin(), found.end(),
-                   [&](const Advice& a, const Advice& b) { return rank(a) > rank(b); });
-  return found;
-}
 
-Explanation ExplainAdvice(const Advice& advice, const CopyEvidence& evidence,
-                          const std::optional<Site>& cause) {
-  Remedy remedy = DefinitionOf(advice.rule)
-                      .explain(advice, evidence,
-                               cause ? FileAndLine(cause->file, cause->line) : "another line");
-  return {evidence.statement ? evidence.statement->text : "", std::move(remedy.message),
-          std::move(remedy.hint), std::move(remedy.edit), cause};
+  std::map<std::pair<Site, Rule>, Finding> lines;
+  for (auto& [expression, advice] : found) {
+    if (!DefinitionOf(advice.rule).includes_cause && covered.contains(expression)) continue;
+    const auto [line, added] = lines.try_emplace({advice.site, advice.rule}, advice);
+    if (!added) Absorb(line->second, std::move(advice));
+  }
+  std::vector<Finding> ranked;
+  ranked.reserve(lines.size());
+  for (auto& [line, advice] : lines) ranked.push_back(std::move(advice));
+  std::ranges::stable_sort(ranked, std::greater(), [](const Finding& advice) {
+    return std::tuple(advice.Cost(), advice.bytes, advice.count);
+  });
+  return ranked;
 }
 
 }  // namespace devguard

@@ -1,4 +1,4 @@
-// repeated-upload: one expression uploads the same bytes time after time.
+// repeated-upload: one expression uploads the same bytes, or one index, time after time.
 #include <array>
 #include <bit>
 #include <cstring>
@@ -17,6 +17,7 @@ constexpr size_t kProbes = 16;
 constexpr size_t kProbeBytes = 32;
 constexpr size_t kReadWholeUpTo = kProbes * kProbeBytes;
 constexpr int64_t kPatience = 8;
+constexpr int64_t kSmallestTableBytes = 4096;
 
 [[gnu::noinline]] size_t HashOfWhole(absl::string_view data) { return absl::HashOf(data); }
 
@@ -97,35 +98,64 @@ int64_t SameUploads(const Costs& costs) {
              : 0;
 }
 
-Remedy CureRepeatedUpload(const Advice& /*advice*/, const CopyEvidence& evidence,
-                          const std::string& /*cause*/) {
-  const std::string same = "The same bytes are uploaded on every step.";
-  if (const auto& assignment = evidence.assignment) {
+int64_t SameUploadsAndIndices(const Costs& costs) {
+  return std::max(SameUploads(costs), costs.habits.host_indices);
+}
+
+Remedy CureHostIndex(const IndexEvidence& index, const std::string& torch) {
+  Remedy remedy{absl::StrCat(
+      index.name, " is on the host, so each use as an index uploads it again and waits for that.")};
+  if (index.before && !torch.empty()) {
+    remedy.fixes = {{absl::StrFormat("%1$s = %2$s.as_tensor(%1$s, device=%3$s)", index.name, torch,
+                                     index.device),
+                     index.before->InsertBefore().Safe()}};
+  }
+  return remedy;
+}
+
+std::optional<Remedy> CureRepeatedUpload(const Habit& habit) {
+  const AdviceEvidence& evidence = habit.evidence;
+  if (evidence.index && evidence.index->is_reused)
+    return CureHostIndex(*evidence.index, evidence.torch);
+  const UploadEvidence& upload = evidence.upload;
+  const Costs::Transfers& uploads = habit.costs.of(TransferKind::kHostToDevice);
+  const int64_t same = SameUploads(habit.costs);
+  // Small data can be the same by chance, as a reward or a flag is.
+  const bool by_chance =
+      upload.depends_on_step && uploads.bytes < kSmallestTableBytes * uploads.count;
+  if (same < kAdviceRepeats || by_chance || habit.inside != nullptr) return std::nullopt;
+  if (same < uploads.count) return Remedy{"The same bytes are uploaded on nearly every step."};
+
+  const std::string message = "The same bytes are uploaded on every step.";
+  if (const auto& assignment = upload.assignment) {
     const size_t dot = assignment->target.rfind('.');
-    return {same + "\nAs a buffer it moves once, with its module.",
-            absl::StrFormat("%s.register_buffer(\"%s\", %s, persistent=False)",
-                            assignment->target.substr(0, dot), assignment->target.substr(dot + 1),
-                            assignment->excerpt.Text(assignment->value)),
-            assignment->excerpt.Replace()};
+    return Remedy{
+        message + "\nAs a buffer it moves once, with its module.",
+        {{absl::StrFormat("%s.register_buffer(\"%s\", %s, persistent=False)",
+                          assignment->target.substr(0, dot), assignment->target.substr(dot + 1),
+                          assignment->excerpt.Text(assignment->value)),
+          assignment->excerpt.Replace().Safe(upload.only_read)}}};
   }
   const auto& call = evidence.call;
-  if (!call) return {same, "table = table.to(device)  # once, before the loop"};
-  const std::string move = call->excerpt.Text(call->whole);
-  if (evidence.rebindable && call->receiver) {
-    return {same + "\nKeep the copy. Moving it again then costs nothing.",
-            absl::StrCat(call->excerpt.Text(*call->receiver), " = ", move),
-            call->excerpt.InsertBefore()};
+  const std::string move = call ? call->excerpt.Text(call->whole) : "";
+  if (call && upload.rebindable && call->receiver) {
+    return Remedy{message + "\nKeep the copy. Moving it again then costs nothing.",
+                  {{absl::StrCat(call->excerpt.Text(*call->receiver), " = ", move),
+                    call->excerpt.InsertBefore().Safe(upload.only_read)}}};
   }
-  const std::string where =
-      evidence.loop ? absl::StrCat("before line ", evidence.loop->line) : "outside this function";
-  return {same, absl::StrFormat("constant = %s  # once, %s", move, where)};
+  if (!call || !evidence.loop || upload.hoist_name.empty())
+    return Remedy{message + " Upload them once, and keep the copy."};
+  return Remedy{
+      message + " Upload them once, before the loop.",
+      {{absl::StrCat(upload.hoist_name, " = ", move), evidence.loop->InsertBefore().Safe()},
+       Rewrite(call->excerpt, call->whole, upload.hoist_name, upload.only_read)}};
 }
 
 }  // namespace
 
 constexpr AdviceRule advice_rules::kRepeatedUpload = {
     .on_copy = CountSameUpload,
-    .occurrences = SameUploads,
+    .occurrences = SameUploadsAndIndices,
     .explain = CureRepeatedUpload,
 };
 

@@ -33,7 +33,7 @@ constinit thread_local LatestDownload latest_download;
   return {download, upload, encloses, together && down.line < up.line};
 }
 
-// Data that went through numpy or Python has no lineage. Its upload still gives it away: it
+// Data that went through numpy or Python has no lineage. Its upload is suspect if it
 // encloses the download in the source, or follows it at once with as many bytes.
 bool ComesBack(LatestDownload& download, const TransferEvent& upload, ExpressionId expression,
                const SiteTable& sites) {
@@ -68,16 +68,17 @@ void CountDownloadedTensor(const SeenTensorCopy& copy, const Counter& counter) {
                                  .build_ns = lineage.build_ns});
 }
 
-Remedy CureRoundTrip(const Advice& /*advice*/, const CopyEvidence& evidence,
-                     const std::string& download) {
-  const std::string message =
-      absl::StrCat("The data is fetched at ", download,
-                   " and comes straight back. Do the work in between on the GPU.");
-  const auto& fetch = evidence.cause;
-  if (!fetch || !fetch->receiver || !evidence.stays_in_torch)
-    return {message, "y = torch_function(x)  # with no .cpu(), .numpy() or .item()"};
-  return Rewritten(message, fetch->excerpt, fetch->whole,
-                   fetch->excerpt.Receiver(*fetch->receiver));
+// Equal sizes only raise the suspicion. The source has to show that it is the same data.
+std::optional<Remedy> CureRoundTrip(const Habit& habit) {
+  const UploadEvidence& upload = habit.evidence.upload;
+  if (upload.way_back == WayBack::kUnseen) return std::nullopt;
+  Remedy remedy{absl::StrCat("The data is fetched at ", habit.cause,
+                             " and comes straight back. Do the work in between on the GPU.")};
+  const auto& fetch = upload.cause;
+  if (upload.way_back == WayBack::kChain && fetch && fetch->receiver)
+    remedy.fixes = {
+        Rewrite(fetch->excerpt, fetch->whole, fetch->excerpt.Receiver(*fetch->receiver), true)};
+  return remedy;
 }
 
 }  // namespace

@@ -31,18 +31,19 @@ int64_t SavingOfNarrowUpload(const Costs& costs, int64_t build_ns) {
   return std::min(build_ns, costs.stalls.idle_before_ns) + static_cast<int64_t>(share * copying);
 }
 
-Remedy CureWidened(const Advice& /*advice*/, const CopyEvidence& evidence,
-                   const std::string& /*cause*/) {
-  const std::string message =
-      "The data is widened on the CPU, so the upload is larger than it need be. Upload first.";
-  const auto& cast = evidence.cause;
-  if (!cast || !cast->receiver) return {message, "x.to(device).float()"};
+std::optional<Remedy> CureWidened(const Habit& habit) {
+  Remedy remedy{
+      "The data is widened on the CPU, so the upload is larger than it need be. Upload first."};
+  const UploadEvidence& upload = habit.evidence.upload;
+  const auto& cast = upload.cause;
+  if (!cast || !cast->receiver || cast->device.empty() || !upload.feeds_only_upload) return remedy;
   const Excerpt& line = cast->excerpt;
   const std::string moved = absl::StrCat(line.Receiver(*cast->receiver), ".to(", cast->device, ")");
   const std::string rest = line.Text({cast->callee.end - cast->function.size(), cast->whole.end});
-  const bool chained = evidence.call && evidence.chained;
-  return Rewritten(message, line, chained ? evidence.call->whole : cast->whole,
-                   absl::StrCat(moved, ".", rest));
+  const auto& call = habit.evidence.call;
+  remedy.fixes = {Rewrite(line, call && upload.chained ? call->whole : cast->whole,
+                          absl::StrCat(moved, ".", rest), true)};
+  return remedy;
 }
 
 }  // namespace

@@ -23,6 +23,11 @@ std::string ShortPath(absl::string_view file) {
   std::error_code error;
   const std::string folder = std::filesystem::current_path(error).string();
   const std::string name = KnownName(file);
+  // The package's name says where an installed file is.
+  for (const std::string_view mark : {"/site-packages/", "/dist-packages/"}) {
+    if (const size_t at = name.rfind(mark); at != std::string::npos)
+      return name.substr(at + mark.size());
+  }
   return error ? name : absl::StrCat(absl::StripPrefix(name, folder + "/"));
 }
 

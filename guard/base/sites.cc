@@ -57,6 +57,28 @@ ExpressionId SiteTable::InternExpression(const Expression& expression) {
   return entry->second;
 }
 
+ExpressionId SiteTable::InternVariant(ExpressionId outer, ExpressionId innermost,
+                                      ExpressionId library) {
+  const std::lock_guard lock(mutex_);
+  const auto [entry, added] =
+      variant_ids_.try_emplace({outer, innermost, library}, expressions_.size());
+  if (added) {
+    Expression& variant = expressions_.emplace_back(expressions_[outer]);
+    variant.outer = outer;
+    variant.innermost = innermost;
+    variant.library = library;
+  }
+  return entry->second;
+}
+
+const Site* SiteTable::InsideOf(ExpressionId id) const {
+  const Expression& variant = expression(id);
+  if (variant.outer == kNowhere) return nullptr;
+  const Site& site = SiteOf(variant.library != kNowhere ? variant.library : variant.innermost);
+  // The simulator's Python stands in for torch's.
+  return absl::StrContains(site.file, "/_devguard/") ? nullptr : &site;
+}
+
 const Site& SiteTable::site(SiteId id) const {
   const std::lock_guard lock(mutex_);
   return sites_[id];

@@ -2,6 +2,7 @@
 #ifndef DEVGUARD_GUARD_BASE_SITES_H_
 #define DEVGUARD_GUARD_BASE_SITES_H_
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <mutex>
@@ -43,6 +44,12 @@ struct Expression {
   int end_line = 0;
   int column = -1;
   int end_column = -1;
+
+  // Set on the variants of a user's expression that the ledger keeps apart: one for each place
+  // beneath it at which a transfer was made.
+  ExpressionId outer = kNowhere;      // The user's expression itself.
+  ExpressionId innermost = kNowhere;  // The innermost Python frame, often torch's.
+  ExpressionId library = kNowhere;    // The innermost frame of a library other than torch.
 };
 
 // Thread-safe. Entries are never removed, so references to them stay valid.
@@ -52,9 +59,17 @@ class SiteTable {
 
   SiteId InternSite(const Site& site);
   ExpressionId InternExpression(const Expression& expression);
+  ExpressionId InternVariant(ExpressionId outer, ExpressionId innermost, ExpressionId library);
   const Site& site(SiteId id) const;
   const Expression& expression(ExpressionId id) const;
   const Site& SiteOf(ExpressionId id) const { return site(expression(id).site); }
+  ExpressionId OuterOf(ExpressionId id) const {
+    const ExpressionId outer = expression(id).outer;
+    return outer != kNowhere ? outer : id;
+  }
+  // Where a variant's transfers were made: in the library that the user called, or else in torch.
+  // Null for any other expression.
+  const Site* InsideOf(ExpressionId id) const;
 
   // Held across fork(), because a child keeps the ids that its parent handed out.
   std::mutex& mutex() const { return mutex_; }
@@ -65,6 +80,7 @@ class SiteTable {
   std::deque<Expression> expressions_;
   absl::flat_hash_map<std::tuple<std::string, int, std::string>, SiteId> site_ids_;
   absl::flat_hash_map<std::tuple<SiteId, int, int, int>, ExpressionId> expression_ids_;
+  absl::flat_hash_map<std::array<ExpressionId, 3>, ExpressionId> variant_ids_;
 };
 
 // In rising order of their claim to be the site of a call.

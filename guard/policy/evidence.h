@@ -138,37 +138,12 @@ struct CallEvidence {
   std::optional<SourceCall> default_device;  // The call that made a GPU the default device.
 };
 
-// What a statement does with the value of the expression that copies or waits.
-enum class Use : uint8_t {
-  kOther,
-  kSummed,        // total += tensor.item()
-  kCollected,     // other.append(tensor.item())
-  kMasked,        // tensor[other]
-  kMaskedSum,     // tensor[other].sum()
-  kElement,       // tensor[i], where nothing else needs the tensor on the GPU.
-  kLoopVariable,  // An element of what the loop runs through.
-  kStatement,     // Nothing: the call is the whole statement.
-  kCondition,
-  kRebound,  // x = x.to(...)
-};
-
-// For an expression that copies or waits.
+// For an expression that copies a tensor.
 struct CopyEvidence {
   std::optional<Excerpt> statement;
-  Use use = Use::kOther;
-  Piece whole;  // These three are within `statement`.
-  Piece tensor;
-  Piece other;
-  std::optional<Excerpt> loop;  // The header of the loop around it,
-  Piece iterated;               // and what that runs through.
   std::optional<SourceCall> call;
   std::optional<SourceCall> receiver_call;
-  bool rebindable = false;                     // The result can take the receiver's name.
-  std::optional<SourceAssignment> assignment;  // Of the receiver, in its module's constructor.
-  std::optional<SourceCall> cause;             // The factory, cast or download.
-  bool chained = false;                        // `cause` is the receiver, and `call` a plain move.
-  bool stays_in_torch = false;                 // Only tensor methods lead from `cause` to `call`.
-  std::optional<SourceCall> loader;            // The DataLoader that the loop runs through.
+  bool rebound = false;  // x = x.to(...)
 };
 
 // An expression whose device data reaches the host.

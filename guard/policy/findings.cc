@@ -59,6 +59,13 @@ std::set<int> Finding::Ranks() const {
   return ranks;
 }
 
+void Finding::AddOccurrences(const Finding& other) {
+  count += other.count;
+  bytes += other.bytes;
+  for (const auto time : {&Finding::cost_seconds, &Finding::saving_seconds, &Finding::lost_seconds})
+    Accumulate(this->*time, other.*time);
+}
+
 std::string FormatFinding(Rule rule, const Site& site, const Explanation& explanation) {
   std::string fixes = FormatFix(explanation.hint, explanation.edit);
   for (const Fix& fix : explanation.further_fixes) fixes += FormatFix(fix.hint, fix.edit);

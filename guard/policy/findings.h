@@ -79,12 +79,18 @@ struct Witness {
   int64_t count = 0;
 };
 
+inline void Accumulate(std::optional<double>& total, const std::optional<double>& part) {
+  if (part) total = total.value_or(0) + *part;
+}
+
 struct Finding {
   // The best figure for the time that advice can save. Older reports have only the time blocked.
   std::optional<double> Cost() const {
     return saving_seconds ? saving_seconds : lost_seconds ? lost_seconds : cost_seconds;
   }
   std::set<int> Ranks() const;
+  // Adds the counts, bytes and times of another.
+  void AddOccurrences(const Finding& other);
 
   Rule rule{};
   Action action{};

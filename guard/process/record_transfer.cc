@@ -4,6 +4,7 @@
 
 #include "guard/base/uncounted.h"
 #include "guard/process/runtime.h"
+#include "guard/transfers/lost_time.h"
 #include "guard/transfers/step_counter.h"
 
 namespace devguard {
@@ -12,12 +13,16 @@ namespace {
 // Timing slows every call down a little, so it waits until a habit shows.
 constexpr int64_t kRepeatsBeforeTiming = 3;
 
+// In place of a copy's time, if the copy call has blocked and its loss is booked already.
+constexpr int64_t kCopyIsBooked = -1;
+
 struct Wait {
-  std::atomic<int64_t>* total = nullptr;
+  Ledger::Row* row = nullptr;
   Timeline* timeline = nullptr;
   ExpressionId expression = kNowhere;
   int64_t begin_ns = 0;
   int64_t stall_begin_ns = 0;  // That of its copy, in which a pageable download does its waiting.
+  int64_t copy_ns = 0;
 };
 
 struct ThreadState {
@@ -25,7 +30,7 @@ struct ThreadState {
   LatestCopy copy;
   // Set if the latest call was a copy that counted as a sync. torch follows each blocking copy with
   // a sync of its stream, which is then the same wait.
-  std::atomic<int64_t>* stalled_row = nullptr;
+  Ledger::Row* stalled_row = nullptr;
   uint32_t stalled_work = 0;
 };
 
@@ -39,6 +44,10 @@ constinit thread_local ThreadState thread_state;
     Costs::Transfers& sums = row.of(event.kind);
     ++sums.count;
     sums.bytes += event.bytes;
+    const uint32_t operators = step_counter.operators();
+    const bool after_work =
+        std::exchange(row.operators[static_cast<int>(event.kind)], operators) != operators;
+    sums.runs += caller.direct || after_work ? 1 : 0;
     sums.timed += event.begin_ns != TransferEvent::kUntimed ? 1 : 0;
     sums.blocked_ns += event.blocked_ns;
     booked = &row;
@@ -65,13 +74,19 @@ constinit thread_local ThreadState thread_state;
   const bool protects_buffer = order.any() && order.Await(event.awaits, event.fence);
   const bool is_upload = ends_copy && copy.kind == TransferKind::kHostToDevice;
   const Counter counter = Book(event, caller, allowed, runtime.ledger());
-  state.wait = {&counter.row.waited_ns, nullptr, caller.expression, event.begin_ns,
-                ends_copy ? copy.begin_ns : event.begin_ns};
+  state.wait = {&counter.row,
+                nullptr,
+                caller.expression,
+                event.begin_ns,
+                ends_copy ? copy.begin_ns : event.begin_ns,
+                ends_copy ? CopyTime(copy.bytes, copy.memory == Memory::kPinned) : 0};
   const SeenSync sync{event, ends_copy ? &copy : nullptr, protects_buffer};
   ForEachAdviceRule([&](Rule /*rule*/, const AdviceRule& advice) {
     if (advice.on_sync != nullptr) advice.on_sync(sync, counter);
   });
-  if (!is_upload && !event.incidental) step_counter.OnSync(caller.expression);
+  if (is_upload || event.incidental) return;
+  step_counter.OnSync(caller.direct ? caller.expression
+                                    : runtime.sites().OuterOf(caller.expression));
 }
 
 // Returns what the blocks allow.
@@ -102,21 +117,24 @@ constinit thread_local ThreadState thread_state;
                            .begin_ns = copy.begin_ns};
   if (!wait.stalls) return static_cast<void>(runtime.stream_order().Await(sync.awaits, sync.fence));
   RecordSync(sync, caller, ChargeIfAny(blocks, caller.expression, sync), runtime, state);
-  state.stalled_row = std::exchange(state.wait.total, nullptr);
+  state.stalled_row = std::exchange(state.wait.row, nullptr);
+  if (copy.begin_ns != TransferEvent::kUntimed)
+    lost_time.OnStall({copy.begin_ns, copy.begin_ns + copy.blocked_ns, state.wait.copy_ns},
+                      step_counter.operators(), state.stalled_row->lost_ns);
   state.stalled_work = step_counter.work();
 }
 
 // Returns false unless the sync has already been counted, with the copy before it.
 [[gnu::noinline]] bool ContinueWaitOfCopy(const TransferEvent& sync, const Caller& caller,
                                           ThreadState& state) {
-  std::atomic<int64_t>* row = std::exchange(state.stalled_row, nullptr);
+  Ledger::Row* row = std::exchange(state.stalled_row, nullptr);
   const TransferEvent& copy = state.copy.event;
   if (sync.kind != TransferKind::kSync || sync.awaits != TransferEvent::kFence || sync.incidental ||
       sync.fence != copy.fence || caller.expression != state.wait.expression ||
       state.stalled_work != step_counter.work())
     return false;
   Runtime::Get().stream_order().Await(sync.awaits, sync.fence);
-  state.wait = {row, nullptr, caller.expression, sync.begin_ns, copy.begin_ns};
+  state.wait = {row, nullptr, caller.expression, sync.begin_ns, copy.begin_ns, kCopyIsBooked};
   return true;
 }
 
@@ -174,8 +192,13 @@ bool RecordTensorCopy(const SeenTensorCopy& copy, const Caller& caller, RuleSet 
 
 [[gnu::hot]] void RecordSyncEnd(int64_t now_ns) {
   Wait& wait = thread_state.wait;
-  if (wait.total == nullptr) return;
-  std::exchange(wait.total, nullptr)->fetch_add(now_ns - wait.begin_ns, std::memory_order_relaxed);
+  Ledger::Row* row = std::exchange(wait.row, nullptr);
+  if (row == nullptr) return;
+  AddTime(row->waited_ns, now_ns - wait.begin_ns);
+  const HostStall stall = wait.copy_ns == kCopyIsBooked
+                              ? HostStall{wait.begin_ns, now_ns}
+                              : HostStall{wait.stall_begin_ns, now_ns, wait.copy_ns};
+  lost_time.OnStall(stall, step_counter.operators(), row->lost_ns);
   if (wait.timeline != nullptr) [[unlikely]]
     PostSync(wait, now_ns);
 }

@@ -2,18 +2,22 @@
 
 #include <unistd.h>
 
-#include "absl/algorithm/container.h"
+#include <set>
+
 #include "absl/strings/str_cat.h"
 #include "guard/advice/ranking.h"
 #include "guard/base/clock.h"
 #include "guard/base/paths.h"
 #include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
+#include "guard/transfers/step_counter.h"
 
 namespace devguard {
 namespace {
 
-EvidenceSource evidence_source = nullptr;
+// A C++ program has no source to read.
+EvidenceSource evidence_source = [](const EvidenceQuery& /*query*/) { return AdviceEvidence{}; };
+EditSource edit_source = [](Rule /*rule*/, const Site& /*site*/, Explanation& /*explanation*/) {};
 
 // Findings are only ever appended, so the earlier ones are a prefix.
 std::vector<Finding> Since(std::vector<Finding> now, const std::vector<Finding>& earlier) {
@@ -25,26 +29,17 @@ std::vector<Finding> Since(std::vector<Finding> now, const std::vector<Finding>&
   return now;
 }
 
-void AppendAdvice(const CostTable& costs, std::vector<Finding>& findings) {
+void AppendAdvice(const CostTable& costs, Report& report) {
   Runtime& runtime = Runtime::Get();
-  for (const Advice& advice : FindAdvice(costs)) {
-    const Site& site = runtime.sites().SiteOf(advice.expression);
-    // The transfers of a line with a fault may be its repair's.
-    const auto covers = [&](const Finding& known) {
-      return known.site == site && (known.rule == advice.rule || !IsAdvice(known.rule));
-    };
-    if (runtime.options().Suppresses(advice.rule, site.file) || absl::c_any_of(findings, covers))
-      continue;
-    const CopyEvidence evidence = evidence_source != nullptr
-                                      ? evidence_source(advice.expression, advice.cause)
-                                      : CopyEvidence{};
-    const auto cause = advice.cause == kNowhere
-                           ? std::nullopt
-                           : std::optional(runtime.sites().SiteOf(advice.cause));
-    findings.push_back({advice.rule, Action::kObserved, site,
-                        ExplainAdvice(advice, evidence, cause), advice.count, advice.bytes,
-                        advice.cost_seconds, advice.saving_seconds, std::nullopt});
-  }
+  // The transfers of a line with a fault may be its repair's.
+  std::set<Site> faulty;
+  for (const Finding& fault : report.findings) faulty.insert(fault.site);
+  const auto is_wanted = [&](Rule rule, const Site& site) {
+    return !faulty.contains(site) && !runtime.options().Suppresses(rule, site.file);
+  };
+  for (Finding& advice : FindAdvice(
+           costs, {runtime.sites(), report.run_seconds, is_wanted, *evidence_source, *edit_source}))
+    report.findings.push_back(std::move(advice));
 }
 
 // Renames its files to the names that users know, and adds the process in which it occurred.
@@ -53,6 +48,9 @@ void PrepareForReport(Finding& finding, const Process& process) {
   rename(finding.site);
   if (finding.explanation.origin) rename(*finding.explanation.origin);
   if (finding.explanation.edit) rename(*finding.explanation.edit);
+  for (Fix& fix : finding.explanation.further_fixes) {
+    if (fix.edit) rename(*fix.edit);
+  }
   finding.witnesses = {
       {process.Label(), process.rank, process.gpu, finding.explanation.task, finding.count}};
 }
@@ -68,10 +66,14 @@ Report ReportOn(Finding finding) {
 Bookmark Bookmark::Now() {
   Runtime& runtime = Runtime::Get();
   runtime.timeline_writer().Settle();
-  return {NowNs(), runtime.findings().Snapshot(), runtime.ledger().Snapshot()};
+  return {NowNs(), runtime.findings().Snapshot(), runtime.ledger().Snapshot(),
+          step_counter.backward_passes()};
 }
 
-void SetEvidenceSource(EvidenceSource source) { evidence_source = source; }
+void SetAdviceSources(EvidenceSource evidence, EditSource edits) {
+  evidence_source = evidence;
+  edit_source = edits;
+}
 
 Report Snapshot(const Bookmark* since) {
   Runtime& runtime = Runtime::Get();
@@ -83,7 +85,8 @@ Report Snapshot(const Bookmark* since) {
   report.run_seconds = Seconds(NowNs() - since->time_ns);
   report.findings = Since(runtime.findings().Snapshot(), since->findings);
   const CostTable costs = Since(runtime.ledger().Snapshot(), since->costs);
-  AppendAdvice(costs, report.findings);
+  report.steps = step_counter.backward_passes() - since->steps;
+  AppendAdvice(costs, report);
   report.transfers = TransfersByLine(costs, runtime.sites());
   report.unavailable = runtime.gaps();
   report.timeline = runtime.timeline_writer().Summary();

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "guard/policy/evidence.h"
+#include "guard/advice/evidence.h"
 #include "guard/report/report.h"
 #include "guard/transfers/costs.h"
 
@@ -18,11 +18,13 @@ struct Bookmark {
   int64_t time_ns = 0;
   std::vector<Finding> findings;
   CostTable costs;
+  uint32_t steps = 0;
 };
 
 // Reads the source behind advice. It needs the GIL, so then the functions below do too.
-using EvidenceSource = CopyEvidence (*)(ExpressionId expression, ExpressionId cause);
-void SetEvidenceSource(EvidenceSource source);
+using EvidenceSource = AdviceEvidence (*)(const EvidenceQuery& query);
+using EditSource = void (*)(Rule rule, const Site& site, Explanation& explanation);
+void SetAdviceSources(EvidenceSource evidence, EditSource edits);
 
 Report Snapshot(const Bookmark* since = nullptr);
 

@@ -10,13 +10,6 @@
 namespace devguard {
 namespace {
 
-void AddAdvice(Finding& total, const Finding& part) {
-  total.count += part.count;
-  total.bytes += part.bytes;
-  for (const auto time : {&Finding::cost_seconds, &Finding::saving_seconds, &Finding::lost_seconds})
-    Accumulate(total.*time, part.*time);
-}
-
 void AddTransfer(LineCost& line, const Transfer& transfer) {
   if (transfer.kind == TransferKind::kSync) {
     line.syncs += transfer.count;
@@ -58,7 +51,7 @@ std::vector<Cause> GroupByCause(const Report& report) {
     Cause& cause = causes[position];
     cause.members.push_back(i);
     if (finding.site != cause.lead.site) cause.other_sites.push_back(finding.site);
-    if (IsAdvice(finding.rule)) AddAdvice(cause.lead, finding);
+    if (IsAdvice(finding.rule)) cause.lead.AddOccurrences(finding);
   }
   for (Cause& cause : causes) {
     // The simulator times nothing, so none of its advice can be called small.

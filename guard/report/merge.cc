@@ -10,11 +10,7 @@ namespace devguard {
 namespace {
 
 void Join(Finding& total, const Finding& part) {
-  total.count += part.count;
-  total.bytes += part.bytes;
-  Accumulate(total.cost_seconds, part.cost_seconds);
-  Accumulate(total.saving_seconds, part.saving_seconds);
-  Accumulate(total.lost_seconds, part.lost_seconds);
+  total.AddOccurrences(part);
   total.witnesses.insert(total.witnesses.end(), part.witnesses.begin(), part.witnesses.end());
 }
 

@@ -59,10 +59,6 @@ std::string ToSarif(const Report& report, const std::string& folder);
 // Joins findings and transfers that have the same line. Takes time in proportion to the input.
 Report Merge(const std::vector<Report>& reports);
 
-inline void Accumulate(std::optional<double>& total, const std::optional<double>& part) {
-  if (part) total = total.value_or(0) + *part;
-}
-
 // "1 cause, 3 findings". The terminal, the page, pytest and notebooks all count with this.
 std::string DescribeCounts(const Report& report);
 std::string DescribeCost(const Finding& advice);

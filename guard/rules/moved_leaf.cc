@@ -35,7 +35,7 @@ Explanation ExplainMovedLeaf(LeafSymptom symptom, const Site& access, const Copy
     explanation.hint = line.With(
         call->whole, absl::StrCat(line.Text({maker->whole.begin, data.begin}), line.Receiver(data),
                                   move, line.Text({data.end, maker->whole.end})));
-  } else if (copy.use == Use::kRebound) {
+  } else if (copy.rebound) {
     explanation.hint =
         absl::StrFormat("%1$s.data = %1$s.data%2$s", line.Text(*call->receiver), move);
   } else {

@@ -1,10 +1,24 @@
 #include "guard/transfers/costs.h"
 
+#include <algorithm>
 #include <bit>
 #include <string>
 #include <tuple>
 
 namespace devguard {
+namespace {
+
+// A line that has run less often is taken for set-up.
+constexpr int64_t kRunsOfLoop = 4;
+
+// Time is lost by waiting, so a blocking copy's loss is booked with its sync.
+void SetTimes(const Costs::Transfers& sums, TransferKind kind, auto& row) {
+  if (sums.timed == 0) return;
+  row.blocked_seconds = Seconds(sums.blocked_ns);
+  if (kind == TransferKind::kSync) row.lost_seconds = Seconds(sums.lost_ns);
+}
+
+}  // namespace
 
 int64_t Costs::blocked_ns() const {
   int64_t total = 0;
@@ -34,22 +48,41 @@ const char* TransferKindName(TransferKind kind) {
 }
 
 std::vector<Transfer> TransfersByLine(const CostTable& table, const SiteTable& sites) {
-  std::map<Site, Costs> lines;
-  for (const auto& [expression, costs] : table) lines[sites.SiteOf(expression)].Add(costs);
+  struct Line {
+    Costs total;
+    std::map<Site, Costs> inside;
+    std::array<int64_t, kTransferKinds> most_runs{};
+  };
+  std::map<Site, Line> lines;
+  for (const auto& [expression, costs] : table) {
+    Line& line = lines[sites.SiteOf(expression)];
+    line.total.Add(costs);
+    if (const Site* inside = sites.InsideOf(expression)) line.inside[*inside].Add(costs);
+    for (int kind = 0; kind < kTransferKinds; ++kind)
+      line.most_runs[kind] = std::max(line.most_runs[kind], costs.transfers[kind].runs);
+  }
   std::vector<Transfer> rows;
-  for (const auto& [site, costs] : lines) {
-    for (int kind = 0; kind < kTransferKinds; ++kind) {
-      const Costs::Transfers& sums = costs.transfers[kind];
+  for (const auto& [site, line] : lines) {
+    for (int number = 0; number < kTransferKinds; ++number) {
+      const auto kind = static_cast<TransferKind>(number);
+      const Costs::Transfers& sums = line.total.of(kind);
       if (sums.count <= 0) continue;
-      Transfer row{site, static_cast<TransferKind>(kind), sums.count, sums.bytes};
-      if (sums.timed > 0) row.blocked_seconds = Seconds(sums.blocked_ns);
+      Transfer& row = rows.emplace_back(Transfer{site, kind, sums.count, sums.bytes});
+      SetTimes(sums, kind, row);
+      row.in_loop = line.most_runs[number] >= kRunsOfLoop;
       if (sums.timed_on_gpu > 0) row.gpu_seconds = Seconds(sums.gpu_ns);
-      if (row.kind == TransferKind::kSync && costs.stalls.count > 0) {
-        row.kernel_wait_seconds = Seconds(costs.stalls.kernel_wait_ns);
-        row.copy_seconds = Seconds(costs.stalls.copy_ns);
-        row.idle_seconds = Seconds(costs.stalls.idle_ns);
+      if (const Costs::Stalls& stalls = line.total.stalls;
+          kind == TransferKind::kSync && stalls.count > 0) {
+        row.kernel_wait_seconds = Seconds(stalls.kernel_wait_ns);
+        row.copy_seconds = Seconds(stalls.copy_ns);
+        row.idle_seconds = Seconds(stalls.idle_ns);
       }
-      rows.push_back(std::move(row));
+      for (const auto& [inside, costs] : line.inside) {
+        const Costs::Transfers& part = costs.of(kind);
+        if (part.count > 0)
+          SetTimes(part, kind,
+                   row.inside.emplace_back(LibraryLine{inside, part.count, part.bytes}));
+      }
     }
   }
   return rows;

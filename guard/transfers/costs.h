@@ -19,8 +19,10 @@ struct Costs {
   struct Transfers {
     int64_t count = 0;
     int64_t bytes = 0;
+    int64_t runs = 0;  // One call that moves many tensors, such as Module.to(), counts once.
     int64_t timed = 0;
     int64_t blocked_ns = 0;
+    int64_t lost_ns = 0;
     int64_t timed_on_gpu = 0;
     int64_t gpu_ns = 0;
   };
@@ -46,6 +48,7 @@ struct Costs {
     std::array<Tally, std::size(kAdviceRules)> tallies;
     int64_t masks = 0;          // Indexing with a boolean mask.
     int64_t partial_masks = 0;  // Those with fewer dimensions than their tensor.
+    int64_t host_indices = 0;   // Indexing of a GPU tensor with a CPU tensor or an array.
     int64_t with_cause = 0;     // Occurrences that go back to a factory, cast or download.
     int64_t timed_builds = 0;
     int64_t build_ns = 0;  // Host time that went into uploaded tensors.
@@ -63,6 +66,8 @@ struct Costs {
 
 struct ExpressionCosts : Costs {
   ExpressionId cause = kNowhere;  // The factory, cast or download behind this expression's uploads.
+  // Where its subscript had an index on the host: bit 0 for the whole, bit i + 1 for item i.
+  uint32_t host_index_places = 0;
 };
 
 using CostTable = std::map<ExpressionId, ExpressionCosts>;

@@ -31,6 +31,9 @@ class Ledger {
     std::array<std::atomic<RuleState*>, std::size(kAdviceRules)> rule_states{};
     // Added without the lock, since the end of a wait is when the program can least spare time.
     std::atomic<int64_t> waited_ns = 0;
+    std::atomic<int64_t> lost_ns = 0;
+    // For each kind of transfer, the step counter's operators at the latest one.
+    std::array<uint32_t, kTransferKinds> operators{};
   };
 
   template <typename Change>
@@ -46,7 +49,9 @@ class Ledger {
     CostTable table;
     const std::lock_guard lock(mutex_);
     for (const auto& [expression, row] : rows_) {
-      (table[expression] = row).of(TransferKind::kSync).blocked_ns += row.waited_ns;
+      Costs::Transfers& syncs = (table[expression] = row).of(TransferKind::kSync);
+      syncs.blocked_ns += row.waited_ns;
+      syncs.lost_ns += row.lost_ns;
     }
     return table;
   }

@@ -14,6 +14,7 @@ class StepCounter {
  public:
   // An operator has run. All operators below one call of the user's count once.
   void OnWork(ExpressionId expression, bool direct) {
+    Set(operators_, Get(operators_) + 1);
     if (!direct && expression == Get(latest_)) return;
     Set(latest_, expression);
     Set(work_, Get(work_) + 1);
@@ -23,12 +24,17 @@ class StepCounter {
     Set(marker_, expression);
     Set(wants_marker_, 0);
   }
-  void OnBackward() { Set(laps_, Get(laps_) + 1); }
+  void OnBackward() {
+    Set(laps_, Get(laps_) + 1);
+    Set(backward_passes_, Get(backward_passes_) + 1);
+  }
   void OnSync(ExpressionId expression) {
     Set(wants_marker_, 1);
     Set(latest_, expression);
   }
 
+  uint32_t operators() const { return Get(operators_); }
+  uint32_t backward_passes() const { return Get(backward_passes_); }
   uint32_t work() const { return Get(work_); }
   uint32_t laps() const { return Get(laps_); }
 
@@ -40,6 +46,8 @@ class StepCounter {
   Word latest_ = kNowhere;
   Word marker_ = kNowhere;
   Word wants_marker_ = 1;
+  Word operators_ = 0;
+  Word backward_passes_ = 0;
   Word work_ = 0;
   Word laps_ = 0;
 };

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import devguard
+from _devguard import _native
 from _devguard.commands.main import LIBRARY
 from _devguard.simulator.runtime import real_gpu_present
 
@@ -117,6 +118,11 @@ class Program:
         hint = textwrap.indent(finding.hint, first[: len(first) - len(first.lstrip())])
         lines[edit.line - 1 : edit.line - 1 if edit.insert else edit.last_line] = [hint]
         return Program(self.path.with_stem(self.path.stem + "_fixed"), "\n".join(lines), "")
+
+    def with_edits(self, findings):
+        """A copy of the program, with the exact edits of all these findings."""
+        text = _native.apply_edits(self.source, [edit for f in findings for edit in f.edits])
+        return Program(self.path.with_stem(self.path.stem + "_fixed"), text, "")
 
 
 def read_report(path):

@@ -10,17 +10,42 @@ data = torch.randn(40, 8).cuda()
 """
 # The rule, the hint, and a program whose `result` the hint must not change.
 CURED = {
-    "running total": ("sync-in-loop", "total += (x * 2).sum().detach() * 3", """
+    "running total": ("sync-in-loop", "total += (x * 2).sum().detach().double() * 3", """
 total = 0
 for x in data:
     total += (x * 2).sum().item() * 3  # slow
-result = float(total)
+total /= len(data)
+result = total
+"""),
+    "count": ("sync-in-loop", "hits += x.gt(0).sum().detach()", """
+def count():
+    hits, seen = 0, 0
+    with torch.no_grad():
+        for x in data:
+            hits += x.gt(0).sum().cpu().item()  # slow
+            seen += len(x)
+    return hits
+result = count()
+"""),
+    "total that is logged now and then": ("sync-in-loop", "running += x.mean().detach().double()", """
+running, result = 0.0, []
+for step, x in enumerate(data):
+    running += x.mean().item()  # slow
+    if step % 20 == 19:
+        result.append(running / 20)
+        running = 0.0
 """),
     "collected": ("sync-in-loop", "losses.append(x.sum().detach().clone())", """
 losses = []
 for x in data:
     losses.append(float(x.sum()))  # slow
-result = list(map(float, [losses[0], losses[-1]]))
+result = [np.mean(losses).item(), *losses]
+"""),
+    "collected in lists": ("sync-in-loop", "shares += [x[:1].detach().clone()]", """
+shares = []
+for x in data:
+    shares += [x[:1].item()]  # slow
+result = shares
 """),
     "mask": ("sync-in-loop", "total += torch.where(x > 0, x, 0).sum()", """
 total = 0
@@ -54,7 +79,53 @@ class Layer(nn.Module):
 layer = Layer().cuda()
 result = sum(layer(x).sum() for x in data).item()
 """),
-    "variable": ("repeated-upload", "weights = weights.to(device)", """
+    "literal": ("repeated-upload", "mean_on_gpu = torch.tensor([1., 2.], device=device)", """
+total = 0
+for x in data:
+    mean = torch.tensor([1., 2.], device=device)  # slow
+    total += x[:2] - mean
+result = total.tolist()
+"""),
+    "variable and a device of the loop's": ("repeated-upload", "weights = weights.to(x.device)", """
+weights, total = torch.randn(8), 0
+for x in data:
+    total += x @ weights.to(x.device)  # slow
+result = total.item()
+"""),
+    "index used twice": ("repeated-upload", "rows = torch.as_tensor(rows, device=data.device)", """
+total, rng = 0, np.random.default_rng(0)
+for _ in range(20):
+    for _ in range(2):
+        rows = rng.permutation(40)[:4]
+        total += data[rows].sum() + data[rows, 0].sum()  # slow
+result = total.item()
+"""),
+    "slices of an index": ("repeated-upload", "order = torch.as_tensor(order, device=data.device)", """
+total, order = 0, torch.randperm(40)
+for start in range(len(order)):
+    total += data[order[start : start + 2]].sum() * start  # slow
+result = total.item()
+"""),
+    "named slices of an index": ("repeated-upload", "order = torch.as_tensor(order, device=data.device)", """
+total, order = 0, np.random.default_rng(0).permutation(40)
+for start in range(40):
+    rows = order[start : start + 2]
+    total += data[rows].sum() * start  # slow
+result = total.item()
+"""),
+    "range as an index": ("built-on-host", "total += data[torch.arange(n, device=data.device), picks[:n]].sum()", """
+total, picks = 0, data.argmax(1)
+for n in range(1, 41):
+    total += data[torch.arange(n), picks[:n]].sum()  # slow
+result = total.item()
+"""),
+    "numpy's range in an assignment": ("built-on-host", "rows = torch.arange(n, device=data.device)", """
+for n in range(1, 41):
+    rows = np.arange(n)
+    data[rows] = data[:n] * 0.9  # slow
+result = data.sum().item()
+"""),
+    "variable": ("repeated-upload", "weights_on_gpu = weights.to(device)", """
 weights, total = torch.randn(8), 0
 for x in data:
     total += x @ weights.to(device)  # slow
@@ -114,16 +185,81 @@ for x in data:
     y = torch.from_numpy(np.sort(host)).to(device)  # slow
 """),
     "through a number": ("round-trip", "for x in data: torch.tensor([x.sum().item()], device=device)  # slow"),
-    "literal": ("repeated-upload", "for x in data: x[:2] - torch.tensor([1., 2.], device=device)  # slow"),
     "index list": ("repeated-upload", "for x in data: x[[0, 2]]  # slow"),
-    "condition": ("sync-in-loop", "for x in data:\n    if x.isnan().any(): break  # slow"),
+    "index that numpy needs too": ("repeated-upload", """
+for _ in data:
+    rows = np.random.permutation(40)
+    data[rows] + data[rows]  # slow
+    np.ones(40)[rows]
+"""),
     "nonzero": ("sync-in-loop", "for x in data: x.gt(0).nonzero()  # slow"),
     "row mask": ("sync-in-loop", "for x in data: data[data[:, 0] > x[0]].sum()  # slow"),
-    "formatting": ("sync-in-loop", "for x in data: f'{x.sum():.3f}'  # slow"),
+    "formatting": ("sync-in-loop", "for x in data: print(f'{x.sum():.3f}')  # slow"),
+    "total that each step shows": ("sync-in-loop", """
+total = 0
+for x in data:
+    total += x.sum().item()  # slow
+    print(total)
+"""),
+    "total that a closure reads": ("sync-in-loop", """
+total, show = 0, lambda: print(total)
+for x in data:
+    total += x.sum().item()  # slow
+"""),
+    "synchronize with a timer elsewhere": ("sync-in-loop", """
+import time
+def step(x):
+    x.mul_(2)
+    torch.cuda.synchronize()  # slow
+def timed(x):
+    start = time.time()
+    step(x)
+for x in data: timed(x)
+"""),
+    "constant that the host uses too": ("built-on-host", """
+for x in data:
+    ones = torch.ones(8)
+    x + ones.to(device)  # slow
+    ones.numpy()
+"""),
+    "constant moved like a tensor": ("built-on-host", "for x in data: torch.ones(8).to(x)  # slow"),
+    "round trip that draws numbers": ("round-trip", "for x in data: x.abs().cpu().multinomial(1).to(device)  # slow"),
     "download": ("pageable-copy", "for x in data: x.repeat(32_000).cpu()  # slow"),
 }  # fmt: skip
 QUIET = {
     "31 repeats": "for x in data[:31]: x.sum().item()",
+    "condition": "for x in data:\n    if x.isnan().any(): break",
+    "action for an environment": """
+def environment(action):
+    return np.random.rand(8).astype("float32"), np.ones(8)
+state = data[0]
+for _ in range(50):
+    action = (state * 2).cpu().numpy()
+    seen, reward = environment(action)
+    state = torch.tensor(seen).to(device)
+    state += torch.tensor(reward).to(device)
+""",
+    "number for an environment": """
+for x in data:
+    action = x.argmax().item()
+    print(action)
+    np.random.default_rng(0).choice([1, 2]) if divmod(action, 2) else None
+""",
+    "returned value": "def act(x): return x.argmax().item()\nfor x in data: act(x)",
+    "tokens that the next step needs": """
+tokens = [0]
+for x in data:
+    tokens.append(data[tokens[-1]].argmax().item())
+""",
+    "timer": """
+import time
+for x in data:
+    start = time.perf_counter()
+    x.mul_(2)
+    torch.cuda.synchronize()
+""",
+    "fresh index": "for _ in data: data[np.random.permutation(40)].sum()",
+    "moving a large model": "for _ in data: nn.Linear(600, 600, bias=False).to(device)",
     "fresh batch": "for _ in range(50): torch.randn(8, 4).to(device).sum()",
     "padded batch": """
 for i in range(50):
@@ -182,23 +318,26 @@ def test_the_hint_cures_it_and_keeps_the_result(program, name):
     with devguard.strict():
         before = slow.run()["result"]
     finding = slow.finding
-    assert (finding.rule, finding.severity, finding.count) == (rule, "advice", 40)
+    assert (finding.rule, finding.severity) == (rule, "advice")
+    assert finding.count == (80 if name == "index used twice" else 40)
     assert finding.site.line == slow.line("# slow")
-    assert finding.hint.startswith(hint)
+    assert finding.hint == hint or finding.hint.startswith(hint + "  #")
+    assert all(edit.safe for edit in finding.edits) == (name != "synchronize")
     assert slow.warnings == []
-    fixed = slow.with_hint(finding)
-    assert fixed.run()["result"] == pytest.approx(before, rel=1e-4)
+    fixed = slow.with_edits([finding])
+    after = fixed.run()["result"]
+    assert after == pytest.approx(before, rel=1e-5)
+    assert type(after) is type(before)
     assert fixed.findings == []
 
 
 @pytest.mark.parametrize("name", NAMED)
-def test_it_is_named_without_an_edit(program, name):
+def test_without_a_known_cure_there_is_no_fix(program, name):
     rule, source = NAMED[name]
     slow = program(START + source)
     slow.run()
     assert (slow.finding.rule, slow.finding.site.line) == (rule, slow.line("# slow"))
-    assert slow.finding.edit is None
-    compile(slow.finding.hint, "hint", "exec")
+    assert (slow.finding.hint, slow.finding.edit, slow.finding.edits) == ("", None, [])
 
 
 @pytest.mark.parametrize("name", QUIET)
@@ -217,21 +356,40 @@ def test_the_option_suppresses_it(program):
 
 
 @pytest.mark.simulated
-def test_untimed_advice_is_in_the_report_but_not_in_the_summary(program, tmp_path):
-    run = program(START + "for x in data: x.sum().item()").launch(DEVGUARD_REPORT="report.json")
-    assert (run.returncode, run.stderr) == (0, "")
-    assert '"sync-in-loop"' in (tmp_path / "report.json").read_text()
+def test_the_simulators_summary_shows_untimed_advice(program):
+    run = program(START + "for x in data: x.sum().item()").launch()
+    assert "devguard: 1 finding (advice)" in run.stderr
+    assert "sync-in-loop at train.py" in run.stderr
 
 
 @pytest.mark.gpu
-def test_it_is_ranked_by_cost_and_printed_when_it_matters(program):
+def test_a_loop_whose_pace_the_gpu_sets_hears_nothing(program):
+    busy = program(START + """
+total = 0.0
+for x in data:
+    x * 2, torch.cuda._sleep(40_000_000)
+    total += x.sum().item()
+""")  # fmt: skip
+    assert busy.launch().stderr == ""
+    busy.run()
+    assert busy.findings == []
+
+
+@pytest.mark.gpu
+def test_it_is_ranked_by_the_time_lost_and_not_by_the_time_blocked(program):
     slow = program(START + """
+import time
 for x in data:
-    x.sum().item()  # cheap
+    x * 2, torch.cuda._sleep(60_000_000)
+    x.sum().item()  # blocks longer
+    time.sleep(0.004)
 for x in data:
-    torch.cuda._sleep(20_000_000)
-    x.sum().item()  # dear
+    x * 2, torch.cuda._sleep(30_000_000)
+    x.sum().item()  # loses more
+    time.sleep(0.012)
 """)  # fmt: skip
     slow.run()
-    assert [f.site.line for f in slow.findings] == [slow.line("# dear"), slow.line("# cheap")]
-    assert f"sync-in-loop at train.py:{slow.line('# dear')}" in slow.launch().stderr
+    first, second = slow.findings
+    assert (first.site.line, second.site.line) == (slow.line("# loses"), slow.line("# blocks"))
+    assert first.cost_seconds < second.cost_seconds
+    assert f"sync-in-loop at train.py:{slow.line('# loses')}" in slow.launch().stderr

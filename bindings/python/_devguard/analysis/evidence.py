@@ -117,36 +117,12 @@ class CallEvidence:
     default_device: SourceCall | None = None
 
 
-class Use(enum.IntEnum):
-    OTHER = 0
-    SUMMED = enum.auto()
-    COLLECTED = enum.auto()
-    MASKED = enum.auto()
-    MASKED_SUM = enum.auto()
-    ELEMENT = enum.auto()
-    LOOP_VARIABLE = enum.auto()
-    STATEMENT = enum.auto()
-    CONDITION = enum.auto()
-    REBOUND = enum.auto()
-
-
 @dataclass
 class CopyEvidence:
     statement: Excerpt | None = None
-    use: Use = Use.OTHER
-    whole: Piece = NO_PIECE
-    tensor: Piece = NO_PIECE
-    other: Piece = NO_PIECE
-    loop: Excerpt | None = None
-    iterated: Piece = NO_PIECE
     call: SourceCall | None = None
     receiver_call: SourceCall | None = None
-    rebindable: bool = False
-    assignment: SourceAssignment | None = None
-    cause: SourceCall | None = None
-    chained: bool = False
-    stays_in_torch: bool = False
-    loader: SourceCall | None = None
+    rebound: bool = False
 
 
 @dataclass

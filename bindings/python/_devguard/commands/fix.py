@@ -12,6 +12,7 @@ from _devguard import _native
 from _devguard.commands.report import MAX_REPORT_BYTES, printable
 from _devguard.config.settings import read_json_text
 from _devguard.errors import OptionError
+from _devguard.fix import speed
 from _devguard.fix.reference import Reference
 from _devguard.fix.runs import Program, Run
 from _devguard.fix.search import MAX_RUNS, Search, by_cause
@@ -24,6 +25,11 @@ OUTPUT_LINES_SHOWN = 12
 RESERVED_OPTIONS = ["mode", "report", "summary"]
 FLAGS = [
     ("--write", "", "apply the verified edits"),
+    (
+        "--speed",
+        "",
+        "also try the advice, and keep what changes no result and measurably saves time",
+    ),
     ("--steps", "N", "end each run after N optimizer steps"),
     ("--timeout", "SECONDS", f"the limit for one run. Default: {DEFAULT_TIMEOUT_SECONDS}."),
     ("--from", "REPORT", "take the edits from a saved report, and run nothing"),
@@ -125,7 +131,7 @@ def _what_was_compared(reference: Reference, patched: Run) -> str:
         reads > 0
     )
     verb = "equals that" if losses + reads == 1 else "equal those"
-    equal = f"{_listed(parts)} {verb} of the repaired run" if parts else ""
+    equal = f"{_listed(parts)} {verb} of the {reference.name} run" if parts else ""
     if not reference.is_repeatable:
         doubt = "two runs of the same code differ"
     elif not reference.run.completed:
@@ -139,10 +145,42 @@ def _what_was_compared(reference: Reference, patched: Run) -> str:
     )
 
 
-def _by_running(program: Program, write: bool) -> int:
+def _speed_up(search: Search, start: Run) -> tuple[Version, list[str]]:
+    """The fastest version that could be verified, and what there is to say about it."""
+    searching = speed.SpeedSearch(search, start)
+    if not searching.outcome.candidates:
+        return start.version, ["no advice has an edit, so there is nothing to time."]
+    try:
+        outcome = searching.improve()
+    except speed.TimingError as reason:
+        return start.version, [f"no advice is applied, because {reason}"]
+    remarks = []
+    for candidate in outcome.candidates:
+        first = candidate.findings[0]
+        _, file, line = search.line_of(start, first)
+        decision = "kept" if candidate in outcome.kept else "dropped"
+        remarks.append(
+            f"{decision} the edit for {first.rule} at {_place(file, line)}: {candidate.verdict}."
+        )
+    if not (outcome.kept and outcome.speedup and outcome.compared):
+        return start.version, [*remarks, "no edit made the program measurably faster."]
+    device = (
+        "the simulated GPU, which says little about a real one" if start.simulated else "the GPU"
+    )
+    begin = "the first optimizer step" if outcome.timed_from_step else "`import torch`"
+    return outcome.version, [
+        *remarks,
+        f"speed-up {speed.describe(outcome.speedup)} on {device}: the median and range of "
+        f"{outcome.pairs} alternating pairs of runs, timed from {begin} to the end.",
+        f"with these edits, {_what_was_compared(*outcome.compared)}.",
+    ]
+
+
+def _by_running(program: Program, write: bool, for_speed: bool) -> int:
     _say(
         f"this runs `{shlex.join(program.command)}` several times: 3 for one cause, at most "
-        f"{MAX_RUNS + 2}. Whatever the program writes, it writes each time."
+        f"{MAX_RUNS + 2}{', and up to 50 more for the advice' * for_speed}. "
+        "Whatever the program writes, it writes each time."
     )
     sources = Sources()
     search = Search(program, sources, _say)
@@ -154,6 +192,11 @@ def _by_running(program: Program, write: bool) -> int:
     device = "the simulated GPU" if first.simulated else "the GPU"
     if not first.faults:
         _say("no device faults.")
+        if for_speed:
+            version, remarks = _speed_up(search, first)
+            _hand_over(sources, version, write)
+            for remark in remarks:
+                _say(remark)
         return NO_FAULT_LEFT
     _say(_describe_causes(first.faults))
 
@@ -162,17 +205,23 @@ def _by_running(program: Program, write: bool) -> int:
     )
     best = search.improve(first, reference)
     strict = None if best.faults else search.run(best.version, "patched, in strict mode", "strict")
-    _hand_over(sources, best.version, write)
+    passes = strict is not None and strict.completed and not strict.faults
+    version, remarks = best.version, []
+    if for_speed:
+        untried = version, ["the advice is only tried once no fault is left."]
+        version, remarks = _speed_up(search, best) if passes else untried
+    _hand_over(sources, version, write)
     for finding, *_ in by_cause(best.faults):
         _, file, line = search.line_of(best, finding)
         reason = search.reasons[search.key_of(best, finding)]
         _say(f"left {finding.rule} at {_place(file, line)}: {reason}.")
-    passes = strict is not None and strict.completed and not strict.faults
     if strict and not passes:
         _say(f"no fault is left, but strict mode fails: {strict.last_line}")
     if best.version:
         cured = "strict mode passes" if passes else "each edit removes its fault"
         _say(f"verified on {device}: {cured}, and {_what_was_compared(reference, best)}.")
+    for remark in remarks:
+        _say(remark)
     return NO_FAULT_LEFT if passes else FAULTS_LEFT
 
 
@@ -195,6 +244,8 @@ def main(flags: dict[str, str], command: list[str]) -> int:
         raise OptionError(
             "devguard: name one script, one command after --, or one report with --from."
         )
+    if "from" in flags and "speed" in flags:
+        raise OptionError("devguard: --speed has to run the program, which --from does not.")
     steps = int(_positive(flags, "steps", int, 0))
     timeout = _positive(flags, "timeout", float, DEFAULT_TIMEOUT_SECONDS)
     # The program has a session of its own, so these would not reach it.
@@ -203,7 +254,7 @@ def main(flags: dict[str, str], command: list[str]) -> int:
     try:
         if "from" in flags:
             return _from_report(Path(flags["from"]), "write" in flags)
-        return _by_running(Program(command, steps, timeout), "write" in flags)
+        return _by_running(Program(command, steps, timeout), "write" in flags, "speed" in flags)
     except _CannotTell as reason:
         _say(str(reason))
         return CANNOT_TELL

@@ -76,7 +76,7 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _fix(words: list[str]) -> int:
-    flags, words = _split_flags(words, switches=["write"])
+    flags, words = _split_flags(words, switches=["write", "speed"])
     own = {flag[2:]: flags.pop(flag[2:]) for flag, _, _ in fix_command.FLAGS if flag[2:] in flags}
     if reserved := flags.keys() & fix_command.RESERVED_OPTIONS:
         raise OptionError(f"devguard: fix sets --{min(reserved)} itself.")

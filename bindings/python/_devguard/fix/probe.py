@@ -1,4 +1,4 @@
-"""Runs inside the program that `devguard fix` has started: seeds it, and logs what it computes."""
+"""Runs inside the program that `devguard fix` starts: seeds it, and logs its values or time."""
 
 import atexit
 import contextlib
@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import threading
+import time
 import weakref
 import zlib
 from collections.abc import Callable
@@ -33,6 +34,7 @@ class _Log:
         self._folder, self._pid = folder, os.getpid()
         self._losses: list[Any] = []
         self._reads: list[list[float]] = []
+        self._places: list[tuple[str, int]] = []  # The line of each of those.
         self._thread_reads: list[list[float]] = []  # Their order is chance, so they get sorted.
         self._latest_array: Callable[[], object] = lambda: None
 
@@ -49,7 +51,8 @@ class _Log:
 
     def add_read(self, value: object) -> None:
         # torch's own reads, such as an optimizer's, depend on the device of the tensors.
-        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        frame = sys._getframe(1)
+        caller = str(frame.f_globals.get("__name__"))
         if caller.startswith("torch.") and not caller.startswith("torch._tensor"):
             return
         if caller == __name__:
@@ -68,6 +71,7 @@ class _Log:
                 flat = numpy.real(numpy.ravel(value)).astype(float)
                 weights = numpy.arange(flat.size) % _WEIGHT_PERIOD / _WEIGHT_PERIOD
                 reads.append([flat.size, flat.sum(), abs(flat).sum(), (flat * weights).sum()])
+            self._places += [(frame.f_code.co_filename, frame.f_lineno)] * is_main
 
     def add_checkpoint(self, saved: object) -> None:
         """As one value, because rounding alone can change a small tensor beyond the tolerance."""
@@ -79,6 +83,7 @@ class _Log:
                 digest = [total + part for total, part in zip(digest, parts, strict=True)]
         if digest[0] and len(self._reads) < MAX_VALUES:
             self._reads.append(digest)
+            self._places.append(("", 0))
 
     def save(self) -> None:
         if os.getpid() != self._pid:
@@ -93,11 +98,41 @@ class _Log:
         name = f"values-{int(os.environ.get('RANK', '0')):05}-{self._pid:010}.json"
         with open(os.path.join(self._folder, name), "w") as file:
             reads = self._reads + sorted(self._thread_reads)
-            json.dump({"losses": losses, "reads": reads, "draws": draws}, file)
+            places = self._places + [("", 0)] * len(self._thread_reads)
+            json.dump({"losses": losses, "reads": reads, "places": places, "draws": draws}, file)
         self._pid = 0
 
 
-def _stop_after(steps: int, log: _Log) -> None:
+class _Stopwatch:
+    """Starts at the first optimizer step, which leaves out imports and the loading of kernels."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._pid = folder, os.getpid()
+        self._start: float | None = None
+        self._has_stepped = False
+
+    def _now(self) -> float:
+        if (cuda := sys.modules["torch"].cuda).is_initialized():
+            cuda.synchronize()
+        return time.perf_counter()
+
+    def watch_torch(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        def restart(*_: object) -> None:
+            if not self._has_stepped:
+                self._has_stepped, self._start = True, self._now()
+
+        self._start = time.perf_counter()
+        register_optimizer_step_post_hook(restart)
+
+    def save(self) -> None:
+        if os.getpid() == self._pid and self._start is not None:
+            with open(os.path.join(self._folder, f"time-{self._pid}.json"), "w") as file:
+                json.dump([self._has_stepped, self._now() - self._start], file)
+
+
+def _stop_after(steps: int, log: _Log | _Stopwatch) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     def count(*_: object) -> None:
@@ -125,10 +160,15 @@ def _log_checkpoints(log: _Log) -> None:
 
 def start() -> None:
     settings = json.loads(os.environ["_DEVGUARD_PROBE"])
-    log = _Log(settings["folder"])
-    _native.log_values(log.add_losses, log.add_read)
+    log: _Log | _Stopwatch
+    if settings["timed"]:
+        log = _Stopwatch(settings["folder"])
+        import_watch.after("torch", log.watch_torch)
+    else:
+        log = _Log(settings["folder"])
+        _native.log_values(log.add_losses, log.add_read)
+        import_watch.after("torch", functools.partial(_log_checkpoints, log))
     atexit.register(log.save)
-    import_watch.after("torch", lambda: _log_checkpoints(log))
     if steps := settings["steps"]:
         import_watch.after("torch", lambda: _stop_after(steps, log))
     # A program's own seeds usually come later, and win.

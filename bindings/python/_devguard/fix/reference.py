@@ -25,8 +25,8 @@ def _draws_differ(a: Run, b: Run) -> bool:
 
 
 class Reference:
-    def __init__(self, run: Run, repeat: Callable[[], Run]) -> None:
-        self.run, self._repeat = run, functools.cache(repeat)
+    def __init__(self, run: Run, repeat: Callable[[], Run], name: str = "repaired") -> None:
+        self.run, self._repeat, self.name = run, functools.cache(repeat), name
         # Where two runs of the same code first differ. It takes a second run to know, so that is
         # only made when a patch seems to have changed a value.
         self._noise: tuple[int | None, int | None] | None = None
@@ -70,5 +70,5 @@ class Reference:
             self._noise = _differences(self.run, self._repeat())
         for kind, position, noise in zip(("loss", "host value"), found, self._noise, strict=True):
             if position is not None and (noise is None or position < noise):
-                return f"{kind} number {position + 1} differs from that of the repaired run"
+                return f"{kind} number {position + 1} differs from that of the {self.name} run"
         return ""

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from _devguard import _native, paths
 from _devguard.config import preload
@@ -30,6 +31,10 @@ class Run:
     draws: Digests  # Where the CPU's random stream ended, in each process.
     guarded: bool  # False if no process has loaded a GPU library under the guard.
     simulated: bool
+    advice: list[Finding]
+    places: list[tuple[str, int]]  # The file and line of each read.
+    seconds: float | None  # Of a timed run.
+    timed_from_step: bool  # Otherwise from `import torch`.
 
     @property
     def completed(self) -> bool:
@@ -61,6 +66,7 @@ class Program:
     timeout: float
 
     def run(self, version: Version, mode: str) -> Run:
+        """With the mode off it is timed, and logs no values."""
         with tempfile.TemporaryDirectory(prefix="devguard-fix-") as name:
             folder = Path(name)
             _lay_out(version, folder / "overlay")
@@ -72,7 +78,9 @@ class Program:
                     "DEVGUARD_REPORT": str(folder / "report-%p.json"),
                     "DEVGUARD_SUMMARY": "never",
                     "_DEVGUARD_OVERLAY": str(folder / "overlay"),
-                    "_DEVGUARD_PROBE": json.dumps({"folder": name, "steps": self.steps}),
+                    "_DEVGUARD_PROBE": json.dumps(
+                        {"folder": name, "steps": self.steps, "timed": mode == "off"}
+                    ),
                 }
             )
             for library in paths.PRELOAD_LIBRARY, paths.OVERLAY_LIBRARY:
@@ -104,14 +112,17 @@ class Program:
 
 
 def _collect(folder: Path, version: Version, status: int | None, output: str) -> Run:
-    reports, logs = [], []
+    reports = []
+    logs: list[Any] = []
+    times: list[Any] = []
     # A process that was killed may have left half a file.
     for path in sorted(folder.glob("report-*.json")):
         with contextlib.suppress(ValueError):
             reports.append(_native.read_report(path.read_text()))
-    for path in sorted(folder.glob("values-*.json")):
-        with contextlib.suppress(ValueError):
-            logs.append(json.loads(path.read_text()))
+    for pattern, contents in ("values-*.json", logs), ("time-*.json", times):
+        for path in sorted(folder.glob(pattern)):
+            with contextlib.suppress(ValueError):
+                contents.append(json.loads(path.read_text()))
     report = Report(_native.merge_reports(reports))
     faults = [f for f in report.findings if f.severity != "advice" and not f.known]
     losses, reads, draws = (
@@ -119,4 +130,21 @@ def _collect(folder: Path, version: Version, status: int | None, output: str) ->
     )
     simulated = json.loads(report.to_json())["simulated"]
     guarded = bool(reports or logs)
-    return Run(version, status, output, faults, losses, reads, draws, guarded, simulated)
+    advice = [f for f in report.findings if f.severity == "advice"]
+    places = [(file, line) for log in logs for file, line in log["places"]]
+    # The slowest process that has trained, and not the launcher that has waited for it.
+    has_stepped, seconds = max(times, default=(False, None))
+    values = losses, reads, draws
+    return Run(
+        version,
+        status,
+        output,
+        faults,
+        *values,
+        guarded,
+        simulated,
+        advice,
+        places,
+        seconds,
+        has_stepped,
+    )

@@ -110,10 +110,18 @@ def host_read_evidence(frames: list[Frame], site: int, tensor: Tensor) -> object
     return host_evidence.collect(frames, site, tensor)
 
 
-def copy_evidence(expression: Span | None, cause: Span | None) -> object:
+def copy_evidence(expression: Span | None) -> object:
     from _devguard.analysis import copy_evidence
 
-    return copy_evidence.collect(expression, cause)
+    return copy_evidence.collect(expression)
+
+
+def advice_evidence(
+    expression: Span | None, cause: Span | None, host_indices: dict[Span, int], named_calls: str
+) -> object:
+    from _devguard.advice import collect
+
+    return collect.collect(expression, cause, host_indices, named_calls)
 
 
 def adapter_hint(frames: list[Frame], site: int, explain: Any) -> object:
