@@ -2,6 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/evidence.h"
 #include "guard/base/format.h"
@@ -15,31 +17,46 @@
 namespace devguard {
 namespace {
 
-// Each cell is text, in the order of the page's columns.
-py::list LineCells(const Report& report) {
+// The sum of the numbers in "3 h2d, 1 d2h".
+double CountCopies(const LineCost& line) {
+  double total = 0;
+  for (const absl::string_view word : absl::StrSplit(line.copies, ' ')) {
+    if (int64_t count = 0; absl::SimpleAtoi(word, &count)) total += static_cast<double>(count);
+  }
+  return total;
+}
+
+// The fields of `Line` in reports/costs.py.
+py::list LinesForPage(const std::vector<LineCost>& lines) {
+  using py::literals::operator""_a;
   py::list rows;
-  const auto time = [](const std::optional<double>& seconds) {
-    return seconds ? FormatSeconds(*seconds) : "-";
-  };
-  for (const LineCost& line : CostsByLine(report.transfers)) {
-    rows.append(py::make_tuple(
-        Text(FileAndLine(line.site.file, line.site.line)), line.copies.empty() ? "-" : line.copies,
-        FormatBytes(line.bytes), line.syncs, time(line.blocked_seconds),
-        time(line.kernel_wait_seconds), time(line.gpu_seconds), time(line.idle_seconds)));
+  for (const LineCost& line : lines) {
+    rows.append(py::dict("file"_a = Text(line.site.file), "line"_a = line.site.line,
+                         "function"_a = Text(line.site.function), "kinds"_a = line.copies,
+                         "copies"_a = CountCopies(line), "syncs"_a = line.syncs,
+                         "bytes"_a = line.bytes, "lost"_a = line.lost_seconds,
+                         "blocked"_a = line.blocked_seconds,
+                         "kernel_wait"_a = line.kernel_wait_seconds, "copying"_a = line.gpu_seconds,
+                         "idle"_a = line.idle_seconds, "in_loop"_a = line.in_loop,
+                         "inside"_a = LinesForPage(line.inside)));
   }
   return rows;
 }
 
-py::list FindingRemarks(const Report& report) {
-  py::list remarks(report.findings.size());
+// The fields of `Card` in reports/cards.py that the terminal shows too.
+py::list CausesForPage(const Report& report) {
+  using py::literals::operator""_a;
+  py::list rows;
   for (const Cause& cause : GroupByCause(report)) {
-    for (const size_t i : cause.members) {
-      remarks[i] = py::make_tuple(IsAdvice(cause.lead.rule) ? DescribeCost(cause.lead) : "",
-                                  Text(DescribeWitnesses(report.findings[i], report)),
-                                  Text(cause.DescribeOtherSites()), i == cause.members.front());
-    }
+    const Finding& lead = cause.lead;
+    rows.append(py::dict("members"_a = cause.members, "title"_a = RowOf(lead.rule).title,
+                         "notable"_a = cause.notable || !IsAdvice(lead.rule),
+                         "seconds"_a = lead.Cost(),
+                         "cost"_a = IsAdvice(lead.rule) ? DescribeCost(lead) : "",
+                         "other_sites"_a = Text(cause.DescribeOtherSites()),
+                         "witnesses"_a = Text(DescribeWitnesses(lead, report))));
   }
-  return remarks;
+  return rows;
 }
 
 }  // namespace
@@ -79,8 +96,11 @@ void BindReports(py::module_& module) {
                texts.append(Text(FormatFinding(finding.rule, finding.site, finding.explanation)));
              return texts;
            })
-      .def("line_cells", LineCells)
-      .def("finding_remarks", FindingRemarks);
+      .def_static("short_path", [](const std::string& file) { return Text(ShortPath(file)); })
+      .def("counts", DescribeCounts)
+      .def("causes", CausesForPage)
+      .def("line_costs",
+           [](const Report& report) { return LinesForPage(CostsByLine(report.transfers)); });
   module.def("report", [](const Bookmark* since) {
     Runtime::Get().timeline_writer().Settle();
     return Snapshot(since);
