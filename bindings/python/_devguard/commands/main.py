@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import sys
 from collections.abc import Container
 from pathlib import Path
@@ -10,21 +9,37 @@ from pathlib import Path
 from _devguard import _native, paths
 from _devguard.commands import fix as fix_command
 from _devguard.commands import report as report_command
-from _devguard.config import compiler, preload, settings
+from _devguard.commands import run as run_command
+from _devguard.config import compiler, settings
 from _devguard.doctor import command as doctor_command
 from _devguard.errors import OptionError
 
 LIBRARY = Path(paths.PRELOAD_LIBRARY)
 
 
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        # Imported here, because it would slow the start of every other command.
+        from importlib import metadata
+
+        try:
+            print("devguard", metadata.version("torch-devguard"))
+        except metadata.PackageNotFoundError:
+            parser.exit(1, "devguard: the version is unknown, because pip did not install it.\n")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="devguard", description="A tensor-device guard.")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",
         help="run a program under the guard",
-        usage="devguard run [--OPTION VALUE]... (SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND)",
+        usage="devguard run [--html OUT] [--OPTION VALUE]... "
+        "(SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND)",
     )
+    run.add_argument("--html", metavar="OUT", help="Write the report as a page when the run ends.")
     fix = commands.add_parser(
         "fix",
         help="print a patch for a program's device faults, verified by running it",
@@ -86,19 +101,11 @@ def _fix(words: list[str]) -> int:
 
 def _run(words: list[str]) -> int:
     flags, words = _split_flags(words)
+    html = flags.pop("html", None)
     _export(flags)
     if not (command := _command(words)):
         raise OptionError("devguard: name a script to run, or a command after --.")
-    preload.add(paths.PRELOAD_LIBRARY, os.environ)
-    # Python ignores these two, and a program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        # The program takes over this process, and with it the signals and the exit status.
-        os.execvp(command[0], command)
-    except OSError as error:
-        print(f"devguard: cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+    return run_command.main(command, html)
 
 
 def _build() -> int:

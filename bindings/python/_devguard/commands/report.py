@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from _devguard import _native
@@ -49,7 +49,7 @@ def _merge_traces(reports: dict[Path, _native.Report], output: Path) -> bool:
     except ValueError as error:
         complaints = [str(error)]
     for complaint in complaints:
-        _complain(complaint + ".")
+        complain(complaint + ".")
     return not complaints
 
 
@@ -57,8 +57,19 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("\ufffd", text)
 
 
-def _complain(text: str) -> None:
+def complain(text: str) -> None:
     print("devguard:", printable(text), file=sys.stderr)
+
+
+def read_reports(files: Iterable[Path]) -> dict[Path, _native.Report]:
+    """Names each file that it cannot read, and leaves it out."""
+    reports = {}
+    for path in files:
+        try:
+            reports[path] = _native.read_report(read_json_text(path, MAX_REPORT_BYTES))
+        except (OSError, ValueError) as error:
+            complain(f"cannot read {path}: {getattr(error, 'strerror', error)}.")
+    return reports
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -68,14 +79,9 @@ def main(arguments: argparse.Namespace) -> int:
     outputs = {name: path for name in names if (path := getattr(arguments, name))}
     for name, path in outputs.items():
         if os.path.realpath(path) in files:
-            _complain(f"--{name} would overwrite {path}, which is one of the reports.")
+            complain(f"--{name} would overwrite {path}, which is one of the reports.")
             return 2
-    reports = {}
-    for path in files.values():
-        try:
-            reports[path] = _native.read_report(read_json_text(path, MAX_REPORT_BYTES))
-        except (OSError, ValueError) as error:
-            _complain(f"cannot read {path}: {getattr(error, 'strerror', error)}.")
+    reports = read_reports(files.values())
     if not reports:
         return 1
     merged = Report(_native.merge_reports(list(reports.values())))
@@ -86,7 +92,7 @@ def main(arguments: argparse.Namespace) -> int:
         try:
             path.write_text(text + "\n", "utf-8", "replace")
         except OSError as error:
-            _complain(f"cannot write {path}: {error.strerror}.")
+            complain(f"cannot write {path}: {error.strerror}.")
             return 1
     if not any(
         os.path.realpath(path) == os.path.realpath("/dev/stdout") for path in outputs.values()
