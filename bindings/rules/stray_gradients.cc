@@ -30,14 +30,33 @@ bool IsMisplaced(PyObject* gradient, Device wanted) {
          is_plain(wanted);
 }
 
+// The function that was given the gradients, and its name for them.
+struct Recipient {
+  const char* function;
+  const char* argument;
+};
+constexpr Recipient kBackward{"backward", "gradient"};
+constexpr Recipient kGrad{"autograd.grad", "grad_outputs"};
+
+// Both end in run_backward(), where only autograd.grad() passes accumulate_grad=False.
+Recipient RecipientOf(const Call& call) {
+  Recipient recipient = kBackward;
+  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
+    if (argument == Py_False && position.keyword != nullptr &&
+        PyUnicode_CompareWithASCIIString(position.keyword, "accumulate_grad") == 0)
+      recipient = kGrad;
+  });
+  return recipient;
+}
+
 // Returns the gradients, moved if the policy allows. If not, `pass` keeps the hint.
 py::tuple PutInPlace(const py::tuple& gradients, const std::vector<StrayGradient>& strays,
-                     BackwardPass& pass) {
+                     Recipient recipient, BackwardPass& pass) {
   Incident incident(Rule::kMixedDevices, PyExc_RuntimeError, Stack::Capture(pass.caller));
   const auto explain = [&] {
     const Suspect stray{gradients[strays.front().index], {0}};
-    return ExplainTensor(incident.stack(), "backward", "gradient", stray, py::bool_(true),
-                         strays.front().destination);
+    return ExplainTensor(incident.stack(), recipient.function, recipient.argument, stray,
+                         py::bool_(true), strays.front().destination);
   };
   incident.ObstructIfCapturing();
   if (!incident.repair()) {
@@ -92,7 +111,7 @@ std::vector<StrayGradient> StrayRootGradients(absl::Span<PyObject* const> argume
   PyObject* arguments = SlowPath(
       [&] {
         const py::list placed(py::reinterpret_borrow<py::object>(call.tuple()));
-        placed[1] = PutInPlace(placed[1], strays, pass);
+        placed[1] = PutInPlace(placed[1], strays, RecipientOf(call), pass);
         return py::tuple(placed).release().ptr();
       },
       [&] { return Py_NewRef(call.tuple()); });
@@ -142,7 +161,7 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
                                         : py::tuple(py::make_tuple(py::handle(result)));
         const std::vector<StrayGradient> strays = StrayResults(arguments[0], gradients);
         return strays.empty() ? Py_NewRef(result)
-                              : PutInPlace(gradients, strays, pass).release().ptr();
+                              : PutInPlace(gradients, strays, kBackward, pass).release().ptr();
       },
       [&] { return Py_NewRef(result); });
   Py_DECREF(result);

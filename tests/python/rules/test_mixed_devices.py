@@ -290,3 +290,16 @@ def test_hooked_functions_still_script_and_compile():
     if hasattr(torch.jit, "script"):
         assert torch.equal(torch.jit.script(function)(x), function(x))
     assert torch.equal(torch.compile(function, fullgraph=True, backend="eager")(x), function(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [("y.backward(stray)", "backward()"), ("torch.autograd.grad(y, x, stray)", "autograd.grad()")],
+)
+def test_a_stray_gradient_names_the_function_that_was_given_it(program, call, name):
+    written = program(
+        f"x = torch.ones(2, device='cuda', requires_grad=True)\ny = x * 2\n"
+        f"stray = torch.ones(2)\n{call}"
+    )
+    written.run()
+    assert written.finding.message.startswith(f"{name} runs on cuda:0")
