@@ -11,6 +11,7 @@ import torch
 
 from _devguard.doctor.diagnosis import Diagnosis
 from _devguard.doctor.machine import Gpu, Machine
+from _devguard.doctor.machine import read as read_machine
 from _devguard.doctor.packages import Environment
 from cuda_sites import JIT_LINKER, TORCH_SITE, merge, without_driver
 from support import COMMAND, REAL_GPU, launch, stack
@@ -45,7 +46,7 @@ def problems(site, name, described):
 def test_this_environment_is_healthy_and_no_framework_is_imported(tmp_path):
     result = launch([sys.executable, "-X", "importtime", *COMMAND[1:], "doctor"], tmp_path)
     assert result.returncode == 0, result.stdout
-    assert "Verdict: no faults" in result.stdout
+    assert result.stdout.startswith("Verdict: no faults")
     assert f"torch {torch.__version__} is built for CUDA {torch.version.cuda}" in result.stdout
     assert "libdevguard.so arms a new Python process" in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
@@ -200,6 +201,23 @@ def test_a_bad_site_is_refused(tmp_path, name, reason):
     result = launch([*COMMAND, "doctor", "--site", name], tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr == f"devguard: cannot read --site {name}: {reason}.\n"
+
+
+def test_the_verdict_comes_first_and_then_what_is_wrong(tmp_path):
+    result = launch([*COMMAND, "doctor", "--site", tmp_path], tmp_path, CUDA_HOME=tmp_path / "none")
+    verdict, rows = result.stdout.split("\n\n")[:2]
+    assert verdict.startswith("Verdict: no faults and 1 warning.")
+    assert rows.split()[:2] == ["warning", "CUDA_HOME"]
+
+
+def test_the_simulator_is_offered_only_without_a_gpu(program, tmp_path):
+    text = launch([*COMMAND, "doctor", "--site", tmp_path], tmp_path).stdout
+    _, offered, command = text.splitlines()[1].partition("devguard run")
+    assert bool(offered) != bool(read_machine().gpus)
+    if offered:
+        program("torch.ones(1).cuda().numpy()")
+        run = launch([*COMMAND, "run", *command.split()], tmp_path, DEVGUARD_SIMULATE=None)
+        assert (run.returncode, "devguard: host-read at" in run.stderr) == (0, True)
 
 
 def test_cuda_home(doctor, tmp_path):

@@ -14,6 +14,8 @@ from _devguard.doctor.packages import Environment
 
 # Escape sequences in a file name must not reach the terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_URGENT = ("fault", "warning")
+_SIMULATOR = "The simulator finds device bugs without one:  devguard run --simulate 1 train.py"
 
 
 @dataclass(frozen=True)
@@ -42,21 +44,23 @@ class Verdict:
         return json.dumps(document, indent=2)
 
     def __str__(self) -> str:
-        lines = []
-        if self.picks:
-            lines.append("The loader picks:")
-            for copy, users in self.picks.items():
-                lines.append(f"  {copy} for {listed(users)}, through {copy.route}")
-            lines.append("")
+        counts = [(self.count(status), status) for status in _URGENT]
+        words = [f"{count or 'no'} {status}{'s' * (count != 1)}" for count, status in counts]
+        lines = [f"Verdict: {listed(words)}."]
+        if not self.has_gpu:
+            lines[0] += " No GPU can be used on this machine."
+            lines.append(_SIMULATOR)
+        lines.append("")
         width = max(len(check.subject) for check in self.checks)
-        for check in self.checks:
+        urgent = [check for status in _URGENT for check in self.checks if check.status == status]
+        for check in urgent + [check for check in self.checks if check.status not in _URGENT]:
             text = check.message.splitlines() + [f"Fix:  {check.hint}"] * bool(check.hint)
             head = f"{check.status:8} {check.subject:{width}}  "
             lines.append(head + f"\n{' ' * len(head)}".join(text))
-        counts = [(self.count(status), status) for status in ("fault", "warning")]
-        words = [f"{count or 'no'} {status}{'s' * (count != 1)}" for count, status in counts]
-        ending = "" if self.has_gpu else " No GPU can be used on this machine."
-        lines += ["", f"Verdict: {listed(words)}.{ending}"]
+        if self.picks:
+            lines += ["", "The loader picks:"]
+            for copy, users in self.picks.items():
+                lines.append(f"  {copy} for {listed(users)}, through {copy.route}")
         return _CONTROLS.sub("\ufffd", "\n".join(lines))
 
 
