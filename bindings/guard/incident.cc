@@ -8,6 +8,8 @@
 #include "guard/process/node_ranks.h"
 #include "guard/process/outputs.h"
 #include "guard/process/snapshot.h"
+#include "guard/process/worker_channel.h"
+#include "guard/process/worker_reports.h"
 
 namespace devguard {
 
@@ -162,11 +164,13 @@ bool Incident::Store(Action action, int64_t bytes) {
                       Runtime::Get().sites().InternExpression({site_}));
   }
   FindingStore& findings = Runtime::Get().findings();
-  if (findings.Repeat(Key(action), bytes, expression_) || !explanation_) return false;
+  if (findings.Repeat(Key(action), bytes, expression_)) return KeepParentInformed(), false;
+  if (!explanation_) return false;
   explanation_->known = known_;
   if (task_namer != nullptr) explanation_->task = py::handle(task_namer)().cast<std::string>();
   const size_t known = findings.size();
   if (!findings.Add(Key(action), site(), *explanation_, bytes, expression_)) return false;
+  KeepParentInformed();
   if (findings.size() == known && finding_listener == nullptr) return true;  // It is saved at exit.
   const Finding finding{rule_, action, site(), *explanation_, 1, bytes};
   if (finding_listener != nullptr) {
@@ -190,7 +194,7 @@ void Incident::Repaired(const std::string& outcome, int64_t bytes) {
 
 void Incident::Warn() {
   if (!explanation_ || known_ || !Runtime::Get().findings().AnnounceCause(explanation_->cause) ||
-      !FirstOnNode(explanation_->cause))
+      !FirstAmongWorkers(explanation_->cause) || !FirstOnNode(explanation_->cause))
     return;
   std::string text = FormatFinding(rule_, site(), *explanation_);
   if (const std::optional<int> rank = DescribeThisProcess().rank)

@@ -14,12 +14,14 @@
 #include "bindings/module/observer_table.h"
 #include "bindings/module/report_module.h"
 #include "bindings/module/scope_module.h"
+#include "bindings/module/summary_module.h"
 #include "bindings/repair/state_relocation.h"
 #include "guard/base/console.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
 #include "guard/process/finish.h"
 #include "guard/process/outputs.h"
+#include "guard/process/worker_channel.h"
 #include "guard/repair/placement.h"
 
 namespace devguard {
@@ -65,7 +67,7 @@ void BindOptions(py::module_& module) {
 py::object SiteTuple(ExpressionId expression) {
   if (expression == kNowhere) return py::none();
   const Site& site = Runtime::Get().sites().SiteOf(expression);
-  return py::make_tuple(site.file, site.line, site.function);
+  return py::make_tuple(Text(KnownName(site.file)), site.line, site.function);
 }
 
 py::tuple Where(py::handle tensor) {
@@ -88,6 +90,7 @@ void BindRuntime(py::module_& module) {
   module.def("set_callbacks", SetCallbacks);
   module.def("install_hooks", InstallHooks);
   module.def("watch_cuda_transfers", WatchCudaTransfers);
+  module.def("open_worker_channel", OpenWorkerChannel);
   module.def("watch_exit", [] {
     // Forked workers leave by os._exit, which runs no exit handler.
     HookIfPresent(py::module_::import("posix").ptr(), "_exit", [](const Call& call) {
@@ -122,7 +125,10 @@ void BindRuntime(py::module_& module) {
   });
   module.def("accept_all_findings", [] { Runtime::Get().baseline().AcceptAll(); });
   module.def("name_file", NameFile);
-  module.def("rearm_findings", [] { Runtime::Get().findings().Rearm(); });
+  module.def("rearm_findings", [] {
+    Runtime::Get().findings().Rearm();
+    ForgetAnnouncements();
+  });
   module.def("is_device_refusal", [](const py::set& devices, const std::string& error) {
     return devices.size() > 1 && CurrentScope().mode() != Mode::kOff && BlamesDevices(error);
   });
@@ -144,6 +150,7 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindScopes(module);
   devguard::BindRuntime(module);
   devguard::BindReports(module);
+  devguard::BindSummaries(module);
   devguard::BindAdapters(module);
   devguard::BindFix(module);
   devguard::observers = devguard::ObserverTable();

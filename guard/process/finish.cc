@@ -14,6 +14,8 @@
 #include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
 #include "guard/process/snapshot.h"
+#include "guard/process/worker_channel.h"
+#include "guard/process/worker_reports.h"
 #include "guard/report/file.h"
 
 namespace devguard {
@@ -53,17 +55,27 @@ void FailIfStrict(int status, void* /*unused*/) noexcept {
   std::exit(1);  // glibc carries on with the remaining exit handlers.
 }
 
+void PrintSummary(const Report& report) {
+  const std::optional<Report> shown = LeaveJob(report);
+  if (shown && WorthPrinting(*shown, Runtime::Get().options().summary))
+    PrintLine(ToText(*shown, Detail::kSummary));
+}
+
 void CloseAndReport() {
   Runtime& runtime = Runtime::Get();
-  const Options& options = runtime.options();
-  if (options.mode == Mode::kOff) return;
+  StopListeningToWorkers();
+  std::vector<Report> workers = WorkerReports();
+  if (runtime.options().mode == Mode::kOff) {
+    // A worker may have turned the guard on for itself.
+    if (!workers.empty()) PrintSummary(MergeWithWorkers(Snapshot(), std::move(workers)));
+    return;
+  }
   // Even a run that never used the GPU replaces an older trace.
   if (!BelongsToAncestor(kTimelineOutput)) OpenTimeline();
   runtime.timeline_writer().Close();
   const Report report = Snapshot();
   Save(report);
-  const std::optional<Report> shown = LeaveJob(report);
-  if (shown && WorthPrinting(*shown, options.summary)) PrintLine(ToText(*shown, Detail::kSummary));
+  if (!HandOverToParent(report)) PrintSummary(MergeWithWorkers(report, std::move(workers)));
 }
 
 }  // namespace

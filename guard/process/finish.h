@@ -10,7 +10,8 @@ namespace devguard {
 // anything at exit. The whole report is only written again when the findings have doubled.
 void SaveFinding(const Finding& finding);
 
-// Closes the timeline, saves the report and prints the summary. Does not throw.
+// Closes the timeline, saves the report, and prints the summary or leaves it to a worker's parent.
+// Does not throw.
 void Finish();
 
 // Lets strict findings turn an exit status of 0 into 1.

@@ -9,6 +9,7 @@
 #include "guard/base/paths.h"
 #include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
+#include "guard/process/worker_channel.h"
 
 namespace devguard {
 namespace {
@@ -53,6 +54,10 @@ void PrepareForReport(Finding& finding, const Process& process) {
   rename(finding.site);
   if (finding.explanation.origin) rename(*finding.explanation.origin);
   if (finding.explanation.edit) rename(*finding.explanation.edit);
+  if (finding.explanation.inside) rename(*finding.explanation.inside);
+  for (Fix& fix : finding.explanation.further_fixes) {
+    if (fix.edit) rename(*fix.edit);
+  }
   finding.witnesses = {
       {process.Label(), process.rank, process.gpu, finding.explanation.task, finding.count}};
 }
@@ -68,7 +73,8 @@ Report ReportOn(Finding finding) {
 Bookmark Bookmark::Now() {
   Runtime& runtime = Runtime::Get();
   runtime.timeline_writer().Settle();
-  return {NowNs(), runtime.findings().Snapshot(), runtime.ledger().Snapshot()};
+  return {NowNs(), runtime.findings().Snapshot(), runtime.ledger().Snapshot(),
+          EndOfWorkerMessages()};
 }
 
 void SetEvidenceSource(EvidenceSource source) { evidence_source = source; }

@@ -18,6 +18,7 @@ struct Bookmark {
   int64_t time_ns = 0;
   std::vector<Finding> findings;
   CostTable costs;
+  int64_t worker_messages = 0;  // A position in the workers' channel.
 };
 
 // Reads the source behind advice. It needs the GIL, so then the functions below do too.

@@ -147,8 +147,9 @@ class Report:
 
     @property
     def native(self) -> _native.Report:
-        live = isinstance(self._source, _native.Bookmark)
-        return _native.report(self._source) if live else self._source  # type: ignore[arg-type, return-value]
+        if isinstance(self._source, _native.Bookmark):
+            return _native.report_with_workers(self._source)
+        return self._source
 
     @property
     def findings(self) -> list[Finding]:
@@ -191,9 +192,9 @@ other_processes: list[Callable[[], list[_native.Report]]] = []
 
 
 def report() -> Report:
-    """A snapshot of what this process, and any attached cluster, has found and transferred."""
+    """What this process, its workers and any attached cluster have found and transferred so far."""
     others = [report for gather in other_processes for report in gather()]
-    own = _native.report(None)
+    own = _native.report_with_workers(None)
     return Report(_native.merge_reports([*others, own]) if others else own)
 
 

@@ -45,6 +45,7 @@ def start(**defaults: object) -> None:
         _native.set_callbacks(callbacks)
         _native.watch_frames(*_code_layout())
         _started = True
+        _native.open_worker_channel()
         atexit.register(_native.finish)
         atexit.register(_native.settle_gpu_choice)
         if "_DEVGUARD_JOB" in os.environ:
