@@ -77,6 +77,79 @@ def test_each_fault_fails_its_own_test_with_the_hint(tmp_path, flags):
     assert "async-race" in summary
 
 
+SHOWN_ONCE = """
+import pytest, torch
+from library import mix
+def test_fault(): mix()
+@pytest.mark.devguard(mode="migrate")
+def test_migrated(): torch.ones(2).cuda().numpy()
+def test_close(): torch.testing.assert_close(torch.ones(2).cuda(), torch.ones(2))
+"""
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["-n", "2"], ["--tb=no", "--disable-warnings"]], ids=" ".join
+)
+def test_each_finding_is_spelt_out_once(tmp_path, flags):
+    # Without -rN, pytest repeats whole messages in its short summary when CI is set.
+    run = run_pytest(tmp_path, SHOWN_ONCE, "--devguard", "-rN", *flags)
+    for heading in ("mixed-devices at library.py:4", "host-read at test_it.py:6"):
+        assert run.stdout.count(heading) == 1, run.stdout
+    assert "\ndevguard: 2 findings\n" in run.stdout
+    # An assertion about devices is the test's own business.
+    assert "attribute 'device' do not match" in run.cases["close"]["failure"]
+    assert "devguard" not in run.cases["close"]["failure"]
+
+
+@pytest.mark.simulated
+def test_a_loader_workers_finding_reaches_the_summary(tmp_path):
+    run = run_pytest(tmp_path, """
+import pytest, torch
+from library import mix
+@pytest.mark.devguard(mode="migrate")
+def test_it():
+    list(torch.utils.data.DataLoader([1, 2], num_workers=2, collate_fn=lambda _: mix().cpu()))
+""")  # fmt: skip
+    assert run.stdout.count("devguard: mixed-devices at library.py:4") == 1, run.stdout
+    assert "migrated 2 times" in run.stdout
+
+
+@pytest.mark.parametrize("seconds", [0.1, 100])
+def test_advice_is_volunteered_only_if_it_is_a_notable_share_of_the_tests(tmp_path, seconds):
+    # The simulator times nothing, so the test takes on the findings of a run on a real GPU.
+    (tmp_path / "conftest.py").write_text(f"""
+import pathlib, pytest
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        report.devguard = [pathlib.Path({str(ROOT / "tests/python/data/report.json")!r}).read_text()]
+        report.duration = {seconds}
+""")
+    run = run_pytest(tmp_path, "def test_it(): pass", library="")
+    assert "devguard: 3 findings (2 of them advice)" in run.stdout
+    assert ("devguard: sync-in-loop at" in run.stdout) == (seconds < 1)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("flags", [[], ["-n", "1"]], ids=" ".join)
+def test_skips_and_failures_point_at_the_test(tmp_path, flags):
+    run = run_pytest(tmp_path, """import pytest, torch
+from library import mix
+def test_graph(): torch.cuda.CUDAGraph()
+@pytest.fixture
+def graph(): torch.cuda.CUDAGraph()
+def test_fixture(graph): pass
+@pytest.mark.devguard(syncs=0)
+def test_budget(): torch.ones(2).cuda()
+def test_swallowed():
+    try: mix()
+    except Exception: pass
+""", "--devguard", "-rs", "--tb=line", *flags)  # fmt: skip
+    for place in ("[1] test_it.py:3: ", "[1] test_it.py:6: ", "test_it.py:7: ", "test_it.py:9: "):
+        assert place in run.stdout, run.stdout
+    assert "_devguard" not in run.stdout + run.cases["budget"]["failure"]
+
+
 def test_the_marker_needs_no_flag_and_leaves_other_tests_alone(tmp_path):
     run = run_pytest(tmp_path, """
 import sys, pytest

@@ -58,6 +58,7 @@ class Scope:
         self._open.append((id(frame), block))
 
     def __exit__(self, error_type: object, *rest: object) -> None:
+        __tracebackhide__ = True  # pytest and IPython then end the traceback at the user's block.
         frame = id(sys._getframe(1))
         latest_first = self._open[::-1]
         entry = max(latest_first, key=lambda entry: (entry[0] == frame, entry[1].is_in_force()))

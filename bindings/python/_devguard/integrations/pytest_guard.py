@@ -9,19 +9,48 @@ from typing import Any
 
 import pytest
 
-from _devguard import _native, import_watch, torch_internals
+from _devguard import _native, import_watch, paths, torch_internals
 from _devguard.adapters import uncaught
 from _devguard.api import scopes
-from _devguard.errors import OptionError
+from _devguard.errors import DeviceError, OptionError
 from _devguard.integrations.pytest_items import wants_report
 from _devguard.startup import arming
 
 _LIMITS = ("syncs", "bytes", "copies")
 _UNSUPPORTED = "devguard's simulated GPU"
+_OWN_HOOKS = os.path.join(paths.PACKAGE, "integrations", "")
 
 
-def merged(reports: list[str]) -> _native.Report:
-    return _native.merge_reports(list(map(_native.read_report, reports))).only_findings()
+def _merged(reports: list[str], seconds: float) -> _native.Report:
+    found = _native.merge_reports(list(map(_native.read_report, reports))).only_findings()
+    # Whether advice is notable depends on how long the tests took.
+    return _native.with_run_seconds(found, seconds)
+
+
+def summary(reports: list[str], seconds: float, shown: str) -> str:
+    """What the terminal would print at exit, and the faults that pytest has not `shown`."""
+    found = _merged(reports, seconds)
+    if not _native.is_worth_printing(found):
+        return ""
+    return _native.summarize(found, shown.encode(errors="replace"))
+
+
+def _point_at_test(item: pytest.Item, call: pytest.CallInfo[None], report: Any) -> None:
+    """Replaces devguard's own line, as the place of a skip or failure that the guard has raised."""
+    skip = report.longrepr if isinstance(report.longrepr, tuple) else None
+    crash = getattr(report.longrepr, "reprcrash", None)
+    place = skip[0] if skip else crash.path if crash else ""
+    if call.excinfo is None or not str(place).startswith(_OWN_HOOKS):
+        return
+    file, index, _ = item.reportinfo()
+    line = (index or 0) + 1
+    if skip:
+        report.longrepr = (str(file), line, skip[2])
+        return
+    if call.excinfo.errisinstance(DeviceError):
+        # A budget fails once the test has returned, so no frame of the traceback is the user's.
+        report.longrepr = call.excinfo.getrepr(style="value")
+    report.longrepr.reprcrash.path, report.longrepr.reprcrash.lineno = str(file), line
 
 
 def _marks(item: pytest.Item) -> dict[str, Any] | None:
@@ -147,7 +176,7 @@ class Guard:
             pytest.fail(reason, pytrace=False)
 
     def pytest_collection_modifyitems(self) -> None:
-        self._at_import = [_native.report(self._bookmark).only_findings().json()]
+        self._at_import = [_native.report_with_workers(self._bookmark).only_findings().json()]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -172,26 +201,31 @@ class Guard:
         return (yield from self._phase())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
         report = yield
+        _point_at_test(item, call, report)
         item.stash[_FAILED] = item.stash.get(_FAILED, False) or report.failed
         if report.when == "teardown" and self._guarding:
-            found = _native.report(self._bookmark)
+            found = _native.report_with_workers(self._bookmark)
             # If a passing test has raised a finding, the test expected that error.
             found = found if item.stash[_FAILED] else found.without_expected()
             report.devguard = [found.only_findings().json()] if found.finding_texts() else []
             # Faults at import time belong to no test, and have no other way out of an xdist worker.
-            report.devguard += [text for text in self._at_import if merged([text]).finding_texts()]
+            report.devguard += [
+                text for text in self._at_import if _native.read_report(text).finding_texts()
+            ]
             self._at_import = []
             self._restore.close()
         return report
 
-    def finish(self, session: pytest.Session, reports: list[str]) -> None:
+    def finish(self, session: pytest.Session, reports: list[str], seconds: float) -> None:
         for note in self._outside_tests:
             _native.count_strict_failure(note)
         if hasattr(self._config, "workerinput") or not self._every_test:
             return
-        found = merged([*reports, *self._at_import])
+        found = _merged([*reports, *self._at_import], seconds)
         texts = {"report": found.json(), "sarif": found.sarif(os.fsencode(self._config.rootpath))}
         baseline = self._path("baseline")
         if (

@@ -89,18 +89,33 @@ class _Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._reports: list[str] = []
+        self._seconds = 0.0
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports += getattr(report, "devguard", [])
+        self._seconds += report.duration
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         guard = self._config.pluginmanager.get_plugin(_NAME)
         if guard is not None:
-            guard.finish(session, self._reports)
+            guard.finish(session, self._reports, self._seconds)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._reports:
-            from _devguard.integrations.pytest_guard import merged
+        if not self._reports:
+            return
+        from _devguard.integrations.pytest_guard import summary
 
+        if text := summary(self._reports, self._seconds, _shown_by(terminalreporter)):
             terminalreporter.section("devguard")
-            terminalreporter.write_line(merged(self._reports).text())
+            terminalreporter.write_line(text)
+
+
+def _shown_by(terminal: pytest.TerminalReporter) -> str:
+    """The failures and warnings that pytest prints itself."""
+    texts = []
+    if terminal.config.option.tbstyle not in ("no", "line"):
+        failures = [*terminal.stats.get("failed", []), *terminal.stats.get("error", [])]
+        texts += [str(report.longrepr) for report in failures]
+    if terminal.hasopt("w"):
+        texts += [warning.message for warning in terminal.stats.get("warnings", [])]
+    return "\n".join(texts)
