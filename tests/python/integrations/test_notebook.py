@@ -15,6 +15,21 @@ def execute(notebook, folder, monkeypatch):
     return [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
 
 
+def run_cells(sources, folder, monkeypatch):
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    return execute(notebook, folder, monkeypatch)
+
+
+def seen(outputs):
+    """What a reader sees of a cell."""
+    parts = []
+    for output in outputs:
+        data = output.get("data", {})
+        parts += [data.get("text/html") or data.get("text/plain") or output.get("text", "")]
+        parts += output.get("traceback", [])
+    return "\n".join(parts)
+
+
 def shown(outputs, kind="text/html"):
     return [output.data[kind] for output in outputs if kind in output.get("data", {})]
 
@@ -41,16 +56,72 @@ def test_a_kernels_life(tmp_path, monkeypatch):
         "with devguard.strict(): x.numpy()",
         "devguard.report()",
     ]
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    cells = execute(notebook, tmp_path, monkeypatch)
+    cells = run_cells(sources, tmp_path, monkeypatch)
     for number in (3, 5):
         (html,) = shown(cells[number - 1])
         assert f"host-read at Cell In[{number}]:2" in html
         assert "&lt;b&gt;" in html
     (html,) = shown(cells[5])
     assert "mixed-devices at Cell In[1]:3" in html
-    _, report, value = shown(cells[6], "text/plain")
+    report, value = shown(cells[6], "text/plain")
     assert ("1 finding" in report, "Cell In[7]:3  1 d2h" in report, value) == (True, True, "4.0")
     assert cells[7][-1].ename == "ZeroDivisionError"
     assert "Fix, Cell In[9]:1" in "".join(cells[8][-1].traceback)
     assert "The costliest lines" in shown(cells[9])[0]
+
+
+@pytest.fixture(scope="module")
+def cells(tmp_path_factory):
+    """The outputs of one kernel's cells, by name."""
+    sources = {
+        "imports": "import devguard, torch",
+        # Forked workers can use the GPU only while their parent has not.
+        "loader": "%%devguard\nread = lambda _: torch.ones(2).cuda().numpy().tolist()\n"
+        "batches = list(torch.utils.data.DataLoader([1, 2], num_workers=2, collate_fn=read))",
+        "plain loader": "batches = list(torch.utils.data.DataLoader([1, 2], num_workers=2, "
+        "collate_fn=read))",
+        "start": "x = torch.ones(2).cuda()",
+        "repaired": "%%devguard\nx.numpy()",
+        "strict": "%%devguard strict\nx.numpy()",
+        "after strict": "x.numpy();",
+        "clean": "%%devguard strict  # no faults\nx.sum().item()",
+        "swallowed": "%%devguard strict\ndef read(): x.numpy()\ntry: read()\nexcept Exception: pass",
+        "misspelt": "%%devguard strcit\nprint('ran')",
+        "where": "print(devguard.where(x))\ndevguard.where(x)",
+        "two strays": "a = torch.ones(2)\nb = torch.ones(2)\ny = x + a + b\ndevguard.report()",
+    }
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        outputs = run_cells(sources.values(), tmp_path_factory.mktemp("kernel"), monkeypatch)
+    return dict(zip(sources, outputs, strict=True))
+
+
+@pytest.mark.parametrize(
+    "name", ["repaired", "strict", "swallowed", pytest.param("loader", marks=pytest.mark.simulated)]
+)
+def test_the_magic_shows_a_finding_once_and_counts_it(cells, name):
+    text = seen(cells[name])
+    assert (text.count("numpy can only read host memory"), "1 finding" in text) == (1, True), text
+    assert "cell_magic.py" not in text
+
+
+@pytest.mark.simulated
+def test_a_cell_shows_the_finding_of_its_workers_once(cells):
+    assert seen(cells["plain loader"]).count("numpy can only read host memory") == 1
+
+
+def test_the_magic_can_be_strict_for_one_cell(cells):
+    assert cells["strict"][-1].ename == "TypeError"
+    assert cells["swallowed"][-1].ename == "DeviceError"
+    assert "Copied to the host" in seen(cells["after strict"])
+    assert shown(cells["clean"], "text/plain")[-1] == "2.0"
+
+
+def test_the_magic_refuses_a_bad_argument(cells):
+    assert seen(cells["misspelt"]).strip() == (
+        "UsageError: %%devguard takes no argument, or 'strict', not 'strcit'. The cell was not run."
+    )
+
+
+def test_cells_go_by_their_names(cells):
+    assert "on cuda:0, from Cell In[4]:1" in seen(cells["where"])
+    assert "ipykernel_" not in seen(cells["where"]) + seen(cells["two strays"])

@@ -1,13 +1,13 @@
-"""IPython: cell names in sites, findings as HTML, and the %%devguard magic."""
+"""IPython: cell names in sites, findings as HTML, and the registration of %%devguard."""
 
-import ast
 import importlib
+import os
 import warnings
 from typing import Any
 
 from _devguard import _native
 from _devguard.errors import DeviceWarning, print_line
-from _devguard.reports import results
+from _devguard.integrations import cell_magic
 
 _MARK = "_devguard_installed"
 
@@ -31,12 +31,13 @@ def _display(*values: object, **keywords: object) -> None:
 
 
 def _show_findings_as_html() -> None:
-    show = warnings.showwarning
+    show, kernel = warnings.showwarning, os.getpid()
 
     def showwarning(
         message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any
     ) -> None:
-        if category is not DeviceWarning:
+        # A forked worker's display() is lost, but the kernel passes on its standard error.
+        if category is not DeviceWarning or os.getpid() != kernel:
             return show(message, category, *args, **kwargs)
         from _devguard.reports import page
 
@@ -44,26 +45,6 @@ def _show_findings_as_html() -> None:
         _display({"text/plain": str(message)} | ({"text/html": html} if html else {}), raw=True)
 
     warnings.showwarning = showwarning
-
-
-def _run_cell(shell: Any, line: str, cell: str) -> Any:
-    if line.strip():
-        raise importlib.import_module("IPython.core.error").UsageError(
-            "%%devguard takes no arguments."
-        )
-    # The magic's own line is line 1, and blank lines after it must count too.
-    source = shell.transform_cell(f"# %%devguard\n{cell}")
-    file = shell.compile.cache(source, getattr(shell.compile, "latest_cell", 0), source)
-    tree = ast.parse(source, file)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    with results.record() as report:
-        try:
-            exec(compile(tree, file, "exec"), shell.user_ns)
-            if isinstance(last, ast.Expr):
-                return eval(compile(ast.Expression(last.value), file, "eval"), shell.user_ns)
-        finally:
-            _display(report)
-    return None
 
 
 def _explain_error(result: Any) -> None:
@@ -86,7 +67,11 @@ def install(shell: Any) -> None:
         _show_findings_as_html()
 
     def devguard(line: str, cell: str) -> Any:
-        """Run the cell, and report on its findings and transfers."""
-        return _run_cell(shell, line, cell)
+        """Run the cell, and report on its findings and transfers.
+
+        `%%devguard strict` raises on a fault instead of repairing it.
+        """
+        __tracebackhide__ = True
+        return cell_magic.run(shell, line, cell)
 
     shell.register_magic_function(devguard, "cell")
