@@ -2,8 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/containment.h"
 #include "guard/base/format.h"
@@ -17,15 +15,6 @@
 namespace devguard {
 namespace {
 
-// The sum of the numbers in "3 h2d, 1 d2h".
-double CountCopies(const LineCost& line) {
-  double total = 0;
-  for (const absl::string_view word : absl::StrSplit(line.copies, ' ')) {
-    if (int64_t count = 0; absl::SimpleAtoi(word, &count)) total += static_cast<double>(count);
-  }
-  return total;
-}
-
 // The fields of `Line` in reports/costs.py.
 py::list LinesForPage(const std::vector<LineCost>& lines) {
   using py::literals::operator""_a;
@@ -33,7 +22,7 @@ py::list LinesForPage(const std::vector<LineCost>& lines) {
   for (const LineCost& line : lines) {
     rows.append(py::dict("file"_a = Text(line.site.file), "line"_a = line.site.line,
                          "function"_a = Text(line.site.function), "kinds"_a = line.copies,
-                         "copies"_a = CountCopies(line), "syncs"_a = line.syncs,
+                         "copies"_a = line.copy_count, "syncs"_a = line.syncs,
                          "bytes"_a = line.bytes, "lost"_a = line.lost_seconds,
                          "blocked"_a = line.blocked_seconds,
                          "kernel_wait"_a = line.kernel_wait_seconds, "copying"_a = line.gpu_seconds,

@@ -102,7 +102,7 @@ void Absorb(Finding& total, Finding part) {
   total.AddOccurrences(part);
   Explanation& first = total.explanation;
   const Explanation& second = part.explanation;
-  if (second.hint.empty() || second.cause == first.cause) return;
+  if (second.hint.empty() || second.hint == first.hint) return;
   if (!absl::StrContains(first.message, second.message))
     absl::StrAppend(&first.message, "\n", second.message);
   // Two rewritings of one line cannot both be pasted. Their exact edits still add up.

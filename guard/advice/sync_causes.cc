@@ -92,6 +92,10 @@ Fixes SkipLossFilter(const AdviceEvidence& evidence) {
   return AddKeyword(evidence.library.named_call, "logging_nan_inf_filter", "False");
 }
 
+Fixes UploadBatchesWithoutBlocking(const AdviceEvidence& evidence) {
+  return AddKeyword(evidence.library.named_call, "accelerator_config", R"({"non_blocking": True})");
+}
+
 Fixes SkipMetricChecks(const AdviceEvidence& evidence) {
   // Only the classification metrics take the keyword, and they are told their task.
   const auto& metric = evidence.library.constructor;
@@ -153,9 +157,16 @@ constexpr SyncCause kCauses[] = {
                 "size."},
     {.file = "/transformers/trainer.py",
      .text = "torch.isnan(",
-     .message = "Trainer makes the host wait on every step, to keep losses that are NaN or "
-                "infinite out of its log.\nTraining is the same without that.",
+     .message =
+         "Trainer makes the host wait on every step, to keep losses that are NaN out of its log.\n"
+         "With logging_nan_inf_filter=False it trains the same, and does not.",
      .cure = SkipLossFilter,
+     .named_calls = "TrainingArguments Seq2SeqTrainingArguments"},
+    {.file = "/accelerate/utils/operations.py",
+     .functions = "send_to_device",
+     .message = "accelerate makes the host wait for the upload of each batch.\n"
+                "With non_blocking=True in its configuration, and pinned batches, it does not.",
+     .cure = UploadBatchesWithoutBlocking,
      .named_calls = "TrainingArguments Seq2SeqTrainingArguments"},
     {.file = "/torchmetrics/functional/classification/",
      .text = "unique",
@@ -190,12 +201,17 @@ constexpr SyncCause kCauses[] = {
      .cure = SkipLinearAlgebraCheck},
 };
 
+// Python 3.11 books a condition of several lines on its `if (`.
 std::string TextOfLine(const Site& site) {
+  constexpr int kMaxFurtherLines = 3;
   std::ifstream file(site.file);
   std::string text;
   for (int line = 0; line < site.line; ++line) {
     if (!std::getline(file, text)) return "";
   }
+  const int further = absl::EndsWith(text, "if (") ? kMaxFurtherLines : 0;
+  std::string more;
+  for (int line = 0; line < further && std::getline(file, more); ++line) text += more;
   return text;
 }
 

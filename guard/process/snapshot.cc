@@ -10,6 +10,7 @@
 #include "guard/base/paths.h"
 #include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
+#include "guard/process/worker_channel.h"
 #include "guard/transfers/step_counter.h"
 
 namespace devguard {
@@ -48,6 +49,7 @@ void PrepareForReport(Finding& finding, const Process& process) {
   rename(finding.site);
   if (finding.explanation.origin) rename(*finding.explanation.origin);
   if (finding.explanation.edit) rename(*finding.explanation.edit);
+  if (finding.explanation.inside) rename(*finding.explanation.inside);
   for (Fix& fix : finding.explanation.further_fixes) {
     if (fix.edit) rename(*fix.edit);
   }
@@ -67,7 +69,7 @@ Bookmark Bookmark::Now() {
   Runtime& runtime = Runtime::Get();
   runtime.timeline_writer().Settle();
   return {NowNs(), runtime.findings().Snapshot(), runtime.ledger().Snapshot(),
-          step_counter.backward_passes()};
+          step_counter.backward_passes(), EndOfWorkerMessages()};
 }
 
 void SetAdviceSources(EvidenceSource evidence, EditSource edits) {

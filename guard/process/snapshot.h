@@ -19,6 +19,7 @@ struct Bookmark {
   std::vector<Finding> findings;
   CostTable costs;
   uint32_t steps = 0;
+  int64_t worker_messages = 0;  // A position in the workers' channel.
 };
 
 // Reads the source behind advice. It needs the GIL, so then the functions below do too.

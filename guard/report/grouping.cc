@@ -14,6 +14,7 @@ void AddTransfer(LineCost& line, const Transfer& transfer) {
   if (transfer.kind == TransferKind::kSync) {
     line.syncs += transfer.count;
   } else {
+    line.copy_count += transfer.count;
     absl::StrAppend(&line.copies, line.copies.empty() ? "" : ", ", transfer.count, " ",
                     TransferKindName(transfer.kind));
   }

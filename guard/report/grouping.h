@@ -29,6 +29,7 @@ std::vector<Cause> GroupByCause(const Report& report);
 struct LineCost {
   Site site;
   std::string copies;  // "3 h2d, 1 d2h"
+  int64_t copy_count = 0;
   int64_t syncs = 0;
   int64_t bytes = 0;
   std::optional<double> blocked_seconds;

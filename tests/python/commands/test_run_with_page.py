@@ -108,7 +108,7 @@ def test_ctrl_c_still_gives_a_page(tmp_path, monkeypatch):
     process, _ = start(tmp_path, code)
     os.killpg(process.pid, signal.SIGINT)
     process.communicate(timeout=90)
-    assert process.returncode != 0
+    assert process.returncode == -signal.SIGINT
     assert "1 h2d" in (tmp_path / "page.html").read_text()
 
 

@@ -1,5 +1,7 @@
 """Correct programs on real libraries give the same bits with the guard as without it."""
 
+import signal
+
 import pytest
 
 from support import REAL_GPU, read_report
@@ -96,3 +98,10 @@ def test_same_bits_and_no_finding(program, tmp_path, name):
     assert reports
     assert [f for report in reports for f in report["findings"] if f["severity"] != "advice"] == []
     assert "switched off" not in guarded.stderr
+
+
+def test_an_interrupted_program_ends_with_sigint_also_after_advice(program):
+    source = "for x in torch.ones(40).cuda(): print((x + 1).item())\nraise KeyboardInterrupt"
+    run = program(source).launch(DEVGUARD_SUMMARY="always")
+    assert "sync-in-loop" in run.stderr
+    assert run.returncode == -signal.SIGINT

@@ -90,7 +90,7 @@ for x in data:
     total += torch.linalg.inv(square).sum()
     total += torch.linalg.solve(square, x).sum()
 """),
-    "transformers": ("Trainer makes", TRAINER),
+    "transformers": ("logging_nan_inf_filter", TRAINER),
     "torchmetrics": ("validate_args", """
 import torchmetrics
 accuracy = torchmetrics.Accuracy(task="multiclass", num_classes=8).cuda()
@@ -123,7 +123,15 @@ for x in data:
     {line}
 """
 # The simulator runs these operators whole on the CPU, and so does not show the syncs inside them.
-ONLY_ON_A_GPU = {"normal", "linear algebra", "counts", "draws", "cache", "distinct values"}
+ONLY_ON_A_GPU = {
+    "normal",
+    "linear algebra",
+    "counts",
+    "draws",
+    "cache",
+    "distinct values",
+    "torchmetrics",
+}
 
 
 def skip_what_cannot_run(name):

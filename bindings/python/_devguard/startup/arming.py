@@ -1,6 +1,7 @@
 """Brings the guard up: options at once, and hooks when torch has been imported."""
 
 import atexit
+import contextlib
 import functools
 import importlib
 import os
@@ -45,6 +46,8 @@ def start(**defaults: object) -> None:
         _native.set_callbacks(callbacks)
         _native.watch_frames(*_code_layout())
         _started = True
+        _native.open_worker_channel()
+        atexit.register(_keep_interrupted_status)
         atexit.register(_native.finish)
         atexit.register(_native.settle_gpu_choice)
         if "_DEVGUARD_JOB" in os.environ:
@@ -64,6 +67,14 @@ def start(**defaults: object) -> None:
         import_watch.after(library, functools.partial(_adapt, library, module, function))
     for package in libraries.FRAMEWORKS:
         import_watch.on_failure(package, functools.partial(explain_failure, package))
+
+
+def _keep_interrupted_status() -> None:
+    """Python ends with SIGINT if the last source text that it ran was interrupted. Writing the
+    report imports dataclasses, which run source text of their own."""
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _adapt(library: str, module: str, function: str) -> None:

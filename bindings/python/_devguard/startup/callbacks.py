@@ -152,9 +152,9 @@ def editable_lines(file: str, line: int, last_line: int) -> list[bytes]:
 
 def explain_uncaught(error: object) -> None:
     """Adds a note to a device error that no hook has seen."""
-    from _devguard.adapters import uncaught
-
     if isinstance(error, Exception):
+        from _devguard.adapters import uncaught
+
         uncaught.annotate(error)
 
 

@@ -1,0 +1,61 @@
+"""`devguard fix --speed` keeps the advice that changes no result and measurably saves time."""
+
+from support import COMMAND, launch
+
+# A sleep in a hook stands in for the time that a check costs, so that no machine's speed matters.
+PROGRAM = """
+import time
+from torch.distributions import Categorical, constraints
+
+check = constraints.real_vector.check
+constraints.real_vector.check = lambda value: time.sleep({delay}) or check(value)
+policy = nn.Linear(4, 2).cuda()
+optimizer = torch.optim.SGD(policy.parameters(), 0.1)
+for state in torch.randn(40, 8, 4).cuda():
+    loss = -Categorical(logits=policy(state)).entropy().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    {more}
+"""
+
+
+def fix(script, *flags):
+    return launch([*COMMAND, "fix", "--speed", *flags, script.path.name], script.path.parent)
+
+
+def test_it_keeps_a_gain_and_gives_its_spread(program):
+    script = program(PROGRAM.format(delay=0.03, more=""))
+    run = fix(script, "--write")
+    assert run.returncode == 0, run.stderr
+    assert "+torch.distributions.Distribution.set_default_validate_args(False)" in run.stdout
+    assert "set_default_validate_args" in script.path.read_text()
+    assert "alternating pairs of runs, timed from the first optimizer step" in run.stderr
+    assert "40 losses equal those of the original run" in run.stderr
+
+
+def test_it_drops_an_edit_that_slows_the_program_down(program):
+    more = "time.sleep(0.02 * (not Categorical._validate_args))"
+    run = fix(program(PROGRAM.format(delay=0, more=more)))
+    assert (run.returncode, run.stdout) == (0, "")
+    assert "dropped the edit for sync-in-loop at train.py:10: no measurable gain" in run.stderr
+
+
+def test_it_drops_an_edit_that_changes_a_result_without_timing_it(program):
+    more = "policy.weight.data *= 1 + Categorical._validate_args / 10"
+    run = fix(program(PROGRAM.format(delay=0.03, more=more)))
+    assert (run.returncode, run.stdout) == (0, "")
+    assert "loss number 2 differs from that of the original run" in run.stderr
+    assert "timed" not in run.stderr
+
+
+def test_without_advice_it_times_nothing(program):
+    run = fix(program("torch.ones(2).cuda().sum().item()"))
+    assert (run.returncode, run.stdout) == (0, "")
+    assert "nothing to time" in run.stderr
+
+
+def test_it_cannot_work_from_a_report(tmp_path):
+    run = launch([*COMMAND, "fix", "--speed", "--from", "report.json"], tmp_path)
+    assert run.returncode == 2
+    assert "--speed has to run the program" in run.stderr
