@@ -7,10 +7,10 @@ import ctypes
 import runpy
 import statistics
 import tempfile
-import textwrap
 from pathlib import Path
 
 import devguard
+from _devguard import _native
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples/slow").glob("*.py"))
 ROUNDS = 7
@@ -35,17 +35,9 @@ def top_finding(example, folder):
     return report.findings[0]
 
 
-def apply_hint(example, finding, target):
-    lines, edit = example.read_text().splitlines(), finding.edit
-    first = lines[edit.line - 1]
-    hint = textwrap.indent(finding.hint, first[: len(first) - len(first.lstrip())])
-    lines[edit.line - 1 : edit.line - 1 if edit.insert else edit.last_line] = [hint]
-    target.write_text("\n".join(lines))
-
-
 def compare(example, folder):
     fixed, finding = folder / example.name, top_finding(example, folder)
-    apply_hint(example, finding, fixed)
+    fixed.write_text(_native.apply_edits(example.read_text(), finding.edits))
     timed(fixed)  # Loads its kernels.
     rounds = []
     for _ in range(ROUNDS):

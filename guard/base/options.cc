@@ -85,8 +85,7 @@ constexpr OptionRow kOptions[] = {
      ParsePath<&Options::timeline>, Given::kText},
     {"summary", "auto",
      "Whether to print the summary at exit: `always`, `never`, or `auto`: when there is a fault, a "
-     "timeline, advice that costs 1% of the run, or transfers that blocked for 1% of it and one "
-     "second.",
+     "timeline, advice that loses 2% of the run, or transfers that lose 2% of it and one second.",
      [](absl::string_view value, Options& options) {
        return ParseChoice("summary", kSummaryNames, value, options.summary);
      }},

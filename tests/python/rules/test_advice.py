@@ -258,6 +258,13 @@ for x in data:
     x.mul_(2)
     torch.cuda.synchronize()
 """,
+    "backward pass that uploads an index": """
+weight = torch.randn(40, 8, device=device, requires_grad=True)
+for _ in data:
+    loss = weight[np.random.permutation(40)].sum()
+    loss.backward()
+""",
+    "copy into a buffer": "host = torch.zeros(8)\nfor x in data: host.copy_(x * 2)",
     "fresh index": "for _ in data: data[np.random.permutation(40)].sum()",
     "moving a large model": "for _ in data: nn.Linear(600, 600, bias=False).to(device)",
     "fresh batch": "for _ in range(50): torch.randn(8, 4).to(device).sum()",
@@ -338,6 +345,12 @@ def test_without_a_known_cure_there_is_no_fix(program, name):
     slow.run()
     assert (slow.finding.rule, slow.finding.site.line) == (rule, slow.line("# slow"))
     assert (slow.finding.hint, slow.finding.edit, slow.finding.edits) == ("", None, [])
+
+
+def test_a_printed_tensor_counts_as_logging(program):
+    slow = program(START + "for x in data: print(x.sum())")
+    slow.run()
+    assert "only to log a value" in slow.finding.message
 
 
 @pytest.mark.parametrize("name", QUIET)

@@ -21,6 +21,7 @@ _LOGGERS = re.compile(
 )
 _PURE_FUNCTIONS = {"abs", "dict", "float", "format", "int", "max", "min", "repr", "round", "str"}
 _PURE_MODULES = {"math", "np", "numpy"}
+_READS = {"bool", "cpu", "float", "int", "item", "numpy", "to", "tolist"}
 _TIMERS = re.compile(
     r"\b(time|time_ns|perf_counter\w*|monotonic\w*|now|\w*timer|elapsed\w*)\(", re.I
 )
@@ -208,4 +209,9 @@ def collect(statement: Statement) -> SyncEvidence:
         return _accumulation(statement, *read)
     if isinstance(focus, ast.Subscript):
         return _selection(statement, focus)
-    return SyncEvidence(_fate(source, focus, is_number=False))
+    name = function_name(focus) if isinstance(focus, ast.Call) else ""
+    if _LOGGERS.fullmatch(name):
+        return SyncEvidence(Use.LOGGED)
+    use = _fate(source, focus, is_number=False)
+    # Any other call is made for its effect, as backward() and copy_() are.
+    return SyncEvidence(Use.NEEDED if use == Use.UNUSED and name not in _READS else use)
