@@ -66,13 +66,17 @@ void Finding::AddOccurrences(const Finding& other) {
     Accumulate(this->*time, other.*time);
 }
 
-std::string FormatFinding(Rule rule, const Site& site, const Explanation& explanation) {
+std::string FormatFixes(const Explanation& explanation) {
   std::string fixes = FormatFix(explanation.hint, explanation.edit);
   for (const Fix& fix : explanation.further_fixes) fixes += FormatFix(fix.hint, fix.edit);
+  return fixes;
+}
+
+std::string FormatFinding(Rule rule, const Site& site, const Explanation& explanation) {
   return absl::StrCat("devguard: ", RuleName(rule), " at ", FileAndLine(site.file, site.line),
                       site.function.empty() ? "" : " in ", site.function,
                       Indented("    ", explanation.source), Indented("  ", explanation.message),
-                      fixes, Indented("  ", explanation.outcome));
+                      FormatFixes(explanation), Indented("  ", explanation.outcome));
 }
 
 bool FindingStore::Announced::Covers(ExpressionId expression) const {

@@ -104,6 +104,9 @@ struct Finding {
   std::vector<Witness> witnesses;
 };
 
+// Each on a new line. Empty if no cure is known.
+std::string FormatFixes(const Explanation& explanation);
+
 // The text of a warning, or of a note on an exception.
 std::string FormatFinding(Rule rule, const Site& site, const Explanation& explanation);
 

@@ -32,11 +32,16 @@ std::vector<Finding> Since(std::vector<Finding> now, const std::vector<Finding>&
 
 void AppendAdvice(const CostTable& costs, Report& report) {
   Runtime& runtime = Runtime::Get();
-  // The transfers of a line with a fault may be its repair's.
-  std::set<Site> faulty;
-  for (const Finding& fault : report.findings) faulty.insert(fault.site);
+  // The transfers of a line with a fault may be its repair's, and a line that a fix rewrites
+  // should not get a second edit.
+  std::set<std::pair<std::string, int>> faulty;
+  for (const Finding& fault : report.findings) {
+    faulty.emplace(fault.site.file, fault.site.line);
+    if (const auto& edit = fault.explanation.edit; edit && !edit->insert)
+      faulty.emplace(edit->file, edit->line);
+  }
   const auto is_wanted = [&](Rule rule, const Site& site) {
-    return !faulty.contains(site) && !runtime.options().Suppresses(rule, site.file);
+    return !faulty.contains({site.file, site.line}) && !runtime.options().Suppresses(rule, site.file);
   };
   for (Finding& advice : FindAdvice(
            costs, {runtime.sites(), report.run_seconds, is_wanted, *evidence_source, *edit_source}))

@@ -93,7 +93,7 @@ void Indexing(Op op, Stack* stack) {
   const bool fills = given.size() > 2 && given[2].toTensor().is_cpu() &&
                      given[2].toTensor().numel() == 1 && !given[3].toBool();
   RunOnHost(op, stack);
-  for (const c10::IValue index : indices) {
+  for (const c10::IValue& index : indices.vec()) {
     if (!Given(index) || !self.is_cuda()) continue;
     const at::Tensor& tensor = index.toTensor();
     const bool is_mask = tensor.scalar_type() == c10::kBool;

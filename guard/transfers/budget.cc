@@ -77,8 +77,7 @@ std::string DescribeExcess(const Limits& limits, const std::vector<Transfer>& sp
                       measure.spell(amount));
       for (const Finding& finding : advice) {
         if (finding.site == site)
-          absl::StrAppend(&text, "\n    Fix:  ",
-                          absl::StrReplaceAll(finding.explanation.hint, {{"\n", "\n      "}}));
+          text += absl::StrReplaceAll(FormatFixes(finding.explanation), {{"\n", "\n  "}});
       }
     }
     if (lines.size() > kLinesNamed)

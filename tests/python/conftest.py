@@ -1,5 +1,6 @@
 """Tests run on the real GPU if there is one, and otherwise on the simulated one."""
 
+import fcntl
 import os
 
 import pytest
@@ -30,6 +31,14 @@ def _fresh_options(monkeypatch):
             monkeypatch.delenv(name)
     yield
     devguard.configure(mode=None, suppress=None, user_code=None, timeline=None)
+
+
+@pytest.fixture(autouse=REAL_GPU)
+def _turn_on_the_gpu(request, tmp_path_factory):
+    with open(tmp_path_factory.getbasetemp().parent / "gpu.lock", "w") as lock:
+        alone = request.node.get_closest_marker("alone")
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture

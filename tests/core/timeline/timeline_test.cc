@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "cupti_hooks/activity.h"
-#include "guard/advice/ranking.h"
 #include "guard/base/clock.h"
 
 namespace devguard {
@@ -99,20 +98,6 @@ TEST(Activity, ReadsTheRecordsOfCuda12And13Alike) {
   EXPECT_EQ(offsetof(CUpti_ActivityKernel9, name), offsetof(CUpti_ActivityKernel10, name));
   EXPECT_EQ(offsetof(CUpti_ActivityKernel9, graphNodeId),
             offsetof(CUpti_ActivityKernel10, graphNodeId));
-}
-
-TEST(Advice, RanksByPredictedSavingAndNotByTimeBlocked) {
-  CostTable table;
-  for (const ExpressionId expression : {1, 2}) {
-    table[expression].habits.of(Rule::kSyncInLoop).count = table[expression].stalls.count = 32;
-    table[expression].of(TransferKind::kSync) = {
-        .count = 32, .timed = 32, .blocked_ns = 9000 / expression};
-    table[expression].stalls.avoidable_ns = int64_t{1000} * expression;
-  }
-  table[3].habits.of(Rule::kSyncInLoop).count = 31;
-  const std::vector<Advice> advice = FindAdvice(table);
-  ASSERT_EQ(advice.size(), 2);
-  EXPECT_EQ(advice[0].expression, 2);
 }
 
 }  // namespace

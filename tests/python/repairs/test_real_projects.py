@@ -62,4 +62,4 @@ def test_it_trains(program, tmp_path, library):
         names = program(PROGRAMS[library]).run(folder=str(tmp_path))
     assert names["losses"][-1] < names["losses"][0]
     assert next(names["model"].parameters()).is_cuda
-    assert report.findings == []
+    assert [f for f in report.findings if f.severity != "advice"] == []

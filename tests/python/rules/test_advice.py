@@ -4,6 +4,8 @@ import pytest
 
 import devguard
 
+pytestmark = pytest.mark.alone
+
 START = """
 device = "cuda"
 data = torch.randn(40, 8).cuda()

@@ -6,6 +6,8 @@ import torch
 import devguard
 from support import REAL_GPU
 
+pytestmark = pytest.mark.alone
+
 START = """
 data, total = torch.randn(40, 6, 8).cuda(), torch.zeros((), device="cuda")
 """

@@ -21,8 +21,9 @@ def test_the_demo_runs_under_the_preload_by_its_bare_name(tmp_path):
     path = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
     run = launch([sys.executable, DEMO], tmp_path, LD_PRELOAD=LIBRARY.name, LD_LIBRARY_PATH=path)
     assert run.returncode == 0, run.stderr
-    assert run.stderr.count("Fix, ") == 3
-    assert "devguard: 3 findings" in run.stderr
+    warnings, _, summary = run.stderr.partition("devguard: 4 findings (1 of them advice)")
+    assert warnings.count("Fix, ") == 3
+    assert "labels_on_gpu" not in summary
     assert "devguard: transfers on" in run.stderr
 
     fixed = DEMO.read_text()

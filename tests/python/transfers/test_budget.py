@@ -8,6 +8,7 @@ import torch
 import devguard
 
 
+@pytest.mark.alone
 def test_an_excess_names_the_lines_with_their_advice(program):
     written = program("""
         data, total = torch.ones(40, 2).cuda(), 0
@@ -15,13 +16,15 @@ def test_an_excess_names_the_lines_with_their_advice(program):
             data.cpu()
             for x in data:
                 total += x.sum().item()
+        mean = total / 40
         """)
     with pytest.raises(devguard.DeviceError) as raised:
         written.run()
     assert str(raised.value).replace(str(written.path), "train.py").splitlines() == [
         "devguard: 41 syncs, over a budget of 1 sync",
         "  train.py:6 in <module>: 40 syncs",
-        "    Fix:  total += x.sum().detach()",
+        "    Fix, train.py:6:  total += x.sum().detach().double()",
+        "    Fix, before train.py:7:  total = float(total)",
         "  train.py:4 in <module>: 1 sync",
     ]
 
