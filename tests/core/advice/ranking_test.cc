@@ -29,7 +29,7 @@ std::vector<int> AdvisedLines(const std::vector<LoggedValue>& rows) {
   const auto logged = [](const EvidenceQuery& /*query*/) {
     AdviceEvidence evidence;
     evidence.statement.emplace();
-    evidence.sync.use = SyncEvidence::kLogged;
+    evidence.sync.use = Use::kLogged;
     return evidence;
   };
   const auto no_edits = [](Rule /*rule*/, const Site& /*site*/, Explanation& /*explanation*/) {};
