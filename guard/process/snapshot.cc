@@ -41,7 +41,8 @@ void AppendAdvice(const CostTable& costs, Report& report) {
       faulty.emplace(edit->file, edit->line);
   }
   const auto is_wanted = [&](Rule rule, const Site& site) {
-    return !faulty.contains({site.file, site.line}) && !runtime.options().Suppresses(rule, site.file);
+    return !faulty.contains({site.file, site.line}) &&
+           !runtime.options().Suppresses(rule, site.file);
   };
   for (Finding& advice : FindAdvice(
            costs, {runtime.sites(), report.run_seconds, is_wanted, *evidence_source, *edit_source}))

@@ -61,26 +61,27 @@ TEST(Report, TheSummaryRanksLinesByTimeAndJoinsACopyWithItsSync) {
   report.transfers = {{{"a.py", 1}, TransferKind::kHostToDevice, 9, 5000000, 0.001},
                       {{"a.py", 2}, TransferKind::kDeviceToHost, 2, 8, 0.5},
                       {{"a.py", 2}, TransferKind::kSync, 2, 0, 1.0}};
+  report.transfers[2].lost_seconds = 1;
   EXPECT_EQ(ToText(report, Detail::kSummary),
             "devguard: 0 findings\n"
             "devguard: transfers on 2 lines\n"
-            "  line    copies  bytes   syncs  blocked\n"
-            "  a.py:2  2 d2h   8 B     2      1.50 s\n"
-            "  a.py:1  9 h2d   5.0 MB  0      1.00 ms");
-  report.run_seconds = 100;
+            "  line    copies  bytes   syncs  blocked  lost\n"
+            "  a.py:2  2 d2h   8 B     2      1.50 s   1.00 s\n"
+            "  a.py:1  9 h2d   5.0 MB  0      1.00 ms  -");
+  report.run_seconds = 50;
   EXPECT_TRUE(WorthPrinting(report, Summary::kAuto));
-  report.run_seconds = 200;
+  report.run_seconds = 100;
   EXPECT_FALSE(WorthPrinting(report, Summary::kAuto));
 }
 
-TEST(Report, TheSummaryHasAdviceFromOnePercentOfTheRun) {
+TEST(Report, TheSummaryHasAdviceFromTwoPercentOfTheRun) {
   Report report{.run_seconds = 100};
-  report.findings.push_back({.rule = Rule::kSyncInLoop, .cost_seconds = 50, .saving_seconds = 0.9});
+  report.findings.push_back({.rule = Rule::kSyncInLoop, .cost_seconds = 50, .saving_seconds = 1.9});
   EXPECT_FALSE(WorthPrinting(report, Summary::kAuto));
-  EXPECT_EQ(ToText(report, Detail::kSummary), "devguard: 0 findings");
-  report.findings[0].saving_seconds = 1;
+  EXPECT_EQ(ToText(report, Detail::kSummary).find("should save"), std::string::npos);
+  report.findings[0].saving_seconds = 2;
   EXPECT_TRUE(WorthPrinting(report, Summary::kAuto));
-  EXPECT_NE(ToText(report, Detail::kSummary).find("should save 1.00 s"), std::string::npos);
+  EXPECT_NE(ToText(report, Detail::kSummary).find("should save 2.00 s"), std::string::npos);
 }
 
 TEST(ReportPath, ChildrenAddTheirPidUnlessTheNameTellsThemApart) {
