@@ -27,7 +27,7 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 include_directories(${PROJECT_SOURCE_DIR})
 
-set(core_folders base policy fix repair origins transfers timeline rules advice report process)
+set(core_folders base policy fix repair origins transfers asserts memory timeline rules advice report process)
 list(TRANSFORM core_folders REPLACE "(.+)" "guard/\\1/*.cc" OUTPUT_VARIABLE core_patterns)
 file(GLOB core_sources CONFIGURE_DEPENDS ${core_patterns})
 add_library(devguard_core STATIC ${core_sources})
@@ -36,7 +36,11 @@ target_link_libraries(devguard_core
          absl::node_hash_map absl::span absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json)
 
-file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc)
+file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc guard/witness/*.cc)
+file(READ guard/witness/kernel.ptx ptx)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS guard/witness/kernel.ptx)
+file(CONFIGURE OUTPUT generated/witness_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+include_directories(${PROJECT_BINARY_DIR}/generated)
 add_library(devguard_cupti STATIC ${cupti_sources})
 target_link_libraries(devguard_cupti PUBLIC devguard_core cupti_headers ${CMAKE_DL_LIBS})
 

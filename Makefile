@@ -8,7 +8,7 @@ SOURCES := $(shell find bindings cmake cupti_hooks guard -type f -not -name '*.p
 HEADERS := $(abspath build/cuda)
 DEPENDENCIES := $(abspath build/sources)
 
-.PHONY: demo test bench cpp install clean
+.PHONY: demo test bench cpp ptx install clean
 
 demo: install
 	@if python -c 'import sys; from _devguard.simulator.runtime import real_gpu_present as p; sys.exit(not p())'; \
@@ -39,6 +39,12 @@ cpp: $(VENV)/.ready
 	  -DDEVGUARD_LIBTORCH="$$(python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')"
 	cmake --build build/cpp -j $$(nproc) --target all mixed_devices
 	cmake --install build/cpp --component standalone --prefix build/cpp/install
+
+# The oldest NVRTC of CUDA 12, so that every driver for CUDA 12 or newer can load the result.
+ptx: $(VENV)/.ready
+	python -m pip install -q --upgrade --no-deps --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.0.76
+	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib python guard/witness/make_ptx.py libnvrtc.so.12 >build/kernel.ptx
+	cmp -s build/kernel.ptx guard/witness/kernel.ptx || cp build/kernel.ptx guard/witness
 
 # For its copy of the SARIF schema. Without it, one test is skipped.
 build/sources/sarif:

@@ -8,6 +8,7 @@
 #include "cupti_hooks/copy_shapes.h"
 #include "cupti_hooks/driver_objects.h"
 #include "guard/base/clock.h"
+#include "guard/transfers/step_counter.h"
 
 namespace devguard {
 namespace {
@@ -338,6 +339,9 @@ void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = Qui
     } else if (entering) {
       NoteBeginning(call);
     } else if (watch.role == Watch::kSync) {
+      const bool whole_device = id == CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize ||
+                                id == CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize_v2;
+      if (whole_device && Succeeded(call)) step_counter.OnCleanSync();
       listener.sync_end(QuickClock::NowNs());
     }
   } catch (const std::exception& failure) {
@@ -363,6 +367,8 @@ std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
     if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2) [[likely]]
       return NoteBeginning(call);
   } else if (id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize) [[likely]] {
+    if (Succeeded(call) && FirstParameter(call) <= Number(CU_STREAM_PER_THREAD))
+      step_counter.OnCleanSync();
     return listener.sync_end(QuickClock::NowNs());
   }
   OnWatchedCall(id, call, listener);

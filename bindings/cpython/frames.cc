@@ -9,6 +9,7 @@
 
 #include "bindings/cpython/position_cache.h"
 #include "guard/process/runtime.h"
+#include "guard/transfers/step_counter.h"
 
 // Last, because CPython's internal headers define short macros.
 // clang-format off
@@ -87,7 +88,10 @@ ExpressionId InternExpression(RawFrame* frame, const std::string& file) {
     info.kind = registry->Classify(info.file);
   }
   ExpressionId& expression = info.expressions[cpython::Address(frame)];
-  if (expression == kNowhere) expression = InternExpression(frame, info.file);
+  if (expression == kNowhere) {
+    expression = InternExpression(frame, info.file);
+    if (info.kind == CodeKind::kUser) step_counter.OnNewCode();
+  }
   positions.Store(cpython::Address(frame), {expression, info.kind});
   return {expression, info.kind};
 }

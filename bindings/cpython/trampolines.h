@@ -16,7 +16,7 @@ class Call;
 using Interceptor = PyObject* (*)(const Call& call);
 
 // Never freed.
-struct Hook {
+struct alignas(64) Hook {
   enum Convention : uint8_t {
     kNoArguments,
     kOne,
@@ -40,6 +40,8 @@ struct Hook {
   Interceptor interceptor = nullptr;
   Interceptor inner = nullptr;  // The interceptor that an adapter's own has wrapped.
   PyObject* rescue = nullptr;   // The adapter's function.
+  // Runs before all else. It returns false, with an exception set, to make the call fail.
+  bool (*before)(const Call& call) = nullptr;
   const char* name = "";
   Convention convention = kNoArguments;
   Access access = kNoData;
@@ -52,6 +54,7 @@ struct Hook {
   bool accepts_any_devices = false;  // See AcceptsAnyDevices().
   bool was_repaired = false;
   bool takes_host_data = false;  // See TakesHostArguments().
+  uint8_t row = 0;  // For `before`, in a table of its own.
 };
 
 class Call {

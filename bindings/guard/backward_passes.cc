@@ -4,7 +4,9 @@
 
 #include "bindings/guard/containment.h"
 #include "bindings/guard/scopes.h"
+#include "guard/asserts/recent_work.h"
 #include "guard/transfers/lost_time.h"
+#include "guard/transfers/step_counter.h"
 
 namespace devguard {
 namespace {
@@ -28,6 +30,7 @@ BackwardPass* latest_pass = nullptr;
   pass.caller = Frame::Innermost();
   pass.thread = PyThreadState_Get();
   pass.expression = CurrentCallerWithGil().expression;
+  recent_work.Note(WorkKind::kOperator, pass.expression, step_counter.clean_syncs());
   pass.earlier = std::exchange(latest_pass, &pass);
   LendCaller(pass.expression);
 }

@@ -15,15 +15,26 @@
 namespace devguard {
 namespace {
 
+[[gnu::always_inline]] inline PyObject* Intercept(const Call& call) {
+  PyObject* result = call.hook().interceptor(call);
+  if (result == nullptr) [[unlikely]]
+    Notify(&Observer::on_failure, call);
+  return result;
+}
+
+[[gnu::hot, gnu::noinline]] bool RunBefore(PyObject* self, void* first, void* second, void* third, Hook& hook) {
+  return hook.before(Call(hook, self, first, second, third));
+}
+
 [[gnu::hot, gnu::noinline]] PyObject* EnterSlowly(PyObject* self, void* first, void* second,
                                                   void* third, Hook& hook) {
   Call call(hook, self, first, second, third);
   if (hook.only_on_failure) {
     PyObject* result = call.Run();
-    return result != nullptr ? result : hook.interceptor(call.Finished(result));
+    return result != nullptr ? result : Intercept(call.Finished(result));
   }
   if (interests != 0 && !NotifyBeforeCall(call)) return nullptr;
-  PyObject* result = hook.interceptor(call);
+  PyObject* result = Intercept(call);
   if (interests != 0 && result != nullptr && !NotifyAfterCall(call, result)) Py_CLEAR(result);
   return result;
 }
@@ -56,9 +67,10 @@ namespace {
 
 [[gnu::hot, gnu::noinline]] PyObject* Enter(PyObject* self, void* first, void* second, void* third,
                                             Hook& hook) try {
-  if ((static_cast<uint32_t>(!hook.plain) | interests) != 0) [[unlikely]] {
+  if ((static_cast<uint64_t>(!hook.plain) | reinterpret_cast<uintptr_t>(hook.before) | interests) != 0) [[unlikely]] {
+    if (hook.before != nullptr && !RunBefore(self, first, second, third, hook)) return nullptr;
     // `second` holds the keywords, such as out=.
-    const bool may_write = hook.access > Hook::kReads || second != nullptr;
+    const bool may_write = interests != 0 && (hook.access > Hook::kReads || second != nullptr);
     if (!hook.plain || may_write || AnyWantsEveryCall())
       return EnterSlowly(self, first, second, third, hook);
   }
@@ -73,7 +85,7 @@ namespace {
   if (is_tensor && TrackIfCommon(hook, self, result, caller)) [[likely]]
     return result;
   Call call(hook, self, first, second, third);
-  if (!is_tensor) return hook.interceptor(call.Finished(result));
+  if (!is_tensor) return Intercept(call.Finished(result));
   TrackOtherResult(call, result, caller);
   return result;
 } catch (const std::exception& failure) {

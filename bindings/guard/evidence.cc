@@ -83,6 +83,16 @@ struct Reader {
     FIELD(statement), FIELD(call), FIELD(loop), FIELD(torch);
     FIELD(sync), FIELD(library), FIELD(upload), FIELD(index);
   }
+  static void Read(py::handle object, AssertEvidence& value) {
+    FIELD(statement), FIELD(call), FIELD(subscript), FIELD(name), FIELD(library_line);
+  }
+  static void Read(py::handle object, GrowthEvidence& value) {
+    FIELD(statement), FIELD(function), FIELD(tensor), FIELD(keeps_one_per_step), FIELD(is_limited), FIELD(is_working_data),
+        FIELD(awaits_backward), FIELD(is_differentiated);
+  }
+  static void Read(py::handle object, FullGpuEvidence& value) {
+    FIELD(source), FIELD(evaluated_module), FIELD(evaluation), FIELD(torch), FIELD(expands_segments);
+  }
   static void Read(py::handle object, Edit& value) {
     FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert);
   }
@@ -109,6 +119,17 @@ Evidence Collect(const Callback<Signature>& callback, const Stack& stack,
         const InsideGuard inside;
         Reader::Read(callback(ToPython(stack), stack.to_site - 1, arguments...), evidence);
       });
+  return collected ? evidence : Evidence{};
+}
+
+// `ask` calls into Python.
+template <typename Evidence>
+Evidence CollectFrom(absl::FunctionRef<py::object()> ask) {
+  Evidence evidence;
+  const bool collected = TryExplaining([&] {
+    const InsideGuard inside;
+    Reader::Read(ask(), evidence);
+  });
   return collected ? evidence : Evidence{};
 }
 
@@ -202,26 +223,34 @@ HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) 
 }
 
 CopyEvidence CollectCopyEvidence(ExpressionId expression) {
-  CopyEvidence evidence;
-  const bool collected = TryExplaining([&] {
-    const InsideGuard inside;
-    Reader::Read(python.copy_evidence(ToPython(expression)), evidence);
-  });
-  return collected ? evidence : CopyEvidence{};
+  return CollectFrom<CopyEvidence>([&] { return python.copy_evidence(ToPython(expression)); });
 }
 
 AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query) {
-  AdviceEvidence evidence;
-  const bool collected = TryExplaining([&] {
-    const InsideGuard inside;
+  return CollectFrom<AdviceEvidence>([&] {
     const py::dict host_indices;
     for (const auto& [expression, places] : query.host_indices)
       host_indices[ToPython(expression)] = places;
-    Reader::Read(python.advice_evidence(ToPython(query.expression), ToPython(query.cause),
-                                        host_indices, std::string(query.named_calls)),
-                 evidence);
+    return python.advice_evidence(ToPython(query.expression), ToPython(query.cause), host_indices,
+                                  std::string(query.named_calls));
   });
-  return collected ? evidence : AdviceEvidence{};
+}
+
+AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running, py::handle values) {
+  return CollectFrom<AssertEvidence>([&] {
+    const bool has_frame = running != nullptr && running->to_site > 0;
+    return python.assert_evidence(ToPython(expression), ToPython(Runtime::Get().sites().expression(expression).library),
+                                  has_frame ? ToPython(running->frames[running->to_site - 1]) : py::none(), values);
+  });
+}
+
+GrowthEvidence CollectGrowthEvidence(py::handle frames, const std::vector<std::string>& files,
+                                     const std::string& name, py::handle holder, py::handle owner) {
+  return CollectFrom<GrowthEvidence>([&] { return python.growth_evidence(frames, py::cast(files), Text(name), holder, owner); });
+}
+
+FullGpuEvidence CollectFullGpuEvidence(py::handle frames, size_t site) {
+  return CollectFrom<FullGpuEvidence>([&] { return python.full_gpu_evidence(frames, site); });
 }
 
 Explanation CollectExplanation(const Stack& stack, py::handle explain) {

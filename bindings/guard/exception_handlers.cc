@@ -207,6 +207,7 @@ bool Follow(const Stack& stack, size_t near, Flight& flight, Classes& classes, H
     Fate fate;
     for (PyObject* type : classes) flight.ThroughFrame(frame, type, fate);
     if (fate.may_end && DoctestExpects(frame)) fate = {true, true, true, py::bool_(true)};
+    handling.may_end |= fate.may_end;
     handling.expected |= fate.expected;
     if (fate.comparison) handling.comparison = fate.comparison;
     if (i < near) handling.at_site |= fate.may_end;
@@ -233,6 +234,7 @@ Handling FindHandling(const Stack& stack, PyObject* error_type, const Error* err
         torch.api.in_backward())
       Follow(Stack::Capture(reader.pass()->caller), 0, flight, classes, handling);
   });
+  handling.may_end |= !read;
   handling.further_out |= !read;
   return handling;
 }

@@ -13,6 +13,7 @@ struct Handling {
   // Whether a test that compares the error's text would still pass with this note on it.
   bool AllowsNote(const Error& error, const std::string& note) const;
 
+  bool may_end = false;  // Some handler on the stack may, whoever it belongs to.
   // A handler up to and including the site may end it. One that cannot be read counts.
   bool at_site = false;
   // Beyond the site, a test asks for it, or the user's code catches it by a class narrower than

@@ -231,6 +231,19 @@ void Incident::Flag(const std::string& outcome, Explainer explain) {
   throw Interruption(Error::Take());
 }
 
+std::string Incident::Word(Explanation explanation) {
+  explanation_ = std::move(explanation);
+  AddEdits(rule_, site(), *explanation_);
+  return FormatFinding(rule_, site(), *explanation_);
+}
+
+bool Incident::Record(Action action) {
+  if (!decision_.record) return false;
+  if (situation_.mode == Mode::kStrict && action == Action::kRaised && !handling_.expected)
+    CountStrictFailure(FormatFinding(rule_, site(), *explanation_));
+  return Store(action, 0);
+}
+
 void Incident::AddNote(const Error& error, const std::string& note) const {
   if (handling_.AllowsNote(error, note)) error.AddNote(note);
 }

@@ -70,6 +70,13 @@ class Incident {
   // Interruption in strict mode.
   void Flag(const std::string& outcome, Explainer explain);
 
+  // For the rules that have no repair, and decide for themselves when to speak.
+  bool is_silenced() const { return situation_.mode == Mode::kOff || situation_.suppressed; }
+  // Adds the edits, and returns the finding's text.
+  std::string Word(Explanation explanation);
+  // Stores what has been worded, unless the program handles the error. Returns whether it is new.
+  bool Record(Action action);
+
  private:
   void Judge(PyObject* error_type, const Error* error, ExpressionId expression);
   void AddNote(const Error& error, const std::string& note) const;

@@ -6,13 +6,13 @@
 namespace devguard {
 namespace {
 
-uint32_t BitOf(const Observer& observer) {
-  return 1U << (std::ranges::find(observers, &observer) - observers.begin());
+uint64_t BitOf(const Observer& observer) {
+  return uint64_t{1} << (std::ranges::find(observers, &observer) - observers.begin());
 }
 
 template <typename Member, typename... Arguments>
 bool NotifyInterested(Member Observer::*member, Arguments&... arguments) {
-  for (auto bits = static_cast<uint16_t>(interests); bits != 0; bits &= bits - 1) {
+  for (auto bits = static_cast<uint32_t>(interests); bits != 0; bits &= bits - 1) {
     const Member notify = observers[std::countr_zero(bits)]->*member;
     if (notify != nullptr && !notify(arguments...)) return false;
   }
@@ -22,8 +22,8 @@ bool NotifyInterested(Member Observer::*member, Arguments&... arguments) {
 }  // namespace
 
 void SetInterest(const Observer& observer, Interest interest) {
-  const uint32_t any = BitOf(observer);
-  const uint32_t every_call = any << kMaxObservers;
+  const uint64_t any = BitOf(observer);
+  const uint64_t every_call = any << kMaxObservers;
   interests &= ~(any | every_call);
   if (interest != Interest::kNothing) interests |= any;
   if (interest == Interest::kEveryCall) interests |= every_call;

@@ -4,6 +4,7 @@
 #define DEVGUARD_BINDINGS_GUARD_OBSERVERS_H_
 
 #include <cstdint>
+#include <string>
 
 #include "absl/types/span.h"
 #include "bindings/cpython/python_error.h"
@@ -25,6 +26,15 @@ struct TensorCopy {
   LatestCopy call;  // The call to CUDA that made it.
 };
 
+// An error that has reached the top of the program.
+struct UncaughtError {
+  std::string text;
+  std::string note;  // The one that devguard has already added, if any.
+  py::handle frames;  // Of its traceback, as the callbacks take them.
+  size_t position;    // Of the site among them.
+  ExpressionId expression;
+};
+
 // Every member is optional.
 struct Observer {
   // Adds functions to the _native module.
@@ -35,6 +45,16 @@ struct Observer {
   // After .to() or its kin has put a tensor on another device, and the program keeps the result.
   void (*on_move)(PyObject* source, PyObject* result, const Caller& caller) = nullptr;
   void (*on_copy)(const TensorCopy& copy) = nullptr;
+  // After `data`, a CPU tensor, an array or a list, has been copied into a GPU tensor.
+  void (*on_upload)(PyObject* data, PyObject* tensor, const Caller& caller) = nullptr;
+  void (*on_cast_to_index)(PyObject* source, PyObject* result) = nullptr;  // On a GPU.
+  // After an operator, once the step counter's alarm is due. It has to set the next one.
+  void (*on_alarm)() = nullptr;
+  // With the call's exception set. It has to leave one set.
+  void (*on_failure)(const Call& call) = nullptr;
+  // Returns a note for the error, or nothing.
+  std::string (*on_uncaught)(const UncaughtError& uncaught) = nullptr;
+  void (*at_exit)() = nullptr;
   // Before a repair touches operands on the host that torch's own call would have left alone.
   void (*before_repair)(const Call& call) = nullptr;
   // Before a finding is sent to another process.
@@ -64,8 +84,8 @@ bool IsInterested(const Observer& observer);
 
 // A bit for each observer that has any interest, and in the upper half one for each that wants
 // every call. A correct call tests only this word.
-inline uint32_t interests = 0;
-inline constexpr int kMaxObservers = 16;
+inline uint64_t interests = 0;
+inline constexpr int kMaxObservers = 32;
 inline bool AnyWantsEveryCall() { return interests >> kMaxObservers != 0; }
 
 // These stop at the first observer that returns false.

@@ -67,15 +67,22 @@ template <typename Work>
 
   origin.made = caller.expression;
   if (result.device.is_cpu()) origin.lineage = LineageOf(call, tensor, caller.expression);
-  if (result.device.is_cuda() && first != nullptr) NoteGpuWork(caller);
   if (first == nullptr) {
     origin.placed = origin.made;
     origin.placed_by = call.hook().name;
   }
   origins->Insert(result.storage) = std::move(origin);
+  if (!result.device.is_cuda()) return;
+  if (first != nullptr) {
+    NoteGpuWork(caller);
+  } else if (call.hook().copies && !call.positional().empty()) {
+    Notify(&Observer::on_upload, call.positional().front(), tensor, caller);
+  }
 }
 
 }  // namespace
+
+[[gnu::cold]] void RingAlarm() { Notify(&Observer::on_alarm); }
 
 [[gnu::hot]] void Track(const Call& call, PyObject* result) {
   const bool is_tensor = IsTensor(result);
@@ -91,7 +98,12 @@ template <typename Work>
   if (self == nullptr || !IsTensor(self) || Py_REFCNT(result) != 1) return false;
   const Place source = PlaceOf(self);
   const Place target = PlaceOf(result);
-  if (source.device == target.device) return TrackCommonResult(self, result, caller);
+  if (source.device == target.device) {
+    const bool is_tracked = TrackCommonResult(self, result, caller);
+    if (is_tracked && target.can_index())
+      RecordingOrigins([&] { Notify(&Observer::on_cast_to_index, self, result); });
+    return is_tracked;
+  }
   if (!source.device.is_cpu() || ResultIsDiscarded()) return false;
   // A RecentResult has no room for earlier moves.
   const Origin* before = origins->FindOnHost(source.storage);

@@ -6,6 +6,7 @@
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/tensors.h"
+#include "guard/asserts/recent_work.h"
 #include "guard/transfers/lost_time.h"
 #include "guard/transfers/step_counter.h"
 
@@ -13,9 +14,15 @@ namespace devguard {
 
 void Track(const Call& call, PyObject* result);
 
+// May run Python, so no pointer to an Origin outlasts it.
+void RingAlarm();
+
 [[gnu::always_inline]] inline void NoteGpuWork(const Caller& caller) {
   step_counter.OnWork(caller.expression, caller.direct);
   lost_time.OnGpuCall();
+  recent_work.Note(WorkKind::kOperator, caller.expression, step_counter.clean_syncs());
+  if (step_counter.AlarmIsDue()) [[unlikely]]
+    RingAlarm();
 }
 
 // Most results are new on the GPU, views there, or written in place, and need no look at the

@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "absl/container/flat_hash_map.h"
+
 namespace devguard {
 namespace {
 
@@ -90,6 +92,12 @@ std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor
     case PrivateFunction::kDisableProfiler:
       optional(TorchAutograd(), {"_disable_profiler"});
       break;
+    case PrivateFunction::kEnterCompiledCode:
+      optional(TorchC().attr("_dynamo").attr("eval_frame"), {"set_eval_frame"});
+      break;
+    case PrivateFunction::kReplayGraph:
+      optional(py::getattr(TorchC(), "_CUDAGraph", py::none()), {"replay"});
+      break;
   }
   return hooks;
 }
@@ -109,6 +117,24 @@ int64_t SequenceNumberOf(py::handle autograd_node) {
   return autograd_node.attr("_sequence_nr")().cast<int64_t>();
 }
 
+std::vector<py::object> SavedTensorsOf(py::handle autograd_node) {
+  static auto* const names_by_type = new absl::flat_hash_map<PyObject*, py::list>;
+  const py::handle type = py::type::handle_of(autograd_node);
+  const auto [names, added] = names_by_type->try_emplace(type.ptr());
+  if (added) {
+    for (const py::handle name : Checked(PyObject_Dir(type.inc_ref().ptr()))) {
+      if (name.cast<std::string>().starts_with("_raw_saved_")) names->second.append(name);
+    }
+  }
+  std::vector<py::object> tensors;
+  for (const py::handle name : py::list(names->second)) {
+    const py::object saved = py::getattr(autograd_node, name, py::none());
+    for (const py::handle one : PyTuple_Check(saved.ptr()) ? py::tuple(saved) : py::tuple(py::make_tuple(saved)))
+      tensors.push_back(py::getattr(one, "data", py::none()));
+  }
+  return tensors;
+}
+
 bool HasTorchFunction(PyObject* tensor) {
   static PyObject* const function =
       py::object(TorchC().attr("_has_torch_function_unary")).release().ptr();
@@ -122,9 +148,12 @@ bool IsCapturingGraph() {
 
 bool ProfilerIsRunning() { return TorchAutograd().attr("_profiler_enabled")().cast<bool>(); }
 
+bool UsesDeterministicAlgorithms() { return TorchC().attr("_get_deterministic_algorithms")().cast<bool>(); }
+
 uintptr_t CurrentRawStream(int gpu) {
+  static PyObject* const name = PyUnicode_InternFromString("_cuda_getCurrentRawStream");
   const py::object index = gpu >= 0 ? py::int_(gpu) : TorchC().attr("_cuda_getDevice")();
-  return TorchC().attr("_cuda_getCurrentRawStream")(index).cast<uintptr_t>();
+  return PyLong_AsSize_t(Checked(PyObject_CallMethodOneArg(TorchC().ptr(), name, index.ptr())).ptr());
 }
 
 py::object DisableTorchFunction() { return TorchC().attr("DisableTorchFunction")(); }

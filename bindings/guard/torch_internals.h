@@ -36,6 +36,8 @@ enum class PrivateFunction : uint8_t {
   kStartCuda,
   kPrepareProfiler,
   kDisableProfiler,
+  kEnterCompiledCode,
+  kReplayGraph,
 };
 // Returns the hooks. Throws if this torch lacks a function that every build should have.
 std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor);
@@ -45,9 +47,15 @@ Hook& HookRequired(py::handle owner, const char* name, Interceptor interceptor);
 void* TensorImplOf(py::handle tensor);
 int64_t VersionOf(py::handle tensor);  // It grows with each write.
 int64_t SequenceNumberOf(py::handle autograd_node);
+// The tensors that the node has saved, without unpacking any. Empty once they have been freed.
+std::vector<py::object> SavedTensorsOf(py::handle autograd_node);
+// The dicts in which a module keeps its parameters and buffers, and its layers.
+inline bool IsTableOfState(const std::string& name) { return name == "_parameters" || name == "_buffers"; }
+inline bool IsTableOfModules(const std::string& name) { return name == "_modules"; }
 bool HasTorchFunction(PyObject* tensor);
 bool IsCapturingGraph();
 bool ProfilerIsRunning();
+bool UsesDeterministicAlgorithms();
 uintptr_t CurrentRawStream(int gpu);  // Of the current GPU, if `gpu` is negative.
 
 py::object DisableTorchFunction();  // A context manager.

@@ -178,6 +178,8 @@ bool SyncsAreWatched() {
   return (subscribed || runtime.simulated()) && IsCounting(runtime);
 }
 
+bool IsProfiling() { return profiling; }
+
 void WatchOrdering() { WatchDriverCalls(CallGroup::kOrdering, true); }
 
 Fence CurrentStream(Device device) {

@@ -17,6 +17,9 @@ void FollowTimelineOption();
 // Whether every sync is being seen.
 bool SyncsAreWatched();
 
+// Whether a profiler is recording, which must see only what the program itself does.
+bool IsProfiling();
+
 // From now on, also reports how streams and events wait for each other.
 void WatchOrdering();
 

@@ -11,6 +11,7 @@
 #include "bindings/module/adapter_module.h"
 #include "bindings/module/fix_module.h"
 #include "bindings/module/install.h"
+#include "bindings/module/memory_module.h"
 #include "bindings/module/observer_table.h"
 #include "bindings/module/report_module.h"
 #include "bindings/module/scope_module.h"
@@ -46,6 +47,7 @@ void BindOptions(py::module_& module) {
            })
       .def_property_readonly("mode", [](const Options& options) { return ModeName(options.mode); })
       .def_readonly("simulate", &Options::simulate)
+      .def_readonly("simulate_memory", &Options::simulate_memory)
       .def_property_readonly("baseline",
                              [](const Options& options) { return Text(options.baseline); })
       .def_property_readonly("cache", [](const Options& options) { return Text(options.cache); })
@@ -153,6 +155,7 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindSummaries(module);
   devguard::BindAdapters(module);
   devguard::BindFix(module);
+  devguard::BindMemory(module);
   devguard::observers = devguard::ObserverTable();
   devguard::Notify(&devguard::Observer::bind, module);
 }

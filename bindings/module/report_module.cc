@@ -4,6 +4,7 @@
 
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/containment.h"
+#include "bindings/guard/observers.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
 #include "guard/process/finish.h"
@@ -41,7 +42,7 @@ py::list CausesForPage(const Report& report) {
     rows.append(py::dict("members"_a = cause.members, "title"_a = RowOf(lead.rule).title,
                          "notable"_a = cause.notable || !IsAdvice(lead.rule),
                          "seconds"_a = lead.Cost(),
-                         "cost"_a = IsAdvice(lead.rule) ? DescribeCost(lead) : "",
+                         "cost"_a = IsWordedAtExit(lead.rule) ? DescribeCost(lead) : "",
                          "other_sites"_a = Text(cause.DescribeOtherSites()),
                          "witnesses"_a = Text(DescribeWitnesses(lead, report))));
   }
@@ -93,6 +94,7 @@ void BindReports(py::module_& module) {
   module.def("format_seconds", FormatSeconds);
   module.def("format_bytes", FormatBytes);
   module.def("finish", [] {
+    Notify(&Observer::at_exit);
     ForgetMainThread();
     Finish();
   });

@@ -2,7 +2,11 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/guard/callbacks.h"
 #include "bindings/guard/scopes.h"
+#include "bindings/memory/live_memory.h"
+#include "guard/base/format.h"
+#include "guard/memory/survey.h"
 #include "guard/process/snapshot.h"
 #include "guard/transfers/budget.h"
 
@@ -16,6 +20,10 @@ struct OpenBlock {
   std::shared_ptr<ScopeBlock> block = std::make_shared<ScopeBlock>();
   Limits limits;
   std::optional<Bookmark> start;
+  std::optional<int64_t> memory_limit;
+  py::object peak_watch;  // See torch_hooks/peaks.py.
+  int64_t peak_bytes = 0;
+  MemoryByOrigin memory_at_start;
 };
 
 OpenBlock Allowing(const std::vector<std::string>& names) {
@@ -27,14 +35,27 @@ OpenBlock Allowing(const std::vector<std::string>& names) {
 }
 
 OpenBlock Budgeting(std::optional<int64_t> syncs, std::optional<int64_t> copies,
-                    std::optional<int64_t> bytes) {
+                    std::optional<int64_t> bytes, std::optional<int64_t> memory) {
   OpenBlock open(ScopeBlock::kBudget);
   open.limits = {syncs, copies, bytes};
   open.start = Bookmark::Now();
+  open.memory_limit = memory;
+  if (memory) {
+    open.memory_at_start = LiveTrackedMemory().origins;
+    open.peak_watch = python.watch_peak();
+  }
   return open;
 }
 
-std::string BudgetFailure(const OpenBlock& open) {
+std::string MemoryFailure(const OpenBlock& open) {
+  if (!open.memory_limit || open.peak_bytes <= *open.memory_limit) return "";
+  MemoryByOrigin gained = LiveTrackedMemory().origins;
+  for (const auto& [expression, live] : open.memory_at_start) gained[expression].Add({-live.bytes, -live.tensors});
+  return DescribeMemoryExcess(open.peak_bytes, *open.memory_limit, MemoryByLine(gained, Runtime::Get().sites()));
+}
+
+std::string TransferFailure(const OpenBlock& open) {
+  if (!open.limits.syncs && !open.limits.copies && !open.limits.bytes) return "";
   Runtime& runtime = Runtime::Get();
   std::unique_lock lock(open.block->mutex);
   const CostTable costs = open.block->spent;
@@ -49,7 +70,11 @@ std::string BudgetFailure(const OpenBlock& open) {
 py::object FailureOf(const OpenBlock& open) {
   const ScopeBlock& block = *open.block;
   if (block.kind == ScopeBlock::kAllow) return Text("");
-  if (block.kind == ScopeBlock::kBudget) return Text(BudgetFailure(open));
+  if (block.kind == ScopeBlock::kBudget) {
+    const std::string transfers = TransferFailure(open);
+    const std::string memory = MemoryFailure(open);
+    return Text(transfers + (transfers.empty() || memory.empty() ? "" : "\n") + memory);
+  }
   if (!block.raised.empty())
     return Text("A handler swallowed this strict error.\n" + block.raised.front());
   return Text(Runtime::Get().StrictBlindness(block.begin_ns, CurrentScope().allowed));
@@ -68,7 +93,10 @@ void BindScopes(py::module_& module) {
                open.block->generator = Frame::Of(generator_frame.ptr()).address();
              EnterBlock(open.block);
            })
-      .def("leave", [](const OpenBlock& open) { LeaveBlock(open.block); })
+      .def("leave", [](OpenBlock& open) {
+        LeaveBlock(open.block);
+        if (open.peak_watch) open.peak_bytes = open.peak_watch.attr("stop")().cast<int64_t>();
+      })
       .def("is_in_force",
            [](const OpenBlock& open) {
              return std::ranges::count(CoveringBlocks(), open.block) > 0;

@@ -20,6 +20,9 @@ struct Device {
 
 // Fits in two registers, because every successful call asks for it.
 struct Place {
+  // Whether its dtype is int32 or int64, by torch's numbers for them.
+  bool can_index() const { return dtype == 3 || dtype == 4; }
+
   void* storage = nullptr;  // Null for tensors without one, such as sparse tensors.
   Device device;
   int8_t dtype = 0;

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "guard/abi/elements.h"
 #include "guard/abi/tensor_facts.h"
 
 namespace devguard {
@@ -70,6 +71,25 @@ struct SeenStorage {
   bool known = false;    // It was being watched already.
 };
 
+// A tensor whose values can be read straight from its memory.
+struct Readable {
+  static constexpr int64_t kNoVersion = -1;  // As in inference mode.
+
+  Elements elements;
+  Extent extent;
+  int64_t version = kNoVersion;  // It grows with each write.
+};
+
+struct GpuStorage {
+  int64_t bytes = 0;  // 0 if it has been freed, or is not on a GPU.
+  int gpu = 0;
+};
+
+struct AutogradFacts {
+  void* gradient = nullptr;
+  bool has_graph = false;
+};
+
 struct TorchApi {
   // Of the two bytes of a TensorImpl that hold its device. Equal bytes mean equal devices.
   size_t device_offset;
@@ -81,6 +101,10 @@ struct TorchApi {
 
   TensorFacts (*describe)(void* tensor);
   bool (*is_pinned)(const void* data);
+  // False for a tensor that is empty, not dense, of another type, or wrapped by a transform.
+  bool (*make_readable)(void* tensor, Readable* readable);
+  AutogradFacts (*autograd_facts)(void* tensor);
+  GpuStorage (*describe_storage)(void* storage);  // It must be alive or watched.
 
   void (*watch)(void* storage);
   bool (*unwatch_if_dead)(void* storage);

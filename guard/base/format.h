@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "guard/abi/tensor_facts.h"
 
@@ -15,6 +16,9 @@ std::string Describe(const TensorFacts& tensor);  // "float32[2, 4]"
 std::string FormatBytes(int64_t bytes);           // "1.5 MB"
 std::string FormatSeconds(double seconds);        // "12.0 ms"
 std::string Plural(int64_t count, absl::string_view noun);
+
+// "1.5 MB", "64KiB" or "100".
+absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
 
 // Source code without comments, white space and the choice of quotes, which formatters change.
 std::string BareCode(absl::string_view source);

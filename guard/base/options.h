@@ -38,6 +38,7 @@ struct Options {
 
   Mode mode{};
   int simulate = 0;
+  int64_t simulate_memory = 0;  // 0 for as much as the host has.
   std::string report;
   std::string timeline;
   Summary summary{};

@@ -22,6 +22,8 @@ enum class Part : uint8_t {
   kReportFile,
   kTimeline,
   kSilentFaults,
+  kAsserts,
+  kMemory,
   kAdapters,
 };
 

@@ -48,6 +48,15 @@ size_t OriginTable::size() const {
   return old_.size() + std::min(next_, kNurserySize) + recent_results_.size();
 }
 
+void OriginTable::ForEach(absl::FunctionRef<void(void* storage, ExpressionId made)> visit) {
+  for (const auto& [storage, origin] : old_) visit(storage, origin.made);
+  for (size_t i = 0; i < kNurserySize; ++i) {
+    if (young_[i] != nullptr) visit(young_[i], young_origins_[i].made);
+  }
+  for (uint32_t i = 0; i < recent_results_.size(); ++i)
+    visit(recent_results_[i].storage, recent_results_[i].made);
+}
+
 Origin* OriginTable::Expand(const RecentResult& result) noexcept {
   try {
     Origin origin{result.made};

@@ -9,12 +9,15 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "guard/abi/tensor_facts.h"
 #include "guard/base/sites.h"
 #include "guard/origins/lineage.h"
 #include "guard/origins/recent_results.h"
 
 namespace devguard {
+
+class KnownValues;
 
 struct Move {
   ExpressionId expression = kNowhere;
@@ -38,6 +41,7 @@ struct Origin {
   ExpressionId placed = kNowhere;
   const char* placed_by = "";  // Static name of the function called there.
   std::shared_ptr<const std::vector<Move>> moves;
+  std::shared_ptr<KnownValues> values;  // Of GPU memory. See guard/asserts.
   Lineage lineage;
   bool moved_leaf = false;  // `made` is a differentiable move of a leaf.
   int8_t absent_gpu = -1;   // The ordinal that the program asked for, if another stood in for it.
@@ -89,6 +93,8 @@ class OriginTable {
   }
 
   size_t size() const;
+  // Also visits storages that have been freed. `visit` must leave the table alone.
+  void ForEach(absl::FunctionRef<void(void* storage, ExpressionId made)> visit);
 
  private:
   static constexpr size_t kNurserySize = 4;

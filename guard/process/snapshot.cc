@@ -20,6 +20,8 @@ namespace {
 EvidenceSource evidence_source = [](const EvidenceQuery& /*query*/) { return AdviceEvidence{}; };
 EditSource edit_source = [](Rule /*rule*/, const Site& /*site*/, Explanation& /*explanation*/) {};
 
+MemorySource memory_source = [] { return std::optional<MemorySummary>(); };
+
 // Findings are only ever appended, so the earlier ones are a prefix.
 std::vector<Finding> Since(std::vector<Finding> now, const std::vector<Finding>& earlier) {
   for (size_t i = 0; i < std::min(now.size(), earlier.size()); ++i) {
@@ -83,6 +85,8 @@ void SetAdviceSources(EvidenceSource evidence, EditSource edits) {
   edit_source = edits;
 }
 
+void SetMemorySource(MemorySource source) { memory_source = source; }
+
 Report Snapshot(const Bookmark* since) {
   Runtime& runtime = Runtime::Get();
   const Bookmark start{runtime.start_ns()};
@@ -96,6 +100,10 @@ Report Snapshot(const Bookmark* since) {
   report.steps = step_counter.backward_passes() - since->steps;
   AppendAdvice(costs, report);
   report.transfers = TransfersByLine(costs, runtime.sites());
+  if (since == &start) report.memory = memory_source();
+  if (report.memory) {
+    for (MemoryLine& line : report.memory->lines) line.site.file = KnownName(line.site.file);
+  }
   report.unavailable = runtime.gaps();
   report.timeline = runtime.timeline_writer().Summary();
   if (report.timeline && report.timeline->lost_records > 0) {

@@ -27,6 +27,10 @@ using EvidenceSource = AdviceEvidence (*)(const EvidenceQuery& query);
 using EditSource = void (*)(Rule rule, const Site& site, Explanation& explanation);
 void SetAdviceSources(EvidenceSource evidence, EditSource edits);
 
+// Takes one more sample, for a report on the whole run. It needs the GIL too.
+using MemorySource = std::optional<MemorySummary> (*)();
+void SetMemorySource(MemorySource source);
+
 Report Snapshot(const Bookmark* since = nullptr);
 
 // This process's report with that one finding, and nothing else.

@@ -31,6 +31,9 @@ FIELDS_OF(Process) {
 }
 FIELDS_OF(CloseUpSpan) { FIELD(lane), FIELD(begin_seconds), FIELD(seconds), FIELD(place); }
 FIELDS_OF(TimelineSummary) { FIELD(file), FIELD(records), FIELD(lost_records), FIELD(picture); }
+FIELDS_OF(MemoryLine) { FIELD(site), FIELD(bytes), FIELD(tensors); }
+FIELDS_OF(MemorySample) { FIELD(seconds), FIELD(step), FIELD(allocated_bytes), FIELD(reserved_bytes); }
+FIELDS_OF(MemorySummary) { FIELD(peak_bytes), FIELD(lines), FIELD(samples); }
 FIELDS_OF(Explanation) {
   FIELD(origin), FIELD(source), FIELD(message), FIELD(hint), FIELD(edit), FIELD(outcome),
       FIELD(known);
@@ -52,7 +55,7 @@ FIELDS_OF(Transfer) {
 }
 FIELDS_OF(Report) {
   FIELD(mode), FIELD(simulated), FIELD(run_seconds), FIELD(processes), FIELD(transfers);
-  FIELD(steps), FIELD(timeline), FIELD(unavailable);
+  FIELD(steps), FIELD(timeline), FIELD(memory), FIELD(unavailable);
   FIELD(findings);  // Findings come last, so that more can be appended to a saved report.
 }
 

@@ -69,6 +69,8 @@ Report Merge(const std::vector<Report>& reports) {
     }
     if (report.timeline && (!merged.timeline || merged.timeline->picture.empty()))
       merged.timeline = report.timeline;
+    if (report.memory && (!merged.memory || merged.memory->peak_bytes < report.memory->peak_bytes))
+      merged.memory = report.memory;
   }
   for (auto& [key, transfer] : transfers) merged.transfers.push_back(std::move(transfer));
   const auto order = [](const Finding& finding) {

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "guard/base/options.h"
+#include "guard/memory/history.h"
 #include "guard/policy/findings.h"
 #include "guard/timeline/close_up.h"
 #include "guard/transfers/costs.h"
@@ -46,6 +47,7 @@ struct Report {
   std::vector<Finding> findings;  // Faults as they occurred, then advice by its cost.
   std::vector<Transfer> transfers;
   std::optional<TimelineSummary> timeline;
+  std::optional<MemorySummary> memory;  // Of the process with the highest peak.
   std::vector<Gap> unavailable;
 };
 

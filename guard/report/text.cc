@@ -51,7 +51,7 @@ void AppendFaults(const Report& report, const std::vector<Cause>& causes, size_t
   size_t faults = 0;
   for (size_t i = 0; i < leads.size(); ++i) {
     const Finding& finding = report.findings[i];
-    if (IsAdvice(finding.rule) || ++faults > max_rows) continue;
+    if (IsWordedAtExit(finding.rule) || ++faults > max_rows) continue;
     // A library that catches and rewords the error drops the note, so the summary may be the only
     // place where the user sees it.
     const std::string& hint = finding.explanation.hint;
@@ -107,7 +107,7 @@ void AppendCauses(const Report& report, const std::vector<Cause>& causes, bool f
   size_t left_out = 0;
   for (const Cause& cause : causes) {
     const Finding& finding = cause.lead;
-    if (!full && !IsAdvice(finding.rule)) continue;  // It was printed as it occurred.
+    if (!full && !IsWordedAtExit(finding.rule)) continue;  // It was printed as it occurred.
     if (!full && (!cause.notable || ++shown > kSummaryRows)) {
       left_out += cause.members.size();
       continue;
@@ -115,7 +115,7 @@ void AppendCauses(const Report& report, const std::vector<Cause>& causes, bool f
     Explanation explanation = finding.explanation;
     if (!cause.other_sites.empty())
       absl::StrAppend(&explanation.message, "\n", cause.DescribeOtherSites());
-    if (IsAdvice(finding.rule)) explanation.outcome = DescribeCost(finding);
+    if (IsWordedAtExit(finding.rule)) explanation.outcome = DescribeCost(finding);
     absl::StrAppend(&text, "\n", FormatFinding(finding.rule, finding.site, explanation));
     if (const std::string seen = full ? DescribeWitnesses(finding, report) : ""; !seen.empty())
       absl::StrAppend(&text, "\n  ", seen);
@@ -123,6 +123,15 @@ void AppendCauses(const Report& report, const std::vector<Cause>& causes, bool f
   if (left_out > 0)
     absl::StrAppend(&text, "\ndevguard: the advice that would save least is left out (",
                     Plural(static_cast<int64_t>(left_out), "finding"), "). A report has it all.");
+}
+
+void AppendMemory(const MemorySummary& memory, std::string& text) {
+  absl::StrAppend(&text, "\ndevguard: GPU memory peaked at ", FormatBytes(memory.peak_bytes));
+  if (memory.lines.empty()) return;
+  std::vector<Row> rows = {{"line", "live at the highest sample", "tensors"}};
+  for (const MemoryLine& line : absl::MakeSpan(memory.lines).subspan(0, kSummaryRows))
+    rows.push_back({FileAndLine(line.site.file, line.site.line), FormatBytes(line.bytes), absl::StrCat(line.tensors)});
+  AppendTable(rows, memory.lines.size() + 1 - rows.size(), text);
 }
 
 void AppendProcesses(const std::vector<Process>& processes, std::string& text) {
@@ -183,6 +192,7 @@ std::string ToText(const Report& report, Detail detail) {
   AppendTransfers(report, max_rows, text);
   AppendProcesses(report.processes, text);
   AppendCauses(report, causes, full, text);
+  if (full && report.memory) AppendMemory(*report.memory, text);
   if (report.timeline)
     absl::StrAppend(&text, "\ndevguard: the timeline is in ", ShortPath(report.timeline->file));
   for (const Gap& gap : report.unavailable)

@@ -1,6 +1,7 @@
 // The entry points that _devguard/simulator/runtime.py calls through ctypes.
 #include <ATen/core/Generator.h>
 
+#include "guard/simulator/accounts.h"
 #include "guard/simulator/device.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
@@ -19,6 +20,8 @@ void devguard_simulator_set_default_generator(c10::GeneratorImpl* generator) noe
   SetDefaultGenerator(
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)));
 }
+
+Account* devguard_simulator_account(int gpu) noexcept { return &AccountOf(static_cast<c10::DeviceIndex>(gpu)); }
 
 // Returns false if memory runs out.
 bool devguard_simulator_resize(c10::StorageImpl* storage, size_t bytes) noexcept {

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <utility>
 
+#include "guard/simulator/accounts.h"
 #include "guard/simulator/device.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
@@ -33,6 +34,17 @@ void MapTensors(c10::IValue& value, const Convert& convert) {
 bool TakesGenerator(const c10::Argument& argument) {
   const auto optional = argument.type()->cast<c10::OptionalType>();
   return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
+}
+
+bool IsAttentionScores(const at::Tensor& tensor) {
+  return tensor.dim() >= 2 && tensor.sizes().slice(tensor.dim() - 2) == c10::IntArrayRef(attention_scores);
+}
+
+// A request that the host itself cannot meet is still one that the GPU cannot.
+void CheckHostRefusal(std::string_view error, c10::Device device) {
+  constexpr std::string_view kWords = "can't allocate memory: you tried to allocate ";
+  if (const size_t at = error.find(kWords); at != std::string_view::npos)
+    CheckRoom(device.index(), std::strtoull(error.data() + at + kWords.size(), nullptr, 10));
 }
 
 // Remembers which device tensors and storages the CPU ones stand for.
@@ -87,7 +99,7 @@ class HostCall {
       TORCH_CHECK_NOT_IMPLEMENTED(
           tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
           "devguard's simulated GPU holds only dense tensors");
-      return Alias(tensor, MirrorOf(tensor.storage()));
+      return Alias(tensor, MirrorOf(tensor.storage(), !IsAttentionScores(tensor)));
     });
   }
 
@@ -104,11 +116,11 @@ class HostCall {
     return storages_.emplace_back(storage, Twin(storage)).second;
   }
 
-  c10::Storage MirrorOf(const c10::Storage& twin) {
+  c10::Storage MirrorOf(const c10::Storage& twin, bool is_counted = true) {
     for (const auto& [device, host] : storages_) {
       if (host.unsafeGetStorageImpl() == twin.unsafeGetStorageImpl()) return device;
     }
-    return storages_.emplace_back(Mirror(twin, device_), twin).first;
+    return storages_.emplace_back(Mirror(twin, device_, is_counted), twin).first;
   }
 
   c10::Device device_;
@@ -129,12 +141,17 @@ std::unique_lock<std::recursive_mutex> TakeTurn(const c10::FunctionSchema& schem
 void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
   const size_t first = stack->size() - arguments.size();
-  HostCall call(CheckDevices(op, torch::jit::last(*stack, arguments.size())));
+  const c10::Device device = CheckDevices(op, torch::jit::last(*stack, arguments.size()));
+  HostCall call(device);
   for (size_t i = 0; i < arguments.size(); ++i) call.ToHost(arguments[i], (*stack)[first + i]);
   try {
     const auto turn = TakeTurn(op.schema());
     const auto guard = BelowAutograd();
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  } catch (const c10::Error& error) {
+    call.FollowWrites();
+    CheckHostRefusal(error.what_without_backtrace(), device);
+    throw;
   } catch (...) {
     call.FollowWrites();
     throw;

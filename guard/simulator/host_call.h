@@ -4,9 +4,15 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <array>
+
 namespace devguard::simulator {
 
 void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+// The last two sizes of the scores of the attention that this thread is computing. A GPU's fused
+// kernels never store those, so results of that shape are not charged.
+inline thread_local std::array<int64_t, 2> attention_scores = {-1, -1};
 
 // Keeps the CPU's kernels, and the operators that they call, clear of autograd and autocast.
 inline c10::impl::ExcludeDispatchKeyGuard BelowAutograd() {

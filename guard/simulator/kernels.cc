@@ -5,6 +5,7 @@
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/_softmax.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/util/ScopeExit.h>
 
 #include "guard/simulator/device.h"
 #include "guard/simulator/host_call.h"
@@ -143,8 +144,13 @@ void Attention(Op op, Stack* stack) {
     mask = mask->new_zeros(mask->sizes(), query.scalar_type())
                .masked_fill(mask->logical_not(), -std::numeric_limits<double>::infinity());
   }
+  const at::Tensor& key = arguments[1].toTensor();
+  const auto restore = c10::make_scope_exit([] { attention_scores = {-1, -1}; });
+  // If the scores have the shape of the operands, they cannot be told apart.
+  if (query.dim() == 4 && key.dim() == 4 && query.size(-1) != key.size(-2) && query.size(-1) != query.size(-2))
+    attention_scores = {query.size(-2), key.size(-2)};
   stack->emplace_back(std::get<0>(at::_scaled_dot_product_attention_math(
-      query, arguments[1].toTensor(), arguments[2].toTensor(), mask, arguments[4].toDouble(),
+      query, key, arguments[2].toTensor(), mask, arguments[4].toDouble(),
       arguments[5].toBool(), std::nullopt, arguments[6].toOptional<double>(),
       arguments[7].toBool())));
 }

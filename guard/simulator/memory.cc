@@ -7,18 +7,28 @@
 #include <map>
 #include <mutex>
 
+#include "guard/simulator/accounts.h"
 #include "guard/simulator/ordinals.h"
 
 namespace devguard::simulator {
 namespace {
 
-void ReleaseTwin(void* twin) {
-  c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(twin));
+struct Block {
+  c10::Storage twin;
+  c10::DeviceIndex gpu;
+  size_t charged;
+};
+
+void ReleaseBlock(void* context) {
+  const std::unique_ptr<Block> block(static_cast<Block*>(context));
+  Refund(block->gpu, block->charged);
 }
 
-c10::DataPtr Own(c10::Storage twin, c10::Device device) {
+c10::DataPtr Own(c10::Storage twin, c10::Device device, bool is_counted = true) {
   void* data = twin.mutable_data();
-  return {data, twin.unsafeReleaseStorageImpl(), &ReleaseTwin, device};
+  const size_t charged = is_counted ? twin.nbytes() : 0;
+  Charge(device.index(), charged);
+  return {data, new Block{std::move(twin), device.index(), charged}, &ReleaseBlock, device};
 }
 
 struct HostBackedAllocator : c10::Allocator {
@@ -29,6 +39,7 @@ struct HostBackedAllocator : c10::Allocator {
 
 struct DeviceMemory final : HostBackedAllocator {
   c10::DataPtr allocate(size_t bytes) override {
+    CheckRoom(Resolve(c10::kCUDA).index(), bytes);
     return Own({c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
                 c10::GetCPUAllocator(), /*resizable=*/true},
                Resolve(c10::kCUDA));
@@ -86,23 +97,24 @@ c10::Allocator* PinnedAllocator() { return &PinnedMemory::Get(); }
 bool IsPinned(const void* data) { return PinnedMemory::Get().Contains(data); }
 
 c10::Storage Twin(const c10::Storage& device_storage) {
-  if (auto* twin = device_storage.data_ptr().cast_context<c10::StorageImpl>(&ReleaseTwin)) {
-    return {c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(twin)};
-  }
+  if (const auto* block = device_storage.data_ptr().cast_context<Block>(&ReleaseBlock)) return block->twin;
   // Borrowed memory, as from DLPack or a slice of a storage.
   return {c10::Storage::use_byte_size_t(), device_storage.nbytes(),
           c10::DataPtr(device_storage.mutable_data(), c10::kCPU)};
 }
 
-c10::Storage Mirror(c10::Storage twin, c10::Device device) {
+c10::Storage Mirror(c10::Storage twin, c10::Device device, bool is_counted) {
   const size_t bytes = twin.nbytes();
-  return {c10::Storage::use_byte_size_t(), bytes, Own(std::move(twin), device), DeviceAllocator(),
+  return {c10::Storage::use_byte_size_t(), bytes, Own(std::move(twin), device, is_counted), DeviceAllocator(),
           /*resizable=*/true};
 }
 
 void Refresh(const c10::Storage& device_storage, const c10::Storage& twin) {
   if (device_storage.data() == twin.data() && device_storage.nbytes() == twin.nbytes()) return;
-  device_storage.set_data_ptr_noswap(Own(twin, device_storage.device()));
+  // The old memory is gone, so the storage has to follow even if that overdraws the account.
+  const c10::DeviceIndex gpu = device_storage.device().index();
+  Overdraw(gpu, twin.nbytes());
+  device_storage.set_data_ptr_noswap({twin.mutable_data(), new Block{twin, gpu, twin.nbytes()}, &ReleaseBlock, device_storage.device()});
   device_storage.set_nbytes(twin.nbytes());
 }
 

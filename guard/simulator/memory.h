@@ -14,7 +14,7 @@ bool IsPinned(const void* data);
 c10::Storage Twin(const c10::Storage& device_storage);
 
 // A device storage for a twin that a kernel has made.
-c10::Storage Mirror(c10::Storage twin, c10::Device device);
+c10::Storage Mirror(c10::Storage twin, c10::Device device, bool is_counted);
 
 // Catches up with a kernel that has reallocated the twin.
 void Refresh(const c10::Storage& device_storage, const c10::Storage& twin);

@@ -54,6 +54,19 @@ bool OnlyAutogradShares(const c10::TensorImpl& result) {
 [[gnu::hot]] Device DeviceOfHandle(void* tensor) { return DeviceOf(AsTensor(tensor)); }
 [[gnu::hot]] bool RequiresGrad(void* tensor) { return AsTensor(tensor).requires_grad(); }
 
+AutogradFacts AutogradFactsOf(void* tensor) {
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(AsTensor(tensor).autograd_meta());
+  if (meta == nullptr) return {};
+  return {meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr, meta->grad_fn_ != nullptr};
+}
+
+GpuStorage DescribeStorage(void* handle) {
+  c10::StorageImpl* storage = AsStorage(handle);
+  if (c10::raw::weak_intrusive_ptr::use_count(storage) == 0 || storage->device_type() != c10::kCUDA)
+    return {};
+  return {storage->sym_nbytes().maybe_as_int().value_or(0), storage->device().index()};
+}
+
 size_t GradientDevices(Device* devices, size_t capacity) {
   const auto node = torch::autograd::get_current_node();
   size_t count = 0;
@@ -123,6 +136,9 @@ TorchApi api = {
           Attempt(&ignored, [&] { pinned = at::detail::getCUDAHooks().isPinnedPtr(data); });
           return pinned;
         },
+    .make_readable = [](void* tensor, Readable* readable) { return MakeReadable(AsTensor(tensor), *readable); },
+    .autograd_facts = AutogradFactsOf,
+    .describe_storage = DescribeStorage,
     .watch = Watch,
     .unwatch_if_dead = UnwatchIfDead,
     .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },

@@ -46,7 +46,50 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
   return {begin, begin + span * element, span > tensor.*Fields::kNumel};
 }
 
+std::optional<ElementType> ElementTypeOf(c10::ScalarType type) {
+  using enum c10::ScalarType;
+  // In the order of ElementType.
+  constexpr c10::ScalarType kTypes[] = {Long, Int, Short, Char, Byte, Double, Float, Half, BFloat16};
+  const auto* found = std::find(std::begin(kTypes), std::end(kTypes), type);
+  return found == std::end(kTypes) ? std::nullopt : std::optional(static_cast<ElementType>(found - kTypes));
+}
+
+static_assert(static_cast<int>(c10::kInt) == 3 && static_cast<int>(c10::kLong) == 4, "See Place.");
+
+bool IsPlain(const c10::TensorImpl& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched,
+                                           Key::Functionalize, Key::ZeroTensor, Key::Negative});
+  return tensor.key_set().has(Key::Dense) && !tensor.key_set().has_any(kWrappers) &&
+         !tensor.has_symbolic_sizes_strides() && tensor.unsafe_storage();
+}
+
 }  // namespace
+
+[[gnu::hot]] bool MakeReadable(const c10::TensorImpl& tensor, Readable& readable) {
+  const std::optional<ElementType> type = ElementTypeOf(tensor.dtype().toScalarType());
+  const auto& shape = tensor.*Fields::kShape;
+  if (!type || !IsPlain(tensor) || tensor.*Fields::kNumel == 0 || shape.size() > Elements::kMaxDims)
+    return false;
+  c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  const auto* data = static_cast<const char*>(storage->_mutable_data_ptr_no_checks().get());
+  readable.extent = ExtentOf(tensor);
+  // FSDP shrinks a storage under its tensors.
+  if (data == nullptr || readable.extent.end > storage->sym_nbytes().maybe_as_int().value_or(0))
+    return false;
+  Elements& elements = readable.elements;
+  elements = {data + readable.extent.begin, 1, *type, true, static_cast<int>(shape.size())};
+  for (int i = elements.dims - 1; i >= 0; --i) {
+    elements.strides[i] = shape.stride_at(i);
+    elements.sizes[i] = elements.strides[i] == 0 ? 1 : shape.size_at(i);
+    elements.is_contiguous &= elements.sizes[i] == 1 || elements.strides[i] == elements.count;
+    elements.count *= elements.sizes[i];
+  }
+  readable.extent.has_holes = readable.extent.end - readable.extent.begin > elements.count * static_cast<int64_t>(tensor.dtype().itemsize());
+  const c10::VariableVersion& version = tensor.version_counter();
+  readable.version = version.enabled() ? int64_t{version.current_version()} : Readable::kNoVersion;
+  return true;
+}
 
 [[gnu::hot, gnu::flatten]] Device DeviceOf(const c10::TensorImpl& tensor) {
   return FromTorch((tensor.*Fields::kDevice).value_or(c10::kCPU));

@@ -5,7 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/TensorImpl.h>
 
-#include "guard/abi/tensor_facts.h"
+#include "guard/abi/torch_api.h"
 
 namespace devguard {
 
@@ -18,6 +18,7 @@ Device DeviceOf(const c10::TensorImpl& tensor);
 size_t DeviceOffset();  // See TorchApi.
 Place PlaceOf(const c10::TensorImpl& tensor);
 TensorFacts FactsOf(const c10::TensorImpl& tensor);
+bool MakeReadable(const c10::TensorImpl& tensor, Readable& readable);  // See TorchApi.
 // How many owners the storage has, not counting the Python wrapper that torch may keep for it.
 size_t Users(const c10::Storage& storage);
 

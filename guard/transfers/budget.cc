@@ -1,16 +1,12 @@
 #include "guard/transfers/budget.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
-#include "guard/base/suggestions.h"
 
 namespace devguard {
 namespace {
@@ -37,22 +33,6 @@ constexpr Measure kMeasures[] = {
 };
 
 }  // namespace
-
-absl::StatusOr<int64_t> ParseBytes(absl::string_view text) {
-  constexpr std::pair<absl::string_view, double> kUnits[] = {
-      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
-      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
-  const std::string plain = absl::StrReplaceAll(Normalize(text), {{" ", ""}, {"_", ""}});
-  const size_t digits = plain.find_last_of("0123456789.") + 1;
-  double number = 0;
-  for (const auto& [unit, factor] : kUnits) {
-    if (plain.substr(digits) != unit || !absl::SimpleAtod(plain.substr(0, digits), &number))
-      continue;
-    if (number >= 0 && number * factor < 0x1p62) return std::llround(number * factor);
-  }
-  return absl::InvalidArgumentError(
-      absl::StrCat("'", text, "' is not a size. Write one like 4096, '1.5 MB' or '64 KiB'."));
-}
 
 std::string DescribeExcess(const Limits& limits, const std::vector<Transfer>& spent,
                            const std::vector<Finding>& advice) {

@@ -7,8 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
 #include "guard/policy/findings.h"
 #include "guard/transfers/costs.h"
 
@@ -20,9 +18,6 @@ struct Limits {
   std::optional<int64_t> copies;
   std::optional<int64_t> bytes;
 };
-
-// "1.5 MB", "64KiB" or "100".
-absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
 
 // Names the lines, with the advice that there is for them. Empty if the limits were kept.
 std::string DescribeExcess(const Limits& limits, const std::vector<Transfer>& spent,

@@ -10,7 +10,7 @@
 namespace devguard {
 
 // Threads may race on these counters. That only loses a count, so they use no locked instructions.
-class StepCounter {
+class alignas(64) StepCounter {
  public:
   // An operator has run. All operators below one call of the user's count once.
   void OnWork(ExpressionId expression, bool direct) {
@@ -32,7 +32,24 @@ class StepCounter {
     Set(wants_marker_, 1);
     Set(latest_, expression);
   }
+  // A wait for the default stream or the whole device has reported no error.
+  void OnCleanSync() { Set(clean_syncs_, Get(clean_syncs_) + 1); }
 
+  // The alarm is for work that is too costly to do on each operator. New code of the user's may
+  // begin a new phase of the program, so it brings the alarm forward, to `soonest` operators.
+  void SetAlarm(uint32_t operators, uint32_t soonest) {
+    Set(alarm_, Get(operators_) + operators);
+    Set(soonest_, soonest);
+  }
+  bool AlarmIsDue() const { return static_cast<int32_t>(Get(operators_) - Get(alarm_)) >= 0; }
+  void OnNewCode() {
+    Set(phase_start_, Get(operators_));
+    if (static_cast<int32_t>(Get(alarm_) - Get(operators_) - Get(soonest_)) > 0)
+      SetAlarm(Get(soonest_), Get(soonest_));
+  }
+
+  uint32_t clean_syncs() const { return Get(clean_syncs_); }
+  uint32_t operators_in_phase() const { return Get(operators_) - Get(phase_start_); }
   uint32_t operators() const { return Get(operators_); }
   uint32_t backward_passes() const { return Get(backward_passes_); }
   uint32_t work() const { return Get(work_); }
@@ -50,6 +67,10 @@ class StepCounter {
   Word backward_passes_ = 0;
   Word work_ = 0;
   Word laps_ = 0;
+  Word clean_syncs_ = 0;
+  Word alarm_ = 16;
+  Word soonest_ = 16;
+  Word phase_start_ = 0;
 };
 
 inline constinit StepCounter step_counter;

@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE: a program may import it before pytest can, and pytest would
 import importlib as _importlib
 import sys as _sys
 
+from _devguard.api.memory import Holding, Memory, memory
 from _devguard.api.scopes import allow, budget, strict
 from _devguard.api.where import Location, Move, where
 from _devguard.errors import DeviceError, DeviceWarning, OptionError
@@ -30,7 +31,9 @@ __all__ = [
     "Edit",
     "Finding",
     "Fix",
+    "Holding",
     "Location",
+    "Memory",
     "Move",
     "OptionError",
     "Report",
@@ -41,6 +44,7 @@ __all__ = [
     "allow",
     "budget",
     "configure",
+    "memory",
     "record",
     "report",
     "strict",

@@ -20,6 +20,7 @@ MAX_FRAMES_SEARCHED = 4  # For the tensors that a check has compared.
 
 _Site = tuple[str, int, str]
 
+_ABOUT_CUDA = re.compile(r"cu(da|blas|dnn|solver|fft)|an engine", re.IGNORECASE)
 _ABOUT_DEVICES = re.compile(
     r"(same|different|on|one|supported|wrong) devices?\b|device mismatch"
     r"|must be (a )?(CUDA|on (the )?(GPU|cuda))",
@@ -142,11 +143,23 @@ def _find_stray(frames: list[Frame]) -> tuple[Any, int] | None:
     return None if stray is None or gpu is None else (stray, gpu)
 
 
+def _ask_rules(error: Exception, text: str, notes: list[str]) -> str:
+    frames, sites = _frames_of(error.__traceback__)
+    site = next((i for i, frame in enumerate(frames) if frame.is_user), None)
+    if site is None:
+        return ""
+    said, noted = (words.encode(errors="replace") for words in (text, "".join(notes[-1:])))
+    return _native.ask_rules_about(said, noted, frames, site, sites[site])
+
+
 def explain(error: Exception) -> str:
     """Records the finding and returns its text, if this is a device error that has none yet."""
-    if any(str(note).startswith("devguard:") for note in getattr(error, "__notes__", ())):
-        return ""
     text = str(error)
+    notes = [note for note in map(str, getattr(error, "__notes__", ())) if note.startswith("devguard:")]
+    if _ABOUT_CUDA.search(text) and (answer := _ask_rules(error, text, notes)):
+        return answer
+    if notes:
+        return ""
     known = next((row for row in _KNOWN if re.search(row[0], text)), None)
     if not known and (not _ABOUT_DEVICES.search(text) or text.startswith(("devguard", "CUDA"))):
         return ""

@@ -107,7 +107,7 @@ def allow(*rules: str) -> Scope:
 
 def _limit(name: str, value: object) -> int | None:
     try:
-        if name == "bytes" and isinstance(value, str | float):
+        if name in ("bytes", "memory") and isinstance(value, str | float):
             return _native.parse_bytes(str(value))
         if value is None or (type(value) is int and 0 <= value < 2**62):
             return value
@@ -117,13 +117,19 @@ def _limit(name: str, value: object) -> int | None:
 
 
 def budget(
-    *, syncs: int | None = None, bytes: int | float | str | None = None, copies: int | None = None
+    *,
+    syncs: int | None = None,
+    bytes: int | float | str | None = None,
+    copies: int | None = None,
+    memory: int | float | str | None = None,
 ) -> Scope:
-    """Raise DeviceError at the end of the block if it has synced or copied more than this.
+    """Raise DeviceError at the end of the block if it has used more than this.
 
-    Copies and bytes count when they cross between the host and a GPU, or between GPUs.
+    Copies and bytes count when they cross between the host and a GPU, or between GPUs. `memory` is
+    how far the allocated memory of any one GPU may rise above its level at the start.
     """
-    limits = _limit("syncs", syncs), _limit("copies", copies), _limit("bytes", bytes)
-    if limits == (None, None, None):
-        raise OptionError("devguard: budget(): give syncs, copies or bytes.")
+    transfers = _limit("syncs", syncs), _limit("copies", copies), _limit("bytes", bytes)
+    limits = *transfers, _limit("memory", memory)
+    if limits == (None, None, None, None):
+        raise OptionError("devguard: budget(): give syncs, copies, bytes or memory.")
     return Scope(lambda: _native.Block.budget(*limits), checks=True)

@@ -49,7 +49,8 @@ class SpeedSearch:
         self._repeat: Callable[[], Run] = functools.cache(
             lambda: search.run(start.version, "without advice again, to see whether it repeats")
         )
-        causes = [cause for cause in by_cause(start.advice) if cause[0].edits]
+        about_time = [advice for advice in start.advice if advice.rule != "memory-growth"]
+        causes = [cause for cause in by_cause(about_time) if cause[0].edits]
         causes.sort(key=lambda cause: -sum(finding.lost_seconds or 0 for finding in cause))
         self.outcome = Outcome(start.version, [Candidate(cause) for cause in causes])
 

@@ -61,6 +61,7 @@ def install(shell: Any) -> None:
         return
     setattr(shell, _MARK, True)
     _name_cells(shell.compile)
+    _native.check_before_each_launch()
     shell.events.register("pre_run_cell", lambda info: _native.rearm_findings())
     shell.events.register("post_run_cell", _explain_error)
     if hasattr(shell, "kernel"):

@@ -16,7 +16,7 @@ from _devguard.errors import DeviceError, OptionError
 from _devguard.integrations.pytest_items import wants_report
 from _devguard.startup import arming
 
-_LIMITS = ("syncs", "bytes", "copies")
+_LIMITS = ("syncs", "bytes", "copies", "memory")
 _UNSUPPORTED = "devguard's simulated GPU"
 _OWN_HOOKS = os.path.join(paths.PACKAGE, "integrations", "")
 
@@ -62,7 +62,7 @@ def _marks(item: pytest.Item) -> dict[str, Any] | None:
     unknown = keywords.keys() - {"mode", "allow", *_LIMITS}
     if unknown or any(marker.args for marker in markers):
         pytest.fail(
-            "The devguard marker takes only the keywords mode, allow, syncs, bytes and copies.",
+            "The devguard marker takes only the keywords mode, allow, syncs, bytes, copies and memory.",
             pytrace=False,
         )
     return {"mode": "strict"} | keywords

@@ -62,7 +62,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "devguard(mode='strict', allow=(), syncs=None, bytes=None, copies=None): guard this test",
+        "devguard(mode='strict', allow=(), syncs=None, bytes=None, copies=None, memory=None): "
+        "guard this test",
     )
     config.pluginmanager.register(_Summary(config), "devguard-summary")
 

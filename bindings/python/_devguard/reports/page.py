@@ -13,6 +13,7 @@ from _devguard.reports.cards import Card, cards
 from _devguard.reports.content import Site, content_of
 from _devguard.reports.costs import COLUMNS, Costs
 from _devguard.reports.listings import listings
+from _devguard.reports.memory_plot import MemoryPlot
 from _devguard.reports.source_files import SourceFiles
 
 MAX_ROWS = 500
@@ -56,6 +57,11 @@ def render_finding(report: _native.Report, text: str) -> str:
     return _template().render(only_card=card, whole_page=False, listings={}, steps=0)
 
 
+def render_table(heading: str, rows: list[list[str]]) -> str:
+    """For a notebook. The first row names the columns."""
+    return _template().environment.get_template("plain_table.html").render(heading=heading, rows=rows)
+
+
 def render(report: _native.Report, whole_page: bool) -> str:
     content = content_of(report)
     findings = content.findings
@@ -75,6 +81,7 @@ def render(report: _native.Report, whole_page: bool) -> str:
         unlisted=sources.reasons,
         max_rows=MAX_ROWS if whole_page else MAX_NOTEBOOK_ROWS,
         spans=spans,
+        memory=MemoryPlot(content.memory) if whole_page and content.memory and content.memory.samples else None,
         duration=max((span.begin_seconds + span.seconds for span in spans), default=0),
         whole_page=whole_page,
     )

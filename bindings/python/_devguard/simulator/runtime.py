@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from _devguard.simulator import limits
+from _devguard.simulator import accounts, limits
 
 NAME = "devguard simulated GPU"
 
@@ -76,7 +76,6 @@ def _exchange_device(index: int) -> int:
 
 
 def _properties(index: int) -> SimpleNamespace:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     # Launchers hand out GPUs through this variable, and the UUID shows which one a process got.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     number = visible[index] if index < len(visible) and visible[index] else index
@@ -86,7 +85,7 @@ def _properties(index: int) -> SimpleNamespace:
         uuid=f"simulated-{number}",
         major=8,
         minor=0,
-        total_memory=memory,
+        total_memory=accounts.size_of(index),
         multi_processor_count=os.cpu_count(),
     )
 
@@ -110,9 +109,8 @@ def _replace_runtime(count: int) -> None:
         "isCurrentStreamCapturing": lambda: False,
         "canDeviceAccessPeer": lambda device, peer: device != peer,
         "getArchFlags": lambda: "",
-        "memoryStats": lambda index: {},
     }
-    idle = ["sleep", "emptyCache", "resetPeakMemoryStats", "clearCublasWorkspaces", "ipc_collect"]
+    idle = ["sleep", "emptyCache", "clearCublasWorkspaces", "ipc_collect"]
     for name, function in (runtime | dict.fromkeys(idle, _nothing)).items():
         setattr(_C, f"_cuda_{name}", function)
     # torch.cuda bound or defined these when it was imported.
@@ -124,7 +122,6 @@ def _replace_runtime(count: int) -> None:
     _cuda._get_device_properties = _properties
     _cuda._device_count_nvml = lambda: -1
     _cuda._cached_device_count = None
-    _cuda._cudart = _cuda._cudart or SimpleNamespace()
     _cuda._queued_calls.clear()  # They check the hardware against torch's kernels.
     for module in (_cuda, _cuda.streams):
         module.Stream, module.Event = Stream, Event
@@ -179,6 +176,7 @@ def install(path: Path, count: int, sink: int) -> None:
     library = ctypes.PyDLL(str(path))
     library.devguard_simulator_install(count, ctypes.c_void_p(sink))
     _adopt_operators(library)
+    accounts.install(library, count)
     _replace_runtime(count)
     _replace_storage_constructor()
     _replace_storage_resize(library)

@@ -171,19 +171,26 @@ def _check_simulator_change(simulate: int) -> None:
 
 
 def _install(options: _native.Options, hooks: bool) -> None:
-    global _hooked, _simulated
     gpus = 0 if _simulated else _gpus_to_simulate(options.simulate)
     hooks = hooks and not _hooked
     parts = ["torch"] * hooks + ["simulator"] * (gpus > 0)
-    if not parts:
-        return
+    if parts:
+        _build_and_install(parts, gpus, options)
+    if _simulated:
+        from _devguard.simulator import accounts
+
+        accounts.set_size(options.simulate_memory)
+
+
+def _build_and_install(parts: list[str], gpus: int, options: _native.Options) -> None:
+    global _hooked, _simulated
     built = compiler.build(parts, options.cache)
     if gpus:
         from _devguard.simulator import runtime as simulator
 
         simulator.install(built["simulator"], gpus, _native.simulator_sink())
         _simulated = gpus
-    if hooks:
+    if "torch" in parts:
         _native.install_hooks(os.fsencode(built["torch"]))
         _hooked = True
         if not _simulated:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from _devguard.analysis.source import Span
 
 warn = errors.warn
+print_line = errors.print_line
 is_interruption = errors.is_interruption
 
 
@@ -28,9 +29,10 @@ def device_error() -> type[Exception]:
 def watch_torch(torch: ModuleType) -> None:
     """Hooks what torch does in Python."""
     from _devguard.analysis import derived, objects, optimizers
-    from _devguard.torch_hooks import dynamo, loading, recomputation
+    from _devguard.torch_hooks import allocator, dynamo, loading, recomputation
 
     objects.use_torch(torch)
+    allocator.use_torch(torch)
     for watch in loading.watch, derived.watch, dynamo.watch, recomputation.watch, optimizers.watch:
         watch()
 
@@ -122,6 +124,58 @@ def advice_evidence(
     from _devguard.advice import collect
 
     return collect.collect(expression, cause, host_indices, named_calls)
+
+
+def assert_evidence(
+    expression: Span | None, library: Span | None, frame: Frame | None, values: object
+) -> object:
+    from _devguard.analysis import assert_evidence
+
+    return assert_evidence.collect(expression, library, frame, values)
+
+
+def growth_evidence(
+    frames: list[Frame], files: list[str], path: str, holder: object, owner: object
+) -> object:
+    from _devguard.analysis import growth_evidence
+
+    return growth_evidence.collect(frames, files, path, holder, owner)
+
+
+def full_gpu_evidence(frames: list[Frame], site: int) -> object:
+    from _devguard.analysis import memory_evidence
+
+    return memory_evidence.collect(frames, site)
+
+
+def memory_roots(frames: list[Frame], far: bool) -> object:
+    from _devguard.analysis import memory_evidence
+
+    return memory_evidence.roots(frames, far)
+
+
+def allocator_usage(gpu: int) -> tuple[int, int, int]:
+    from _devguard.torch_hooks import allocator
+
+    return allocator.usage(gpu)
+
+
+def gpu_capacity(gpu: int) -> tuple[int, int, int]:
+    from _devguard.torch_hooks import allocator
+
+    return allocator.capacity(gpu)
+
+
+def other_processes(gpu: int) -> int | None:
+    from _devguard.torch_hooks import allocator
+
+    return allocator.other_processes(gpu)
+
+
+def watch_peak() -> object:
+    from _devguard.torch_hooks import peaks
+
+    return peaks.PeakWatch()
 
 
 def adapter_hint(frames: list[Frame], site: int, explain: Any) -> object:

@@ -1,0 +1,44 @@
+#include "bindings/asserts/opaque_launches.h"
+
+#include "bindings/cpython/frames.h"
+#include "bindings/guard/containment.h"
+#include "bindings/guard/tensors.h"
+#include "guard/asserts/recent_work.h"
+#include "guard/transfers/step_counter.h"
+
+namespace devguard {
+namespace {
+
+template <WorkKind kKind>
+bool NoteLaunch(const Call& call) {
+  if (kKind == WorkKind::kRawPointer && !DeviceOf(call.self()).is_cuda()) return true;
+  // None switches compiling off.
+  if (kKind == WorkKind::kCompiled && !call.positional().empty() && call.positional().front() == Py_None) return true;
+  recent_work.Note(kKind, CurrentCallerWithGil().expression, step_counter.clean_syncs());
+  return true;
+}
+
+// One for each kind, because hooks with the same function and interceptor are shared.
+template <WorkKind kKind>
+PyObject* RunLaunch(const Call& call) {
+  return call.Run();
+}
+
+template <WorkKind kKind>
+void Watch(const std::vector<Hook*>& hooks) {
+  for (Hook* hook : hooks) {
+    hook->before = NoteLaunch<kKind>;
+    hook->only_on_failure = true;
+  }
+}
+
+}  // namespace
+
+void WatchOpaqueLaunches() {
+  using enum WorkKind;
+  Watch<kGraphReplay>(HookPrivate(PrivateFunction::kReplayGraph, RunLaunch<kGraphReplay>));
+  Watch<kCompiled>(HookPrivate(PrivateFunction::kEnterCompiledCode, RunLaunch<kCompiled>));
+  Watch<kRawPointer>({&HookRequired(TensorBaseType(), "data_ptr", RunLaunch<kRawPointer>)});
+}
+
+}  // namespace devguard

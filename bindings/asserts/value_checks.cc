@@ -1,0 +1,152 @@
+#include "bindings/asserts/value_checks.h"
+
+#include <array>
+
+#include "absl/container/flat_hash_map.h"
+#include "bindings/asserts/uploads.h"
+#include "bindings/guard/origin_lookup.h"
+#include "bindings/guard/scopes.h"
+#include "bindings/guard/transfer_feed.h"
+#include "guard/transfers/step_counter.h"
+#include "guard/witness/witness.h"
+
+namespace devguard {
+namespace {
+
+// After this many waits for nothing, an expression is left to the witness.
+constexpr int kMaxFruitlessReads = 8;
+
+struct Launch {
+  int64_t ticket = 0;
+  uint32_t clean_syncs = 0;
+  CheckedUse use;
+};
+
+struct Checks {
+  static Checks& Get() {
+    static auto* const checks = new Checks;
+    return *checks;
+  }
+
+  Launch& LaunchOf(int64_t ticket) { return launches[ticket % launches.size()]; }
+
+  bool before_each_launch = false;
+  int64_t latest_ticket = 0;
+  absl::flat_hash_map<ExpressionId, int> fruitless_reads;
+  // CUDA queues about a thousand kernels, and each witness has an operator after it.
+  std::array<Launch, 512> launches;
+};
+
+CheckedUse UseOf(const Call& call, const DemandedValues& demanded, const Values& values, const KnownValues* known) {
+  CheckedUse use{.demand = demanded.demand,
+                 .tensor = values.Describe(),
+                 .type = values.elements().type,
+                 .caller = CallerOfTransfer(),
+                 .is_method = call.self() != nullptr && IsTensor(call.self())};
+  for (int i = 0; i < use.tensor.dims; ++i)
+    use.repeated_dims |= values.elements().sizes[i] != use.tensor.sizes[i] ? 1 << i : 0;
+  use.was_uploaded = known != nullptr && known->upload && known->WasUploaded(values.readable().extent);
+  if (use.was_uploaded) {
+    use.made = known->upload->expression;
+  } else if (const Origin* origin = FindOrigin(use.tensor.place); origin != nullptr && values.readable().version <= 0) {
+    use.made = origin->made;
+  }
+  return use;
+}
+
+// Waits for the stream. Returns false if the GPU could not be asked.
+bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds, std::optional<Sighting>& sighting) {
+  const int64_t ticket = ++Checks::Get().latest_ticket;
+  if (!witness::Launch(stream, elements, bounds, ticket)) return false;
+  bool is_done = false;
+  {
+    const py::gil_scoped_release unlocked;
+    is_done = witness::AwaitStream(stream);
+  }
+  if (is_done) sighting = witness::SightingOf(ticket);
+  return is_done;
+}
+
+// One read of a whole data set clears all of its batches that lie before or after the bad values.
+void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bounds, Extent upload, KnownValues& known) {
+  const int64_t element = values.Describe().place.element_bytes;
+  const char* storage = static_cast<const char*>(values.elements().data) - values.readable().extent.begin;
+  const Elements all{storage + upload.begin, (upload.end - upload.begin) / element, values.elements().type};
+  std::optional<Sighting> sighting;
+  if (!ReadOnGpu(stream, all, bounds, sighting)) return;
+  known.NoteLook({upload.begin, sighting ? upload.begin + sighting->first * element : upload.end}, bounds);
+  if (sighting) known.NoteLook({upload.begin + (sighting->last + 1) * element, upload.end}, bounds);
+}
+
+std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& demanded, const Values& values, KnownValues& known) {
+  const Bounds& bounds = demanded.demand.bounds;
+  const Extent extent = values.readable().extent;
+  const GpuStream stream{values.device().index, CurrentRawStream(values.device().index)};
+  if (IsProfiling() || !witness::CanLaunch(stream)) return std::nullopt;
+  Checks& checks = Checks::Get();
+  const Scope scope = CurrentScope();
+  if (scope.mode() == Mode::kOff || Has(scope.allowed, Rule::kDeviceAssert)) return std::nullopt;
+  bool reads = scope.mode() == Mode::kStrict || (checks.before_each_launch && scope.mode() == Mode::kMigrate);
+  if (const std::optional<Upload> upload = known.upload; upload && known.WasUploaded(extent)) {
+    if (!upload->range) WantRangesOf(upload->expression);
+    if (!reads && scope.mode() == Mode::kMigrate) {
+      int& fruitless = checks.fruitless_reads[CurrentCallerWithGil().expression];
+      reads = fruitless < kMaxFruitlessReads;
+      fruitless += reads ? 1 : 0;
+      const bool is_part = extent.end - extent.begin < upload->extent.end - upload->extent.begin;
+      if (reads && is_part && !extent.has_holes) ReadWholeUpload(stream, values, bounds, upload->extent, known);
+      if (known.NeedsNoLook(extent, bounds)) return std::nullopt;
+    }
+  }
+  std::optional<Sighting> sighting;
+  if (reads) {
+    if (!ReadOnGpu(stream, values.elements(), bounds, sighting)) return std::nullopt;
+    // A program that handles the error and goes on has not waited for nothing.
+    if (sighting) return checks.fruitless_reads.erase(CurrentCallerWithGil().expression), sighting;
+  } else {
+    const int64_t ticket = ++checks.latest_ticket;
+    witness::Launch(stream, values.elements(), bounds, ticket);
+    checks.LaunchOf(ticket) = {ticket, step_counter.clean_syncs(), UseOf(call, demanded, values, &known)};
+  }
+  if (values.readable().version != Readable::kNoVersion) known.NoteLook(extent, bounds);
+  return std::nullopt;
+}
+
+}  // namespace
+
+[[gnu::hot]] std::optional<BadValue> CheckValues(const Call& call, const DemandedValues& demanded) {
+  const Values values(demanded.values, INT32_MAX);
+  if (!values.can_be_read()) return std::nullopt;
+  const CheckedCall::Kind kind = demanded.demand.call->kind;
+  // torch refuses whole numbers as probabilities.
+  if (kind >= CheckedCall::kBinaryLoss && IsInteger(values.elements().type)) return std::nullopt;
+  const Bounds& bounds = demanded.demand.bounds;
+  std::shared_ptr<KnownValues> known;
+  std::optional<Sighting> sighting;
+  if (values.device().is_cuda()) known = KnownValuesOf(demanded.values, values.readable());
+  if (known && !Runtime::Get().simulated()) {
+    if (known->NeedsNoLook(values.readable().extent, bounds)) return std::nullopt;
+    sighting = CheckOnGpu(call, demanded, values, *known);
+  } else if ((known || values.device().is_cpu()) && !ValueRange::Of(values.elements()).IsInside(bounds)) {
+    sighting = FindOutOfBounds(values.elements(), bounds);
+  }
+  if (!sighting) return std::nullopt;
+  return BadValue{UseOf(call, demanded, values, known.get()), *sighting};
+}
+
+std::optional<BadValue> WitnessedBadValue() {
+  const int64_t ticket = witness::LatestTicketWithSighting();
+  if (ticket == 0) return std::nullopt;
+  const Launch& launch = Checks::Get().LaunchOf(ticket);
+  const std::optional<Sighting> sighting = witness::SightingOf(ticket);
+  if (launch.ticket != ticket || !sighting) return std::nullopt;
+  // After a clean sync, the operator has evidently accepted the value. That sync says nothing of
+  // other streams, so only a value that may have wrapped around is doubted.
+  const bool may_wrap = launch.use.demand.call->negatives == CheckedCall::kWrapIfDeterministic && sighting->value < 0;
+  if (may_wrap && launch.clean_syncs != step_counter.clean_syncs()) return std::nullopt;
+  return BadValue{launch.use, *sighting};
+}
+
+void CheckBeforeEachLaunch() { Checks::Get().before_each_launch = true; }
+
+}  // namespace devguard

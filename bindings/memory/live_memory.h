@@ -1,0 +1,31 @@
+// Live GPU memory, as the table of origins and torch's allocator know it. Needs the GIL.
+#ifndef DEVGUARD_BINDINGS_MEMORY_LIVE_MEMORY_H_
+#define DEVGUARD_BINDINGS_MEMORY_LIVE_MEMORY_H_
+
+#include <optional>
+#include <set>
+
+#include "guard/memory/history.h"
+#include "guard/rules/out_of_memory.h"
+
+namespace devguard {
+
+struct TrackedMemory {
+  MemoryByOrigin origins;
+  std::set<int> gpus;
+  int64_t entries = 0;  // How many it had to look at.
+};
+
+// Runs no Python.
+TrackedMemory LiveTrackedMemory();
+
+// The rest throws. None of it allocates on a GPU.
+GpuFill FillOf(int gpu);
+
+bool MemorySampleIsDue();
+void SampleMemory(const TrackedMemory& tracked);
+std::optional<MemorySummary> SummarizeMemory();  // With a last sample.
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_BINDINGS_MEMORY_LIVE_MEMORY_H_

@@ -1,0 +1,32 @@
+#include "bindings/module/memory_module.h"
+
+#include "bindings/memory/holders.h"
+#include "guard/base/paths.h"
+#include "guard/process/runtime.h"
+
+namespace devguard {
+namespace {
+
+// Rows with the fields of `Holding` in api/memory.py, and whether the search has finished.
+py::tuple SurveyMemory() {
+  const MemorySurvey survey = FindHolders(AllFrames(Stack::Capture())).survey;
+  const SiteTable& sites = Runtime::Get().sites();
+  py::list rows;
+  for (const MemoryShare& share : SharesOf(survey)) {
+    const auto add = [&](py::handle site, int64_t bytes, int64_t tensors) {
+      const std::string name = share.holder == Holding::kNoHolder ? "" : survey.holders[share.holder].Name();
+      rows.append(py::make_tuple(site, Text(name), MemoryKindName(share.kind), share.gpu, bytes, tensors));
+    };
+    for (const MemoryLine& line : MemoryByLine(share.origins, sites))
+      add(py::make_tuple(Text(KnownName(line.site.file)), line.site.line, line.site.function), line.bytes, line.tensors);
+    if (const auto unseen = share.origins.find(kNowhere); unseen != share.origins.end())
+      add(py::none(), unseen->second.bytes, unseen->second.tensors);
+  }
+  return py::make_tuple(rows, survey.is_complete);
+}
+
+}  // namespace
+
+void BindMemory(py::module_& module) { module.def("survey_memory", SurveyMemory); }
+
+}  // namespace devguard

@@ -1,0 +1,27 @@
+"""Lays out the page's plot of GPU memory."""
+
+from types import SimpleNamespace
+
+LEFT, WIDTH, TOP, HEIGHT = 100, 890, 12, 170
+
+
+class MemoryPlot:
+    """Over steps if the run has trained, and otherwise over time."""
+
+    def __init__(self, memory: SimpleNamespace) -> None:
+        self.peak, self.lines, self.samples = memory.peak_bytes, memory.lines, memory.samples
+        steps = [sample.step for sample in self.samples]
+        self.by_step = len(set(steps)) > len(steps) / 2
+        self._places = steps if self.by_step else [sample.seconds for sample in self.samples]
+        self.first, self.last = min(self._places), max(self._places)
+        self.highest = max(1, self.peak, *(sample.reserved_bytes for sample in self.samples))
+
+    def height_of(self, size: int) -> float:
+        return float(round(TOP + HEIGHT * (1 - size / self.highest), 1))
+
+    def points(self, field: str) -> list[tuple[float, float]]:
+        span = (self.last - self.first) or 1
+        return [
+            (round(LEFT + WIDTH * (place - self.first) / span, 1), self.height_of(getattr(sample, field)))
+            for place, sample in zip(self._places, self.samples, strict=True)
+        ]

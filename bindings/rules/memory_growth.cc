@@ -1,0 +1,111 @@
+// memory-growth, and the samples for the report. Both run at sparse moments, so that they cost next
+// to nothing. Needs the GIL.
+#include "guard/rules/memory_growth.h"
+
+#include <algorithm>
+
+#include "bindings/guard/backward_passes.h"
+#include "bindings/guard/evidence.h"
+#include "bindings/guard/incident.h"
+#include "bindings/guard/observers.h"
+#include "bindings/memory/holders.h"
+#include "bindings/memory/live_memory.h"
+#include "guard/process/node_ranks.h"
+#include "guard/process/snapshot.h"
+#include "guard/transfers/step_counter.h"
+
+namespace devguard {
+namespace {
+
+struct Watch {
+  static Watch& Get() {
+    static auto* const watch = new Watch;
+    return *watch;
+  }
+
+  GrowthTracker tracker;
+  uint32_t passes_at_alarm = 0;
+};
+
+// A training step uses the most just before its backward pass, so its samples are taken there.
+bool samples_before_backward = false;
+
+// A look costs about as much for each entry as a hundredth of an operator.
+void SetNextAlarm(int64_t entries) {
+  const int64_t soonest = std::max<int64_t>(16, entries / 8);
+  const int64_t latest = std::max<int64_t>(8192, 16 * entries);
+  step_counter.SetAlarm(std::clamp<int64_t>(step_counter.operators_in_phase() / 8, soonest, latest), soonest);
+}
+
+void Tell(const Site& site, Explanation explanation) {
+  SiteTable& sites = Runtime::Get().sites();
+  const SiteId line = sites.InternSite(site);
+  const ExpressionId expression = sites.InternExpression({line});
+  Incident incident(Rule::kMemoryGrowth, expression);
+  if (incident.is_silenced() || Runtime::Get().findings().Contains({Rule::kMemoryGrowth, Action::kObserved, line}, expression)) return;
+  const std::string text = incident.Word(std::move(explanation));
+  // Not a warning, which a filter could turn into an error.
+  if (incident.Record(Action::kObserved) && FirstOnNode(text.substr(0, text.find('\n')))) python.print_line(Text(text));
+}
+
+void LookIntoGrowth(const Growth& growth) {
+  const SiteTable& sites = Runtime::Get().sites();
+  const py::list frames = AllFrames(Stack::Capture());
+  const FoundHolders found = FindHolders(frames);
+  for (const GrowingHolder& growing : GrowingHolders(growth, found.survey)) {
+    const std::vector<MemoryLine> lines = MemoryByLine(growing.origins, sites);
+    const bool is_held = growing.holder != Holding::kNoHolder;
+    const MemoryHolder holder = is_held ? found.survey.holders[growing.holder] : MemoryHolder{};
+    if (lines.empty()) continue;
+    std::vector<std::string> files(lines.size());
+    std::ranges::transform(lines, files.begin(), [](const MemoryLine& line) { return line.site.file; });
+    const GrowthEvidence evidence =
+        is_held ? CollectGrowthEvidence(frames, files, holder.path, found.objects[growing.holder].first, found.objects[growing.holder].second)
+                : GrowthEvidence{};
+    std::optional<Explanation> explanation = ExplainGrowth(growth, growing, found.survey, FillOf(growing.gpu).Room(), sites, evidence);
+    if (!explanation) continue;
+    const auto& keeper = evidence.statement;
+    const InsideGuard inside;
+    Tell(keeper ? Site{keeper->file, keeper->line, evidence.function} : lines.front().site, std::move(*explanation));
+  }
+}
+
+void LookAtMemory() {
+  const TrackedMemory tracked = LiveTrackedMemory();
+  SetNextAlarm(tracked.entries);
+  Watch& watch = Watch::Get();
+  const uint32_t passes = step_counter.backward_passes();
+  const bool trains = std::exchange(watch.passes_at_alarm, passes) != passes;
+  if (MemorySampleIsDue() && (!trains || std::exchange(samples_before_backward, true))) {
+    samples_before_backward = false;
+    SampleMemory(tracked);
+  }
+  if (Runtime::Get().options().Suppresses(Rule::kMemoryGrowth, "")) return;
+  const std::optional<Growth> growth = watch.tracker.Observe(tracked.origins, passes);
+  if (growth && !IsCapturingGraph()) TryExplaining([&] { LookIntoGrowth(*growth); });
+}
+
+void OnMemoryAlarm() {
+  SetNextAlarm(0);  // Also if the look fails.
+  if (InsideGuard::Active() || CurrentScope().mode() == Mode::kOff || PassReader().pass() != nullptr) return;
+  ContainAll(Part::kMemory, LookAtMemory);
+}
+
+[[gnu::hot]] bool SampleBeforeBackward(const Call& /*call*/) {
+  return !std::exchange(samples_before_backward, false) ||
+         ContainOrRaise(Part::kMemory, [] { SampleMemory(LiveTrackedMemory()); });
+}
+
+void OfferMemoryToReports() {
+  SetMemorySource([] {
+    std::optional<MemorySummary> summary;
+    ContainAll(Part::kMemory, [&] { summary = SummarizeMemory(); });
+    return summary;
+  });
+}
+
+}  // namespace
+
+extern constexpr Observer kMemoryGrowth = {.install = OfferMemoryToReports, .on_alarm = OnMemoryAlarm, .before_backward = SampleBeforeBackward};
+
+}  // namespace devguard

@@ -1,0 +1,90 @@
+// out-of-memory: explains the error where it is raised, while all that fills the GPU is still there.
+// It becomes a finding only once it is clear that the program does not handle it. Needs the GIL.
+#include "guard/rules/out_of_memory.h"
+
+#include "bindings/guard/evidence.h"
+#include "bindings/guard/incident.h"
+#include "bindings/guard/observers.h"
+#include "bindings/memory/holders.h"
+#include "bindings/memory/live_memory.h"
+
+namespace devguard {
+namespace {
+
+// A search for the batch size fails many times, and must not slow down.
+constexpr int kMaxNotesUnderHandler = 2;
+
+struct Noted {
+  std::string note;
+  ExpressionId expression = kNowhere;
+  std::optional<Explanation> unrecorded;
+};
+
+struct FullGpus {
+  static FullGpus& Get() {
+    static auto* const full = new FullGpus;
+    return *full;
+  }
+
+  Noted latest;
+  absl::flat_hash_map<ExpressionId, int> notes_under_handler;
+};
+
+Explanation ExplainFullGpu(const FailedAllocation& failed, py::handle frames, size_t site) {
+  GpuFill fill = FillOf(failed.gpu);
+  if (!Runtime::Get().simulated()) fill.other_processes = (InsideGuard(), python.other_processes(failed.gpu));
+  return ExplainOutOfMemory(failed, fill, FindHolders(frames).survey, Runtime::Get().sites(),
+                            CollectFullGpuEvidence(frames, site));
+}
+
+void RecordFullGpu(Incident& incident) {
+  incident.Record(CurrentScope().mode() == Mode::kObserve ? Action::kObserved : Action::kRaised);
+}
+
+void NoteFullGpu(const Error& error) {
+  const std::optional<FailedAllocation> failed = ParseOutOfMemory(error.Text());
+  // It passes the hook of each call around the one that has failed.
+  if (!failed || error.has_notes()) return;
+  const Stack stack = Stack::Capture();
+  Incident incident(Rule::kOutOfMemory, stack.expression);
+  const Handling handling = FindHandling(stack, error.type(), &error);
+  FullGpus& full = FullGpus::Get();
+  if (incident.is_silenced() || stack.to_site == 0 ||
+      (handling.may_end && ++full.notes_under_handler[stack.expression] > kMaxNotesUnderHandler))
+    return;
+  Explanation explanation = ExplainFullGpu(*failed, AllFrames(stack), stack.to_site - 1);
+  const std::string note = incident.Word(explanation);
+  if (handling.AllowsNote(error, note)) error.AddNote(note);
+  full.latest = {note, stack.expression, handling.may_end ? std::optional(std::move(explanation)) : std::nullopt};
+  if (!handling.may_end) RecordFullGpu(incident);
+}
+
+void OnFailedCall(const Call& /*call*/) {
+  const auto* type = reinterpret_cast<PyTypeObject*>(PyErr_Occurred());
+  if (type == nullptr || !absl::string_view(type->tp_name).ends_with("OutOfMemoryError")) return;
+  OnError([](const Error& error) {
+    TryExplaining([&] { NoteFullGpu(error); });
+    return error.Restore();
+  });
+}
+
+// Also for an error that has passed no hook, as from compiled code.
+std::string ExplainUncaughtFullGpu(const UncaughtError& uncaught) {
+  const std::optional<FailedAllocation> failed = ParseOutOfMemory(uncaught.text);
+  if (!failed) return "";
+  Noted& latest = FullGpus::Get().latest;
+  const bool is_noted = !uncaught.note.empty();
+  if (is_noted && (uncaught.note != latest.note || !latest.unrecorded)) return "";
+  Incident incident(Rule::kOutOfMemory, is_noted ? latest.expression : uncaught.expression);
+  if (incident.is_silenced()) return "";
+  const std::string note = incident.Word(is_noted ? std::exchange(latest.unrecorded, {}).value_or(Explanation{})
+                                                  : ExplainFullGpu(*failed, uncaught.frames, uncaught.position));
+  RecordFullGpu(incident);
+  return is_noted ? "" : note;
+}
+
+}  // namespace
+
+extern constexpr Observer kOutOfMemory = {.on_failure = OnFailedCall, .on_uncaught = ExplainUncaughtFullGpu};
+
+}  // namespace devguard

@@ -1,0 +1,42 @@
+// Finds the lines whose live tensors keep getting more. Samples fall anywhere within a step, so a
+// line counts as rising until it has given back half of what it gained.
+#ifndef DEVGUARD_GUARD_MEMORY_GROWTH_H_
+#define DEVGUARD_GUARD_MEMORY_GROWTH_H_
+
+#include <optional>
+
+#include "guard/memory/history.h"
+
+namespace devguard {
+
+struct Growth {
+  MemoryByOrigin lines;  // With all of their live memory.
+  int64_t passes = 0;    // The backward passes while they rose.
+  int64_t bytes = 0;     // What they have gained.
+};
+
+class GrowthTracker {
+ public:
+  static constexpr int64_t kMinBytes = 32'000'000;
+  static constexpr int64_t kMinTensors = 16;
+
+  // Returns growth that is worth a look at who holds it. The same lines come back only once they
+  // have gained twice as much.
+  std::optional<Growth> Observe(const MemoryByOrigin& now, int64_t passes);
+
+ private:
+  struct Trend {
+    LiveMemory start;
+    int64_t start_passes = 0;
+    int64_t most_tensors = 0;
+    int rises = 0;
+    int samples_since_rise = 0;
+  };
+
+  absl::flat_hash_map<ExpressionId, Trend> trends_;
+  absl::flat_hash_map<ExpressionId, int64_t> returned_bytes_;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_MEMORY_GROWTH_H_

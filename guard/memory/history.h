@@ -1,0 +1,69 @@
+// How much GPU memory a run has used over time, and which lines had it at the worst moment.
+#ifndef DEVGUARD_GUARD_MEMORY_HISTORY_H_
+#define DEVGUARD_GUARD_MEMORY_HISTORY_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "guard/base/sites.h"
+
+namespace devguard {
+
+// Views of one storage count as one tensor.
+struct LiveMemory {
+  void Add(const LiveMemory& more) {
+    bytes += more.bytes;
+    tensors += more.tensors;
+  }
+
+  int64_t bytes = 0;
+  int64_t tensors = 0;
+};
+using MemoryByOrigin = absl::flat_hash_map<ExpressionId, LiveMemory>;
+
+struct MemoryLine {
+  Site site;
+  int64_t bytes = 0;
+  int64_t tensors = 0;
+};
+
+// The largest first.
+std::vector<MemoryLine> MemoryByLine(const MemoryByOrigin& origins, const SiteTable& sites);
+
+// Summed over the process's GPUs.
+struct MemorySample {
+  double seconds = 0;
+  int64_t step = 0;
+  int64_t allocated_bytes = 0;
+  int64_t reserved_bytes = 0;
+};
+
+struct MemorySummary {
+  int64_t peak_bytes = 0;         // The allocator's own, which also sees between the samples.
+  std::vector<MemoryLine> lines;  // At the highest sample.
+  std::vector<MemorySample> samples;
+};
+
+class MemoryHistory {
+ public:
+  static constexpr size_t kMaxSamples = 256;
+  static constexpr size_t kMaxLines = 100;
+
+  // Samples get rarer as the run gets longer, so that their cost vanishes.
+  bool IsDue(double seconds) const;
+  void Add(const MemorySample& sample, int64_t peak_bytes, const MemoryByOrigin& origins);
+
+  bool empty() const { return samples_.empty(); }
+  MemorySummary Summarize(const SiteTable& sites) const;
+
+ private:
+  std::vector<MemorySample> samples_;
+  MemoryByOrigin at_highest_;
+  int64_t highest_bytes_ = 0;
+  int64_t peak_bytes_ = 0;
+};
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_MEMORY_HISTORY_H_
