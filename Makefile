@@ -25,6 +25,8 @@ bench: install
 	python benchmarks/without_gpu.py
 	python benchmarks/footprint.py
 	python benchmarks/overhead.py
+	python benchmarks/diagnostics.py
+	python benchmarks/memory_peaks.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py
 	python benchmarks/many_findings.py

@@ -61,14 +61,17 @@ def record_and_read_nothing():
 def become(variant, folder):
     """Returns what makes the context for each turn."""
     if variant == "no adapters":
-        from _devguard.adapters import ADAPTERS
+        from _devguard.libraries import ADAPTERS
 
         ADAPTERS.clear()
-    if variant in ("devguard", "timeline", "no adapters"):
+    if variant in ("devguard", "timeline", "no adapters", "without diagnostics"):
         import devguard
 
         trace = os.path.join(folder, "%p.json") if variant == "timeline" else None
-        devguard.configure(summary="never", timeline=trace)
+        off = "device-assert,memory-growth" if variant == "without diagnostics" else None
+        devguard.configure(summary="never", timeline=trace, suppress=off)
+    elif variant == "memory history":
+        torch.cuda.memory._record_memory_history(max_entries=100_000)
     elif variant == "empty callbacks":
         subscribe_and_do_nothing(COPIES_AND_SYNCS)
     elif variant == "unread records":

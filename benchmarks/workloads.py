@@ -37,6 +37,25 @@ def step(device="cuda", wrap=lambda model: model):
     return _training(model, lambda model: model(batch.to("cuda")).square().mean())
 
 
+def tokens(made_on_gpu=False):
+    """Launch-bound: an embedding, the same four layers and a cross-entropy, on a fresh batch."""
+    layers = [layer for _ in range(4) for layer in (nn.ReLU(), nn.Linear(64, 64))]
+    model = nn.Sequential(nn.Embedding(64, 64), *layers).cuda()
+    batches = torch.randint(64, (32,)), torch.randint(64, (32,))
+    on_gpu = [batch.cuda() for batch in batches]
+
+    def loss_of(model):
+        ids, labels = [b.roll(1) for b in on_gpu] if made_on_gpu else [b.cuda() for b in batches]
+        return nn.functional.cross_entropy(model(ids), labels)
+
+    return _training(model, loss_of)
+
+
+def tokens_from_gpu():
+    """Both of its checks need the witness kernel."""
+    return tokens(made_on_gpu=True)
+
+
 def resnet50(batch=256, wrap=lambda model: model):
     from torchvision.models import resnet50
 
@@ -102,7 +121,7 @@ def model_on_cpu(broken=False):
     return step("cpu" if broken else "cuda")
 
 
-CORRECT = [work.__name__ for work in (add, item, step, resnet50, gpt2)]
+CORRECT = [work.__name__ for work in (add, item, step, tokens, tokens_from_gpu, resnet50, gpt2)]
 LARGE = ["resnet50", "gpt2", "ddp_resnet50"]
 IMPORTS = {
     "resnet50": "torchvision",

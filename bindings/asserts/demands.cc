@@ -24,7 +24,8 @@ class CallArguments {
     if (index - shift_ < std::ssize(call_.positional())) return call_.positional()[index - shift_];
     PyObject* found = nullptr;
     call_.ForEachArgument([&](PyObject* argument, Call::Position position) {
-      if (position.keyword != nullptr && PyUnicode_CompareWithASCIIString(position.keyword, keyword) == 0)
+      if (position.keyword != nullptr &&
+          PyUnicode_CompareWithASCIIString(position.keyword, keyword) == 0)
         found = argument;
     });
     return found;
@@ -46,7 +47,8 @@ std::optional<int64_t> WholeNumber(PyObject* object) {
 std::optional<TensorFacts> DenseFacts(PyObject* object) {
   if (object == nullptr || !IsTensor(object)) return std::nullopt;
   const TensorFacts facts = torch.api.describe(Unwrap(object));
-  if (facts.place.storage == nullptr || facts.place.empty || facts.dims > TensorFacts::kMaxDims) return std::nullopt;
+  if (facts.place.storage == nullptr || facts.place.empty || facts.dims > TensorFacts::kMaxDims)
+    return std::nullopt;
   return facts;
 }
 
@@ -65,10 +67,12 @@ bool FitsElementwise(const TensorFacts& tensor, const TensorFacts& index, int64_
 }
 
 // For a call with one tensor of indices.
-Demands IndexDemands(const CallArguments& arguments, const CheckedCall& row, const TensorFacts& tensor) {
+Demands IndexDemands(const CallArguments& arguments, const CheckedCall& row,
+                     const TensorFacts& tensor) {
   const bool has_dim = row.kind == Kind::kElementwise || row.kind == Kind::kSlices;
   Demand demand{.call = &row, .argument = has_dim ? 2 : 1};
-  PyObject* values = arguments.Get(demand.argument, row.kind == Kind::kClassLoss ? "target" : "index");
+  PyObject* values =
+      arguments.Get(demand.argument, row.kind == Kind::kClassLoss ? "target" : "index");
   const std::optional<TensorFacts> index = DenseFacts(values);
   if (!index || !index->place.can_index() || tensor.dims == 0) return {};
   bool is_valid = true;
@@ -77,10 +81,12 @@ Demands IndexDemands(const CallArguments& arguments, const CheckedCall& row, con
     if (dim < -tensor.dims || dim >= tensor.dims) return {};
     demand.dim = static_cast<int>(dim < 0 ? dim + tensor.dims : dim);
     demand.size = tensor.sizes[demand.dim];
-    is_valid = row.kind == Kind::kSlices ? index->dims <= 1 : FitsElementwise(tensor, *index, demand.dim);
+    is_valid =
+        row.kind == Kind::kSlices ? index->dims <= 1 : FitsElementwise(tensor, *index, demand.dim);
   } else if (row.kind == Kind::kClassLoss) {
     demand.size = tensor.sizes[tensor.dims > 1 ? 1 : 0];
-    is_valid = index->place.element_bytes == sizeof(int64_t) && HasLabelForEachSample(tensor, *index);
+    is_valid =
+        index->place.element_bytes == sizeof(int64_t) && HasLabelForEachSample(tensor, *index);
   } else if (row.kind == Kind::kFlat) {
     demand.size = tensor.elements();
   } else if (row.kind == Kind::kUnpool) {
@@ -92,11 +98,13 @@ Demands IndexDemands(const CallArguments& arguments, const CheckedCall& row, con
   } else {
     demand.size = tensor.sizes[0];
     // With include_last_offset, the last indices may belong to no bag.
-    is_valid = tensor.dims == 2 && (row.kind == Kind::kEmbedding || arguments.Get(7, "include_last_offset") != Py_True);
+    is_valid = tensor.dims == 2 &&
+               (row.kind == Kind::kEmbedding || arguments.Get(7, "include_last_offset") != Py_True);
   }
   demand.bounds = row.IndexBounds(demand.size);
   if (row.ignore_index != CheckedCall::kNoArgument) {
-    const std::optional<int64_t> ignored = WholeNumber(arguments.Get(row.ignore_index, "ignore_index"));
+    const std::optional<int64_t> ignored =
+        WholeNumber(arguments.Get(row.ignore_index, "ignore_index"));
     is_valid &= ignored.has_value();
     demand.bounds.has_ignored = true;
     demand.bounds.ignored = static_cast<double>(ignored.value_or(0));
@@ -130,10 +138,13 @@ bool SelectsSomething(PyObject* slice, int64_t size) {
 }
 
 // Gives up on a key with a mask in it, which may select nothing.
-Demands SubscriptDemands(PyObject* key, bool is_spread, const CheckedCall& row, const TensorFacts& tensor) {
+Demands SubscriptDemands(PyObject* key, bool is_spread, const CheckedCall& row,
+                         const TensorFacts& tensor) {
   const absl::Span<PyObject* const> items =
-      is_spread ? absl::MakeSpan(PySequence_Fast_ITEMS(key), PySequence_Fast_GET_SIZE(key)) : absl::MakeSpan(&key, 1);
-  const int64_t named_dims = std::ranges::count_if(items, [](PyObject* item) { return item != Py_None && item != Py_Ellipsis; });
+      is_spread ? absl::MakeSpan(PySequence_Fast_ITEMS(key), PySequence_Fast_GET_SIZE(key))
+                : absl::MakeSpan(&key, 1);
+  const int64_t named_dims = std::ranges::count_if(
+      items, [](PyObject* item) { return item != Py_None && item != Py_Ellipsis; });
   if (named_dims > tensor.dims || std::ranges::count(items, Py_Ellipsis) > 1) return {};
   Demands demands;
   int dim = 0;
@@ -166,14 +177,16 @@ Demands SubscriptDemands(PyObject* key, bool is_spread, const CheckedCall& row, 
     return PyLong_CheckExact(item) || PySlice_Check(item) || item == Py_None || item == Py_Ellipsis;
   };
   if (!PyTuple_Check(key)) return !is_basic(key);
-  return !std::all_of(&PyTuple_GET_ITEM(key, 0), &PyTuple_GET_ITEM(key, PyTuple_GET_SIZE(key)), is_basic);
+  return !std::all_of(&PyTuple_GET_ITEM(key, 0), &PyTuple_GET_ITEM(key, PyTuple_GET_SIZE(key)),
+                      is_basic);
 }
 
 }  // namespace
 
 [[gnu::hot]] Demands DemandsOf(const Call& call, const CheckedCall& row) {
   const bool is_operator = call.hook().convention != Hook::kTupleAndDict;
-  if (row.kind == Kind::kSubscript && is_operator && !MayHoldIndices(call.positional().front())) return {};
+  if (row.kind == Kind::kSubscript && is_operator && !MayHoldIndices(call.positional().front()))
+    return {};
   const CallArguments arguments(call);
   PyObject* first = arguments.Get(0, "input");
   if (first == nullptr || !IsTensor(first) || !DeviceOf(first).is_cuda()) return {};

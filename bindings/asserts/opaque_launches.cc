@@ -13,7 +13,9 @@ template <WorkKind kKind>
 bool NoteLaunch(const Call& call) {
   if (kKind == WorkKind::kRawPointer && !DeviceOf(call.self()).is_cuda()) return true;
   // None switches compiling off.
-  if (kKind == WorkKind::kCompiled && !call.positional().empty() && call.positional().front() == Py_None) return true;
+  if (kKind == WorkKind::kCompiled && !call.positional().empty() &&
+      call.positional().front() == Py_None)
+    return true;
   recent_work.Note(kKind, CurrentCallerWithGil().expression, step_counter.clean_syncs());
   return true;
 }

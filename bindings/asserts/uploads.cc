@@ -20,7 +20,8 @@ bool IsFreshUpload(const Origin& origin, const Readable& readable) {
   if (readable.version > 0) return false;
   if (origin.moves) return !origin.moves->back().discarded && origin.moves->back().source.is_cpu();
   const absl::string_view maker = origin.placed_by;
-  return origin.placed == origin.made && (maker == "tensor" || maker == "as_tensor" || maker == "asarray");
+  return origin.placed == origin.made &&
+         (maker == "tensor" || maker == "as_tensor" || maker == "asarray");
 }
 
 void Keep(PyObject* tensor, ExpressionId expression, const std::optional<ValueRange>& range) {
@@ -33,13 +34,20 @@ void Keep(PyObject* tensor, ExpressionId expression, const std::optional<ValueRa
 
 }  // namespace
 
+[[gnu::hot]] bool ChecksValues() {
+  const Options& options = Runtime::Get().options();
+  return options.suppress.empty() || !options.Suppresses(Rule::kDeviceAssert, "");
+}
+
 [[gnu::hot]] void NoteUpload(PyObject* data, PyObject* tensor, const Caller& caller) {
   const bool is_wanted = wanted_uploads != nullptr && wanted_uploads->contains(caller.expression);
-  if (!is_wanted && !PlaceOf(tensor).can_index()) return;
+  if ((!is_wanted && !PlaceOf(tensor).can_index()) || !ChecksValues()) return;
   const int64_t limit = is_wanted ? kMaxWanted : kMaxUnasked;
   const Values values(data, limit);
-  const bool is_read = values.can_be_read() && values.device().is_cpu() && values.elements().count <= limit;
-  Keep(tensor, caller.expression, is_read ? std::optional(ValueRange::Of(values.elements())) : std::nullopt);
+  const bool is_read =
+      values.can_be_read() && values.device().is_cpu() && values.elements().count <= limit;
+  Keep(tensor, caller.expression,
+       is_read ? std::optional(ValueRange::Of(values.elements())) : std::nullopt);
 }
 
 void NoteCastToIndex(PyObject* source, PyObject* result) {
@@ -50,9 +58,11 @@ void NoteCastToIndex(PyObject* source, PyObject* result) {
     Keep(result, known->upload->expression, known->upload->range);
 }
 
-[[gnu::hot]] std::shared_ptr<KnownValues> KnownValuesOf(PyObject* tensor, const Readable& readable) {
+[[gnu::hot]] std::shared_ptr<KnownValues> KnownValuesOf(PyObject* tensor,
+                                                        const Readable& readable) {
   Origin& origin = OriginFor(PlaceOf(tensor));
-  if (origin.values && origin.values->Describes(readable.version, readable.elements.type)) return origin.values;
+  if (origin.values && origin.values->Describes(readable.version, readable.elements.type))
+    return origin.values;
   const bool is_first = !origin.values;
   origin.values = std::make_shared<KnownValues>(readable.version, readable.elements.type);
   if (is_first && IsFreshUpload(origin, readable)) {

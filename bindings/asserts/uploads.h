@@ -9,6 +9,9 @@
 
 namespace devguard {
 
+// False if the options switch device-assert off everywhere, which then costs nothing.
+bool ChecksValues();
+
 void NoteUpload(PyObject* data, PyObject* tensor, const Caller& caller);
 void NoteCastToIndex(PyObject* source, PyObject* result);
 

@@ -37,7 +37,8 @@ struct Checks {
   std::array<Launch, 512> launches;
 };
 
-CheckedUse UseOf(const Call& call, const DemandedValues& demanded, const Values& values, const KnownValues* known) {
+CheckedUse UseOf(const Call& call, const DemandedValues& demanded, const Values& values,
+                 const KnownValues* known) {
   CheckedUse use{.demand = demanded.demand,
                  .tensor = values.Describe(),
                  .type = values.elements().type,
@@ -45,17 +46,20 @@ CheckedUse UseOf(const Call& call, const DemandedValues& demanded, const Values&
                  .is_method = call.self() != nullptr && IsTensor(call.self())};
   for (int i = 0; i < use.tensor.dims; ++i)
     use.repeated_dims |= values.elements().sizes[i] != use.tensor.sizes[i] ? 1 << i : 0;
-  use.was_uploaded = known != nullptr && known->upload && known->WasUploaded(values.readable().extent);
+  use.was_uploaded =
+      known != nullptr && known->upload && known->WasUploaded(values.readable().extent);
   if (use.was_uploaded) {
     use.made = known->upload->expression;
-  } else if (const Origin* origin = FindOrigin(use.tensor.place); origin != nullptr && values.readable().version <= 0) {
+  } else if (const Origin* origin = FindOrigin(use.tensor.place);
+             origin != nullptr && values.readable().version <= 0) {
     use.made = origin->made;
   }
   return use;
 }
 
 // Waits for the stream. Returns false if the GPU could not be asked.
-bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds, std::optional<Sighting>& sighting) {
+bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds,
+               std::optional<Sighting>& sighting) {
   const int64_t ticket = ++Checks::Get().latest_ticket;
   if (!witness::Launch(stream, elements, bounds, ticket)) return false;
   bool is_done = false;
@@ -68,17 +72,22 @@ bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds,
 }
 
 // One read of a whole data set clears all of its batches that lie before or after the bad values.
-void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bounds, Extent upload, KnownValues& known) {
+void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bounds, Extent upload,
+                     KnownValues& known) {
   const int64_t element = values.Describe().place.element_bytes;
-  const char* storage = static_cast<const char*>(values.elements().data) - values.readable().extent.begin;
-  const Elements all{storage + upload.begin, (upload.end - upload.begin) / element, values.elements().type};
+  const char* storage =
+      static_cast<const char*>(values.elements().data) - values.readable().extent.begin;
+  const Elements all{storage + upload.begin, (upload.end - upload.begin) / element,
+                     values.elements().type};
   std::optional<Sighting> sighting;
   if (!ReadOnGpu(stream, all, bounds, sighting)) return;
-  known.NoteLook({upload.begin, sighting ? upload.begin + sighting->first * element : upload.end}, bounds);
+  known.NoteLook({upload.begin, sighting ? upload.begin + sighting->first * element : upload.end},
+                 bounds);
   if (sighting) known.NoteLook({upload.begin + (sighting->last + 1) * element, upload.end}, bounds);
 }
 
-std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& demanded, const Values& values, KnownValues& known) {
+std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& demanded,
+                                   const Values& values, KnownValues& known) {
   const Bounds& bounds = demanded.demand.bounds;
   const Extent extent = values.readable().extent;
   const GpuStream stream{values.device().index, CurrentRawStream(values.device().index)};
@@ -86,7 +95,8 @@ std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& deman
   Checks& checks = Checks::Get();
   const Scope scope = CurrentScope();
   if (scope.mode() == Mode::kOff || Has(scope.allowed, Rule::kDeviceAssert)) return std::nullopt;
-  bool reads = scope.mode() == Mode::kStrict || (checks.before_each_launch && scope.mode() == Mode::kMigrate);
+  bool reads = scope.mode() == Mode::kStrict ||
+               (checks.before_each_launch && scope.mode() == Mode::kMigrate);
   if (const std::optional<Upload> upload = known.upload; upload && known.WasUploaded(extent)) {
     if (!upload->range) WantRangesOf(upload->expression);
     if (!reads && scope.mode() == Mode::kMigrate) {
@@ -94,7 +104,8 @@ std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& deman
       reads = fruitless < kMaxFruitlessReads;
       fruitless += reads ? 1 : 0;
       const bool is_part = extent.end - extent.begin < upload->extent.end - upload->extent.begin;
-      if (reads && is_part && !extent.has_holes) ReadWholeUpload(stream, values, bounds, upload->extent, known);
+      if (reads && is_part && !extent.has_holes)
+        ReadWholeUpload(stream, values, bounds, upload->extent, known);
       if (known.NeedsNoLook(extent, bounds)) return std::nullopt;
     }
   }
@@ -106,7 +117,8 @@ std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& deman
   } else {
     const int64_t ticket = ++checks.latest_ticket;
     witness::Launch(stream, values.elements(), bounds, ticket);
-    checks.LaunchOf(ticket) = {ticket, step_counter.clean_syncs(), UseOf(call, demanded, values, &known)};
+    checks.LaunchOf(ticket) = {ticket, step_counter.clean_syncs(),
+                               UseOf(call, demanded, values, &known)};
   }
   if (values.readable().version != Readable::kNoVersion) known.NoteLook(extent, bounds);
   return std::nullopt;
@@ -127,7 +139,8 @@ std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& deman
   if (known && !Runtime::Get().simulated()) {
     if (known->NeedsNoLook(values.readable().extent, bounds)) return std::nullopt;
     sighting = CheckOnGpu(call, demanded, values, *known);
-  } else if ((known || values.device().is_cpu()) && !ValueRange::Of(values.elements()).IsInside(bounds)) {
+  } else if ((known || values.device().is_cpu()) &&
+             !ValueRange::Of(values.elements()).IsInside(bounds)) {
     sighting = FindOutOfBounds(values.elements(), bounds);
   }
   if (!sighting) return std::nullopt;
@@ -142,7 +155,8 @@ std::optional<BadValue> WitnessedBadValue() {
   if (launch.ticket != ticket || !sighting) return std::nullopt;
   // After a clean sync, the operator has evidently accepted the value. That sync says nothing of
   // other streams, so only a value that may have wrapped around is doubted.
-  const bool may_wrap = launch.use.demand.call->negatives == CheckedCall::kWrapIfDeterministic && sighting->value < 0;
+  const bool may_wrap =
+      launch.use.demand.call->negatives == CheckedCall::kWrapIfDeterministic && sighting->value < 0;
   if (may_wrap && launch.clean_syncs != step_counter.clean_syncs()) return std::nullopt;
   return BadValue{launch.use, *sighting};
 }

@@ -4,7 +4,9 @@
 
 namespace devguard {
 
-bool IsNumpyArray(PyObject* object) { return std::strcmp(Py_TYPE(object)->tp_name, "numpy.ndarray") == 0; }
+bool IsNumpyArray(PyObject* object) {
+  return std::strcmp(Py_TYPE(object)->tp_name, "numpy.ndarray") == 0;
+}
 
 [[gnu::hot]] Values::Values(PyObject* object, int64_t max_items) {
   if (IsTensor(object)) {
@@ -66,7 +68,8 @@ bool Values::Flatten(PyObject* item, int dim) {
     items_.push_back(PyLong_AsLongLongAndOverflow(item, &overflow));
     return overflow == 0;
   }
-  if (!(PyList_CheckExact(item) || PyTuple_CheckExact(item)) || PySequence_Fast_GET_SIZE(item) != elements().sizes[dim])
+  if (!(PyList_CheckExact(item) || PyTuple_CheckExact(item)) ||
+      PySequence_Fast_GET_SIZE(item) != elements().sizes[dim])
     return false;
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(item); ++i) {
     if (!Flatten(PySequence_Fast_GET_ITEM(item, i), dim + 1)) return false;

@@ -1,4 +1,5 @@
-// The numbers in a tensor, a numpy array or a list, where they lie. Needs the GIL, and runs no Python.
+// The numbers in a tensor, a numpy array or a list, where they lie. Needs the GIL, and runs no
+// Python.
 #ifndef DEVGUARD_BINDINGS_ASSERTS_VALUES_H_
 #define DEVGUARD_BINDINGS_ASSERTS_VALUES_H_
 

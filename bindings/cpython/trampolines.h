@@ -54,7 +54,7 @@ struct alignas(64) Hook {
   bool accepts_any_devices = false;  // See AcceptsAnyDevices().
   bool was_repaired = false;
   bool takes_host_data = false;  // See TakesHostArguments().
-  uint8_t row = 0;  // For `before`, in a table of its own.
+  uint8_t row = 0;               // For `before`, in a table of its own.
 };
 
 class Call {

@@ -22,7 +22,8 @@ namespace {
   return result;
 }
 
-[[gnu::hot, gnu::noinline]] bool RunBefore(PyObject* self, void* first, void* second, void* third, Hook& hook) {
+[[gnu::hot, gnu::noinline]] bool RunBefore(PyObject* self, void* first, void* second, void* third,
+                                           Hook& hook) {
   return hook.before(Call(hook, self, first, second, third));
 }
 
@@ -67,7 +68,8 @@ namespace {
 
 [[gnu::hot, gnu::noinline]] PyObject* Enter(PyObject* self, void* first, void* second, void* third,
                                             Hook& hook) try {
-  if ((static_cast<uint64_t>(!hook.plain) | reinterpret_cast<uintptr_t>(hook.before) | interests) != 0) [[unlikely]] {
+  if ((static_cast<uint64_t>(!hook.plain) | reinterpret_cast<uintptr_t>(hook.before) | interests) !=
+      0) [[unlikely]] {
     if (hook.before != nullptr && !RunBefore(self, first, second, third, hook)) return nullptr;
     // `second` holds the keywords, such as out=.
     const bool may_write = interests != 0 && (hook.access > Hook::kReads || second != nullptr);

@@ -19,7 +19,7 @@ namespace devguard {
 #define DEVGUARD_CALLBACKS(ROW)                                                                    \
   ROW(make_frame, py::object(py::handle code, int offset, py::handle globals, py::handle locals,   \
                              bool is_user))                                                        \
-  ROW(print_line, void(py::handle text)) \
+  ROW(print_line, void(py::handle text))                                                           \
   ROW(device_error, py::object())                                                                  \
   ROW(warn, void(py::handle text, std::string file, int line))                                     \
   ROW(is_interruption, bool(py::handle error, py::handle traceback))                               \
@@ -41,9 +41,11 @@ namespace devguard {
   ROW(copy_evidence, py::object(py::handle expression))                                            \
   ROW(advice_evidence, py::object(py::handle expression, py::handle cause,                         \
                                   py::handle host_indices, std::string named_calls))               \
-  ROW(assert_evidence, py::object(py::handle expression, py::handle library, py::handle frame, py::handle values)) \
-  ROW(growth_evidence, py::object(py::handle frames, py::handle files, py::handle name, py::handle holder, py::handle owner)) \
-  ROW(full_gpu_evidence, py::object(py::handle frames, size_t site)) \
+  ROW(assert_evidence,                                                                             \
+      py::object(py::handle expression, py::handle library, py::handle frame, py::handle values))  \
+  ROW(growth_evidence, py::object(py::handle frames, py::handle files, py::handle name,            \
+                                  py::handle holder, py::handle owner))                            \
+  ROW(full_gpu_evidence, py::object(py::handle frames, size_t site))                               \
   ROW(adapter_hint, py::object(py::handle frames, size_t site, py::handle explain))                \
   ROW(excerpt_before, py::object(py::handle frames, size_t site))                                  \
   ROW(statement_text, py::object(py::handle frames, size_t site))                                  \
@@ -59,11 +61,11 @@ namespace devguard {
   ROW(watch_torch, void(py::handle torch))                                                         \
   ROW(resolved_operators, std::vector<std::pair<std::string, py::object>>())                       \
   ROW(is_one_of_several_ranks, bool())                                                             \
-  ROW(allocator_usage, std::tuple<int64_t, int64_t, int64_t>(int gpu)) \
-  ROW(gpu_capacity, std::tuple<int64_t, int64_t, int64_t>(int gpu)) \
-  ROW(other_processes, std::optional<int64_t>(int gpu)) \
-  ROW(watch_peak, py::object()) \
-  ROW(memory_roots, py::object(py::handle frames, bool far)) \
+  ROW(allocator_usage, std::tuple<int64_t, int64_t, int64_t>(int gpu))                             \
+  ROW(gpu_capacity, std::tuple<int64_t, int64_t, int64_t>(int gpu))                                \
+  ROW(other_processes, std::optional<int64_t>(int gpu))                                            \
+  ROW(watch_peak, py::object())                                                                    \
+  ROW(memory_roots, py::object(py::handle frames, bool far))                                       \
   ROW(visible_gpus, std::vector<std::string>())                                                    \
   ROW(explain_refused_leaves, void())                                                              \
   ROW(moves_in_graph, std::vector<std::pair<py::object, py::object>>(py::handle roots))

@@ -87,11 +87,12 @@ struct Reader {
     FIELD(statement), FIELD(call), FIELD(subscript), FIELD(name), FIELD(library_line);
   }
   static void Read(py::handle object, GrowthEvidence& value) {
-    FIELD(statement), FIELD(function), FIELD(tensor), FIELD(keeps_one_per_step), FIELD(is_limited), FIELD(is_working_data),
-        FIELD(awaits_backward), FIELD(is_differentiated);
+    FIELD(statement), FIELD(function), FIELD(tensor), FIELD(keeps_one_per_step), FIELD(is_limited),
+        FIELD(is_working_data), FIELD(awaits_backward), FIELD(is_differentiated);
   }
   static void Read(py::handle object, FullGpuEvidence& value) {
-    FIELD(source), FIELD(evaluated_module), FIELD(evaluation), FIELD(torch), FIELD(expands_segments);
+    FIELD(source), FIELD(evaluated_module), FIELD(evaluation), FIELD(torch),
+        FIELD(expands_segments);
   }
   static void Read(py::handle object, Edit& value) {
     FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert);
@@ -236,17 +237,20 @@ AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query) {
   });
 }
 
-AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running, py::handle values) {
+AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running,
+                                     py::handle values) {
   return CollectFrom<AssertEvidence>([&] {
     const bool has_frame = running != nullptr && running->to_site > 0;
-    return python.assert_evidence(ToPython(expression), ToPython(Runtime::Get().sites().expression(expression).library),
-                                  has_frame ? ToPython(running->frames[running->to_site - 1]) : py::none(), values);
+    return python.assert_evidence(
+        ToPython(expression), ToPython(Runtime::Get().sites().expression(expression).library),
+        has_frame ? ToPython(running->frames[running->to_site - 1]) : py::none(), values);
   });
 }
 
 GrowthEvidence CollectGrowthEvidence(py::handle frames, const std::vector<std::string>& files,
                                      const std::string& name, py::handle holder, py::handle owner) {
-  return CollectFrom<GrowthEvidence>([&] { return python.growth_evidence(frames, py::cast(files), Text(name), holder, owner); });
+  return CollectFrom<GrowthEvidence>(
+      [&] { return python.growth_evidence(frames, py::cast(files), Text(name), holder, owner); });
 }
 
 FullGpuEvidence CollectFullGpuEvidence(py::handle frames, size_t site) {

@@ -44,7 +44,8 @@ CopyEvidence CollectCopyEvidence(ExpressionId expression);
 AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query);
 
 // `running` is null once the call has returned.
-AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running, py::handle values);
+AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running,
+                                     py::handle values);
 
 // These two take frames as the callbacks do. `holder` is the object that goes by `name`, and
 // `owner` the one whose attribute that is.

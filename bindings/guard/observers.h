@@ -29,7 +29,7 @@ struct TensorCopy {
 // An error that has reached the top of the program.
 struct UncaughtError {
   std::string text;
-  std::string note;  // The one that devguard has already added, if any.
+  std::string note;   // The one that devguard has already added, if any.
   py::handle frames;  // Of its traceback, as the callbacks take them.
   size_t position;    // Of the site among them.
   ExpressionId expression;

@@ -53,8 +53,8 @@ bool IsWritten(const Call& call, Call::Position position) {
 }
 
 void DescribeOperator(absl::string_view name, Hook& hook) {
-  hook.copies |=
-      Among({"to", "cuda", "cpu", "type", "type_as", "long", "as_tensor", "asarray", "tensor"}, name);
+  hook.copies |= Among(
+      {"to", "cuda", "cpu", "type", "type_as", "long", "as_tensor", "asarray", "tensor"}, name);
   hook.accepts_any_devices = hook.copies || AcceptsAnyDevices(name);
   if (WritesBeforeRefusing(name)) hook.traces = Hook::kMayLeaveSome;
   hook.takes_host_data |= TakesHostArguments(name);

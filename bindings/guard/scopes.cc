@@ -4,6 +4,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
+#include "bindings/cpython/frames.h"
 #include "bindings/cpython/python_error.h"
 #include "bindings/guard/tensors.h"
 

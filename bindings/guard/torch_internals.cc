@@ -129,7 +129,8 @@ std::vector<py::object> SavedTensorsOf(py::handle autograd_node) {
   std::vector<py::object> tensors;
   for (const py::handle name : py::list(names->second)) {
     const py::object saved = py::getattr(autograd_node, name, py::none());
-    for (const py::handle one : PyTuple_Check(saved.ptr()) ? py::tuple(saved) : py::tuple(py::make_tuple(saved)))
+    for (const py::handle one :
+         PyTuple_Check(saved.ptr()) ? py::tuple(saved) : py::tuple(py::make_tuple(saved)))
       tensors.push_back(py::getattr(one, "data", py::none()));
   }
   return tensors;
@@ -148,12 +149,15 @@ bool IsCapturingGraph() {
 
 bool ProfilerIsRunning() { return TorchAutograd().attr("_profiler_enabled")().cast<bool>(); }
 
-bool UsesDeterministicAlgorithms() { return TorchC().attr("_get_deterministic_algorithms")().cast<bool>(); }
+bool UsesDeterministicAlgorithms() {
+  return TorchC().attr("_get_deterministic_algorithms")().cast<bool>();
+}
 
 uintptr_t CurrentRawStream(int gpu) {
   static PyObject* const name = PyUnicode_InternFromString("_cuda_getCurrentRawStream");
   const py::object index = gpu >= 0 ? py::int_(gpu) : TorchC().attr("_cuda_getDevice")();
-  return PyLong_AsSize_t(Checked(PyObject_CallMethodOneArg(TorchC().ptr(), name, index.ptr())).ptr());
+  return PyLong_AsSize_t(
+      Checked(PyObject_CallMethodOneArg(TorchC().ptr(), name, index.ptr())).ptr());
 }
 
 py::object DisableTorchFunction() { return TorchC().attr("DisableTorchFunction")(); }

@@ -50,7 +50,9 @@ int64_t SequenceNumberOf(py::handle autograd_node);
 // The tensors that the node has saved, without unpacking any. Empty once they have been freed.
 std::vector<py::object> SavedTensorsOf(py::handle autograd_node);
 // The dicts in which a module keeps its parameters and buffers, and its layers.
-inline bool IsTableOfState(const std::string& name) { return name == "_parameters" || name == "_buffers"; }
+inline bool IsTableOfState(const std::string& name) {
+  return name == "_parameters" || name == "_buffers";
+}
 inline bool IsTableOfModules(const std::string& name) { return name == "_modules"; }
 bool HasTorchFunction(PyObject* tensor);
 bool IsCapturingGraph();

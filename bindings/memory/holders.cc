@@ -37,7 +37,8 @@ class HolderSearch {
     for (const py::handle entry : namespaces) {
       const auto [function, variables] = entry.cast<std::pair<std::string, py::dict>>();
       for (const auto& [name, value] : variables) {
-        if (IsWorthVisiting(value.ptr())) Reach(paths_.AddRoot(value, name.cast<std::string>(), function));
+        if (IsWorthVisiting(value.ptr()))
+          Reach(paths_.AddRoot(value, name.cast<std::string>(), function));
       }
       Drain();
     }
@@ -69,7 +70,9 @@ class HolderSearch {
     FoundHolders found{{.is_complete = is_complete_}};
     absl::flat_hash_map<std::string, int> holders;
     absl::flat_hash_map<std::tuple<int, MemoryKind, ExpressionId, int>, Holding> sums;
-    for (auto& [storage, holding] : storages_) sums.try_emplace({holding.holder, holding.kind, holding.made, holding.gpu}).first->second.live.Add(holding.live);
+    for (auto& [storage, holding] : storages_)
+      sums.try_emplace({holding.holder, holding.kind, holding.made, holding.gpu})
+          .first->second.live.Add(holding.live);
     for (const auto& [key, sum] : sums) {
       Holding holding{.live = sum.live};
       std::tie(holding.holder, holding.kind, holding.made, holding.gpu) = key;
@@ -79,7 +82,8 @@ class HolderSearch {
         if (added) {
           found.objects.emplace_back(path.object, path.owner);
           found.survey.holders.push_back(path.holder);
-          found.survey.holders.back().items = std::max(LengthOf(path.object.ptr()), terms_[path.object.ptr()]);
+          found.survey.holders.back().items =
+              std::max(LengthOf(path.object.ptr()), terms_[path.object.ptr()]);
         }
         holding.holder = entry->second;
       }
@@ -91,13 +95,15 @@ class HolderSearch {
  private:
   bool HasTime() {
     constexpr int kTurnsPerLook = 256;
-    if (++turns_ % kTurnsPerLook == 0 && NowNs() > deadline_ns_) is_out_of_time_ = true, is_complete_ = false;
+    if (++turns_ % kTurnsPerLook == 0 && NowNs() > deadline_ns_)
+      is_out_of_time_ = true, is_complete_ = false;
     return !is_out_of_time_;
   }
 
   // The collector tracks every object that can lead to a tensor.
   bool IsWorthVisiting(PyObject* object) {
-    return PyObject_GC_IsTracked(object) != 0 && !PyModule_Check(object) && !PyType_Check(object) && seen_.insert(object).second;
+    return PyObject_GC_IsTracked(object) != 0 && !PyModule_Check(object) && !PyType_Check(object) &&
+           seen_.insert(object).second;
   }
 
   void Reach(int number) {
@@ -122,7 +128,8 @@ class HolderSearch {
     const visitproc collect = [](PyObject* child, void* search) noexcept {
       auto& self = *static_cast<HolderSearch*>(search);
       try {
-        if (child != nullptr && self.IsWorthVisiting(child)) self.children_.push_back(py::reinterpret_borrow<py::object>(child));
+        if (child != nullptr && self.IsWorthVisiting(child))
+          self.children_.push_back(py::reinterpret_borrow<py::object>(child));
       } catch (const std::bad_alloc&) {
         return 1;
       }
@@ -139,9 +146,12 @@ class HolderSearch {
 
   void Claim(void* tensor, int path, MemoryKind kind) {
     const Place place = torch.api.place(tensor);
-    const GpuStorage live = place.storage == nullptr ? GpuStorage{} : torch.api.describe_storage(place.storage);
+    const GpuStorage live =
+        place.storage == nullptr ? GpuStorage{} : torch.api.describe_storage(place.storage);
     if (live.bytes == 0) return;
-    Holding& holding = storages_.try_emplace(place.storage, Holding{.gpu = live.gpu, .live = {live.bytes, 1}}).first->second;
+    Holding& holding =
+        storages_.try_emplace(place.storage, Holding{.gpu = live.gpu, .live = {live.bytes, 1}})
+            .first->second;
     if (kind < holding.kind) holding.holder = path, holding.kind = kind;
   }
 
@@ -151,7 +161,8 @@ class HolderSearch {
     if (autograd.has_graph) with_graphs_.push_back(number);
     if (!DeviceOf(tensor).is_cuda()) return;
     const bool is_parameter = PyObject_TypeCheck(tensor, torch.parameter) != 0;
-    const int path = is_parameter ? paths_.OwnerOfParameter(paths_.PathOf(number)) : paths_.PathOf(number);
+    const int path =
+        is_parameter ? paths_.OwnerOfParameter(paths_.PathOf(number)) : paths_.PathOf(number);
     Claim(Unwrap(tensor), path, is_parameter ? MemoryKind::kParameters : paths_.path(path).kind);
     if (autograd.gradient != nullptr) Claim(autograd.gradient, path, MemoryKind::kGradients);
   }
@@ -159,7 +170,8 @@ class HolderSearch {
   void SearchGraph(int number) {
     const py::handle tensor = paths_.object(number);
     // Past any property of a subclass. A view whose base has changed may refuse.
-    const auto root = py::reinterpret_steal<py::object>(Py_TYPE(grad_fn_.ptr())->tp_descr_get(grad_fn_.ptr(), tensor.ptr(), nullptr));
+    const auto root = py::reinterpret_steal<py::object>(
+        Py_TYPE(grad_fn_.ptr())->tp_descr_get(grad_fn_.ptr(), tensor.ptr(), nullptr));
     PyErr_Clear();
     if (!root || root.is_none()) return;
     const int path = paths_.PathOf(number);
@@ -175,7 +187,8 @@ class HolderSearch {
         if (IsTensor(saved.ptr())) Claim(Unwrap(saved.ptr()), path, MemoryKind::kSavedActivations);
       }
       const py::tuple edges = py::getattr(node, next_functions_, py::tuple());
-      for (size_t i = edges.size(); i-- > 0;) stack.emplace_back(py::tuple(edges[i])[0], is_on_chain && i == 0);
+      for (size_t i = edges.size(); i-- > 0;)
+        stack.emplace_back(py::tuple(edges[i])[0], is_on_chain && i == 0);
     }
   }
 

@@ -29,11 +29,11 @@ TrackedMemory LiveTrackedMemory() {
   TrackedMemory tracked;
   if (origins == nullptr) return tracked;
   origins->ForEach([&](void* storage, ExpressionId made) {
-    ++tracked.entries;
     const GpuStorage live = torch.api.describe_storage(storage);
     if (live.bytes == 0) return;
     tracked.origins[made].Add({live.bytes, 1});
     tracked.gpus.insert(live.gpu);
+    ++tracked.tensors;
   });
   return tracked;
 }

@@ -13,7 +13,7 @@ namespace devguard {
 struct TrackedMemory {
   MemoryByOrigin origins;
   std::set<int> gpus;
-  int64_t entries = 0;  // How many it had to look at.
+  int64_t tensors = 0;
 };
 
 // Runs no Python.

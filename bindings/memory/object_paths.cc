@@ -44,11 +44,14 @@ int ObjectPaths::Add(py::handle object, int parent) {
   return static_cast<int>(nodes_.size() - 1);
 }
 
-bool ObjectPaths::IsOptimizer(PyObject* object) const { return IsInstance(object, optimizer_type_); }
+bool ObjectPaths::IsOptimizer(PyObject* object) const {
+  return IsInstance(object, optimizer_type_);
+}
 
 int ObjectPaths::PathOf(int number) {
   std::vector<int> unnamed;
-  for (int at = number; nodes_[at].path == ObjectPath::kNone; at = nodes_[at].parent) unnamed.push_back(at);
+  for (int at = number; nodes_[at].path == ObjectPath::kNone; at = nodes_[at].parent)
+    unnamed.push_back(at);
   for (auto at = unnamed.rbegin(); at != unnamed.rend(); ++at) {
     const Node& parent = nodes_[nodes_[*at].parent];
     nodes_[*at].path = Step(parent.path, parent.object, nodes_[*at].object);
@@ -83,9 +86,11 @@ int ObjectPaths::Closed(int path, MemoryKind kind) {
 int ObjectPaths::Step(int from, py::handle parent, py::handle child) {
   if (paths_[from].is_closed) return from;
   if (IsOptimizer(parent.ptr())) return Closed(from, MemoryKind::kOptimizerState);
-  if (PyDict_Check(parent.ptr())) return StepIntoDict(from, parent, child, paths_[from].is_attributes);
+  if (PyDict_Check(parent.ptr()))
+    return StepIntoDict(from, parent, child, paths_[from].is_attributes);
   // The collector is shown either an object's dict or the values in it.
-  const auto dict = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(parent.ptr(), nullptr));
+  const auto dict =
+      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(parent.ptr(), nullptr));
   PyErr_Clear();
   if (!dict || !PyDict_Check(dict.ptr())) return Closed(from, MemoryKind::kTensors);
   if (!child.is(dict)) return StepIntoDict(from, dict, child, true);
@@ -96,9 +101,11 @@ int ObjectPaths::Step(int from, py::handle parent, py::handle child) {
 
 int ObjectPaths::StepIntoDict(int from, py::handle dict, py::handle child, bool is_attributes) {
   const ObjectPath& outer = paths_[from];
-  const bool is_small = PyDict_GET_SIZE(dict.ptr()) <= (is_attributes ? kMaxAttributes : kMaxNamedKeys);
+  const bool is_small =
+      PyDict_GET_SIZE(dict.ptr()) <= (is_attributes ? kMaxAttributes : kMaxNamedKeys);
   const std::string key = is_small ? KeyOf(dict, child) : "";
-  if (key.empty() || outer.holder.path.size() + key.size() > kMaxNameLength) return Closed(from, MemoryKind::kTensors);
+  if (key.empty() || outer.holder.path.size() + key.size() > kMaxNameLength)
+    return Closed(from, MemoryKind::kTensors);
   ObjectPath inner = outer;
   if (is_attributes && IsInstance(outer.object.ptr(), module_type_)) {
     if (IsTableOfState(key)) return Closed(outer.outermost_module, MemoryKind::kParameters);
@@ -108,8 +115,9 @@ int ObjectPaths::StepIntoDict(int from, py::handle dict, py::handle child, bool 
   inner.is_attributes = false;
   inner.object = py::reinterpret_borrow<py::object>(child);
   if (is_attributes) inner.owner = outer.object;
-  absl::StrAppend(&inner.holder.path, !is_attributes ? absl::StrCat("['", key, "']")
-                                      : absl::ascii_isdigit(key[0]) ? absl::StrCat("[", key, "]") : "." + key);
+  absl::StrAppend(&inner.holder.path, !is_attributes                ? absl::StrCat("['", key, "']")
+                                      : absl::ascii_isdigit(key[0]) ? absl::StrCat("[", key, "]")
+                                                                    : "." + key);
   return Open(std::move(inner));
 }
 

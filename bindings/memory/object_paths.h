@@ -19,8 +19,8 @@ struct ObjectPath {
   py::object object;
   py::object owner = py::none();  // Whose attribute it is.
   MemoryKind kind = MemoryKind::kTensors;
-  bool is_closed = false;       // All that lies beneath has this name too.
-  bool is_attributes = false;   // The keys of this dict are written after a dot.
+  bool is_closed = false;      // All that lies beneath has this name too.
+  bool is_attributes = false;  // The keys of this dict are written after a dot.
   int outermost_module = kNone;
 };
 

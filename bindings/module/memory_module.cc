@@ -14,11 +14,14 @@ py::tuple SurveyMemory() {
   py::list rows;
   for (const MemoryShare& share : SharesOf(survey)) {
     const auto add = [&](py::handle site, int64_t bytes, int64_t tensors) {
-      const std::string name = share.holder == Holding::kNoHolder ? "" : survey.holders[share.holder].Name();
-      rows.append(py::make_tuple(site, Text(name), MemoryKindName(share.kind), share.gpu, bytes, tensors));
+      const std::string name =
+          share.holder == Holding::kNoHolder ? "" : survey.holders[share.holder].Name();
+      rows.append(
+          py::make_tuple(site, Text(name), MemoryKindName(share.kind), share.gpu, bytes, tensors));
     };
     for (const MemoryLine& line : MemoryByLine(share.origins, sites))
-      add(py::make_tuple(Text(KnownName(line.site.file)), line.site.line, line.site.function), line.bytes, line.tensors);
+      add(py::make_tuple(Text(KnownName(line.site.file)), line.site.line, line.site.function),
+          line.bytes, line.tensors);
     if (const auto unseen = share.origins.find(kNowhere); unseen != share.origins.end())
       add(py::none(), unseen->second.bytes, unseen->second.tensors);
   }

@@ -8,9 +8,9 @@ namespace devguard {
   ROW(kAsyncRace)               \
   ROW(kTies)                    \
   ROW(kCpuArgument)             \
-  ROW(kDeviceAssert) \
-  ROW(kMemoryGrowth) \
-  ROW(kOutOfMemory) \
+  ROW(kDeviceAssert)            \
+  ROW(kMemoryGrowth)            \
+  ROW(kOutOfMemory)             \
   ROW(kHostRead)                \
   ROW(kHostSnapshots)           \
   ROW(kMissingDevice)           \

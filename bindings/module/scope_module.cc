@@ -50,8 +50,10 @@ OpenBlock Budgeting(std::optional<int64_t> syncs, std::optional<int64_t> copies,
 std::string MemoryFailure(const OpenBlock& open) {
   if (!open.memory_limit || open.peak_bytes <= *open.memory_limit) return "";
   MemoryByOrigin gained = LiveTrackedMemory().origins;
-  for (const auto& [expression, live] : open.memory_at_start) gained[expression].Add({-live.bytes, -live.tensors});
-  return DescribeMemoryExcess(open.peak_bytes, *open.memory_limit, MemoryByLine(gained, Runtime::Get().sites()));
+  for (const auto& [expression, live] : open.memory_at_start)
+    gained[expression].Add({-live.bytes, -live.tensors});
+  return DescribeMemoryExcess(open.peak_bytes, *open.memory_limit,
+                              MemoryByLine(gained, Runtime::Get().sites()));
 }
 
 std::string TransferFailure(const OpenBlock& open) {
@@ -93,10 +95,11 @@ void BindScopes(py::module_& module) {
                open.block->generator = Frame::Of(generator_frame.ptr()).address();
              EnterBlock(open.block);
            })
-      .def("leave", [](OpenBlock& open) {
-        LeaveBlock(open.block);
-        if (open.peak_watch) open.peak_bytes = open.peak_watch.attr("stop")().cast<int64_t>();
-      })
+      .def("leave",
+           [](OpenBlock& open) {
+             LeaveBlock(open.block);
+             if (open.peak_watch) open.peak_bytes = open.peak_watch.attr("stop")().cast<int64_t>();
+           })
       .def("is_in_force",
            [](const OpenBlock& open) {
              return std::ranges::count(CoveringBlocks(), open.block) > 0;

@@ -32,7 +32,8 @@ std::string Summarize(const Report& report, const std::string& shown) {
   for (const Cause& cause : GroupByCause(report)) {
     const Finding& lead = cause.lead;
     const auto is_shown = [&](size_t i) { return IsShownIn(shown, report.findings[i]); };
-    if (IsWordedAtExit(lead.rule) || lead.explanation.known || absl::c_any_of(cause.members, is_shown))
+    if (IsWordedAtExit(lead.rule) || lead.explanation.known ||
+        absl::c_any_of(cause.members, is_shown))
       continue;
     absl::StrAppend(&text, FormatFinding(lead.rule, lead.site, lead.explanation), "\n");
   }

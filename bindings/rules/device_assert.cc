@@ -36,9 +36,9 @@ bool MayNotLaunch(const Call& call, const BadValue& bad) {
     goes_to_python |= PlaceOf(tensor).opaque || HasTorchFunction(tensor);
   });
   const Demand& demand = bad.use.demand;
-  const bool wraps = demand.call->negatives == CheckedCall::kWrapIfDeterministic &&
-                     bad.sighting.value < 0 && bad.sighting.value >= static_cast<double>(-demand.size) &&
-                     UsesDeterministicAlgorithms();
+  const bool wraps =
+      demand.call->negatives == CheckedCall::kWrapIfDeterministic && bad.sighting.value < 0 &&
+      bad.sighting.value >= static_cast<double>(-demand.size) && UsesDeterministicAlgorithms();
   return goes_to_python || wraps;
 }
 
@@ -50,7 +50,8 @@ bool MayNotLaunch(const Call& call, const BadValue& bad) {
   if (incident.is_silenced()) return;
   Explanation explanation = ExplainValue(bad, &incident.stack(), values);
   if (CurrentScope().mode() == Mode::kObserve) {
-    delete std::exchange(note_for_this_call, new std::string(incident.Word(std::move(explanation))));
+    delete std::exchange(note_for_this_call,
+                         new std::string(incident.Word(std::move(explanation))));
     incident.Record(Action::kObserved);
     if (!Runtime::Get().simulated()) cause_of_death = std::exchange(note_for_this_call, nullptr);
     return;
@@ -64,9 +65,11 @@ bool MayNotLaunch(const Call& call, const BadValue& bad) {
 }
 
 [[gnu::hot]] bool CheckCall(const Call& call) {
+  if (!ChecksValues()) return true;
   const Demands demands = DemandsOf(call, CheckedCalls()[call.hook().row]);
   if (demands.empty()) return true;
-  recent_work.Note(WorkKind::kOperator, CurrentCallerWithGil().expression, step_counter.clean_syncs());
+  recent_work.Note(WorkKind::kOperator, CurrentCallerWithGil().expression,
+                   step_counter.clean_syncs());
   return ContainOrRaise(Part::kAsserts, [&] {
     delete std::exchange(note_for_this_call, nullptr);
     for (const DemandedValues& demanded : demands) {
@@ -80,7 +83,8 @@ void NoteObservedValue(const Call& call) {
   if (note_for_this_call == nullptr || call.hook().before != CheckCall) return;
   const std::unique_ptr<std::string> note(std::exchange(note_for_this_call, nullptr));
   OnError([&](const Error& error) {
-    if (FindHandling(Stack::Capture(), error.type(), &error).AllowsNote(error, *note)) error.AddNote(*note);
+    if (FindHandling(Stack::Capture(), error.type(), &error).AllowsNote(error, *note))
+      error.AddNote(*note);
     return error.Restore();
   });
 }
@@ -89,7 +93,8 @@ std::string LineAt(const Site& site) {
   std::string line;
   TryExplaining([&] {
     const InsideGuard inside;
-    for (const py::bytes& text : python.editable_lines(Text(site.file), site.line, site.line)) line = text;
+    for (const py::bytes& text : python.editable_lines(Text(site.file), site.line, site.line))
+      line = text;
   });
   return std::string(absl::StripAsciiWhitespace(line));
 }
@@ -115,10 +120,12 @@ std::string NoteOnDeadContext(absl::string_view error, ExpressionId surfaced) {
   if (cause_of_death != nullptr) return *cause_of_death;
   SiteTable& sites = Runtime::Get().sites();
   const std::optional<BadValue> bad = WitnessedBadValue();
-  Incident incident(Rule::kDeviceAssert, bad ? sites.OuterOf(bad->use.caller.expression) : surfaced);
+  Incident incident(Rule::kDeviceAssert,
+                    bad ? sites.OuterOf(bad->use.caller.expression) : surfaced);
   cause_of_death = new std::string;
   if (incident.is_silenced()) return "";
-  Explanation explanation = bad ? ExplainValue(*bad, nullptr, py::none()) : ExplainByCandidates(error, sites.SiteOf(surfaced));
+  Explanation explanation = bad ? ExplainValue(*bad, nullptr, py::none())
+                                : ExplainByCandidates(error, sites.SiteOf(surfaced));
   explanation.outcome = "The CUDA context is lost, so the process has to be restarted.";
   *cause_of_death = incident.Word(std::move(explanation));
   incident.Record(CurrentScope().mode() == Mode::kObserve ? Action::kObserved : Action::kRaised);
@@ -135,9 +142,11 @@ initproc init_cuda_error = nullptr;
 // The error can surface in any call, also in those that have no hook, such as .item().
 int InitCudaError(PyObject* error, PyObject* arguments, PyObject* keywords) {
   if (init_cuda_error(error, arguments, keywords) != 0) return -1;
-  if (PyTuple_GET_SIZE(arguments) != 1 || !PyUnicode_Check(PyTuple_GET_ITEM(arguments, 0))) return 0;
+  if (PyTuple_GET_SIZE(arguments) != 1 || !PyUnicode_Check(PyTuple_GET_ITEM(arguments, 0)))
+    return 0;
   ContainAll(Part::kAsserts, [&] {
-    const std::string text = py::bytes(py::handle(PyTuple_GET_ITEM(arguments, 0)).attr("encode")("utf-8", "replace"));
+    const std::string text =
+        py::bytes(py::handle(PyTuple_GET_ITEM(arguments, 0)).attr("encode")("utf-8", "replace"));
     // It may also be a worker's error that is being unpickled.
     if (FatalErrorIn(text).empty() || !ContextIsDead()) return;
     const std::string note = NoteOnDeadContext(text, CurrentCallerWithGil().expression);
@@ -148,7 +157,8 @@ int InitCudaError(PyObject* error, PyObject* arguments, PyObject* keywords) {
 
 // cuBLAS, Triton and CuPy have errors of their own.
 std::string ExplainUncaughtCudaError(const UncaughtError& uncaught) {
-  const bool may_be_fatal = !FatalErrorIn(uncaught.text).empty() || MayHideFatalError(uncaught.text);
+  const bool may_be_fatal =
+      !FatalErrorIn(uncaught.text).empty() || MayHideFatalError(uncaught.text);
   if (!uncaught.note.empty() || !may_be_fatal || !ContextIsDead()) return "";
   return NoteOnDeadContext(uncaught.text, uncaught.expression);
 }
@@ -156,16 +166,20 @@ std::string ExplainUncaughtCudaError(const UncaughtError& uncaught) {
 // The program may have caught a library's error, or never have asked the GPU again.
 void ReportUntoldAssert() {
   ContainAll(Part::kAsserts, [] {
-    if (cause_of_death == nullptr && WitnessedBadValue() && ContextIsDead()) NoteOnDeadContext("", kNowhere);
+    if (cause_of_death == nullptr && WitnessedBadValue() && ContextIsDead())
+      NoteOnDeadContext("", kNowhere);
   });
 }
 
 Hook* HookCheckedCall(py::handle owner, const char* name) {
   const bool reads = absl::string_view(name) == "__getitem__";
-  if (!reads && absl::string_view(name) != "__setitem__") return HookIfPresent(owner.ptr(), name, GuardOperator);
+  if (!reads && absl::string_view(name) != "__setitem__")
+    return HookIfPresent(owner.ptr(), name, GuardOperator);
   PyMappingMethods& slots = *torch.tensor_base->tp_as_mapping;  // kAdvice has hooked these.
-  return reads ? &HookPointer(reinterpret_cast<void**>(&slots.mp_subscript), Hook::kOne, name, GuardOperator)
-               : &HookPointer(reinterpret_cast<void**>(&slots.mp_ass_subscript), Hook::kSetItem, name, GuardOperator);
+  return reads ? &HookPointer(reinterpret_cast<void**>(&slots.mp_subscript), Hook::kOne, name,
+                              GuardOperator)
+               : &HookPointer(reinterpret_cast<void**>(&slots.mp_ass_subscript), Hook::kSetItem,
+                              name, GuardOperator);
 }
 
 void HookCheckedCalls() {
@@ -185,7 +199,8 @@ void HookCheckedCalls() {
 }  // namespace
 
 extern constexpr Observer kDeviceAssert = {
-    .bind = [](py::module_& module) { module.def("check_before_each_launch", CheckBeforeEachLaunch); },
+    .bind =
+        [](py::module_& module) { module.def("check_before_each_launch", CheckBeforeEachLaunch); },
     .install = HookCheckedCalls,
     .on_upload = NoteUpload,
     .on_cast_to_index = NoteCastToIndex,

@@ -30,11 +30,12 @@ struct Watch {
 // A training step uses the most just before its backward pass, so its samples are taken there.
 bool samples_before_backward = false;
 
-// A look costs about as much for each entry as a hundredth of an operator.
-void SetNextAlarm(int64_t entries) {
-  const int64_t soonest = std::max<int64_t>(16, entries / 8);
-  const int64_t latest = std::max<int64_t>(8192, 16 * entries);
-  step_counter.SetAlarm(std::clamp<int64_t>(step_counter.operators_in_phase() / 8, soonest, latest), soonest);
+// A look costs about as much for each live tensor as a hundredth of an operator.
+void SetNextAlarm(int64_t tensors) {
+  const int64_t soonest = std::max<int64_t>(16, tensors / 8);
+  const int64_t latest = std::max<int64_t>(8192, 16 * tensors);
+  step_counter.SetAlarm(std::clamp<int64_t>(step_counter.operators_in_phase() / 8, soonest, latest),
+                        soonest);
 }
 
 void Tell(const Site& site, Explanation explanation) {
@@ -42,10 +43,13 @@ void Tell(const Site& site, Explanation explanation) {
   const SiteId line = sites.InternSite(site);
   const ExpressionId expression = sites.InternExpression({line});
   Incident incident(Rule::kMemoryGrowth, expression);
-  if (incident.is_silenced() || Runtime::Get().findings().Contains({Rule::kMemoryGrowth, Action::kObserved, line}, expression)) return;
+  if (incident.is_silenced() || Runtime::Get().findings().Contains(
+                                    {Rule::kMemoryGrowth, Action::kObserved, line}, expression))
+    return;
   const std::string text = incident.Word(std::move(explanation));
   // Not a warning, which a filter could turn into an error.
-  if (incident.Record(Action::kObserved) && FirstOnNode(text.substr(0, text.find('\n')))) python.print_line(Text(text));
+  if (incident.Record(Action::kObserved) && FirstOnNode(text.substr(0, text.find('\n'))))
+    python.print_line(Text(text));
 }
 
 void LookIntoGrowth(const Growth& growth) {
@@ -58,21 +62,26 @@ void LookIntoGrowth(const Growth& growth) {
     const MemoryHolder holder = is_held ? found.survey.holders[growing.holder] : MemoryHolder{};
     if (lines.empty()) continue;
     std::vector<std::string> files(lines.size());
-    std::ranges::transform(lines, files.begin(), [](const MemoryLine& line) { return line.site.file; });
+    std::ranges::transform(lines, files.begin(),
+                           [](const MemoryLine& line) { return line.site.file; });
     const GrowthEvidence evidence =
-        is_held ? CollectGrowthEvidence(frames, files, holder.path, found.objects[growing.holder].first, found.objects[growing.holder].second)
-                : GrowthEvidence{};
-    std::optional<Explanation> explanation = ExplainGrowth(growth, growing, found.survey, FillOf(growing.gpu).Room(), sites, evidence);
+        is_held
+            ? CollectGrowthEvidence(frames, files, holder.path, found.objects[growing.holder].first,
+                                    found.objects[growing.holder].second)
+            : GrowthEvidence{};
+    std::optional<Explanation> explanation =
+        ExplainGrowth(growth, growing, found.survey, FillOf(growing.gpu).Room(), sites, evidence);
     if (!explanation) continue;
     const auto& keeper = evidence.statement;
     const InsideGuard inside;
-    Tell(keeper ? Site{keeper->file, keeper->line, evidence.function} : lines.front().site, std::move(*explanation));
+    Tell(keeper ? Site{keeper->file, keeper->line, evidence.function} : lines.front().site,
+         std::move(*explanation));
   }
 }
 
 void LookAtMemory() {
   const TrackedMemory tracked = LiveTrackedMemory();
-  SetNextAlarm(tracked.entries);
+  SetNextAlarm(tracked.tensors);
   Watch& watch = Watch::Get();
   const uint32_t passes = step_counter.backward_passes();
   const bool trains = std::exchange(watch.passes_at_alarm, passes) != passes;
@@ -87,7 +96,9 @@ void LookAtMemory() {
 
 void OnMemoryAlarm() {
   SetNextAlarm(0);  // Also if the look fails.
-  if (InsideGuard::Active() || CurrentScope().mode() == Mode::kOff || PassReader().pass() != nullptr) return;
+  if (InsideGuard::Active() || CurrentScope().mode() == Mode::kOff ||
+      PassReader().pass() != nullptr)
+    return;
   ContainAll(Part::kMemory, LookAtMemory);
 }
 
@@ -106,6 +117,8 @@ void OfferMemoryToReports() {
 
 }  // namespace
 
-extern constexpr Observer kMemoryGrowth = {.install = OfferMemoryToReports, .on_alarm = OnMemoryAlarm, .before_backward = SampleBeforeBackward};
+extern constexpr Observer kMemoryGrowth = {.install = OfferMemoryToReports,
+                                           .on_alarm = OnMemoryAlarm,
+                                           .before_backward = SampleBeforeBackward};
 
 }  // namespace devguard

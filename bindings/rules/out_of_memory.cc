@@ -1,5 +1,6 @@
-// out-of-memory: explains the error where it is raised, while all that fills the GPU is still there.
-// It becomes a finding only once it is clear that the program does not handle it. Needs the GIL.
+// out-of-memory: explains the error where it is raised, while all that fills the GPU is still
+// there. It becomes a finding only once it is clear that the program does not handle it. Needs the
+// GIL.
 #include "guard/rules/out_of_memory.h"
 
 #include "bindings/guard/evidence.h"
@@ -32,7 +33,8 @@ struct FullGpus {
 
 Explanation ExplainFullGpu(const FailedAllocation& failed, py::handle frames, size_t site) {
   GpuFill fill = FillOf(failed.gpu);
-  if (!Runtime::Get().simulated()) fill.other_processes = (InsideGuard(), python.other_processes(failed.gpu));
+  if (!Runtime::Get().simulated())
+    fill.other_processes = (InsideGuard(), python.other_processes(failed.gpu));
   return ExplainOutOfMemory(failed, fill, FindHolders(frames).survey, Runtime::Get().sites(),
                             CollectFullGpuEvidence(frames, site));
 }
@@ -55,13 +57,14 @@ void NoteFullGpu(const Error& error) {
   Explanation explanation = ExplainFullGpu(*failed, AllFrames(stack), stack.to_site - 1);
   const std::string note = incident.Word(explanation);
   if (handling.AllowsNote(error, note)) error.AddNote(note);
-  full.latest = {note, stack.expression, handling.may_end ? std::optional(std::move(explanation)) : std::nullopt};
+  full.latest = {note, stack.expression,
+                 handling.may_end ? std::optional(std::move(explanation)) : std::nullopt};
   if (!handling.may_end) RecordFullGpu(incident);
 }
 
 void OnFailedCall(const Call& /*call*/) {
   const auto* type = reinterpret_cast<PyTypeObject*>(PyErr_Occurred());
-  if (type == nullptr || !absl::string_view(type->tp_name).ends_with("OutOfMemoryError")) return;
+  if (type == nullptr || !std::string_view(type->tp_name).ends_with("OutOfMemoryError")) return;
   OnError([](const Error& error) {
     TryExplaining([&] { NoteFullGpu(error); });
     return error.Restore();
@@ -77,14 +80,16 @@ std::string ExplainUncaughtFullGpu(const UncaughtError& uncaught) {
   if (is_noted && (uncaught.note != latest.note || !latest.unrecorded)) return "";
   Incident incident(Rule::kOutOfMemory, is_noted ? latest.expression : uncaught.expression);
   if (incident.is_silenced()) return "";
-  const std::string note = incident.Word(is_noted ? std::exchange(latest.unrecorded, {}).value_or(Explanation{})
-                                                  : ExplainFullGpu(*failed, uncaught.frames, uncaught.position));
+  const std::string note =
+      incident.Word(is_noted ? std::exchange(latest.unrecorded, {}).value_or(Explanation{})
+                             : ExplainFullGpu(*failed, uncaught.frames, uncaught.position));
   RecordFullGpu(incident);
   return is_noted ? "" : note;
 }
 
 }  // namespace
 
-extern constexpr Observer kOutOfMemory = {.on_failure = OnFailedCall, .on_uncaught = ExplainUncaughtFullGpu};
+extern constexpr Observer kOutOfMemory = {.on_failure = OnFailedCall,
+                                          .on_uncaught = ExplainUncaughtFullGpu};
 
 }  // namespace devguard

@@ -46,9 +46,11 @@ void BindUncaughtErrors(py::module_& module) {
   module.def("watch_uncaught_errors", [] {
     HookIfPresent(py::module_::import("sys").ptr(), "__excepthook__", BeforeExceptHook);
   });
-  module.def("ask_rules_about", [](const std::string& text, const std::string& note, py::handle frames, size_t position, const SiteFields& site) {
+  module.def("ask_rules_about", [](const std::string& text, const std::string& note,
+                                   py::handle frames, size_t position, const SiteFields& site) {
     SiteTable& sites = Runtime::Get().sites();
-    const UncaughtError uncaught{text, note, frames, position, sites.InternExpression({sites.InternSite(SiteFrom(site))})};
+    const UncaughtError uncaught{text, note, frames, position,
+                                 sites.InternExpression({sites.InternSite(SiteFrom(site))})};
     std::string answer;
     for (const Observer* observer : observers) {
       if (answer.empty() && observer->on_uncaught != nullptr && torch.loaded())

@@ -22,9 +22,9 @@ struct CheckedCall {
     kUnpool,        // (tensor, indices, output_size)
     kSubscript,     // (tensor, key)
     // The rest take floating-point values.
-    kBinaryLoss,    // (probabilities, targets)
-    kProbability,   // (probabilities)
-    kWeights,       // (weights), which are finite and not negative.
+    kBinaryLoss,   // (probabilities, targets)
+    kProbability,  // (probabilities)
+    kWeights,      // (weights), which are finite and not negative.
   };
   // What a negative index does.
   enum Negatives : uint8_t { kAssert, kWrap, kWrapIfDeterministic };

@@ -38,7 +38,8 @@ ValueRange RangeOfArray(const Elements& elements) {
 }
 
 bool Covers(Extent outer, Extent inner) {
-  if (outer.has_holes) return inner.has_holes && outer.begin == inner.begin && outer.end == inner.end;
+  if (outer.has_holes)
+    return inner.has_holes && outer.begin == inner.begin && outer.end == inner.end;
   return outer.begin <= inner.begin && inner.end <= outer.end;
 }
 
@@ -68,7 +69,9 @@ std::optional<Sighting> FindOutOfBounds(const Elements& elements, const Bounds& 
 }
 
 [[gnu::hot]] bool ValueRange::IsInside(const Bounds& bounds) const {
-  const auto is_ignored = [&](double value) { return bounds.has_ignored && value == bounds.ignored; };
+  const auto is_ignored = [&](double value) {
+    return bounds.has_ignored && value == bounds.ignored;
+  };
   if (is_ignored(lowest) && is_ignored(highest)) return true;
   return (is_ignored(lowest) ? second_lowest : lowest) >= bounds.lowest &&
          (is_ignored(highest) ? second_highest : highest) <= bounds.highest;

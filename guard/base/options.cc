@@ -60,8 +60,8 @@ absl::Status ParseSimulateMemory(absl::string_view value, Options& options) {
   constexpr int64_t kSmallest = 1'000'000;  // A bare 16 most likely means gigabytes.
   const absl::StatusOr<int64_t> bytes = value.empty() ? 0 : ParseBytes(value);
   if (!bytes.ok() || (!value.empty() && *bytes < kSmallest)) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("simulate_memory takes a size from 1 MB up, such as '16GB' or '16 GiB', not '%s'.", value));
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "simulate_memory takes a size from 1 MB up, such as '16GB' or '16 GiB', not '%s'.", value));
   }
   options.simulate_memory = *bytes;
   return absl::OkStatus();
@@ -90,7 +90,9 @@ constexpr OptionRow kOptions[] = {
     {"simulate", "0",
      "Number of simulated GPUs, backed by host memory. `auto`: one if there is no real GPU.",
      ParseSimulate},
-    {"simulate_memory", "", "Size of each simulated GPU, such as `16GB`. Without it, that of the host's memory.", ParseSimulateMemory},
+    {"simulate_memory", "",
+     "Size of each simulated GPU, such as `16GB`. Without it, that of the host's memory.",
+     ParseSimulateMemory},
     {"report", "", "Path of the JSON report. `%p` is the process id and `%r` the rank.",
      ParsePath<&Options::report>, Given::kText},
     {"timeline", "",

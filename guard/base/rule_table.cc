@@ -9,8 +9,8 @@ namespace devguard {
 namespace {
 
 #define DEVGUARD_ROW(id, ...) {__VA_ARGS__},
-constexpr RuleRow kRuleRows[] = {DEVGUARD_FAULT_RULES(DEVGUARD_ROW)
-                                     DEVGUARD_ADVICE_RULES(DEVGUARD_ROW) DEVGUARD_MEMORY_RULES(DEVGUARD_ROW)};
+constexpr RuleRow kRuleRows[] = {DEVGUARD_FAULT_RULES(DEVGUARD_ROW) DEVGUARD_ADVICE_RULES(
+    DEVGUARD_ROW) DEVGUARD_MEMORY_RULES(DEVGUARD_ROW)};
 #undef DEVGUARD_ROW
 static_assert(kRuleCount <= RuleSet().size());
 

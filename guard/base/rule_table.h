@@ -46,13 +46,13 @@ namespace devguard {
       "Pass sort=False to from_pandas or from_cudf.")                                              \
   ROW(kSharedGpu, "shared-gpu", "warning", "Processes share a GPU while another idles",            \
       "Ranks or workers on one host compute on the same GPU, although they can see an idle one.",  \
-      "Call torch.cuda.set_device with the local rank, or start one Dask worker for each GPU.") \
-  ROW(kDeviceAssert, "device-assert", "error", "A value that a kernel asserts on", \
-      "An index, label or probability is out of range, or another error ends the CUDA context.", \
-      "Bring the value into range, or enlarge what it indexes. For labels to skip, use " \
-      "ignore_index.") \
-  ROW(kOutOfMemory, "out-of-memory", "error", "The GPU is full", \
-      "An allocation on the GPU fails, and the program does not handle the error.", \
+      "Call torch.cuda.set_device with the local rank, or start one Dask worker for each GPU.")    \
+  ROW(kDeviceAssert, "device-assert", "error", "A value that a kernel asserts on",                 \
+      "An index, label or probability is out of range, or another error ends the CUDA context.",   \
+      "Bring the value into range, or enlarge what it indexes. For labels to skip, use "           \
+      "ignore_index.")                                                                             \
+  ROW(kOutOfMemory, "out-of-memory", "error", "The GPU is full",                                   \
+      "An allocation on the GPU fails, and the program does not handle the error.",                \
       "Free what holds the memory, evaluate under torch.no_grad(), or use a smaller batch.")
 
 // An expression gets at most one piece of advice, from the first of these rules that applies.
@@ -77,14 +77,15 @@ namespace devguard {
       "Keep the value on the GPU, and read it once after the loop.")
 
 // Advice that is not about time, and is given while the program runs.
-#define DEVGUARD_MEMORY_RULES(ROW) \
+#define DEVGUARD_MEMORY_RULES(ROW)                                                  \
   ROW(kMemoryGrowth, "memory-growth", "advice", "GPU memory rises with every step", \
-      "A variable keeps the tensors, or the autograd graph, of every step.", \
+      "A variable keeps the tensors, or the autograd graph, of every step.",        \
       "Keep only what is needed: detach it, or move it to the CPU.")
 
 #define DEVGUARD_ENUMERATOR(id, ...) id,
 enum class Rule : uint8_t {
-  DEVGUARD_FAULT_RULES(DEVGUARD_ENUMERATOR) DEVGUARD_ADVICE_RULES(DEVGUARD_ENUMERATOR) DEVGUARD_MEMORY_RULES(DEVGUARD_ENUMERATOR)
+  DEVGUARD_FAULT_RULES(DEVGUARD_ENUMERATOR) DEVGUARD_ADVICE_RULES(DEVGUARD_ENUMERATOR)
+      DEVGUARD_MEMORY_RULES(DEVGUARD_ENUMERATOR)
 };
 #undef DEVGUARD_ENUMERATOR
 
@@ -93,7 +94,8 @@ inline constexpr Rule kFaultRules[] = {DEVGUARD_FAULT_RULES(DEVGUARD_RULE)};
 inline constexpr Rule kAdviceRules[] = {DEVGUARD_ADVICE_RULES(DEVGUARD_RULE)};
 inline constexpr Rule kMemoryRules[] = {DEVGUARD_MEMORY_RULES(DEVGUARD_RULE)};
 #undef DEVGUARD_RULE
-inline constexpr int kRuleCount = std::size(kFaultRules) + std::size(kAdviceRules) + std::size(kMemoryRules);
+inline constexpr int kRuleCount =
+    std::size(kFaultRules) + std::size(kAdviceRules) + std::size(kMemoryRules);
 
 struct RuleRow {
   const char* name;

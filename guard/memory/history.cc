@@ -22,10 +22,12 @@ bool MemoryHistory::IsDue(double seconds) const {
   constexpr double kShortestGap = 0.1;
   constexpr double kGapShare = 0.02;
   return samples_.size() < kFirstSamples ||
-         seconds - samples_.back().seconds >= std::max(kShortestGap, kGapShare * (seconds - samples_.front().seconds));
+         seconds - samples_.back().seconds >=
+             std::max(kShortestGap, kGapShare * (seconds - samples_.front().seconds));
 }
 
-void MemoryHistory::Add(const MemorySample& sample, int64_t peak_bytes, const MemoryByOrigin& origins) {
+void MemoryHistory::Add(const MemorySample& sample, int64_t peak_bytes,
+                        const MemoryByOrigin& origins) {
   peak_bytes_ = std::max(peak_bytes_, peak_bytes);
   if (sample.allocated_bytes > highest_bytes_) {
     highest_bytes_ = sample.allocated_bytes;

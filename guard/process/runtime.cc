@@ -13,7 +13,8 @@ namespace {
 
 const char* PartName(Part part) {
   constexpr const char* kNames[] = {"guard",       "hints",    "origins",       "transfers",
-                                    "report file", "timeline", "silent faults", "value checks", "memory", "adapters"};
+                                    "report file", "timeline", "silent faults", "value checks",
+                                    "memory",      "adapters"};
   return kNames[static_cast<int>(part)];
 }
 
@@ -50,7 +51,8 @@ void Runtime::Fail(Part part, absl::string_view cause) noexcept {
 
 std::string Runtime::StrictBlindness(int64_t since_ns, RuleSet allowed) const {
   constexpr absl::string_view kStart = "devguard: strict mode could not check everything: ";
-  for (const Part part : {Part::kGuard, Part::kOrigins, Part::kSilentFaults, Part::kAsserts, Part::kAdapters}) {
+  for (const Part part :
+       {Part::kGuard, Part::kOrigins, Part::kSilentFaults, Part::kAsserts, Part::kAdapters}) {
     if (const absl::string_view reason = outages_.Since(part, since_ns); !reason.empty())
       return absl::StrCat(kStart, reason);
   }

@@ -32,7 +32,9 @@ FIELDS_OF(Process) {
 FIELDS_OF(CloseUpSpan) { FIELD(lane), FIELD(begin_seconds), FIELD(seconds), FIELD(place); }
 FIELDS_OF(TimelineSummary) { FIELD(file), FIELD(records), FIELD(lost_records), FIELD(picture); }
 FIELDS_OF(MemoryLine) { FIELD(site), FIELD(bytes), FIELD(tensors); }
-FIELDS_OF(MemorySample) { FIELD(seconds), FIELD(step), FIELD(allocated_bytes), FIELD(reserved_bytes); }
+FIELDS_OF(MemorySample) {
+  FIELD(seconds), FIELD(step), FIELD(allocated_bytes), FIELD(reserved_bytes);
+}
 FIELDS_OF(MemorySummary) { FIELD(peak_bytes), FIELD(lines), FIELD(samples); }
 FIELDS_OF(Explanation) {
   FIELD(origin), FIELD(source), FIELD(message), FIELD(hint), FIELD(edit), FIELD(outcome),

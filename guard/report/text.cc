@@ -130,7 +130,8 @@ void AppendMemory(const MemorySummary& memory, std::string& text) {
   if (memory.lines.empty()) return;
   std::vector<Row> rows = {{"line", "live at the highest sample", "tensors"}};
   for (const MemoryLine& line : absl::MakeSpan(memory.lines).subspan(0, kSummaryRows))
-    rows.push_back({FileAndLine(line.site.file, line.site.line), FormatBytes(line.bytes), absl::StrCat(line.tensors)});
+    rows.push_back({FileAndLine(line.site.file, line.site.line), FormatBytes(line.bytes),
+                    absl::StrCat(line.tensors)});
   AppendTable(rows, memory.lines.size() + 1 - rows.size(), text);
 }
 

@@ -17,13 +17,15 @@ namespace {
 using Kind = CheckedCall::Kind;
 
 bool MentionsAny(absl::string_view text, std::initializer_list<absl::string_view> words) {
-  return absl::c_any_of(words, [&](absl::string_view word) { return absl::StrContains(text, word); });
+  return absl::c_any_of(words,
+                        [&](absl::string_view word) { return absl::StrContains(text, word); });
 }
 
 // How the user's own line spells the call's tensors, as far as the source proves it.
 class OperandNames {
  public:
-  OperandNames(const CheckedUse& use, const AssertEvidence& evidence) : use_(use), evidence_(evidence) {}
+  OperandNames(const CheckedUse& use, const AssertEvidence& evidence)
+      : use_(use), evidence_(evidence) {}
 
   std::string Values() const {
     const Kind kind = use_.demand.call->kind;
@@ -34,7 +36,9 @@ class OperandNames {
       text = OfArgument(use_.caller.direct ? 1 : 0, "input");  // F.embedding takes them first.
     } else if (kind != Kind::kEmbeddingBag) {                  // That one flattens them.
       const bool is_loss = kind == Kind::kClassLoss || kind == Kind::kBinaryLoss;
-      text = OfArgument(use_.demand.argument, use_.demand.argument == 0 ? "input" : is_loss ? "target" : "index");
+      text = OfArgument(use_.demand.argument, use_.demand.argument == 0 ? "input"
+                                              : is_loss                 ? "target"
+                                                                        : "index");
     }
     return text.empty() ? evidence_.name : text;
   }
@@ -52,12 +56,13 @@ class OperandNames {
   std::string OfArgument(int index, const std::string& keyword) const {
     const auto& call = evidence_.call;
     // torch's losses and embeddings pass their arguments on as they are. Other code may not.
-    const bool is_passed_on = !use_.caller.through_library &&
-                              absl::c_linear_search(kPassedOn, use_.demand.call->kind);
+    const bool is_passed_on =
+        !use_.caller.through_library && absl::c_linear_search(kPassedOn, use_.demand.call->kind);
     if (!call || !(use_.caller.direct || is_passed_on)) return "";
     if (use_.caller.direct && use_.is_method) {
       // `tensor.gather(...)`, and not an alias or `Tensor.gather(tensor, ...)`.
-      if (!call->receiver || absl::EndsWith(call->excerpt.Text(*call->receiver), "Tensor")) return "";
+      if (!call->receiver || absl::EndsWith(call->excerpt.Text(*call->receiver), "Tensor"))
+        return "";
       if (index-- == 0) return Short(*call->receiver);
     }
     for (int i = 0; i < std::ssize(call->arguments); ++i) {
@@ -115,9 +120,11 @@ const char* RoleOf(const Demand& demand) {
 }
 
 std::string DescribeLimit(const Demand& demand, const std::string& indexed) {
-  const std::string range = absl::StrFormat(" (%d to %d)", static_cast<int64_t>(demand.bounds.lowest), demand.size - 1);
+  const std::string range =
+      absl::StrFormat(" (%d to %d)", static_cast<int64_t>(demand.bounds.lowest), demand.size - 1);
   const std::string tensor = indexed.empty() ? "the indexed tensor" : indexed;
-  const std::string classes = absl::StrCat(demand.size, demand.size == 1 ? " class" : " classes", range);
+  const std::string classes =
+      absl::StrCat(demand.size, demand.size == 1 ? " class" : " classes", range);
   switch (demand.call->kind) {
     case Kind::kEmbedding:
     case Kind::kEmbeddingBag:
@@ -140,7 +147,8 @@ std::string DescribeLimit(const Demand& demand, const std::string& indexed) {
   }
 }
 
-void Rewrite(const SourceCall& call, const Piece& piece, const std::string& text, Explanation& explanation) {
+void Rewrite(const SourceCall& call, const Piece& piece, const std::string& text,
+             Explanation& explanation) {
   explanation.hint = call.excerpt.With(piece, text);
   explanation.edit = call.excerpt.Replace();
 }
@@ -153,43 +161,54 @@ std::string CureForLabel(const CheckedUse& use, double value, const AssertEviden
   const bool looks_void = value < 0 || (value == kVoidLabel && demand.size < kVoidLabel);
   if (!looks_void) {
     return value == static_cast<double>(demand.size)
-               ? "Labels count from 0. If these count from 1, subtract 1. Otherwise there is one class too few."
-               : "There are more classes than that, or the labels are not numbered from 0 without gaps.";
+               ? "Labels count from 0. If these count from 1, subtract 1. Otherwise there is one "
+                 "class too few."
+               : "There are more classes than that, or the labels are not numbered from 0 without "
+                 "gaps.";
   }
   if (!demand.bounds.has_ignored) return "";
   const auto label = static_cast<int64_t>(value);
   if (demand.bounds.ignored != kDefaultIgnored)
     return absl::StrCat("The loss skips only the label ", demand.bounds.ignored, ".");
   const auto& call = evidence.call;
-  if (call && !use.caller.through_library && (call->function == "cross_entropy" || call->function == "nll_loss") &&
+  if (call && !use.caller.through_library &&
+      (call->function == "cross_entropy" || call->function == "nll_loss") &&
       absl::c_count(call->keywords, "") <= 3 && !absl::c_linear_search(call->keywords, "**"))
     Rewrite(*call, call->whole, call->Spell("ignore_index", absl::StrCat(label)), explanation);
-  return absl::StrFormat("If %d marks what has no label, give the loss ignore_index=%d.", label, label);
+  return absl::StrFormat("If %d marks what has no label, give the loss ignore_index=%d.", label,
+                         label);
 }
 
 std::string CureForEmbedding(double value, absl::string_view library_line) {
-  if (value < 0) return "An id cannot be negative. A label such as -100 may have got into the input.";
+  if (value < 0)
+    return "An id cannot be negative. A label such as -100 may have got into the input.";
   if (MentionsAny(library_line, {"wpe", "position", "pos_emb"}))
     return "These are positions, so the sequence is longer than the model allows. Truncate it.";
-  if (MentionsAny(library_line, {"wte", "embed_tokens", "word_embeddings", "embed_in", "get_input_embeddings"}))
-    return "If the tokenizer has gained tokens, call resize_token_embeddings(len(tokenizer)) on the model.";
+  if (MentionsAny(library_line,
+                  {"wte", "embed_tokens", "word_embeddings", "embed_in", "get_input_embeddings"}))
+    return "If the tokenizer has gained tokens, call resize_token_embeddings(len(tokenizer)) on "
+           "the model.";
   return "num_embeddings has to be one more than the largest id.";
 }
 
 std::string CureForProbability(const CheckedUse& use, double value, const AssertEvidence& evidence,
                                Explanation& explanation) {
   if (!std::isfinite(value))
-    return "An earlier step has overflowed or divided by zero, or every score of a softmax was masked.";
-  if (use.demand.call->kind == Kind::kWeights) return "If these are raw scores, apply softmax first.";
+    return "An earlier step has overflowed or divided by zero, or every score of a softmax was "
+           "masked.";
+  if (use.demand.call->kind == Kind::kWeights)
+    return "If these are raw scores, apply softmax first.";
   if (use.demand.call->kind != Kind::kBinaryLoss) return "";
-  if (use.demand.argument != 0) return "Bring the targets into that range, as for masks of 0 and 255.";
-  if (const auto& call = evidence.call; call && call->function == "binary_cross_entropy" && call->receiver &&
-      !use.caller.through_library)
+  if (use.demand.argument != 0)
+    return "Bring the targets into that range, as for masks of 0 and 255.";
+  if (const auto& call = evidence.call; call && call->function == "binary_cross_entropy" &&
+                                        call->receiver && !use.caller.through_library)
     Rewrite(*call, call->callee, call->excerpt.Text(call->callee) + "_with_logits", explanation);
   return "If these are raw scores, use a loss with logits, such as BCEWithLogitsLoss.";
 }
 
-std::string CureFor(const CheckedUse& use, double value, const AssertEvidence& evidence, Explanation& explanation) {
+std::string CureFor(const CheckedUse& use, double value, const AssertEvidence& evidence,
+                    Explanation& explanation) {
   switch (use.demand.call->kind) {
     case Kind::kEmbedding:
     case Kind::kEmbeddingBag:
@@ -217,9 +236,10 @@ Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, con
   const std::string position = SpellPosition(use, sighting.first);
   const std::string value = SpellValue(use, sighting);
   std::string& message = explanation.message;
-  message = !name.empty() ? absl::StrCat(name, position, " is ", value)
-                          : absl::StrCat("The ", RoleOf(use.demand), " (", Describe(use.tensor), ") hold ", value,
-                                         position.empty() ? "" : " at ", position);
+  message = !name.empty()
+                ? absl::StrCat(name, position, " is ", value)
+                : absl::StrCat("The ", RoleOf(use.demand), " (", Describe(use.tensor), ") hold ",
+                               value, position.empty() ? "" : " at ", position);
   absl::StrAppend(&message, ", but ", DescribeLimit(use.demand, names.Indexed()), ".");
   if (use.made != kNowhere) {
     const Site& made = explanation.origin.emplace(sites.SiteOf(use.made));
@@ -250,7 +270,8 @@ absl::string_view FatalErrorIn(absl::string_view text) {
 }
 
 bool MayHideFatalError(absl::string_view text) {
-  return MentionsAny(text, {"CUBLAS_STATUS_", "CUDNN_STATUS_", "cuDNN error", "unable to find an engine", "CUSOLVER_STATUS_", "CUFFT_"});
+  return MentionsAny(text, {"CUBLAS_STATUS_", "CUDNN_STATUS_", "cuDNN error",
+                            "unable to find an engine", "CUSOLVER_STATUS_", "CUFFT_"});
 }
 
 Explanation ExplainDeadContext(absl::string_view error, const std::vector<Candidate>& candidates,
@@ -262,10 +283,12 @@ Explanation ExplainDeadContext(absl::string_view error, const std::vector<Candid
   std::string& message = explanation.message;
   message = absl::StrCat(what.empty() ? "A kernel has failed" : what,
                          ". CUDA reports that late, so the cause may lie before this line.");
-  if (!candidates.empty()) message += "\nCandidates, which gave the GPU work since the last clean sync:";
+  if (!candidates.empty())
+    message += "\nCandidates, which gave the GPU work since the last clean sync:";
   for (const Candidate& candidate : candidates) {
     absl::StrAppend(&message, "\n  ", FileAndLine(candidate.site.file, candidate.site.line),
-                    kKinds[static_cast<int>(candidate.kind)], candidate.source.empty() ? "" : "  ", candidate.source);
+                    kKinds[static_cast<int>(candidate.kind)], candidate.source.empty() ? "" : "  ",
+                    candidate.source);
   }
   if (left_out > 0) absl::StrAppend(&message, "\n  and ", left_out, " more");
   message += "\nWith CUDA_LAUNCH_BLOCKING=1, the next run stops at the kernel itself.";

@@ -32,7 +32,9 @@ std::vector<GrowingHolder> GrowingHolders(const Growth& growth, const MemorySurv
   std::map<std::pair<int, int>, GrowingHolder> found;
   for (const Holding& holding : survey.holdings) {
     if (holding.kind < MemoryKind::kTensors || !growth.lines.contains(holding.made)) continue;
-    GrowingHolder& growing = found.try_emplace({holding.holder, holding.gpu}, GrowingHolder{holding.holder, holding.gpu}).first->second;
+    GrowingHolder& growing =
+        found.try_emplace({holding.holder, holding.gpu}, GrowingHolder{holding.holder, holding.gpu})
+            .first->second;
     growing.live.Add(holding.live);
     growing.origins[holding.made].Add(holding.live);
     growing.saved_bytes += holding.kind == MemoryKind::kSavedActivations ? holding.live.bytes : 0;
@@ -41,21 +43,27 @@ std::vector<GrowingHolder> GrowingHolders(const Growth& growth, const MemorySurv
   for (auto& [key, growing] : found) {
     // An unfinished search may have missed a holder that explains the growth.
     const bool is_known = growing.holder != Holding::kNoHolder || survey.is_complete;
-    if (is_known && growing.live.bytes >= GrowthTracker::kMinBytes / 2 && growing.live.tensors >= GrowthTracker::kMinTensors)
+    if (is_known && growing.live.bytes >= GrowthTracker::kMinBytes / 2 &&
+        growing.live.tensors >= GrowthTracker::kMinTensors)
       holders.push_back(std::move(growing));
   }
-  std::ranges::stable_sort(holders, std::greater(), [](const GrowingHolder& growing) { return growing.live.bytes; });
+  std::ranges::stable_sort(holders, std::greater(),
+                           [](const GrowingHolder& growing) { return growing.live.bytes; });
   return holders;
 }
 
-std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHolder& growing, const MemorySurvey& survey,
-                                         int64_t room, const SiteTable& sites, const GrowthEvidence& evidence) {
+std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHolder& growing,
+                                         const MemorySurvey& survey, int64_t room,
+                                         const SiteTable& sites, const GrowthEvidence& evidence) {
   const bool is_graph = 2 * growing.saved_bytes > growing.live.bytes;
-  const MemoryHolder holder = growing.holder == Holding::kNoHolder ? MemoryHolder{} : survey.holders[growing.holder];
+  const MemoryHolder holder =
+      growing.holder == Holding::kNoHolder ? MemoryHolder{} : survey.holders[growing.holder];
   const bool trains = growth.passes >= kMinSteps;
-  if (LooksMeant(is_graph, growth.passes, evidence) || (!trains && holder.items < kMinSteps)) return std::nullopt;
+  if (LooksMeant(is_graph, growth.passes, evidence) || (!trains && holder.items < kMinSteps))
+    return std::nullopt;
 
-  double rate = static_cast<double>(growing.live.bytes) / static_cast<double>(std::max<int64_t>(holder.items, 1));
+  double rate = static_cast<double>(growing.live.bytes) /
+                static_cast<double>(std::max<int64_t>(holder.items, 1));
   if (trains) {
     LiveMemory rising;
     for (const auto& [expression, live] : growth.lines) rising.Add(live);
@@ -70,18 +78,21 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
   const std::vector<MemoryLine> lines = MemoryByLine(growing.origins, sites);
   if (!lines.empty()) explanation.origin = lines.front().site;
   std::string& message = explanation.message;
-  message = absl::StrCat("GPU memory rises by ", FormatBytes(per_step), " per ", unit, ". At this rate, cuda:", growing.gpu,
-                         " is full in about ", Plural(Rounded(room / per_step), unit), ".\n",
-                         holder.path.empty() ? "Something that no variable leads to" : holder.Name(), " holds ",
-                         FormatBytes(growing.live.bytes), is_graph ? " through its autograd graph" : "", ", from ",
-                         DescribeOrigins(growing.origins, sites), ".");
+  message = absl::StrCat(
+      "GPU memory rises by ", FormatBytes(per_step), " per ", unit,
+      ". At this rate, cuda:", growing.gpu, " is full in about ",
+      Plural(Rounded(room / per_step), unit), ".\n",
+      holder.path.empty() ? "Something that no variable leads to" : holder.Name(), " holds ",
+      FormatBytes(growing.live.bytes), is_graph ? " through its autograd graph" : "", ", from ",
+      DescribeOrigins(growing.origins, sites), ".");
   if (!is_graph) {
     message += "\nKeep only the part that is needed, or move it to the CPU.";
   } else if (evidence.is_differentiated) {
     message += "\nEach backward pass leaves the graph of all earlier steps in place.";
   } else if (evidence.statement && evidence.tensor) {
     const Excerpt& statement = *evidence.statement;
-    explanation.hint = statement.With(*evidence.tensor, statement.Receiver(*evidence.tensor) + ".detach()");
+    explanation.hint =
+        statement.With(*evidence.tensor, statement.Receiver(*evidence.tensor) + ".detach()");
     explanation.edit = statement.Replace().Safe();
   } else {
     message += "\nDetach what it keeps, or compute it under torch.no_grad().";

@@ -35,8 +35,9 @@ struct GrowthEvidence {
 };
 
 // Nothing if the growth looks meant. `room` is what the GPU has left.
-std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHolder& growing, const MemorySurvey& survey,
-                                         int64_t room, const SiteTable& sites, const GrowthEvidence& evidence);
+std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHolder& growing,
+                                         const MemorySurvey& survey, int64_t room,
+                                         const SiteTable& sites, const GrowthEvidence& evidence);
 
 }  // namespace devguard
 

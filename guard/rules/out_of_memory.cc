@@ -17,16 +17,25 @@ constexpr size_t kHoldersNamed = 6;
 // A CUDA context and its libraries take up to about this much.
 constexpr int64_t kOwnOverhead = 1'500'000'000;
 
-enum class Shortage : uint8_t { kTooLarge, kFragmentation, kOtherProcess, kOutsideTorch, kLiveData };
+enum class Shortage : uint8_t {
+  kTooLarge,
+  kFragmentation,
+  kOtherProcess,
+  kOutsideTorch,
+  kLiveData
+};
 
-absl::string_view Between(absl::string_view text, absl::string_view before, absl::string_view after) {
+absl::string_view Between(absl::string_view text, absl::string_view before,
+                          absl::string_view after) {
   const size_t begin = text.find(before);
   if (begin == absl::string_view::npos) return {};
   text.remove_prefix(begin + before.size());
   return text.substr(0, text.find(after));
 }
 
-int64_t OutsideTorch(const GpuFill& fill) { return std::max<int64_t>(fill.total - fill.free - fill.reserved, 0); }
+int64_t OutsideTorch(const GpuFill& fill) {
+  return std::max<int64_t>(fill.total - fill.free - fill.reserved, 0);
+}
 
 Shortage ShortageOf(int64_t wanted, const GpuFill& fill) {
   if (wanted > fill.allowed) return Shortage::kTooLarge;
@@ -34,43 +43,54 @@ Shortage ShortageOf(int64_t wanted, const GpuFill& fill) {
   const int64_t cached = fill.reserved - fill.allocated;
   if (fill.Room() >= wanted && cached >= fill.reserved / 10) return Shortage::kFragmentation;
   if (fill.allowed < fill.reserved + fill.free) return Shortage::kLiveData;
-  const auto is_decisive = [&](int64_t bytes) { return bytes >= fill.total / 10 && fill.Room() + bytes >= wanted; };
+  const auto is_decisive = [&](int64_t bytes) {
+    return bytes >= fill.total / 10 && fill.Room() + bytes >= wanted;
+  };
   if (is_decisive(fill.other_processes.value_or(0))) return Shortage::kOtherProcess;
-  return is_decisive(OutsideTorch(fill) - kOwnOverhead) ? Shortage::kOutsideTorch : Shortage::kLiveData;
+  return is_decisive(OutsideTorch(fill) - kOwnOverhead) ? Shortage::kOutsideTorch
+                                                        : Shortage::kLiveData;
 }
 
-std::string DescribeShortage(Shortage shortage, const FailedAllocation& failed, const GpuFill& fill) {
+std::string DescribeShortage(Shortage shortage, const FailedAllocation& failed,
+                             const GpuFill& fill) {
   const std::string wanted = absl::StrCat("It needs ", FormatBytes(failed.bytes));
   const std::string gpu = absl::StrCat("cuda:", failed.gpu);
   const std::string limit =
-      absl::StrCat("the ", FormatBytes(fill.allowed), fill.allowed < fill.total ? " that this process may use of " : " of ", gpu);
+      absl::StrCat("the ", FormatBytes(fill.allowed),
+                   fill.allowed < fill.total ? " that this process may use of " : " of ", gpu);
   switch (shortage) {
     case Shortage::kTooLarge:
       return absl::StrCat(wanted, " in one piece, which is more than ", limit, ".");
     case Shortage::kFragmentation:
-      return absl::StrCat(wanted, ". The cause is fragmentation: ", FormatBytes(fill.reserved - fill.allocated), " of ", gpu,
-                          " are cached and free, but not in one piece.");
+      return absl::StrCat(
+          wanted, ". The cause is fragmentation: ", FormatBytes(fill.reserved - fill.allocated),
+          " of ", gpu, " are cached and free, but not in one piece.");
     case Shortage::kOtherProcess:
-      return absl::StrCat(wanted, ". The cause is another process: others hold ", FormatBytes(fill.other_processes.value_or(0)), " of ", limit, ".");
+      return absl::StrCat(wanted, ". The cause is another process: others hold ",
+                          FormatBytes(fill.other_processes.value_or(0)), " of ", limit, ".");
     case Shortage::kOutsideTorch:
       return absl::StrCat(wanted, ", but ", FormatBytes(OutsideTorch(fill)), " of ", limit,
                           " are held outside torch, by another process or another library.");
     case Shortage::kLiveData:
       break;
   }
-  return absl::StrCat(wanted, ". The cause is live data, which takes ", FormatBytes(fill.allocated), " of ", limit, ".");
+  return absl::StrCat(wanted, ". The cause is live data, which takes ", FormatBytes(fill.allocated),
+                      " of ", limit, ".");
 }
 
-std::string DescribeShare(const MemoryShare& share, const MemorySurvey& survey, const SiteTable& sites) {
+std::string DescribeShare(const MemoryShare& share, const MemorySurvey& survey,
+                          const SiteTable& sites) {
   const std::string origins = DescribeOrigins(share.origins, sites);
   const std::string count = Plural(share.live.tensors, "tensor");
   std::string what = count + " with no holder found";
   if (share.holder != Holding::kNoHolder) {
     const std::string name = survey.holders[share.holder].Name();
-    what = absl::StrCat(share.kind == MemoryKind::kSavedActivations ? "the graph of " : "", name, ": ",
-                        share.kind == MemoryKind::kTensors ? count : MemoryKindName(share.kind));
+    what =
+        absl::StrCat(share.kind == MemoryKind::kSavedActivations ? "the graph of " : "", name, ": ",
+                     share.kind == MemoryKind::kTensors ? count : MemoryKindName(share.kind));
   }
-  return absl::StrFormat("\n%10s  %s%s%s", FormatBytes(share.live.bytes), what, origins.empty() ? "" : ", from ", origins);
+  return absl::StrFormat("\n%10s  %s%s%s", FormatBytes(share.live.bytes), what,
+                         origins.empty() ? "" : ", from ", origins);
 }
 
 using BytesByKind = std::array<int64_t, kMemoryKinds>;
@@ -78,7 +98,8 @@ using BytesByKind = std::array<int64_t, kMemoryKinds>;
 std::string DescribeTotals(const BytesByKind& kinds, const GpuFill& fill) {
   std::vector<std::string> parts;
   const auto add = [&](absl::string_view name, int64_t bytes) {
-    if (bytes > 0 && bytes >= fill.allocated / 1000) parts.push_back(absl::StrCat(name, " ", FormatBytes(bytes)));
+    if (bytes > 0 && bytes >= fill.allocated / 1000)
+      parts.push_back(absl::StrCat(name, " ", FormatBytes(bytes)));
   };
   int64_t traced = 0;
   for (int i = 0; i < kMemoryKinds; ++i) {
@@ -92,43 +113,60 @@ std::string DescribeTotals(const BytesByKind& kinds, const GpuFill& fill) {
   return parts.empty() ? "" : absl::StrCat("\nIn all: ", absl::StrJoin(parts, ", "), ".");
 }
 
-std::string CureForActivations(const MemoryShare& share, const MemorySurvey& survey, const FullGpuEvidence& evidence,
-                               Explanation& explanation) {
+std::string CureForActivations(const MemoryShare& share, const MemorySurvey& survey,
+                               const FullGpuEvidence& evidence, Explanation& explanation) {
   constexpr int64_t kManyGraphs = 3;
   if (!evidence.evaluated_module.empty()) {
     if (const auto& statement = evidence.evaluation; statement && !evidence.torch.empty()) {
-      explanation.hint = absl::StrCat("with ", evidence.torch, ".no_grad():\n    ", absl::StrReplaceAll(statement->text, {{"\n", "\n    "}}));
+      explanation.hint = absl::StrCat("with ", evidence.torch, ".no_grad():\n    ",
+                                      absl::StrReplaceAll(statement->text, {{"\n", "\n    "}}));
       explanation.edit = statement->Replace();
     }
-    return absl::StrCat(evidence.evaluated_module, " is in eval mode, but still saves activations for a backward pass. "
+    return absl::StrCat(evidence.evaluated_module,
+                        " is in eval mode, but still saves activations for a backward pass. "
                         "If none follows, evaluate under torch.no_grad().");
   }
   const MemoryHolder& holder = survey.holders[share.holder];
-  const std::string detach = holder.items < kManyGraphs ? ""
-      : absl::StrCat("If ", holder.Name(), " only collects results, .detach() what goes into it. ");
-  return detach + "Without a backward pass, use torch.no_grad(). For training, use a smaller batch, autocast or activation checkpointing.";
+  const std::string detach =
+      holder.items < kManyGraphs
+          ? ""
+          : absl::StrCat("If ", holder.Name(),
+                         " only collects results, .detach() what goes into it. ");
+  return detach +
+         "Without a backward pass, use torch.no_grad(). For training, use a smaller batch, "
+         "autocast or activation checkpointing.";
 }
 
-std::string CureForLiveData(const FailedAllocation& failed, const std::vector<MemoryShare>& shares, const BytesByKind& kinds,
-                            const MemorySurvey& survey, const FullGpuEvidence& evidence, Explanation& explanation) {
+std::string CureForLiveData(const FailedAllocation& failed, const std::vector<MemoryShare>& shares,
+                            const BytesByKind& kinds, const MemorySurvey& survey,
+                            const FullGpuEvidence& evidence, Explanation& explanation) {
   const auto of = [&](MemoryKind kind) { return kinds[static_cast<int>(kind)]; };
-  const auto largest = [&](MemoryKind kind) { return *std::ranges::find(shares, kind, &MemoryShare::kind); };
-  const int64_t state = of(MemoryKind::kParameters) + of(MemoryKind::kGradients) + of(MemoryKind::kOptimizerState);
+  const auto largest = [&](MemoryKind kind) {
+    return *std::ranges::find(shares, kind, &MemoryShare::kind);
+  };
+  const int64_t state =
+      of(MemoryKind::kParameters) + of(MemoryKind::kGradients) + of(MemoryKind::kOptimizerState);
   const int64_t saved = of(MemoryKind::kSavedActivations);
   const int64_t tensors = of(MemoryKind::kTensors);
   // Activations that a running layer has in its variables count as tensors.
-  if (saved > 0 && (saved >= std::max(state, tensors) || (!evidence.evaluated_module.empty() && saved >= failed.bytes)))
-    return CureForActivations(largest(MemoryKind::kSavedActivations), survey, evidence, explanation);
+  if (saved > 0 && (saved >= std::max(state, tensors) ||
+                    (!evidence.evaluated_module.empty() && saved >= failed.bytes)))
+    return CureForActivations(largest(MemoryKind::kSavedActivations), survey, evidence,
+                              explanation);
   if (std::max({state, tensors, of(MemoryKind::kUnheld)}) < failed.bytes)
-    return "This one tensor is larger than anything that could be freed. Use a smaller batch, or work in pieces.";
+    return "This one tensor is larger than anything that could be freed. Use a smaller batch, or "
+           "work in pieces.";
   if (state >= std::max(tensors, of(MemoryKind::kUnheld))) {
     return state == of(MemoryKind::kParameters)
-               ? "The weights take the most. Load them in a narrower type, or spread them over several GPUs."
-               : "The model's state takes the most, which a smaller batch does not change. Train fewer parameters, or shard them.";
+               ? "The weights take the most. Load them in a narrower type, or spread them over "
+                 "several GPUs."
+               : "The model's state takes the most, which a smaller batch does not change. Train "
+                 "fewer parameters, or shard them.";
   }
   if (tensors < of(MemoryKind::kUnheld)) return "";
   const MemoryHolder& holder = survey.holders[largest(MemoryKind::kTensors).holder];
-  return absl::StrCat("Keep ", holder.Name(), " on the CPU, make it smaller, or delete it once it has been used.");
+  return absl::StrCat("Keep ", holder.Name(),
+                      " on the CPU, make it smaller, or delete it once it has been used.");
 }
 
 }  // namespace
@@ -141,8 +179,9 @@ std::optional<FailedAllocation> ParseOutOfMemory(absl::string_view text) {
   return FailedAllocation{gpu, *bytes};
 }
 
-Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill, const MemorySurvey& survey,
-                               const SiteTable& sites, const FullGpuEvidence& evidence) {
+Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill,
+                               const MemorySurvey& survey, const SiteTable& sites,
+                               const FullGpuEvidence& evidence) {
   std::vector<MemoryShare> shares = SharesOf(survey);
   std::erase_if(shares, [&](const MemoryShare& share) { return share.gpu != failed.gpu; });
   BytesByKind kinds{};
@@ -158,14 +197,16 @@ Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fi
   if (!survey.is_complete) message += "\nThe search for holders ran out of time.";
 
   std::string cure;
-  if (shortage == Shortage::kLiveData) {
+  if (shortage == Shortage::kFragmentation && !evidence.expands_segments)
+    explanation.hint = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
+  // Every full GPU has some fragmentation, which must not hide a cure for the rest.
+  if (shortage == Shortage::kLiveData ||
+      (shortage == Shortage::kFragmentation && fill.allocated > fill.allowed / 3 * 2)) {
     cure = CureForLiveData(failed, shares, kinds, survey, evidence, explanation);
   } else if (shortage == Shortage::kTooLarge) {
     cure = "Check the shapes on this line for a broadcast that was not meant, or work in pieces.";
   } else if (shortage != Shortage::kFragmentation) {
     cure = "nvidia-smi lists the processes on each GPU, and CUDA_VISIBLE_DEVICES chooses another.";
-  } else if (!evidence.expands_segments) {
-    explanation.hint = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
   }
   if (!cure.empty()) absl::StrAppend(&message, "\n", cure);
   return explanation;

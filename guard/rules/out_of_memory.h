@@ -19,7 +19,9 @@ std::optional<FailedAllocation> ParseOutOfMemory(absl::string_view text);
 // In bytes.
 struct GpuFill {
   // What this process could still get.
-  int64_t Room() const { return std::max<int64_t>(std::min(allowed, reserved + free) - allocated, 0); }
+  int64_t Room() const {
+    return std::max<int64_t>(std::min(allowed, reserved + free) - allocated, 0);
+  }
 
   int64_t allocated = 0;
   int64_t reserved = 0;
@@ -38,8 +40,9 @@ struct FullGpuEvidence {
   bool expands_segments = false;
 };
 
-Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill, const MemorySurvey& survey,
-                               const SiteTable& sites, const FullGpuEvidence& evidence);
+Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill,
+                               const MemorySurvey& survey, const SiteTable& sites,
+                               const FullGpuEvidence& evidence);
 
 }  // namespace devguard
 

@@ -21,7 +21,8 @@ std::string SpellSize(int64_t bytes) {
   if (bytes <= 1024) return std::to_string(bytes) + " bytes";
   const int unit = bytes <= 1 << 20 ? 1 : bytes <= 1 << 30 ? 2 : 3;
   char text[32];
-  std::snprintf(text, sizeof(text), "%.2f %ciB", static_cast<double>(bytes) / (1 << (10 * unit)), " KMG"[unit]);
+  std::snprintf(text, sizeof(text), "%.2f %ciB", static_cast<double>(bytes) / (1 << (10 * unit)),
+                " KMG"[unit]);
   return text;
 }
 
@@ -41,10 +42,12 @@ void CheckRoom(c10::DeviceIndex gpu, size_t bytes) {
   const int64_t used = account.bytes.current;
   if (bytes == 0 || account.total == 0 || Rounded(bytes) <= account.allowed - used) return;
   ++account.failures;
-  TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", SpellSize(Rounded(bytes)), ". GPU ",
-                   static_cast<int>(gpu), " has a total capacity of ", SpellSize(account.total), " of which ",
+  TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
+                   SpellSize(Rounded(bytes)), ". GPU ", static_cast<int>(gpu),
+                   " has a total capacity of ", SpellSize(account.total), " of which ",
                    SpellSize(std::max<int64_t>(account.total - used, 0)), " is free. ",
-                   account.allowed < account.total ? SpellSize(account.allowed) + " allowed. " : "", "This GPU is simulated.");
+                   account.allowed < account.total ? SpellSize(account.allowed) + " allowed. " : "",
+                   "This GPU is simulated.");
 }
 
 void Charge(c10::DeviceIndex gpu, size_t bytes) {

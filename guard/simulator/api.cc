@@ -21,7 +21,9 @@ void devguard_simulator_set_default_generator(c10::GeneratorImpl* generator) noe
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)));
 }
 
-Account* devguard_simulator_account(int gpu) noexcept { return &AccountOf(static_cast<c10::DeviceIndex>(gpu)); }
+Account* devguard_simulator_account(int gpu) noexcept {
+  return &AccountOf(static_cast<c10::DeviceIndex>(gpu));
+}
 
 // Returns false if memory runs out.
 bool devguard_simulator_resize(c10::StorageImpl* storage, size_t bytes) noexcept {

@@ -37,7 +37,8 @@ bool TakesGenerator(const c10::Argument& argument) {
 }
 
 bool IsAttentionScores(const at::Tensor& tensor) {
-  return tensor.dim() >= 2 && tensor.sizes().slice(tensor.dim() - 2) == c10::IntArrayRef(attention_scores);
+  return tensor.dim() >= 2 &&
+         tensor.sizes().slice(tensor.dim() - 2) == c10::IntArrayRef(attention_scores);
 }
 
 // A request that the host itself cannot meet is still one that the GPU cannot.

@@ -147,12 +147,12 @@ void Attention(Op op, Stack* stack) {
   const at::Tensor& key = arguments[1].toTensor();
   const auto restore = c10::make_scope_exit([] { attention_scores = {-1, -1}; });
   // If the scores have the shape of the operands, they cannot be told apart.
-  if (query.dim() == 4 && key.dim() == 4 && query.size(-1) != key.size(-2) && query.size(-1) != query.size(-2))
+  if (query.dim() == 4 && key.dim() == 4 && query.size(-1) != key.size(-2) &&
+      query.size(-1) != query.size(-2))
     attention_scores = {query.size(-2), key.size(-2)};
   stack->emplace_back(std::get<0>(at::_scaled_dot_product_attention_math(
-      query, key, arguments[2].toTensor(), mask, arguments[4].toDouble(),
-      arguments[5].toBool(), std::nullopt, arguments[6].toOptional<double>(),
-      arguments[7].toBool())));
+      query, key, arguments[2].toTensor(), mask, arguments[4].toDouble(), arguments[5].toBool(),
+      std::nullopt, arguments[6].toOptional<double>(), arguments[7].toBool())));
 }
 
 at::Tensor Biased(const c10::IValue& gates, const c10::IValue& bias) {

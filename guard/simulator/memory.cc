@@ -97,7 +97,8 @@ c10::Allocator* PinnedAllocator() { return &PinnedMemory::Get(); }
 bool IsPinned(const void* data) { return PinnedMemory::Get().Contains(data); }
 
 c10::Storage Twin(const c10::Storage& device_storage) {
-  if (const auto* block = device_storage.data_ptr().cast_context<Block>(&ReleaseBlock)) return block->twin;
+  if (const auto* block = device_storage.data_ptr().cast_context<Block>(&ReleaseBlock))
+    return block->twin;
   // Borrowed memory, as from DLPack or a slice of a storage.
   return {c10::Storage::use_byte_size_t(), device_storage.nbytes(),
           c10::DataPtr(device_storage.mutable_data(), c10::kCPU)};
@@ -105,7 +106,8 @@ c10::Storage Twin(const c10::Storage& device_storage) {
 
 c10::Storage Mirror(c10::Storage twin, c10::Device device, bool is_counted) {
   const size_t bytes = twin.nbytes();
-  return {c10::Storage::use_byte_size_t(), bytes, Own(std::move(twin), device, is_counted), DeviceAllocator(),
+  return {c10::Storage::use_byte_size_t(), bytes, Own(std::move(twin), device, is_counted),
+          DeviceAllocator(),
           /*resizable=*/true};
 }
 
@@ -114,7 +116,8 @@ void Refresh(const c10::Storage& device_storage, const c10::Storage& twin) {
   // The old memory is gone, so the storage has to follow even if that overdraws the account.
   const c10::DeviceIndex gpu = device_storage.device().index();
   Overdraw(gpu, twin.nbytes());
-  device_storage.set_data_ptr_noswap({twin.mutable_data(), new Block{twin, gpu, twin.nbytes()}, &ReleaseBlock, device_storage.device()});
+  device_storage.set_data_ptr_noswap({twin.mutable_data(), new Block{twin, gpu, twin.nbytes()},
+                                      &ReleaseBlock, device_storage.device()});
   device_storage.set_nbytes(twin.nbytes());
 }
 

@@ -55,9 +55,11 @@ bool OnlyAutogradShares(const c10::TensorImpl& result) {
 [[gnu::hot]] bool RequiresGrad(void* tensor) { return AsTensor(tensor).requires_grad(); }
 
 AutogradFacts AutogradFactsOf(void* tensor) {
-  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(AsTensor(tensor).autograd_meta());
+  const auto* meta =
+      static_cast<const torch::autograd::AutogradMeta*>(AsTensor(tensor).autograd_meta());
   if (meta == nullptr) return {};
-  return {meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr, meta->grad_fn_ != nullptr};
+  return {meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr,
+          meta->grad_fn_ != nullptr};
 }
 
 GpuStorage DescribeStorage(void* handle) {
@@ -136,7 +138,8 @@ TorchApi api = {
           Attempt(&ignored, [&] { pinned = at::detail::getCUDAHooks().isPinnedPtr(data); });
           return pinned;
         },
-    .make_readable = [](void* tensor, Readable* readable) { return MakeReadable(AsTensor(tensor), *readable); },
+    .make_readable = [](void* tensor,
+                        Readable* readable) { return MakeReadable(AsTensor(tensor), *readable); },
     .autograd_facts = AutogradFactsOf,
     .describe_storage = DescribeStorage,
     .watch = Watch,

@@ -49,16 +49,19 @@ Extent ExtentOf(const c10::TensorImpl& tensor) {
 std::optional<ElementType> ElementTypeOf(c10::ScalarType type) {
   using enum c10::ScalarType;
   // In the order of ElementType.
-  constexpr c10::ScalarType kTypes[] = {Long, Int, Short, Char, Byte, Double, Float, Half, BFloat16};
+  constexpr c10::ScalarType kTypes[] = {Long,   Int,   Short, Char,    Byte,
+                                        Double, Float, Half,  BFloat16};
   const auto* found = std::find(std::begin(kTypes), std::end(kTypes), type);
-  return found == std::end(kTypes) ? std::nullopt : std::optional(static_cast<ElementType>(found - kTypes));
+  return found == std::end(kTypes) ? std::nullopt
+                                   : std::optional(static_cast<ElementType>(found - kTypes));
 }
 
 static_assert(static_cast<int>(c10::kInt) == 3 && static_cast<int>(c10::kLong) == 4, "See Place.");
 
 bool IsPlain(const c10::TensorImpl& tensor) {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched,
+  constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::FuncTorchBatched,
+                                           Key::FuncTorchGradWrapper, Key::Batched,
                                            Key::Functionalize, Key::ZeroTensor, Key::Negative});
   return tensor.key_set().has(Key::Dense) && !tensor.key_set().has_any(kWrappers) &&
          !tensor.has_symbolic_sizes_strides() && tensor.unsafe_storage();
@@ -85,7 +88,8 @@ bool IsPlain(const c10::TensorImpl& tensor) {
     elements.is_contiguous &= elements.sizes[i] == 1 || elements.strides[i] == elements.count;
     elements.count *= elements.sizes[i];
   }
-  readable.extent.has_holes = readable.extent.end - readable.extent.begin > elements.count * static_cast<int64_t>(tensor.dtype().itemsize());
+  readable.extent.has_holes = readable.extent.end - readable.extent.begin >
+                              elements.count * static_cast<int64_t>(tensor.dtype().itemsize());
   const c10::VariableVersion& version = tensor.version_counter();
   readable.version = version.enabled() ? int64_t{version.current_version()} : Readable::kNoVersion;
   return true;

@@ -58,7 +58,7 @@ bool LoadDriver() {
   if (driver.ThreadExchangeStreamCaptureMode != nullptr) return true;
   void* handle = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   if (handle == nullptr) return false;
-#define DEVGUARD_RESOLVE(name)                                                     \
+#define DEVGUARD_RESOLVE(name)                                                      \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(handle, "cu" #name)); \
   if (driver.name == nullptr) return false;
   DEVGUARD_DRIVER_FUNCTIONS(DEVGUARD_RESOLVE)

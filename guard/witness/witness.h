@@ -15,8 +15,8 @@ struct GpuStream {
   uintptr_t handle = 0;
 };
 
-// Only AwaitStream() and ContextIsDead() may run on several threads at once. A failure of the driver
-// costs only the answer: the operator that comes next reports it as usual.
+// Only AwaitStream() and ContextIsDead() may run on several threads at once. A failure of the
+// driver costs only the answer: the operator that comes next reports it as usual.
 namespace witness {
 
 // False while the stream is being captured into a graph, or if the kernel cannot be loaded.

@@ -155,7 +155,9 @@ def _ask_rules(error: Exception, text: str, notes: list[str]) -> str:
 def explain(error: Exception) -> str:
     """Records the finding and returns its text, if this is a device error that has none yet."""
     text = str(error)
-    notes = [note for note in map(str, getattr(error, "__notes__", ())) if note.startswith("devguard:")]
+    notes = [
+        note for note in map(str, getattr(error, "__notes__", ())) if note.startswith("devguard:")
+    ]
     if _ABOUT_CUDA.search(text) and (answer := _ask_rules(error, text, notes)):
         return answer
     if notes:

@@ -2,8 +2,8 @@
 
 import ast
 
-from _devguard.advice import variables
 from _devguard.advice.evidence import Accumulator
+from _devguard.analysis import variables
 from _devguard.analysis.definitions import statement_around
 from _devguard.analysis.source import Source, Statement, function_name
 

@@ -1,7 +1,8 @@
 """Gathers the evidence for all advice rules on one expression."""
 
-from _devguard.advice import indices, libraries, syncs, uploads, variables
+from _devguard.advice import indices, libraries, syncs, uploads
 from _devguard.advice.evidence import AdviceEvidence
+from _devguard.analysis import variables
 from _devguard.analysis.source import Span, Statement, statement_at
 
 

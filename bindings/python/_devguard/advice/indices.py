@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Iterator
 
-from _devguard.advice import variables
 from _devguard.advice.evidence import IndexEvidence
+from _devguard.analysis import variables
 from _devguard.analysis.evidence import Excerpt
 from _devguard.analysis.source import Source, Span, Statement, function_name, is_path, root_name
 

@@ -2,8 +2,8 @@
 
 import ast
 
-from _devguard.advice import variables
 from _devguard.advice.evidence import LibraryEvidence
+from _devguard.analysis import variables
 from _devguard.analysis.evidence import Excerpt, SourceCall
 from _devguard.analysis.source import Source, Statement, is_path, root_name
 

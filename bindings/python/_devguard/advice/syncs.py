@@ -3,8 +3,9 @@
 import ast
 import re
 
-from _devguard.advice import accumulators, variables
+from _devguard.advice import accumulators
 from _devguard.advice.evidence import SyncEvidence, Use
+from _devguard.analysis import variables
 from _devguard.analysis.source import (
     Source,
     Statement,

@@ -3,8 +3,8 @@
 import ast
 import re
 
-from _devguard.advice import variables
 from _devguard.advice.evidence import UploadEvidence, WayBack
+from _devguard.analysis import variables
 from _devguard.analysis.evidence import SourceAssignment, SourceCall
 from _devguard.analysis.source import Source, Statement, function_name, is_path, root_name
 

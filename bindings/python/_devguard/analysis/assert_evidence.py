@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from _devguard.analysis import source
 from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
-from _devguard.analysis.objects import Frame, evaluate, members, name_in
+from _devguard.analysis.objects import Frame, evaluate, is_tensor, members, name_in, same_memory
 
 
 @dataclass
@@ -19,13 +19,20 @@ class AssertEvidence:
     library_line: str = ""
 
 
+def _has_same_elements(a: object, b: object) -> bool:
+    """Libraries often pass on a view of the whole tensor."""
+    if not (is_tensor(a) and is_tensor(b) and same_memory(a, b)):
+        return a is b
+    return (a.shape, a.stride(), a.storage_offset()) == (b.shape, b.stride(), b.storage_offset())
+
+
 def _name_of(values: object, statement: source.Statement, frame: Frame) -> str:
     for node in filter(source.is_path, statement.expressions()):
         found = evaluate(node, frame)
-        if found is values and not isinstance(node, ast.Subscript):
+        if _has_same_elements(found, values) and not isinstance(node, ast.Subscript):
             return ast.unparse(node)
         for key, member in members(found).items():
-            if member is values:
+            if _has_same_elements(member, values):
                 return f"{ast.unparse(node)}[{key!r}]"
     return name_in(values, frame.variables())
 

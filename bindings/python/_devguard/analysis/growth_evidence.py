@@ -62,7 +62,9 @@ def _last_name(node: ast.AST) -> str:
 
 
 def _mentions(node: ast.AST, names: set[str]) -> bool:
-    return any(isinstance(n, ast.Name | ast.Attribute) and _last_name(n) in names for n in ast.walk(node))
+    return any(
+        isinstance(n, ast.Name | ast.Attribute) and _last_name(n) in names for n in ast.walk(node)
+    )
 
 
 def _keeper(file: Source, node: ast.AST, name: str) -> _Keeper | None:
@@ -73,7 +75,9 @@ def _keeper(file: Source, node: ast.AST, name: str) -> _Keeper | None:
             return _Keeper(file, node, target, value)
         case ast.Expr(ast.Call(ast.Attribute(target, method), [*_, value])):
             if method in _ADDERS + _SPREADERS:
-                return _Keeper(file, node, target, value if method in _ADDERS else None, method in _ADDERS)
+                return _Keeper(
+                    file, node, target, value if method in _ADDERS else None, method in _ADDERS
+                )
         case ast.Assign([target], ast.BinOp(left, _, right)) if _mentions(node.value, {name}):
             added = [side for side in (left, right) if not _mentions(side, {name})]
             return _Keeper(file, node, target, added[0] if added else None)
@@ -149,7 +153,7 @@ def _limits(file: Source, use: ast.expr, name: str) -> bool:
 
 def _has_own_limit(holder: Any) -> bool:
     if issubclass(type(holder), deque):
-        return deque.maxlen.__get__(holder) is not None  # type: ignore[attr-defined]
+        return deque.maxlen.__get__(holder) is not None
     return type(holder) is type(functools.cache(len))
 
 
@@ -163,16 +167,21 @@ def _is_working_data(keeper: _Keeper, uses: list[ast.expr]) -> bool:
             loop = loop_around(file, use)
             is_reset = loop is not None and is_within(file, keeper.node, loop)
             method = getattr(file.scope(use), "name", "__init__")
-            if is_reset or (isinstance(use, ast.Attribute) and method != "__init__" and "start" not in method):
+            if is_reset or (
+                isinstance(use, ast.Attribute) and method != "__init__" and "start" not in method
+            ):
                 return True
         elif is_within(file, use, step) and not _is_length(parent):
             is_latest = isinstance(use, ast.Subscript) and ast.unparse(use.slice) == "-1"
             is_sampled = any(
-                isinstance(n, ast.Call) and source.function_name(n) in ("sample", "choice", "choices")
+                isinstance(n, ast.Call)
+                and source.function_name(n) in ("sample", "choice", "choices")
                 for n in file.ancestors(use)
             )
             is_added_to = isinstance(parent, ast.Attribute) and parent.attr in _ADDERS
-            if is_sampled or not (is_latest or is_added_to or is_condition_between(file, use, step)):
+            if is_sampled or not (
+                is_latest or is_added_to or is_condition_between(file, use, step)
+            ):
                 return True
     return False
 
@@ -187,7 +196,8 @@ def _is_differentiated(keeper: _Keeper, name: str) -> bool:
         names = derived.setdefault(file.scope(node), {name})
         if is_backward(node) and _mentions(node, names):
             return True
-        targets, value = [], None
+        targets: list[ast.expr] = []
+        value: ast.expr | None = None
         match node:
             case ast.Assign():
                 targets, value = node.targets, node.value
@@ -205,7 +215,9 @@ def _awaits_backward(keeper: _Keeper, name: str, frames: list[Frame]) -> bool:
     if not isinstance(scope, source.Function) or not _is_local(keeper):
         return False
     running = next((f for f in frames if f.is_user and f.code.co_name == scope.name), None)
-    modules = [value for value in (running.variables() if running else {}).values() if is_module(value)]
+    modules = [
+        value for value in (running.variables() if running else {}).values() if is_module(value)
+    ]
     returns = source.returns_of(keeper.source, scope)
     is_returned = any(_mentions(r, {name}) for r in returns)
     is_validation = re.search("eval|valid|test|predict|infer", scope.name)
@@ -232,20 +244,31 @@ def collect(
     file, uses = keeper.source, _uses(keeper, name)
     statement = Statement(file, keeper.node)
     # A store by position fills a list that already has its final length.
-    fills_slots = type(holder) is list and isinstance(keeper.node, ast.Assign) and isinstance(keeper.target, ast.Subscript)
+    fills_slots = (
+        type(holder) is list
+        and isinstance(keeper.node, ast.Assign)
+        and isinstance(keeper.target, ast.Subscript)
+    )
     wraps_around = any(isinstance(node, ast.Mod) for node in ast.walk(keeper.target))
     evidence = GrowthEvidence(
         statement.excerpt,
         getattr(file.scope(keeper.node), "name", "<module>"),
         keeps_one_per_step=keeper.is_single,
-        is_limited=_has_own_limit(holder) or fills_slots or wraps_around or any(_limits(file, use, name) for use in uses),
+        is_limited=_has_own_limit(holder)
+        or fills_slots
+        or wraps_around
+        or any(_limits(file, use, name) for use in uses),
         awaits_backward=_awaits_backward(keeper, name, frames),
         is_differentiated=_is_differentiated(keeper, name),
     )
     is_layer = _is_local(keeper) and evidence.function == "forward"
     evidence.is_working_data = is_layer or _is_working_data(keeper, uses)
     items = [holder] if is_tensor(holder) else list(members(holder).values())
-    extends = isinstance(keeper.node, ast.AugAssign) and keeper.value is keeper.node.value and not is_tensor(holder)
+    extends = (
+        isinstance(keeper.node, ast.AugAssign)
+        and keeper.value is keeper.node.value
+        and not is_tensor(holder)
+    )
     if len(keepers) == 1 and keeper.value and not extends and items and all(map(is_tensor, items)):
         evidence.tensor = statement.piece(keeper.value)
     return evidence

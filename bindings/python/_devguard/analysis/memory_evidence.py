@@ -45,7 +45,7 @@ def _locals_of(frame: Frame) -> Namespace:
 
 
 def roots(frames: list[Frame], far: bool) -> list[Namespace]:
-    """The user's frames and the libraries' beneath them, the outermost first. Or else all the rest."""
+    """The user's frames and the libraries' beneath them, outermost first. `far` is all the rest."""
     frames = [f for f in reversed(frames) if not f.code.co_filename.startswith(paths.PACKAGE)]
     first = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
     if not far:

@@ -40,12 +40,18 @@ class Memory:
         table = [["bytes", "tensors", "line", "holder", "kind", "device"]]
         for row in self.rows[:MAX_ROWS_SHOWN]:
             line = f"{short(row.site.file.encode())}:{row.site.line}" if row.site else "-"
-            table.append([size(row.bytes), str(row.tensors), line, row.holder or "-", row.kind, row.device])
+            table.append(
+                [size(row.bytes), str(row.tensors), line, row.holder or "-", row.kind, row.device]
+            )
         if rest := self.rows[MAX_ROWS_SHOWN:]:
             count = str(sum(row.tensors for row in rest))
-            table.append([size(sum(row.bytes for row in rest)), count, "", f"{len(rest)} more", "", ""])
+            table.append(
+                [size(sum(row.bytes for row in rest)), count, "", f"{len(rest)} more", "", ""]
+            )
         # Workspaces of cuBLAS, and the rounding of each block.
-        if (untraced := self.allocated - sum(row.bytes for row in self.rows)) > self.allocated / 100:
+        if (
+            untraced := self.allocated - sum(row.bytes for row in self.rows)
+        ) > self.allocated / 100:
             table.append([size(untraced), "", "", "", "no known origin", ""])
         return table if table[1:] else []
 

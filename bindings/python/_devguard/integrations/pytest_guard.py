@@ -62,7 +62,8 @@ def _marks(item: pytest.Item) -> dict[str, Any] | None:
     unknown = keywords.keys() - {"mode", "allow", *_LIMITS}
     if unknown or any(marker.args for marker in markers):
         pytest.fail(
-            "The devguard marker takes only the keywords mode, allow, syncs, bytes, copies and memory.",
+            "The devguard marker takes only the keywords mode, allow, syncs, bytes, copies "
+            "and memory.",
             pytrace=False,
         )
     return {"mode": "strict"} | keywords

@@ -22,6 +22,9 @@ class MemoryPlot:
     def points(self, field: str) -> list[tuple[float, float]]:
         span = (self.last - self.first) or 1
         return [
-            (round(LEFT + WIDTH * (place - self.first) / span, 1), self.height_of(getattr(sample, field)))
+            (
+                round(LEFT + WIDTH * (place - self.first) / span, 1),
+                self.height_of(getattr(sample, field)),
+            )
             for place, sample in zip(self._places, self.samples, strict=True)
         ]

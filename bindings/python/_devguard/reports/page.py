@@ -59,7 +59,9 @@ def render_finding(report: _native.Report, text: str) -> str:
 
 def render_table(heading: str, rows: list[list[str]]) -> str:
     """For a notebook. The first row names the columns."""
-    return _template().environment.get_template("plain_table.html").render(heading=heading, rows=rows)
+    return (
+        _template().environment.get_template("plain_table.html").render(heading=heading, rows=rows)
+    )
 
 
 def render(report: _native.Report, whole_page: bool) -> str:
@@ -81,7 +83,9 @@ def render(report: _native.Report, whole_page: bool) -> str:
         unlisted=sources.reasons,
         max_rows=MAX_ROWS if whole_page else MAX_NOTEBOOK_ROWS,
         spans=spans,
-        memory=MemoryPlot(content.memory) if whole_page and content.memory and content.memory.samples else None,
+        memory=MemoryPlot(content.memory)
+        if whole_page and content.memory and content.memory.samples
+        else None,
         duration=max((span.begin_seconds + span.seconds for span in spans), default=0),
         whole_page=whole_page,
     )

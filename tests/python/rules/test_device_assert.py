@@ -1,0 +1,282 @@
+"""A value that a kernel would assert on is named, before the launch where that is possible."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import devguard
+from support import notes, read_report
+
+START = """
+x = torch.zeros(4, 3).cuda()
+def up(*values, **options):
+    return torch.tensor(values, **options).cuda()
+"""
+# A call with `i` in it, the accepted values at both ends, the refused ones, and what is said.
+CALLS = {
+    "embedding": ("nn.Embedding(4, 2).cuda()(i)", (0, 3), (-1, 4), "i[1] is 4, but the embedding has 4 rows (0 to 3)"),
+    "bag": ("nn.EmbeddingBag(4, 2).cuda()(i[None])", (0, 3), (-1, 4), "hold 4 at [1], but the embedding has 4 rows"),
+    "renorm": ("F.embedding(i, x, max_norm=1.0)", (0, 3), (-5, 4), "i[1] is 4"),
+    "cross entropy": ("F.cross_entropy(x[:2], i)", (0, 2), (-1, 3), "i[1] is 3, but x[:2] has 3 classes (0 to 2)"),
+    "ignored": ("nn.NLLLoss(ignore_index=7)(x[:2], target=i)", (0, 7), (-100, 3), "i[1] is 3"),
+    "margin": ("F.multi_margin_loss(x[:2], i)", (0, 2), (-1, 3), "i[1] is 3"),
+    "one_hot": ("F.one_hot(i, num_classes=5)", (0, 4), (-1, 5), "i[1] is 5, but one_hot was told of 5 classes"),
+    "gather": ("x.gather(-1, i[None])", (0, 2), (-1, 3), "i[None][0, 1] is 3, but x has size 3 in dimension 1"),
+    "expanded": ("torch.gather(x, 0, i[:, None].expand(2, 3))", (0, 3), (-1, 4), "[1, 0] is 4, but x has size 4"),
+    "scatter": ("x.scatter_(dim=1, index=i[None], value=1)", (0, 2), (-1, 3), "is 3, but x has size 3"),
+    "scatter_add": ("x.scatter_add(1, i[None], x)", (0, 2), (-1, 3), "is 3"),
+    "index_select": ("torch.index_select(x, 0, i)", (0, 3), (-1, 4), "i[1] is 4, but x has size 4 in dimension 0"),
+    "index_add": ("x.index_add_(0, i, x[:2].clone())", (0, 3), (-1, 4), "i[1] is 4"),
+    "index_fill": ("x.index_fill(0, i, 1)", (-4, 3), (-5, 4), "(-4 to 3)"),
+    "take": ("x.take(i)", (-12, 11), (-13, 12), "x has 12 elements"),
+    "subscript": ("x[i]", (-4, 3), (-5, 4), "i[1] is 4, but x has size 4 in dimension 0 (-4 to 3)"),
+    "ellipsis": ("x[None, ..., i]", (-3, 2), (-4, 3), "i[1] is 3, but x has size 3 in dimension 1"),
+    "assignment": ("x[1:, i] = 1", (-3, 2), (-4, 3), "i[1] is 3"),
+    "index_put": ("x.index_put((i,), x[:2], accumulate=True)", (-4, 3), (-5, 4), "i[1] is 4"),
+    "list": ("x[[0, VALUE]]", (-4, 3), (-5, 4), "([0, 4])[1] is 4"),
+    "numpy": ("x[0, np.array([0, 9, VALUE])[::2]]", (-3, 2), (-4, 3), "[1] is 3"),
+    "cpu index": ("x[i.cpu()]", (-4, 3), (-5, 4), "i.cpu()[1] is 4"),
+    "target": ("F.binary_cross_entropy(x[0, :2], up(0., VALUE))", (0, 1), (-1, 255), "[1] is 255, but binary_cross_entropy takes only"),
+    "half": ("torch.bernoulli(up(0., VALUE, dtype=torch.half))", (0, 1), (-1e-7, 1.5), "[1] is 1.5"),
+    "weights": ("up(1., VALUE).multinomial(1)", (0, 1e30), (-1, "torch.nan"), "[1] is NaN"),
+}  # fmt: skip
+
+
+def _call(program, name, value):
+    code = CALLS[name][0].replace("VALUE", str(value))
+    index = value if isinstance(value, int) and abs(value) < 1000 else 0
+    return program(f"{START}i = up(0, {index})  # upload\n{code}  # call\ntorch.cuda.synchronize()")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_last_good_value_passes_and_the_first_bad_one_is_named(program, name):
+    _, accepted, refused, words = CALLS[name]
+    for value in accepted:
+        _call(program, name, value).run()
+    for value in refused:
+        bad = _call(program, name, value)
+        with pytest.raises(devguard.DeviceError) as raised:
+            bad.run()
+    assert f"train.py:{bad.line('# call')} in" in str(raised.value)
+    assert words in str(raised.value)
+    assert torch.ones(2).cuda().sum().item() == 2
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x[:0, up(9)]",
+        "x[up(9), up(dtype=torch.long)]",
+        "x[:, :0].index_select(1, up(dtype=torch.long))",
+        "i = up(0, 9); i.data.clamp_(max=2); x[i]",
+        "i = up(0, 9); i[1] = 1; x[i]",
+        "i = up(0, 9); x[i[:1]]",
+        "i = up([0, 9], [1, 9]); x[i[:, 0]]",
+        "x[up(1, 0, 0, 1).bool()]",
+        "x[[True, False, True, True]]",
+        "F.cross_entropy(x[:2], up(0, -100))",
+        "F.cross_entropy(x, x + 5)",
+        "x.fill_(5).bernoulli(0.5)",
+        "torch.vmap(lambda row, i: row[i])(x, up([2], [2], [2], [2]))",
+        "class Clamping(torch.overrides.TorchFunctionMode):\n"
+        "    def __torch_function__(self, function, types, args=(), kwargs=None):\n"
+        "        return function(*args[:2], args[2].clamp(max=3))\n"
+        "i = up(9)\n"
+        "with Clamping(): torch.index_select(x, 0, i)",
+    ],
+)
+def test_a_program_that_works_is_left_alone(program, code):
+    fine = program(f"{START}{code}\ntorch.cuda.synchronize()")
+    fine.run()
+    assert fine.findings == []
+
+
+def test_a_call_that_torch_refuses_for_its_shapes_keeps_its_own_error():
+    with pytest.raises(ValueError, match="batch_size"):
+        F.cross_entropy(torch.zeros(3, 2).cuda(), torch.tensor([9, 9]).cuda())
+
+
+@pytest.mark.parametrize(
+    "upload",
+    [
+        "torch.tensor(rows, device='cuda')",
+        "torch.as_tensor(np.array(rows), device='cuda')",
+        "torch.tensor(rows).pin_memory().to('cuda', non_blocking=True)",
+        "torch.tensor(rows, dtype=torch.uint8).cuda().long()",
+        "torch.tensor(rows).float().cuda().to(torch.long)",
+        "torch.empty(2, dtype=torch.long, device='cuda').copy_(torch.tensor(rows))",
+    ],
+)
+def test_each_way_up_is_checked_on_a_late_step_too(program, upload):
+    late = program(f"""{START}
+for rows in [[0, 1]] * 20 + [[0, 200]]:
+    i = {upload}  # upload
+    x[i]
+""")
+    with pytest.raises(
+        devguard.DeviceError, match=rf"is 200.* uploaded at \S*:{late.line('# upload')}\."
+    ):
+        late.run()
+
+
+def test_one_bad_batch_of_a_large_data_set_is_caught_and_the_hint_cures_it(program):
+    void = program("""
+        masks = torch.zeros(40, 2, 16, 16, dtype=torch.long)
+        masks[30, 1, 0, 3] = 255
+        for step, mask in enumerate(masks.cuda()):
+            logits = torch.zeros(2, 4, 16, 16, device="cuda")
+            loss = F.cross_entropy(logits, mask)
+        """)
+    with contextlib.suppress(Exception):  # One that is expected would be no finding.
+        void.run()
+    assert void.finding.message.startswith(
+        "mask[1, 0, 3] is 255, but logits has 4 classes (0 to 3)."
+    )
+    assert void.finding.hint == "loss = F.cross_entropy(logits, mask, ignore_index=255)"
+    assert void.with_edits([void.finding]).run()["step"] == 39
+
+
+def test_inside_a_library_it_names_the_users_tensor_and_the_cure(program):
+    pytest.importorskip("transformers")
+    source = """
+        from transformers import GPT2Config, GPT2Model
+        model = GPT2Model(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)).cuda()
+        batch = dict(input_ids=torch.tensor([{ids}]).cuda())
+        with devguard.strict():
+            model(**batch)
+        """
+    with pytest.raises(
+        devguard.DeviceError,
+        match=r"(?s)is 8, but the embedding has 8 rows.*resize_token_embeddings",
+    ):
+        program(source.format(ids=[1, 8])).run()
+    with pytest.raises(devguard.DeviceError, match="the sequence is longer"):
+        program(source.format(ids=[1] * 5), "long.py").run()
+
+
+def test_strict_mode_checks_values_from_the_gpu_at_no_cost_to_a_budget():
+    x, i = torch.zeros(3).cuda(), torch.arange(3, device="cuda")
+    with devguard.strict(), devguard.budget(syncs=0, copies=0):
+        x[i]
+        with pytest.raises(devguard.DeviceError, match=r"\(i \+ 1\)\[2\] is 3"):
+            x[i + 1]
+
+
+def test_an_error_that_the_program_handles_is_no_finding(program):
+    handled = program(f"{START}try:\n    x[up(9)]\nexcept RuntimeError:\n    caught = True")
+    assert handled.run()["caught"]
+    assert handled.findings == []
+
+
+def test_observe_mode_leaves_the_error_to_torch(program):
+    watched = program(f"{START}i = up(0, 9)\nx[i].sum().item()")
+    run = watched.launch(DEVGUARD_MODE="observe", DEVGUARD_REPORT="report.json")
+    assert "DeviceError" not in run.stderr
+    assert "i[1] is 9" in run.stderr
+    (finding,) = read_report(watched.path.with_name("report.json"))["findings"]
+    assert (finding["rule"], finding["action"]) == ("device-assert", "observed")
+
+
+@pytest.mark.simulated
+def test_a_silenced_rule_raises_nothing_of_its_own():
+    with devguard.allow("device-assert"), pytest.raises(IndexError) as raised:
+        torch.zeros(2).cuda()[torch.tensor([5]).cuda()]
+    assert notes(raised.value) == ""
+
+
+LATER = {
+    "item": "y.sum().item()",
+    "caught": "try: torch.cuda.synchronize()\nexcept RuntimeError as error: print(*error.__notes__, file=sys.stderr)",
+    "library": "time.sleep(1); torch.ones(9, 9, device='cuda') @ torch.ones(9, 9, device='cuda')",
+    "never": "time.sleep(1)",
+}
+
+
+@pytest.mark.parametrize("later", LATER)
+@pytest.mark.parametrize("stream", ["current_stream", "Stream"])
+def test_a_value_from_the_gpu_is_named_wherever_the_error_surfaces(program, later, stream):
+    made = program(f"""import sys, time{START}
+with torch.cuda.stream(torch.cuda.{stream}()):
+    i = torch.arange(300_000, device="cuda") // 70_000  # made
+    y = x[i]  # call
+    {LATER[later].replace(chr(10), chr(10) + "    ")}
+""")
+    run = made.launch(DEVGUARD_REPORT="report.json")
+    (finding,) = read_report(made.path.with_name("report.json"))["findings"]
+    assert finding["site"]["line"] == made.line("# call")
+    assert finding["origin"]["line"] == made.line("# made")
+    assert finding["message"].startswith("i[280000] is 4, but x has size 4")
+    assert later == "never" or "i[280000] is 4" in run.stderr
+
+
+@pytest.mark.gpu
+def test_a_capture_gets_no_witness_and_its_replay_is_a_candidate(program):
+    graphed = program(
+        f"""{START}
+i = up(0, 1)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph), devguard.strict():
+    y = x[i + 0]
+graph.replay()
+early = y.sum().item()
+i.fill_(9)
+graph.replay()  # fault
+print(y.sum().item())
+""".replace("i = up", "import devguard\ni = up")
+    )
+    run = graphed.launch()
+    assert f"train.py:{graphed.line('# fault')} (replays a CUDA graph)" in run.stderr
+    assert "early =" not in run.stderr
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_lists_the_line_that_handed_out_a_pointer(program):
+    pytest.importorskip("cupy")
+    wild = program(f"""import cupy{START}
+kernel = cupy.RawKernel('extern "C" __global__ void wild(float* p) {{ p[1LL << 40] = 1; }}', "wild")
+kernel((1,), (1,), (np.uint64(x.data_ptr()),))  # fault
+print(x.sum().item())
+""")
+    run = wild.launch()
+    assert "touched memory that it may not" in run.stderr
+    assert f"train.py:{wild.line('# fault')} (hands a GPU pointer to other code)" in run.stderr
+
+
+@pytest.mark.gpu
+def test_compiled_code_is_a_candidate(program):
+    compiled = program(f"""{START}
+pick = torch.compile(lambda x, i: x[i * 2] + 1)
+pick(x, up(0, 1)).sum().item()
+y = pick(x, up(0, 9))  # fault
+print(y.sum().item())
+""")
+    assert f"train.py:{compiled.line('# fault')} (runs compiled code)" in compiled.launch().stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_correct_labels_never_make_the_host_wait():
+    scores = torch.zeros(2, 3).cuda()
+    labels = torch.tensor([1, -100]).pin_memory()
+
+    def step():
+        F.cross_entropy(scores, labels.cuda(non_blocking=True))
+        F.cross_entropy(scores, scores.argmax(1))
+
+    step()
+    torch.cuda._sleep(2_000_000_000)
+    step()
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_deterministic_algorithms_accept_a_negative_index():
+    x, i = torch.zeros(3).cuda(), torch.tensor([-1]).cuda()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert x.index_add(0, i, x[:1] + 1).tolist() == [0, 0, 1]
+    finally:
+        torch.use_deterministic_algorithms(False)

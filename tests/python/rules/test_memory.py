@@ -1,0 +1,344 @@
+"""Who holds GPU memory: on request, when the GPU is full, and while it keeps rising."""
+
+import gc
+import json
+
+import pytest
+import torch
+
+import devguard
+from support import notes, read_report
+
+MB = 1_000_000
+MODEL = """
+model = nn.Sequential(nn.Linear(64, 1024), nn.ReLU(), nn.Linear(1024, 64)).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+def batch():
+    return torch.randn(512, 64, device="cuda")
+def train():
+    model(batch()).sum().backward()
+    optimizer.step()
+"""
+
+
+def held(rows):
+    sums = {}
+    for row in rows:
+        sums[row.holder, row.kind] = sums.get((row.holder, row.kind), 0) + row.bytes
+    return sums
+
+
+def test_it_tells_the_kinds_apart_and_names_their_holders(program):
+    script = program(f"""{MODEL}
+class Log:
+    def __init__(self):
+        self.history = dict(scores=[torch.zeros(1000, device="cuda") for _ in range(3)])  # scores
+train()
+log = Log()
+views = log.history["scores"][0][:10], log.history["scores"][0][10:]
+loss = model(batch()).sum()
+def look():
+    scratch = torch.zeros(500, device="cuda")
+    return devguard.memory()
+memory = look()
+""")
+    memory = script.run()["memory"]
+    found, weights = held(memory.rows), (2 * 64 * 1024 + 1024 + 64) * 4
+    assert found["model", "parameters"] == found["model", "gradients"] == weights
+    assert found["optimizer", "optimizer state"] == 2 * weights
+    assert found["loss", "saved activations"] == 512 * (64 + 1024) * 4
+    assert found["log.history['scores']", "tensors"] + found["views", "tensors"] == 12_000
+    assert found["scratch in look()", "tensors"] == 2000
+    (scores,) = [row for row in memory.rows if row.holder.startswith("log")]
+    assert scores.site.line == script.line("# scores")
+    assert "log.history['scores']" in str(memory)
+    assert "log.history[&#39;scores&#39;]" in memory._repr_html_()
+
+
+def test_looking_runs_none_of_the_programs_code_and_keeps_nothing(program):
+    names = program("""
+        from torch.utils.checkpoint import checkpoint
+        calls = []
+        class Hostile(dict):
+            def __getattribute__(self, name): calls.append(name); raise KeyError(name)
+            def __len__(self): calls.append("len")
+            def __iter__(self): calls.append("iter")
+        hostile = Hostile(x=torch.ones(100_000, device="cuda"))
+        chain = None
+        for _ in range(50_000):
+            chain = (chain or torch.ones(1).cuda(),)
+        leaf = torch.ones(4, device="cuda", requires_grad=True)
+        y = checkpoint(lambda x: calls.append("forward") or x.sin().sin(), leaf, use_reentrant=False)
+        allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+        before = torch.cuda.memory_allocated()
+        memory = devguard.memory()
+        allocations -= torch.cuda.memory_stats()["allocation.all.allocated"]
+        del hostile
+        freed = before - torch.cuda.memory_allocated()
+        """).run()
+    assert (names["calls"], names["allocations"]) == (["forward"], 0)
+    assert held(names["memory"].rows)["hostile['x']", "tensors"] == 400_000 <= names["freed"]
+
+
+def fill(program, source, megabytes=300):
+    """Runs it in a process of its own with that much memory. Returns the finding and the run."""
+    limit = (
+        f"torch.cuda.set_per_process_memory_fraction({megabytes}e6 / torch.cuda.mem_get_info()[1])"
+    )
+    script = program(f"{limit}\n{source}")
+    run = script.launch(DEVGUARD_REPORT="report.json", DEVGUARD_SUPPRESS="memory-growth")
+    findings = read_report(script.path.with_name("report.json"))["findings"]
+    return script, [f for f in findings if f["rule"] == "out-of-memory"], run
+
+
+def test_a_full_gpu_blames_the_holder_and_not_the_last_line(program):
+    script, (finding,), run = fill(
+        program,
+        """
+def load():
+    features = [torch.zeros(10_000_000, device="cuda") for _ in range(6)]  # made
+    try:
+        torch.zeros(20_000_000, device="cuda")  # fails
+    finally:
+        features.clear()
+try:
+    load()
+except RuntimeError as error:
+    if "something else" not in str(error):
+        raise
+""",
+    )
+    assert finding["site"]["line"] == script.line("# fails")
+    assert "The cause is live data" in finding["message"]
+    assert (
+        f"240.0 MB  features in load(): 6 tensors, from train.py:{script.line('# made')}"
+        in finding["message"]
+    )
+    assert run.stderr.count("The cause is live data") == 1
+
+
+def test_an_evaluation_with_gradients_gets_no_grad_which_cures_it(program):
+    source = """
+model = nn.Sequential(*[nn.Tanh() for _ in range(30)], nn.Linear(1000, 1))
+model = nn.Sequential(nn.Linear(1, 1000), model).cuda().eval()
+scores = model(torch.zeros(5000, 1, device="cuda"))
+"""
+    _, (finding,), _ = fill(program, source)
+    assert "saved activations" in finding["message"]
+    assert (
+        finding["hint"]
+        == 'with torch.no_grad():\n    scores = model(torch.zeros(5000, 1, device="cuda"))'
+    )
+    assert fill(program, source.rpartition("scores =")[0] + finding["hint"])[2].returncode == 0
+    _, (finding,), _ = fill(program, source + "scores.sum().backward()")
+    assert finding["hint"] == ""
+    assert "smaller batch" in finding["message"]
+
+
+def test_a_search_for_the_batch_size_is_no_finding(program):
+    source = """
+def fits(size):
+    torch.empty(size, device="cuda")
+for size in [2**n for n in range(34, 20, -1)]:
+    try:
+        fits(size)
+        break
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+"""
+    _, findings, run = fill(program, source)
+    assert (findings, run.returncode, run.stderr) == ([], 0, "")
+
+
+def test_a_full_gpu_in_the_backward_pass_and_one_huge_tensor_are_explained(program):
+    source = (
+        "w = nn.Parameter(torch.zeros(45_000_000, device='cuda'))\nw[:5].sum().backward()  # fails"
+    )
+    script, (finding,), _ = fill(program, source)
+    assert finding["site"]["line"] == script.line("# fails")
+    assert "w: parameters" in finding["message"]
+    column = torch.zeros(1_000_000, 1).cuda()
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        column + column.T
+    assert "It needs 4.0 TB in one piece" in notes(raised.value)
+
+
+@pytest.mark.gpu
+def test_fragmentation_gets_the_setting_which_cures_it(program):
+    source = """
+torch.empty(280_000_000, dtype=torch.uint8, device="cuda")
+pieces = [torch.empty(20_000_000, dtype=torch.uint8, device="cuda") for _ in range(12)][::4]
+torch.empty(100_000_000, dtype=torch.uint8, device="cuda")
+"""
+    script, (finding,), _ = fill(program, source)
+    assert "The cause is fragmentation" in finding["message"]
+    name, _, value = finding["hint"].removeprefix("export ").partition("=")
+    assert script.launch(**{name: value}).returncode == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_another_process_is_blamed(program):
+    hog = torch.empty(torch.cuda.mem_get_info()[1] // 2, dtype=torch.uint8, device="cuda")
+    run = program(f"torch.empty({hog.numel()} * 3 // 2, dtype=torch.uint8, device='cuda')").launch()
+    del hog
+    torch.cuda.empty_cache()
+    assert "another process" in run.stderr
+
+
+# A loop, the holder, the bytes per step, and the hint.
+GROWING = {
+    "sum with its graph": ("""
+totals = dict(count=0, loss=0.0)
+for _ in range(60):
+    totals["count"] += 1
+    totals["loss"] += model(batch()).sum() * 2  # keeps
+""", "totals['loss']", "2.2 MB", 'totals["loss"] += (model(batch()).sum() * 2).detach()  # keeps'),
+    "meter after long training": ("""
+class Meter:
+    def reset(self):
+        self.sum = 0
+    def update(self, value):
+        self.sum = self.sum + value  # keeps
+def evaluate():
+    meter = Meter()
+    meter.reset()
+    for _ in range(60):
+        meter.update(model(batch()).sum())
+small = nn.Linear(1, 1).cuda()
+for _ in range(3000):
+    small(small.bias)
+evaluate()
+""", "meter.sum in evaluate()", "2.2 MB", "self.sum = self.sum + value.detach()  # keeps"),
+    "list of graphs": ("""
+losses = []
+for step in range(60):
+    losses.append(model(batch()).sum())  # keeps
+    if step % 10 == 0:
+        sum(losses)
+""", "losses", "2.2 MB", "losses.append(model(batch()).sum().detach())  # keeps"),
+    "hook while training": ("""
+seen = []
+def remember(module, inputs, output):
+    seen.append(output.detach())  # keeps
+model[1].register_forward_hook(remember)
+for _ in range(60):
+    train()
+""", "seen", "2.1 MB", ""),
+}  # fmt: skip
+
+
+def growth_in(script):
+    return [finding for finding in script.findings if finding.rule == "memory-growth"]
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_growth_is_told_at_the_line_that_keeps_it(program, capsys, name):
+    loop, holder, rate, hint = GROWING[name]
+    script = program(f"{MODEL}{loop}import sys; print('the end', file=sys.stderr)")
+    script.run()
+    (finding,) = growth_in(script)
+    assert (finding.site.line, finding.severity, finding.hint) == (
+        script.line("# keeps"),
+        "advice",
+        hint,
+    )
+    assert f"{holder} holds" in finding.message
+    assert float(finding.message.split()[4]) == pytest.approx(float(rate.split()[0]), rel=0.15)
+    assert "is full in about" in capsys.readouterr().err.partition("the end")[0]
+    if hint:
+        gc.collect()
+        cured = script.with_edits([finding])
+        cured.run()
+        assert growth_in(cured) == []
+
+
+QUIET = {
+    "steady": "for _ in range(60):\n    train()",
+    "deque": "import collections\nkept = collections.deque(maxlen=1000)\nfor _ in range(60):\n    kept.append(wide())",
+    "trimmed": "kept = []\nfor _ in range(60):\n    kept.append(wide())\n    kept = kept[-1000:]",
+    "popped": "kept = []\nfor _ in range(60):\n    kept.append(wide())\n    if len(kept) > 1000:\n        kept.pop(0)",
+    "ring": "kept = [None] * 1000\nfor i in range(60):\n    kept[i % 1000] = wide()",
+    "rollout": "for _ in range(2):\n    kept = []\n    for _ in range(60):\n        kept.append(wide())",
+    "cache by key": "kept = {}\nfor i in range(60):\n    if i not in kept:\n        kept[i] = wide()",
+    "decoder by cat": "keys = wide()[:0]\nfor _ in range(40):\n    keys = torch.cat([keys, wide()])",
+    "decoder by list": "keys = []\nfor _ in range(40):\n    keys.append(wide())\n    torch.stack(keys)",
+    "unrolled": "total = 0\nfor _ in range(60):\n    total += model(batch()).sum()\nloss = total / 60\nloss.backward()",
+    "deep": "net = nn.Sequential(model, *[nn.Tanh() for _ in range(400)])\nnet(batch()).sum().backward()",
+    "recurrent": "class Net(nn.Module):\n    def forward(self):\n        ys = []\n        for _ in range(60):\n"
+    "            ys.append(model(batch()))\n        return torch.stack(ys)\nNet()().sum().backward()",
+    "small": "losses = []\nfor _ in range(200):\n    losses.append(wide().sum())",
+    "loading": "data = []\nfor _ in range(60):\n    data.append(torch.zeros(500_000).cuda())",
+}
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_memory_that_is_meant_to_fill_is_quiet(program, name):
+    script = program(f"{MODEL}def wide():\n    return model[:2](batch()).detach()\n{QUIET[name]}")
+    script.run()
+    assert growth_in(script) == []
+
+
+def test_a_budget_limits_the_peak_and_leaves_torchs_own_peak_alone(program):
+    torch.empty(50 * MB, dtype=torch.uint8, device="cuda")
+    older, peak = (
+        torch.empty(20 * MB, dtype=torch.uint8, device="cuda"),
+        torch.cuda.max_memory_allocated(),
+    )
+    with devguard.budget(memory="3 MB"):
+        older[: MB // 2].clone()
+    over = pytest.raises(
+        devguard.DeviceError, match=r"a peak of [45]\.\d MB of GPU memory, over a budget of 3.0 MB"
+    )
+    with over, devguard.budget(memory="3 MB"):
+        older[: 4 * MB].clone()
+        with devguard.budget(memory=0):
+            assert torch.cuda.max_memory_allocated() == peak
+        torch.cuda.reset_peak_memory_stats()
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    keeps = program("with devguard.budget(memory=10):\n    x = torch.zeros(1000, device='cuda')")
+    with pytest.raises(devguard.DeviceError, match=r"train.py:3 in <module>: 4.0 kB still live"):
+        keeps.run()
+
+
+def test_the_report_has_memory_by_line_and_over_steps(program):
+    script = program(f"""import devguard{MODEL}
+table = torch.zeros(5_000_000, device="cuda")  # table
+for _ in range(100):
+    train()
+open("page.html", "w").write(devguard.report().to_html())
+""")
+    script.launch(DEVGUARD_REPORT="report.json")
+    memory = json.loads(script.path.with_name("report.json").read_text())["memory"]
+    assert (memory["lines"][0]["site"]["line"], memory["lines"][0]["bytes"]) == (
+        script.line("# table"),
+        20 * MB,
+    )
+    steps = [sample["step"] for sample in memory["samples"]]
+    assert steps == sorted(steps) and len(steps) > 10 and steps[-1] == 100
+    assert (
+        20 * MB
+        < max(sample["allocated_bytes"] for sample in memory["samples"])
+        <= memory["peak_bytes"]
+    )
+    assert '<polyline class="allocated_bytes"' in script.path.with_name("page.html").read_text()
+
+
+@pytest.mark.simulated
+def test_the_simulator_counts_memory_as_torch_does(program):
+    run = program("""
+        x = torch.zeros(1000, device="cuda")
+        (x + 1, x[:10])
+        print(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated(), *torch.cuda.mem_get_info())
+        print(torch.cuda.get_device_properties(0).total_memory, torch.accelerator.memory_allocated())
+        torch.cuda.memory_summary()
+        x.resize_(2000)
+        del x
+        print(torch.cuda.memory_allocated())
+        torch.empty(4_000_001, device="cuda")
+        """).launch(DEVGUARD_SIMULATE_MEMORY="16MB")
+    assert run.stdout.split() == ["4096", "8192", "15995904", "16000000", "16000000", "4096", "0"]
+    assert "torch.OutOfMemoryError: CUDA out of memory" in run.stderr
+    with pytest.raises(devguard.OptionError, match="such as '16GB'"):
+        devguard.configure(simulate_memory=16)
