@@ -46,7 +46,7 @@ def peak_of(name):
 
 
 def time_to_explain():
-    kept = [{"row": torch.zeros(1, device="cuda")} for _ in range(100_000)]
+    kept = [{"row": torch.zeros(128, device="cuda")} for _ in range(100_000)]
     start = time.perf_counter()
     try:
         torch.empty(1 << 42, device="cuda")
@@ -69,9 +69,7 @@ def main():
             )
             for gpus in "01"
         )
-        print(
-            f"{name}: {real / 1e6:.0f} MB, simulated {simulated / 1e6:.0f} MB ({simulated / real - 1:+.0%})"
-        )
+        print(f"{name}: {real / 1e6:.0f} MB, simulated {simulated / real - 1:+.1%}")
     print(f"out-of-memory with 100,000 live tensors: {time_to_explain():.2f} s")
 
 

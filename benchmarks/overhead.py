@@ -108,13 +108,6 @@ def tell(workers, *request):
         worker.connection.recv()
 
 
-def dismiss(workers):
-    for worker in workers:
-        worker.connection.send(None)
-    for child in multiprocessing.active_children():
-        child.join()
-
-
 def measure(reference, workers, name, seconds):
     """The reference's time for a call, and each worker's ratio to the turns around its own."""
     tell([reference, *workers], "pin")
@@ -162,10 +155,10 @@ def show(name, stock_seconds, quotients):
         show_ratios(variant, [q / stock for w, q in quotients.items() if w.variant == variant])
 
 
-def compare(reference, workers, names, seconds, folder, choose=chosen_for):
+def compare(reference, workers, names, seconds, folder):
     before = {}
     for name in names:
-        chosen = choose(name, workers)
+        chosen = chosen_for(name, workers)
         tell([reference, *chosen], "prepare", name)
         before[name] = measure(reference, chosen, name, seconds / 2)[1]
     for worker in workers:
@@ -199,7 +192,10 @@ def main():
         reference, *workers = map(Worker, ["stock", *COMPARED * arguments.workers, *others])
         with tempfile.TemporaryDirectory() as folder:
             compare(reference, workers, names, arguments.seconds, folder)
-            dismiss([reference, *workers])
+            for worker in (reference, *workers):
+                worker.connection.send(None)
+            for child in multiprocessing.active_children():
+                child.join()
 
 
 if __name__ == "__main__":

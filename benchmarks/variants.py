@@ -64,14 +64,11 @@ def become(variant, folder):
         from _devguard.libraries import ADAPTERS
 
         ADAPTERS.clear()
-    if variant in ("devguard", "timeline", "no adapters", "without diagnostics"):
+    if variant in ("devguard", "timeline", "no adapters"):
         import devguard
 
         trace = os.path.join(folder, "%p.json") if variant == "timeline" else None
-        off = "device-assert,memory-growth" if variant == "without diagnostics" else None
-        devguard.configure(summary="never", timeline=trace, suppress=off)
-    elif variant == "memory history":
-        torch.cuda.memory._record_memory_history(max_entries=100_000)
+        devguard.configure(summary="never", timeline=trace)
     elif variant == "empty callbacks":
         subscribe_and_do_nothing(COPIES_AND_SYNCS)
     elif variant == "unread records":

@@ -36,7 +36,7 @@ class CallArguments {
   int shift_;
 };
 
-std::optional<int64_t> WholeNumber(PyObject* object) {
+[[gnu::hot]] std::optional<int64_t> WholeNumber(PyObject* object) {
   int overflow = 0;
   if (object == nullptr || !PyLong_CheckExact(object)) return std::nullopt;
   const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
@@ -44,7 +44,7 @@ std::optional<int64_t> WholeNumber(PyObject* object) {
 }
 
 // Of a tensor that has elements of its own.
-std::optional<TensorFacts> DenseFacts(PyObject* object) {
+[[gnu::hot, gnu::flatten]] std::optional<TensorFacts> DenseFacts(PyObject* object) {
   if (object == nullptr || !IsTensor(object)) return std::nullopt;
   const TensorFacts facts = torch.api.describe(Unwrap(object));
   if (facts.place.storage == nullptr || facts.place.empty || facts.dims > TensorFacts::kMaxDims)
@@ -67,8 +67,8 @@ bool FitsElementwise(const TensorFacts& tensor, const TensorFacts& index, int64_
 }
 
 // For a call with one tensor of indices.
-Demands IndexDemands(const CallArguments& arguments, const CheckedCall& row,
-                     const TensorFacts& tensor) {
+[[gnu::hot]] Demands IndexDemands(const CallArguments& arguments, const CheckedCall& row,
+                                  const TensorFacts& tensor) {
   const bool has_dim = row.kind == Kind::kElementwise || row.kind == Kind::kSlices;
   Demand demand{.call = &row, .argument = has_dim ? 2 : 1};
   PyObject* values =
@@ -138,8 +138,8 @@ bool SelectsSomething(PyObject* slice, int64_t size) {
 }
 
 // Gives up on a key with a mask in it, which may select nothing.
-Demands SubscriptDemands(PyObject* key, bool is_spread, const CheckedCall& row,
-                         const TensorFacts& tensor) {
+[[gnu::hot]] Demands SubscriptDemands(PyObject* key, bool is_spread, const CheckedCall& row,
+                                      const TensorFacts& tensor) {
   const absl::Span<PyObject* const> items =
       is_spread ? absl::MakeSpan(PySequence_Fast_ITEMS(key), PySequence_Fast_GET_SIZE(key))
                 : absl::MakeSpan(&key, 1);

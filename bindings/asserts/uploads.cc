@@ -24,7 +24,8 @@ bool IsFreshUpload(const Origin& origin, const Readable& readable) {
          (maker == "tensor" || maker == "as_tensor" || maker == "asarray");
 }
 
-void Keep(PyObject* tensor, ExpressionId expression, const std::optional<ValueRange>& range) {
+[[gnu::hot]] void Keep(PyObject* tensor, ExpressionId expression,
+                       const std::optional<ValueRange>& range) {
   Readable target;
   if (!torch.api.make_readable(Unwrap(tensor), &target) || target.extent.has_holes) return;
   auto known = std::make_shared<KnownValues>(target.version, target.elements.type);

@@ -37,8 +37,8 @@ struct Checks {
   std::array<Launch, 512> launches;
 };
 
-CheckedUse UseOf(const Call& call, const DemandedValues& demanded, const Values& values,
-                 const KnownValues* known) {
+[[gnu::hot]] CheckedUse UseOf(const Call& call, const DemandedValues& demanded,
+                              const Values& values, const KnownValues* known) {
   CheckedUse use{.demand = demanded.demand,
                  .tensor = values.Describe(),
                  .type = values.elements().type,
@@ -86,8 +86,8 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   if (sighting) known.NoteLook({upload.begin + (sighting->last + 1) * element, upload.end}, bounds);
 }
 
-std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& demanded,
-                                   const Values& values, KnownValues& known) {
+[[gnu::hot]] std::optional<Sighting> CheckOnGpu(const Call& call, const DemandedValues& demanded,
+                                                const Values& values, KnownValues& known) {
   const Bounds& bounds = demanded.demand.bounds;
   const Extent extent = values.readable().extent;
   const GpuStream stream{values.device().index, CurrentRawStream(values.device().index)};

@@ -19,11 +19,11 @@ bool IsNumpyArray(PyObject* object) {
   }
 }
 
-Values::~Values() {
+[[gnu::hot]] Values::~Values() {
   if (buffer_.obj != nullptr) PyBuffer_Release(&buffer_);
 }
 
-TensorFacts Values::Describe() const {
+[[gnu::hot]] TensorFacts Values::Describe() const {
   if (tensor_ != nullptr) return torch.api.describe(Unwrap(tensor_));
   TensorFacts facts;
   facts.dtype_name = elements().type == ElementType::kInt64 ? "int64" : "int";

@@ -18,7 +18,7 @@ namespace {
 [[gnu::always_inline]] inline PyObject* Intercept(const Call& call) {
   PyObject* result = call.hook().interceptor(call);
   if (result == nullptr) [[unlikely]]
-    Notify(&Observer::on_failure, call);
+    Notify<&Observer::on_failure>(call);
   return result;
 }
 

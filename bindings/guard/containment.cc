@@ -55,7 +55,7 @@ bool IsInterruption(const Error& error) {
 namespace {
 
 // Returns why `work` has failed, which may be empty, or nothing if it has finished.
-std::optional<std::string> RunCatching(absl::FunctionRef<void()> work) {
+[[gnu::hot]] std::optional<std::string> RunCatching(absl::FunctionRef<void()> work) {
   try {
     work();
     return std::nullopt;
@@ -78,7 +78,7 @@ std::optional<std::string> RunCatching(absl::FunctionRef<void()> work) {
 
 }  // namespace
 
-bool Contain(Part part, absl::FunctionRef<void()> work) {
+[[gnu::hot]] bool Contain(Part part, absl::FunctionRef<void()> work) {
   Runtime& runtime = Runtime::Get();
   if (!runtime.Works(part)) return false;
   const std::optional<std::string> failure = RunCatching(work);
@@ -101,7 +101,7 @@ void ContainAll(Part part, absl::FunctionRef<void()> work) {
   }
 }
 
-bool ContainOrRaise(Part part, absl::FunctionRef<void()> work) {
+[[gnu::hot]] bool ContainOrRaise(Part part, absl::FunctionRef<void()> work) {
   try {
     Contain(part, work);
     return true;

@@ -174,7 +174,7 @@ bool Incident::Store(Action action, int64_t bytes) {
   if (findings.size() == known && finding_listener == nullptr) return true;  // It is saved at exit.
   const Finding finding{rule_, action, site(), *explanation_, 1, bytes};
   if (finding_listener != nullptr) {
-    Notify(&Observer::before_report);
+    Notify<&Observer::before_report>();
     py::handle{finding_listener}(ReportOn(finding));
   }
   SaveFinding(finding);

@@ -37,10 +37,9 @@ bool NotifyAfterCall(const Call& call, PyObject* result) {
   return NotifyInterested(&Observer::after_call, call, result);
 }
 
-bool NotifyBeforeBackward(const Call& call) {
-  return std::ranges::all_of(observers, [&](const Observer* observer) {
-    return observer->before_backward == nullptr || observer->before_backward(call);
-  });
+[[gnu::hot]] bool NotifyBeforeBackward(const Call& call) {
+  return std::ranges::all_of(ListenersOf<&Observer::before_backward>(),
+                             [&](auto listener) { return listener(call); });
 }
 
 }  // namespace devguard

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "bindings/cpython/python_error.h"
 #include "bindings/cpython/trampolines.h"
@@ -69,12 +70,24 @@ struct Observer {
 
 inline absl::Span<const Observer* const> observers;
 
-// Calls one member of each observer that has it.
-template <typename Member, typename... Arguments>
-void Notify(Member Observer::*member, Arguments&&... arguments) {
-  for (const Observer* observer : observers) {
-    if (observer->*member != nullptr) (observer->*member)(arguments...);
-  }
+// The functions of the observers that have this member. Going through all observers each time would
+// touch a cache line of each.
+template <auto kMember>
+[[gnu::always_inline]] inline const auto& ListenersOf() {
+  using Function = std::remove_cvref_t<decltype(Observer{}.*kMember)>;
+  static const auto listeners = [] {
+    absl::InlinedVector<Function, 4> found;
+    for (const Observer* observer : observers) {
+      if (observer->*kMember != nullptr) found.push_back(observer->*kMember);
+    }
+    return found;
+  }();
+  return listeners;
+}
+
+template <auto kMember, typename... Arguments>
+[[gnu::always_inline]] inline void Notify(Arguments&&... arguments) {
+  for (const auto listener : ListenersOf<kMember>()) listener(arguments...);
 }
 
 // Each step costs the program's correct calls more, so ask for no more than is needed.

@@ -32,7 +32,7 @@ History HistoryOf(const Place& place, ExpressionId fault) {
   return {sites.SiteOf(shown), moved, origin->placed_by};
 }
 
-Origin& OriginFor(const Place& place) {
+[[gnu::hot]] Origin& OriginFor(const Place& place) {
   Origin* origin = FindOrigin(place);
   return origin != nullptr ? *origin : origins->Insert(place.storage);
 }

@@ -37,7 +37,7 @@ template <typename Work>
     origins->Insert(result.storage) = std::move(origin);
   }
   NoteCopy(from, to, caller);
-  if (!move.discarded) Notify(&Observer::on_move, from, to, caller);
+  if (!move.discarded) Notify<&Observer::on_move>(from, to, caller);
 }
 
 [[gnu::hot]] void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller) {
@@ -76,13 +76,13 @@ template <typename Work>
   if (first != nullptr) {
     NoteGpuWork(caller);
   } else if (call.hook().copies && !call.positional().empty()) {
-    Notify(&Observer::on_upload, call.positional().front(), tensor, caller);
+    Notify<&Observer::on_upload>(call.positional().front(), tensor, caller);
   }
 }
 
 }  // namespace
 
-[[gnu::cold]] void RingAlarm() { Notify(&Observer::on_alarm); }
+[[gnu::cold]] void RingAlarm() { Notify<&Observer::on_alarm>(); }
 
 [[gnu::hot]] void Track(const Call& call, PyObject* result) {
   const bool is_tensor = IsTensor(result);
@@ -101,7 +101,7 @@ template <typename Work>
   if (source.device == target.device) {
     const bool is_tracked = TrackCommonResult(self, result, caller);
     if (is_tracked && target.can_index())
-      RecordingOrigins([&] { Notify(&Observer::on_cast_to_index, self, result); });
+      RecordingOrigins([&] { Notify<&Observer::on_cast_to_index>(self, result); });
     return is_tracked;
   }
   if (!source.device.is_cpu() || ResultIsDiscarded()) return false;
@@ -113,7 +113,7 @@ template <typename Work>
   origins->Adopt({storage, hook.name, caller.expression, target.device.index});
   RecordingOrigins([&] {
     NoteCopy(self, result, caller);
-    Notify(&Observer::on_move, self, result, caller);
+    Notify<&Observer::on_move>(self, result, caller);
   });
   return true;
 }

@@ -22,7 +22,7 @@ namespace devguard {
   if (!copy.gpu.is_cuda() || !place.device.is_cpu() || place.storage == nullptr ||
       copy.host.bytes == 0)
     return;
-  if (!download) Notify(&Observer::on_upload, source, target, caller);
+  if (!download) Notify<&Observer::on_upload>(source, target, caller);
   if (!SyncsAreWatched() || copy.call.expression == kNowhere) return;
   ForgetThisThreadsCopy();
 
@@ -30,7 +30,7 @@ namespace devguard {
     copy.lineage = origin->lineage;
     origin->lineage.uploaded = true;
   }
-  Notify(&Observer::on_copy, copy);
+  Notify<&Observer::on_copy>(copy);
 }
 
 }  // namespace devguard

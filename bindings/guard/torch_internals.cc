@@ -153,7 +153,7 @@ bool UsesDeterministicAlgorithms() {
   return TorchC().attr("_get_deterministic_algorithms")().cast<bool>();
 }
 
-uintptr_t CurrentRawStream(int gpu) {
+[[gnu::hot]] uintptr_t CurrentRawStream(int gpu) {
   static PyObject* const name = PyUnicode_InternFromString("_cuda_getCurrentRawStream");
   const py::object index = gpu >= 0 ? py::int_(gpu) : TorchC().attr("_cuda_getDevice")();
   return PyLong_AsSize_t(

@@ -76,7 +76,7 @@ void InstallHooks(const std::string& library) {
   LoadTorch(library);
   StartTracking();
 
-  Notify(&Observer::install);
+  Notify<&Observer::install>();
   HookRequired(TensorBaseType(), "copy_", GuardCopyInPlace);
   for (const py::object& owner : OperatorNamespaces()) HookOperators(owner.attr("__dict__"));
   HookTorchOps();

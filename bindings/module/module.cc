@@ -157,5 +157,5 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindFix(module);
   devguard::BindMemory(module);
   devguard::observers = devguard::ObserverTable();
-  devguard::Notify(&devguard::Observer::bind, module);
+  devguard::Notify<&devguard::Observer::bind>(module);
 }

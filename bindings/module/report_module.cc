@@ -94,7 +94,7 @@ void BindReports(py::module_& module) {
   module.def("format_seconds", FormatSeconds);
   module.def("format_bytes", FormatBytes);
   module.def("finish", [] {
-    Notify(&Observer::at_exit);
+    Notify<&Observer::at_exit>();
     ForgetMainThread();
     Finish();
   });

@@ -58,7 +58,7 @@ std::unique_lock<std::recursive_mutex> LockHostWrites() {
 // Runs the repaired call. This is the only run of it that the program can see.
 py::object RunRepaired(const Call& call, bool writes_host_memory, RepairOptions options,
                        int64_t& bytes) {
-  Notify(&Observer::before_repair, call);
+  Notify<&Observer::before_repair>(call);
   std::unique_lock<std::recursive_mutex> lock;
   if (writes_host_memory) lock = LockHostWrites();
   py::object result = Checked(RunMoved(call, options, bytes));

@@ -34,7 +34,7 @@ bool samples_before_backward = false;
 void SetNextAlarm(int64_t tensors) {
   const int64_t soonest = std::max<int64_t>(16, tensors / 8);
   const int64_t latest = std::max<int64_t>(8192, 16 * tensors);
-  step_counter.SetAlarm(std::clamp<int64_t>(step_counter.operators_in_phase() / 8, soonest, latest),
+  step_counter.SetAlarm(std::clamp<int64_t>(step_counter.operators_in_phase() / 4, soonest, latest),
                         soonest);
 }
 
@@ -89,7 +89,6 @@ void LookAtMemory() {
     samples_before_backward = false;
     SampleMemory(tracked);
   }
-  if (Runtime::Get().options().Suppresses(Rule::kMemoryGrowth, "")) return;
   const std::optional<Growth> growth = watch.tracker.Observe(tracked.origins, passes);
   if (growth && !IsCapturingGraph()) TryExplaining([&] { LookIntoGrowth(*growth); });
 }
@@ -99,7 +98,8 @@ void OnMemoryAlarm() {
   if (InsideGuard::Active() || CurrentScope().mode() == Mode::kOff ||
       PassReader().pass() != nullptr)
     return;
-  ContainAll(Part::kMemory, LookAtMemory);
+  if (!Runtime::Get().options().Suppresses(Rule::kMemoryGrowth, ""))
+    ContainAll(Part::kMemory, LookAtMemory);
 }
 
 [[gnu::hot]] bool SampleBeforeBackward(const Call& /*call*/) {

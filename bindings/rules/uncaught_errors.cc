@@ -52,9 +52,8 @@ void BindUncaughtErrors(py::module_& module) {
     const UncaughtError uncaught{text, note, frames, position,
                                  sites.InternExpression({sites.InternSite(SiteFrom(site))})};
     std::string answer;
-    for (const Observer* observer : observers) {
-      if (answer.empty() && observer->on_uncaught != nullptr && torch.loaded())
-        TryExplaining([&] { answer = observer->on_uncaught(uncaught); });
+    for (const auto explain : ListenersOf<&Observer::on_uncaught>()) {
+      if (answer.empty() && torch.loaded()) TryExplaining([&] { answer = explain(uncaught); });
     }
     return Text(answer);
   });

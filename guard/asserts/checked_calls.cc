@@ -45,10 +45,10 @@ constexpr CheckedCall kCheckedCalls[] = {
 
 }  // namespace
 
-Bounds CheckedCall::IndexBounds(int64_t size) const {
+[[gnu::hot]] Bounds CheckedCall::IndexBounds(int64_t size) const {
   return {static_cast<double>(negatives == kWrap ? -size : 0), static_cast<double>(size - 1)};
 }
 
-absl::Span<const CheckedCall> CheckedCalls() { return kCheckedCalls; }
+[[gnu::hot]] absl::Span<const CheckedCall> CheckedCalls() { return kCheckedCalls; }
 
 }  // namespace devguard

@@ -60,7 +60,7 @@ std::optional<Sighting> FindOutOfBounds(const Elements& elements, const Bounds& 
   return SightingAt(elements, first, last);
 }
 
-[[gnu::hot]] ValueRange ValueRange::Of(const Elements& elements) {
+[[gnu::hot, gnu::flatten]] ValueRange ValueRange::Of(const Elements& elements) {
   if (elements.is_contiguous && elements.type == ElementType::kInt64)
     return RangeOfArray<Whole>(elements);
   if (elements.is_contiguous && elements.type == ElementType::kFloat32)
@@ -77,18 +77,19 @@ std::optional<Sighting> FindOutOfBounds(const Elements& elements, const Bounds& 
          (is_ignored(highest) ? second_highest : highest) <= bounds.highest;
 }
 
-bool KnownValues::WasUploaded(Extent extent) const {
+[[gnu::hot, gnu::flatten]] bool KnownValues::WasUploaded(Extent extent) const {
   return upload && Covers(upload->extent, extent);
 }
 
-[[gnu::hot]] bool KnownValues::NeedsNoLook(Extent extent, const Bounds& bounds) const {
+[[gnu::hot, gnu::flatten]] bool KnownValues::NeedsNoLook(Extent extent,
+                                                         const Bounds& bounds) const {
   if (WasUploaded(extent) && upload->range && upload->range->IsInside(bounds)) return true;
   return std::ranges::any_of(looks_, [&](const Look& look) {
     return Covers(look.extent, extent) && Implies(look.bounds, bounds);
   });
 }
 
-void KnownValues::NoteLook(Extent extent, const Bounds& bounds) {
+[[gnu::hot]] void KnownValues::NoteLook(Extent extent, const Bounds& bounds) {
   looks_[next_look_++ % looks_.size()] = {extent, bounds};
 }
 

@@ -18,8 +18,8 @@ std::vector<MemoryLine> MemoryByLine(const MemoryByOrigin& origins, const SiteTa
 }
 
 bool MemoryHistory::IsDue(double seconds) const {
-  constexpr size_t kFirstSamples = 32;
-  constexpr double kShortestGap = 0.1;
+  constexpr size_t kFirstSamples = 20;
+  constexpr double kShortestGap = 0.25;
   constexpr double kGapShare = 0.02;
   return samples_.size() < kFirstSamples ||
          seconds - samples_.back().seconds >=

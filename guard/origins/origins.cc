@@ -5,7 +5,8 @@
 
 namespace devguard {
 
-Origin Origin::Moved(const Origin* before, const Move& move, const char* function) {
+[[gnu::hot, gnu::flatten]] Origin Origin::Moved(const Origin* before, const Move& move,
+                                                const char* function) {
   Origin origin{move.expression, move.expression, function,
                 before == nullptr ? nullptr : before->moves};
   origin.Add(move);
@@ -27,7 +28,7 @@ OriginTable::~OriginTable() {
   for (const auto& entry : old_) ops_.unwatch(entry.first);
 }
 
-Origin* OriginTable::Find(void* storage) {
+[[gnu::hot]] Origin* OriginTable::Find(void* storage) {
   if (Origin* origin = FindOnHost(storage)) return origin;
   for (uint32_t i = recent_results_.size(); i-- > 0;) {
     if (recent_results_[i].storage == storage) return Expand(recent_results_.Remove(i));
@@ -57,7 +58,7 @@ void OriginTable::ForEach(absl::FunctionRef<void(void* storage, ExpressionId mad
     visit(recent_results_[i].storage, recent_results_[i].made);
 }
 
-Origin* OriginTable::Expand(const RecentResult& result) noexcept {
+[[gnu::hot]] Origin* OriginTable::Expand(const RecentResult& result) noexcept {
   try {
     Origin origin{result.made};
     if (result.uploaded_by != nullptr) {

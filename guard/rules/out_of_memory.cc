@@ -107,7 +107,7 @@ std::string DescribeTotals(const BytesByKind& kinds, const GpuFill& fill) {
     add(kind == MemoryKind::kTensors ? "other tensors" : MemoryKindName(kind), kinds[i]);
     traced += kinds[i];
   }
-  add("no known origin", fill.allocated - traced);
+  add("rounding or no known origin", fill.allocated - traced);
   add("cached and free", fill.reserved - fill.allocated);
   add("other processes", fill.other_processes.value_or(0));
   return parts.empty() ? "" : absl::StrCat("\nIn all: ", absl::StrJoin(parts, ", "), ".");
@@ -191,7 +191,8 @@ Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fi
   Explanation explanation{evidence.source, DescribeShortage(shortage, failed, fill)};
   std::string& message = explanation.message;
   for (const MemoryShare& share : absl::MakeSpan(shares).subspan(0, kHoldersNamed)) {
-    if (share.live.bytes >= fill.allocated / 100) message += DescribeShare(share, survey, sites);
+    if (share.live.bytes >= shares.front().live.bytes / 100)
+      message += DescribeShare(share, survey, sites);
   }
   message += DescribeTotals(kinds, fill);
   if (!survey.is_complete) message += "\nThe search for holders ran out of time.";

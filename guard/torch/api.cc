@@ -52,6 +52,10 @@ bool OnlyAutogradShares(const c10::TensorImpl& result) {
 
 [[gnu::hot, gnu::flatten]] Place PlaceOfHandle(void* tensor) { return PlaceOf(AsTensor(tensor)); }
 [[gnu::hot]] Device DeviceOfHandle(void* tensor) { return DeviceOf(AsTensor(tensor)); }
+[[gnu::hot]] TensorFacts DescribeHandle(void* tensor) { return FactsOf(AsTensor(tensor)); }
+[[gnu::hot]] bool MakeHandleReadable(void* tensor, Readable* readable) {
+  return MakeReadable(AsTensor(tensor), *readable);
+}
 [[gnu::hot]] bool RequiresGrad(void* tensor) { return AsTensor(tensor).requires_grad(); }
 
 AutogradFacts AutogradFactsOf(void* tensor) {
@@ -130,7 +134,7 @@ TorchApi api = {
     .device = DeviceOfHandle,
     .requires_grad = RequiresGrad,
     .watch_if_new = WatchIfNew,
-    .describe = [](void* tensor) { return FactsOf(AsTensor(tensor)); },
+    .describe = DescribeHandle,
     .is_pinned =
         [](const void* data) {
           bool pinned = false;
@@ -138,8 +142,7 @@ TorchApi api = {
           Attempt(&ignored, [&] { pinned = at::detail::getCUDAHooks().isPinnedPtr(data); });
           return pinned;
         },
-    .make_readable = [](void* tensor,
-                        Readable* readable) { return MakeReadable(AsTensor(tensor), *readable); },
+    .make_readable = MakeHandleReadable,
     .autograd_facts = AutogradFactsOf,
     .describe_storage = DescribeStorage,
     .watch = Watch,

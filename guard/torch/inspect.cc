@@ -69,7 +69,7 @@ bool IsPlain(const c10::TensorImpl& tensor) {
 
 }  // namespace
 
-[[gnu::hot]] bool MakeReadable(const c10::TensorImpl& tensor, Readable& readable) {
+[[gnu::hot, gnu::flatten]] bool MakeReadable(const c10::TensorImpl& tensor, Readable& readable) {
   const std::optional<ElementType> type = ElementTypeOf(tensor.dtype().toScalarType());
   const auto& shape = tensor.*Fields::kShape;
   if (!type || !IsPlain(tensor) || tensor.*Fields::kNumel == 0 || shape.size() > Elements::kMaxDims)

@@ -103,7 +103,7 @@ CUstream HandleOf(GpuStream stream) {
   return reinterpret_cast<CUstream>(stream.handle);  // NOLINT(performance-no-int-to-ptr)
 }
 
-void LoadKernel(Gpu& gpu) {
+[[gnu::noinline]] void LoadKernel(Gpu& gpu) {
   const BesideCaptures beside;
   gpu.was_tried = true;
   if (testimonies == nullptr) {
@@ -128,7 +128,7 @@ std::span<const Testimony> Testimonies() {
 
 }  // namespace
 
-bool CanLaunch(GpuStream stream) {
+[[gnu::hot, gnu::flatten]] bool CanLaunch(GpuStream stream) {
   if (stream.gpu < 0 || stream.gpu >= kMaxGpus || !LoadDriver()) return false;
   Gpu& gpu = gpus[stream.gpu];
   if (gpu.context == nullptr &&
@@ -143,7 +143,8 @@ bool CanLaunch(GpuStream stream) {
   return gpu.kernel != nullptr;
 }
 
-bool Launch(GpuStream stream, const Elements& elements, const Bounds& bounds, int64_t ticket) {
+[[gnu::hot, gnu::flatten]] bool Launch(GpuStream stream, const Elements& elements,
+                                       const Bounds& bounds, int64_t ticket) {
   const InContext context(stream.gpu);
   WitnessArguments arguments{elements, bounds, ticket, testimonies};
   void* pointers[] = {&arguments};

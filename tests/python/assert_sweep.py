@@ -33,6 +33,13 @@ def _is_suspect(op, leaf):
     return leaf.dtype in (torch.int64, torch.int32) or op.name in TAKE_PROBABILITIES
 
 
+def _richness(pair):
+    positions, (leaves, _) = pair
+    return len(positions), max(
+        (t.numel() for t in leaves if isinstance(t, torch.Tensor)), default=0
+    )
+
+
 def cases():
     """By name: the function, its flattened arguments, and which of them gets which value."""
     from torch.testing._internal.common_methods_invocations import op_db
@@ -40,7 +47,9 @@ def cases():
     found = {}
     for op in op_db:
         dtype = torch.int64 if op.name in TAKE_INTEGERS else torch.float32
-        if dtype not in op.supported_dtypes("cuda") or op.name.startswith(("_refs", "jiterator")):
+        if dtype not in op.supported_dtypes("cuda") or op.name.startswith(
+            ("torch.ops", "jiterator")
+        ):
             continue
         torch.manual_seed(0)
         try:
@@ -52,7 +61,7 @@ def cases():
         suspects = [[i for i, leaf in enumerate(c[0]) if _is_suspect(op, leaf)] for c in calls]
         if not any(suspects):
             continue
-        positions, call = max(zip(suspects, calls, strict=True), key=lambda pair: len(pair[0]))
+        positions, call = max(zip(suspects, calls, strict=True), key=_richness)
         name = f"{op.name}.{op.variant_test_name}".rstrip(".")
         for position, value in itertools.product(positions, BAD_INDICES):
             found[f"{name} {position} {value}"] = op.op, *call, position, value

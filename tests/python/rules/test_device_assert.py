@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import assert_sweep
 import devguard
-from support import notes, read_report
+from support import ROOT, notes, read_report
 
 START = """
 x = torch.zeros(4, 3).cuda()
@@ -17,7 +18,7 @@ def up(*values, **options):
 # A call with `i` in it, the accepted values at both ends, the refused ones, and what is said.
 CALLS = {
     "embedding": ("nn.Embedding(4, 2).cuda()(i)", (0, 3), (-1, 4), "i[1] is 4, but the embedding has 4 rows (0 to 3)"),
-    "bag": ("nn.EmbeddingBag(4, 2).cuda()(i[None])", (0, 3), (-1, 4), "hold 4 at [1], but the embedding has 4 rows"),
+    "bag": ("nn.EmbeddingBag(4, 2).cuda()(i[None])", (0, 3), (-1, 4), "i[1] is 4, but the embedding has 4 rows"),
     "renorm": ("F.embedding(i, x, max_norm=1.0)", (0, 3), (-5, 4), "i[1] is 4"),
     "cross entropy": ("F.cross_entropy(x[:2], i)", (0, 2), (-1, 3), "i[1] is 3, but x[:2] has 3 classes (0 to 2)"),
     "ignored": ("nn.NLLLoss(ignore_index=7)(x[:2], target=i)", (0, 7), (-100, 3), "i[1] is 3"),
@@ -280,3 +281,39 @@ def test_deterministic_algorithms_accept_a_negative_index():
         assert x.index_add(0, i, x[:1] + 1).tolist() == [0, 0, 1]
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+RECORDED = read_report(ROOT / "tests/python/data/asserts.json")
+
+
+def operators_with(*verdicts):
+    return {
+        name.split()[0] for name, verdict in RECORDED["verdicts"].items() if verdict in verdicts
+    }
+
+
+def test_each_operator_that_asserts_unexplained_is_listed_in_the_docs():
+    listed = (ROOT / "docs/device-asserts.md").read_text().partition("## Not covered")[2]
+    names = {
+        name.removesuffix(".offsets").split(".")[-1]
+        for name in operators_with("asserts", "crashes", "dies")
+    }
+    assert names and all(f"`{name}`" in listed for name in names)
+
+
+@pytest.mark.simulated
+@pytest.mark.skipif(
+    torch.__version__ != RECORDED["torch"], reason="other releases have other samples"
+)
+def test_it_stops_just_the_calls_on_which_a_real_gpu_has_asserted():
+    pytest.importorskip("expecttest")
+    stopped, cases = {}, assert_sweep.cases()
+    for name, verdict in RECORDED["verdicts"].items():
+        if name.split()[0] in operators_with("named") and verdict in ("named", "accepted"):
+            try:
+                assert_sweep.invoke(*cases[name])
+                stopped[name] = "accepted"
+            except devguard.DeviceError:
+                stopped[name] = "named"
+    assert len(stopped) > 100
+    assert stopped.items() <= RECORDED["verdicts"].items()

@@ -168,7 +168,7 @@ def test_a_full_gpu_in_the_backward_pass_and_one_huge_tensor_are_explained(progr
 def test_fragmentation_gets_the_setting_which_cures_it(program):
     source = """
 torch.empty(280_000_000, dtype=torch.uint8, device="cuda")
-pieces = [torch.empty(20_000_000, dtype=torch.uint8, device="cuda") for _ in range(12)][::4]
+pieces = [torch.empty(20_000_000, dtype=torch.uint8, device="cuda") for _ in range(12)][1::4]
 torch.empty(100_000_000, dtype=torch.uint8, device="cuda")
 """
     script, (finding,), _ = fill(program, source)

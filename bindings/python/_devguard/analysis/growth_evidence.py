@@ -61,10 +61,15 @@ def _last_name(node: ast.AST) -> str:
     return getattr(_base(node), "attr", None) or getattr(_base(node), "id", "")
 
 
+def _references(node: ast.AST, names: set[str]) -> list[ast.Name | ast.Attribute]:
+    """Without calls, since a holder may be named like a method, as `self.sum` is."""
+    called = {call.func for call in ast.walk(node) if isinstance(call, ast.Call)}
+    found = (n for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute))
+    return [n for n in found if _last_name(n) in names and n not in called]
+
+
 def _mentions(node: ast.AST, names: set[str]) -> bool:
-    return any(
-        isinstance(n, ast.Name | ast.Attribute) and _last_name(n) in names for n in ast.walk(node)
-    )
+    return bool(_references(node, names))
 
 
 def _keeper(file: Source, node: ast.AST, name: str) -> _Keeper | None:
@@ -119,12 +124,11 @@ def _uses(keeper: _Keeper, name: str) -> list[ast.expr]:
     file = keeper.source
     reach = file.scope(keeper.node) if _is_local(keeper) else file.tree
     uses: list[ast.expr] = []
-    for node in ast.walk(reach):
-        if isinstance(node, ast.Name | ast.Attribute) and _last_name(node) == name:
-            use: Any = node
-            while isinstance(outer := file.parents[use], ast.Subscript) and outer.value is use:
-                use = outer
-            uses += [use] * (not is_within(file, use, keeper.node))
+    use: ast.expr
+    for use in _references(reach, {name}):
+        while isinstance(outer := file.parents[use], ast.Subscript) and outer.value is use:
+            use = outer
+        uses += [use] * (not is_within(file, use, keeper.node))
     return uses
 
 

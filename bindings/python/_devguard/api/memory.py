@@ -52,7 +52,7 @@ class Memory:
         if (
             untraced := self.allocated - sum(row.bytes for row in self.rows)
         ) > self.allocated / 100:
-            table.append([size(untraced), "", "", "", "no known origin", ""])
+            table.append([size(untraced), "", "", "", "rounding or no known origin", ""])
         return table if table[1:] else []
 
     def __repr__(self) -> str:
