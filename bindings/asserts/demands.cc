@@ -157,6 +157,8 @@ bool SelectsSomething(PyObject* slice, int64_t size) {
       if (*number < -size || *number >= size) return {};
     } else if (PySlice_Check(item)) {
       if (!SelectsSomething(item, size)) return {};
+    } else if (PyRange_Check(item) && is_spread) {
+      if (PyObject_IsTrue(item) != 1) return {};
     } else {
       const Values values(item, kMaxListItems);
       // torch takes a nested list that stands alone for a tuple.

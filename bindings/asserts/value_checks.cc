@@ -57,6 +57,10 @@ struct Checks {
   return use;
 }
 
+GpuStream StreamOf(const Values& values) {
+  return {values.device().index, CurrentRawStream(values.device().index)};
+}
+
 // Waits for the stream. Returns false if the GPU could not be asked.
 bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds,
                std::optional<Sighting>& sighting) {
@@ -90,7 +94,7 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
                                                 const Values& values, KnownValues& known) {
   const Bounds& bounds = demanded.demand.bounds;
   const Extent extent = values.readable().extent;
-  const GpuStream stream{values.device().index, CurrentRawStream(values.device().index)};
+  const GpuStream stream = StreamOf(values);
   if (IsProfiling() || !witness::CanLaunch(stream)) return std::nullopt;
   Checks& checks = Checks::Get();
   const Scope scope = CurrentScope();
@@ -144,7 +148,17 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
     sighting = FindOutOfBounds(values.elements(), bounds);
   }
   if (!sighting) return std::nullopt;
-  return BadValue{UseOf(call, demanded, values, known.get()), *sighting};
+  BadValue bad{UseOf(call, demanded, values, known.get()), *sighting};
+  if (bounds.has_ignored) {
+    const Bounds mended{bounds.lowest, bounds.highest, sighting->value, true};
+    if (known && !Runtime::Get().simulated()) {
+      ReadOnGpu(StreamOf(values), values.elements(), mended, sighting);
+    } else {
+      sighting = FindOutOfBounds(values.elements(), mended);
+    }
+    bad.use.has_other_bad_labels = sighting.has_value();
+  }
+  return bad;
 }
 
 std::optional<BadValue> WitnessedBadValue() {

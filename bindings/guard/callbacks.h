@@ -65,7 +65,7 @@ namespace devguard {
   ROW(gpu_capacity, std::tuple<int64_t, int64_t, int64_t>(int gpu))                                \
   ROW(other_processes, std::optional<int64_t>(int gpu))                                            \
   ROW(watch_peak, py::object())                                                                    \
-  ROW(memory_roots, py::object(py::handle frames, bool far))                                       \
+  ROW(memory_roots, py::object(py::handle frames, int distance))                                   \
   ROW(visible_gpus, std::vector<std::string>())                                                    \
   ROW(explain_refused_leaves, void())                                                              \
   ROW(moves_in_graph, std::vector<std::pair<py::object, py::object>>(py::handle roots))

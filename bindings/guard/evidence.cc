@@ -62,19 +62,21 @@ struct Reader {
     FIELD(statement), FIELD(call), FIELD(receiver_call), FIELD(rebound);
   }
   static void Read(py::handle object, Accumulator& value) {
-    FIELD(name), FIELD(readers), FIELD(is_float), FIELD(is_scaled);
+    FIELD(name), FIELD(readers), FIELD(is_float), FIELD(is_scaled), FIELD(is_certain);
   }
   static void Read(py::handle object, SyncEvidence& value) {
-    FIELD(use), FIELD(whole), FIELD(tensor), FIELD(mask), FIELD(accumulator), FIELD(iterated);
+    FIELD(use), FIELD(whole), FIELD(tensor), FIELD(mask), FIELD(accumulator), FIELD(iterated),
+        FIELD(mask_is_parameter);
   }
   static void Read(py::handle object, LibraryEvidence& value) {
     FIELD(constructor), FIELD(named_call), FIELD(after_imports), FIELD(imports_torch),
-        FIELD(before), FIELD(has_causal_mask), FIELD(spare_name);
+        FIELD(before), FIELD(has_causal_mask), FIELD(spare_name), FIELD(catches_value_error);
   }
   static void Read(py::handle object, UploadEvidence& value) {
     FIELD(depends_on_step), FIELD(hoist_name), FIELD(only_read), FIELD(rebindable),
         FIELD(assignment);
-    FIELD(cause), FIELD(chained), FIELD(feeds_only_upload), FIELD(way_back), FIELD(loader);
+    FIELD(cause), FIELD(chained), FIELD(feeds_only_upload), FIELD(way_back),
+        FIELD(only_views_between), FIELD(may_be_cast), FIELD(loader);
   }
   static void Read(py::handle object, IndexEvidence& value) {
     FIELD(name), FIELD(device), FIELD(is_reused), FIELD(before), FIELD(arange);
@@ -88,7 +90,8 @@ struct Reader {
   }
   static void Read(py::handle object, GrowthEvidence& value) {
     FIELD(statement), FIELD(function), FIELD(tensor), FIELD(keeps_one_per_step), FIELD(is_limited),
-        FIELD(is_working_data), FIELD(awaits_backward), FIELD(is_differentiated);
+        FIELD(is_working_data), FIELD(may_be_differentiated), FIELD(is_evaluation),
+        FIELD(is_differentiated);
   }
   static void Read(py::handle object, FullGpuEvidence& value) {
     FIELD(source), FIELD(evaluated_module), FIELD(evaluation), FIELD(torch),

@@ -24,10 +24,10 @@ int64_t LengthOf(PyObject* object) {
 
 class HolderSearch {
  public:
-  HolderSearch() {
+  explicit HolderSearch(int64_t block_bytes) : block_bytes_(block_bytes) {
     origins->ForEach([&](void* storage, ExpressionId made) {
       if (const GpuStorage live = torch.api.describe_storage(storage); live.bytes > 0)
-        storages_[storage] = {.made = made, .gpu = live.gpu, .live = {live.bytes, 1}};
+        storages_[storage] = {.made = made, .gpu = live.gpu, .live = Rounded(live.bytes)};
     });
   }
 
@@ -51,6 +51,8 @@ class HolderSearch {
     }
     // A running pass frees saved tensors without the GIL.
     if (PassReader().pass() != nullptr) is_complete_ = false;
+    // A mean of a list's items reaches all of their graphs too, but the list is what keeps them.
+    std::ranges::stable_partition(with_graphs_, [&](int number) { return !paths_.IsRoot(number); });
     for (const int number : std::exchange(with_graphs_, {})) {
       if (is_complete_) SearchGraph(number);
     }
@@ -93,6 +95,10 @@ class HolderSearch {
   }
 
  private:
+  LiveMemory Rounded(int64_t bytes) const {
+    return {(bytes + block_bytes_ - 1) / block_bytes_ * block_bytes_, 1};
+  }
+
   bool HasTime() {
     constexpr int kTurnsPerLook = 256;
     if (++turns_ % kTurnsPerLook == 0 && NowNs() > deadline_ns_)
@@ -150,7 +156,7 @@ class HolderSearch {
         place.storage == nullptr ? GpuStorage{} : torch.api.describe_storage(place.storage);
     if (live.bytes == 0) return;
     Holding& holding =
-        storages_.try_emplace(place.storage, Holding{.gpu = live.gpu, .live = {live.bytes, 1}})
+        storages_.try_emplace(place.storage, Holding{.gpu = live.gpu, .live = Rounded(live.bytes)})
             .first->second;
     if (kind < holding.kind) holding.holder = path, holding.kind = kind;
   }
@@ -192,6 +198,7 @@ class HolderSearch {
     }
   }
 
+  const int64_t block_bytes_;
   const int64_t deadline_ns_ = NowNs() + kSearchNs;
   const py::object grad_fn_ = TensorBaseType().attr("grad_fn");
   const py::str next_functions_{"next_functions"};
@@ -212,17 +219,19 @@ class HolderSearch {
 
 }  // namespace
 
-FoundHolders FindHolders(py::handle frames) {
+FoundHolders FindHolders(py::handle frames, int64_t block_bytes) {
   if (origins == nullptr) return {};
   const InsideGuard inside;
-  const py::object near = python.memory_roots(frames, false);
+  const py::object own = python.memory_roots(frames, 0);
+  const py::object beneath = python.memory_roots(frames, 1);
   // A collection could run the program's finalizers in the middle of the search.
   const absl::Cleanup resume = [was_on = PyGC_Disable()] {
     if (was_on != 0) PyGC_Enable();
   };
-  HolderSearch search;
-  search.Search(near);
-  if (search.HasMissedMuch()) search.Search(python.memory_roots(frames, true));
+  HolderSearch search(block_bytes);
+  search.Search(own);
+  search.Search(beneath);
+  if (search.HasMissedMuch()) search.Search(python.memory_roots(frames, 2));
   return search.Finish();
 }
 

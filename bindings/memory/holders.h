@@ -15,8 +15,8 @@ struct FoundHolders {
   std::vector<std::pair<py::object, py::object>> objects;
 };
 
-// `frames` are as the callbacks take them.
-FoundHolders FindHolders(py::handle frames);
+// `frames` are as the callbacks take them. Each storage is rounded up to whole blocks.
+FoundHolders FindHolders(py::handle frames, int64_t block_bytes = 1);
 
 // All of them, also those beyond the site.
 py::list AllFrames(const Stack& stack);

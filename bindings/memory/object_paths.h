@@ -33,6 +33,7 @@ class ObjectPaths {
   int Add(py::handle object, int parent);
 
   py::handle object(int number) const { return nodes_[number].object; }
+  bool IsRoot(int number) const { return nodes_[number].parent == ObjectPath::kNone; }
   bool IsOptimizer(PyObject* object) const;
 
   // Names are only worked out when they are asked for. Each has a number too.

@@ -89,7 +89,8 @@ void LookAtMemory() {
     samples_before_backward = false;
     SampleMemory(tracked);
   }
-  const std::optional<Growth> growth = watch.tracker.Observe(tracked.origins, passes);
+  const std::optional<Growth> growth =
+      watch.tracker.Observe(tracked.origins, passes, step_counter.phase());
   if (growth && !IsCapturingGraph()) TryExplaining([&] { LookIntoGrowth(*growth); });
 }
 

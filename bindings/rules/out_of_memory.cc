@@ -15,6 +15,8 @@ namespace {
 // A search for the batch size fails many times, and must not slow down.
 constexpr int kMaxNotesUnderHandler = 2;
 
+constexpr int64_t kAllocatorBlockBytes = 512;
+
 struct Noted {
   std::string note;
   ExpressionId expression = kNowhere;
@@ -35,8 +37,8 @@ Explanation ExplainFullGpu(const FailedAllocation& failed, py::handle frames, si
   GpuFill fill = FillOf(failed.gpu);
   if (!Runtime::Get().simulated())
     fill.other_processes = (InsideGuard(), python.other_processes(failed.gpu));
-  return ExplainOutOfMemory(failed, fill, FindHolders(frames).survey, Runtime::Get().sites(),
-                            CollectFullGpuEvidence(frames, site));
+  return ExplainOutOfMemory(failed, fill, FindHolders(frames, kAllocatorBlockBytes).survey,
+                            Runtime::Get().sites(), CollectFullGpuEvidence(frames, site));
 }
 
 void RecordFullGpu(Incident& incident) {

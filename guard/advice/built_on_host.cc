@@ -24,8 +24,12 @@ std::optional<Remedy> CureHostRange(const AdviceEvidence& evidence) {
   // numpy's arange takes the same positional arguments.
   const std::string arguments =
       range.Spell("device", evidence.index->device).substr(range.callee.end - range.whole.begin);
+  // But torch refuses a start beyond the end, for which numpy gives an empty range.
+  const bool may_be_reversed = range.arguments.size() > 1 &&
+                               range.excerpt.Text(range.arguments[0]) != "0" &&
+                               !range.excerpt.Text(range.callee).starts_with(evidence.torch + ".");
   remedy.fixes = {Rewrite(range.excerpt, range.whole,
-                          absl::StrCat(evidence.torch, ".arange", arguments), true)};
+                          absl::StrCat(evidence.torch, ".arange", arguments), !may_be_reversed)};
   return remedy;
 }
 
@@ -36,7 +40,10 @@ std::optional<Remedy> CureBuiltOnHost(const Habit& habit) {
       "The tensor is filled on the CPU and then uploaded, on every step. Make it on the GPU."};
   const UploadEvidence& upload = evidence.upload;
   const auto& factory = upload.cause;
-  if (!factory || factory->device.empty() || !upload.feeds_only_upload) return remedy;
+  // Made on the GPU, a tensor that requires grad would become a leaf.
+  if (!factory || !factory->Keyword("requires_grad").empty() || factory->device.empty() ||
+      !upload.feeds_only_upload)
+    return remedy;
   const bool chained = evidence.call && upload.chained;
   remedy.fixes = {Rewrite(factory->excerpt, chained ? evidence.call->whole : factory->whole,
                           factory->Spell("device", factory->device), true)};

@@ -130,11 +130,11 @@ std::optional<Remedy> CureRepeatedUpload(const Habit& habit) {
   if (const auto& assignment = upload.assignment) {
     const size_t dot = assignment->target.rfind('.');
     return Remedy{
-        message + "\nAs a buffer it moves once, with its module.",
+        message + "\nAs a buffer it moves once, when its module is moved, and is cast with it too.",
         {{absl::StrFormat("%s.register_buffer(\"%s\", %s, persistent=False)",
                           assignment->target.substr(0, dot), assignment->target.substr(dot + 1),
                           assignment->excerpt.Text(assignment->value)),
-          assignment->excerpt.Replace().Safe(upload.only_read)}}};
+          assignment->excerpt.Replace().Safe(upload.only_read && !upload.may_be_cast)}}};
   }
   const auto& call = evidence.call;
   const std::string move = call ? call->excerpt.Text(call->whole) : "";

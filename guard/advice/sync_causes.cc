@@ -34,7 +34,7 @@ Fixes SkipDistributionChecks(const AdviceEvidence& evidence) {
   if (!library.after_imports) return {};
   return {{absl::StrCat(library.imports_torch ? "" : "import torch\n",
                         "torch.distributions.Distribution.set_default_validate_args(False)"),
-           library.after_imports->InsertBefore().Safe()}};
+           library.after_imports->InsertBefore().Safe(!library.catches_value_error)}};
 }
 
 Fixes SampleByReparameterizing(const AdviceEvidence& evidence) {

@@ -55,7 +55,8 @@ bool OnlyForwards(const Site& inside) {
 
 std::vector<Fix> KeepOnGpu(const AdviceEvidence& evidence, const std::string& tensor,
                            const std::string& conversion) {
-  std::vector<Fix> fixes = {Rewrite(*evidence.statement, evidence.sync.whole, tensor, true)};
+  std::vector<Fix> fixes = {Rewrite(*evidence.statement, evidence.sync.whole, tensor,
+                                    evidence.sync.accumulator->is_certain)};
   for (const Excerpt& reader : evidence.sync.accumulator->readers)
     fixes.push_back({conversion, reader.InsertBefore().Safe()});
   return fixes;
@@ -89,7 +90,7 @@ Remedy CureMask(const Habit& habit) {
   remedy.fixes = {Rewrite(line, sync.whole,
                           absl::StrFormat("%s.where(%s, %s, 0)", evidence.torch,
                                           line.Text(sync.mask), line.Text(sync.tensor)),
-                          true)};
+                          !sync.mask_is_parameter)};
   return remedy;
 }
 

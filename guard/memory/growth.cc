@@ -8,7 +8,8 @@ constexpr int kMaxFlatSamples = 16;
 
 }  // namespace
 
-std::optional<Growth> GrowthTracker::Observe(const MemoryByOrigin& now, int64_t passes) {
+std::optional<Growth> GrowthTracker::Observe(const MemoryByOrigin& now, int64_t passes,
+                                             uint32_t phase) {
   absl::erase_if(trends_, [&](const auto& entry) { return !now.contains(entry.first); });
   Growth growth;
   int64_t largest = 0;
@@ -25,14 +26,18 @@ std::optional<Growth> GrowthTracker::Observe(const MemoryByOrigin& now, int64_t 
     }
     if (trend.rises < kMinRises || live.tensors - trend.start.tensors < kMinTensors) continue;
     const int64_t gained = live.bytes - trend.start.bytes;
-    if (gained <= 2 * returned_bytes_[expression]) continue;
+    const Returned& before = returned_[expression];
+    if (gained <= (trend.was_returned || before.phase == phase ? 2 * before.bytes : 0)) continue;
     growth.lines[expression] = live;
     growth.bytes += gained;
     if (gained > largest) largest = gained, growth.passes = passes - trend.start_passes;
   }
   if (growth.bytes < kMinBytes) return std::nullopt;
-  for (const auto& [expression, live] : growth.lines)
-    returned_bytes_[expression] = live.bytes - trends_[expression].start.bytes;
+  for (const auto& [expression, live] : growth.lines) {
+    Trend& trend = trends_[expression];
+    trend.was_returned = true;
+    returned_[expression] = {live.bytes - trend.start.bytes, phase};
+  }
   return growth;
 }
 

@@ -18,11 +18,11 @@ struct Growth {
 class GrowthTracker {
  public:
   static constexpr int64_t kMinBytes = 32'000'000;
-  static constexpr int64_t kMinTensors = 16;
+  static constexpr int64_t kMinTensors = 8;
 
   // Returns growth that is worth a look at who holds it. The same lines come back only once they
-  // have gained twice as much.
-  std::optional<Growth> Observe(const MemoryByOrigin& now, int64_t passes);
+  // have gained twice as much, or rise anew in another phase of the program.
+  std::optional<Growth> Observe(const MemoryByOrigin& now, int64_t passes, uint32_t phase);
 
  private:
   struct Trend {
@@ -31,10 +31,15 @@ class GrowthTracker {
     int64_t most_tensors = 0;
     int rises = 0;
     int samples_since_rise = 0;
+    bool was_returned = false;
+  };
+  struct Returned {
+    int64_t bytes = 0;
+    uint32_t phase = 0;
   };
 
   absl::flat_hash_map<ExpressionId, Trend> trends_;
-  absl::flat_hash_map<ExpressionId, int64_t> returned_bytes_;
+  absl::flat_hash_map<ExpressionId, Returned> returned_;
 };
 
 }  // namespace devguard

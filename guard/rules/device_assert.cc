@@ -159,6 +159,11 @@ std::string CureForLabel(const CheckedUse& use, double value, const AssertEviden
   constexpr double kVoidLabel = 255;
   constexpr double kDefaultIgnored = -100;
   const bool looks_void = value < 0 || (value == kVoidLabel && demand.size < kVoidLabel);
+  if (demand.size == 1 && demand.call->kind == Kind::kClassLoss)
+    return "With one output for two classes, use BCEWithLogitsLoss.";
+  if (!looks_void && use.caller.through_library)
+    return "The model has too few classes, as set by num_labels for example, or the labels do not "
+           "count from 0.";
   if (!looks_void) {
     return value == static_cast<double>(demand.size)
                ? "Labels count from 0. If these count from 1, subtract 1. Otherwise there is one "
@@ -168,23 +173,31 @@ std::string CureForLabel(const CheckedUse& use, double value, const AssertEviden
   }
   if (!demand.bounds.has_ignored) return "";
   const auto label = static_cast<int64_t>(value);
-  if (demand.bounds.ignored != kDefaultIgnored)
-    return absl::StrCat("The loss skips only the label ", demand.bounds.ignored, ".");
+  const std::string skip = absl::StrFormat("If %d marks what has no label, ", label);
+  if (demand.size == 2)
+    return absl::StrFormat(
+        "If %d stands for one of the two classes, map the labels to 0 and 1. If it marks what has "
+        "no label, use ignore_index.",
+        label);
+  if (demand.bounds.ignored != kDefaultIgnored || use.has_other_bad_labels ||
+      use.caller.through_library)
+    return absl::StrCat(skip, "replace it by ", demand.bounds.ignored,
+                        ", the one label that this loss skips.");
   const auto& call = evidence.call;
   if (call && !use.caller.through_library &&
       (call->function == "cross_entropy" || call->function == "nll_loss") &&
       absl::c_count(call->keywords, "") <= 3 && !absl::c_linear_search(call->keywords, "**"))
     Rewrite(*call, call->whole, call->Spell("ignore_index", absl::StrCat(label)), explanation);
-  return absl::StrFormat("If %d marks what has no label, give the loss ignore_index=%d.", label,
-                         label);
+  return absl::StrCat(skip, "give the loss ignore_index=", label, ".");
 }
 
-std::string CureForEmbedding(double value, absl::string_view library_line) {
+std::string CureForEmbedding(double value, absl::string_view callee) {
   if (value < 0)
     return "An id cannot be negative. A label such as -100 may have got into the input.";
-  if (MentionsAny(library_line, {"wpe", "position", "pos_emb"}))
-    return "These are positions, so the sequence is longer than the model allows. Truncate it.";
-  if (MentionsAny(library_line,
+  if (MentionsAny(callee, {"wpe", "position", "pos_emb"}) || absl::EndsWith(callee, "pos"))
+    return "These are positions, so the sequence is longer than the model allows. Truncate the "
+           "input, or generate fewer tokens.";
+  if (MentionsAny(callee,
                   {"wte", "embed_tokens", "word_embeddings", "embed_in", "get_input_embeddings"}))
     return "If the tokenizer has gained tokens, call resize_token_embeddings(len(tokenizer)) on "
            "the model.";
@@ -199,6 +212,9 @@ std::string CureForProbability(const CheckedUse& use, double value, const Assert
   if (use.demand.call->kind == Kind::kWeights)
     return "If these are raw scores, apply softmax first.";
   if (use.demand.call->kind != Kind::kBinaryLoss) return "";
+  constexpr double kRounding = 1e-3;
+  if (value > -kRounding && value < 1 + kRounding)
+    return "It is only just outside, so clamp it to that range.";
   if (use.demand.argument != 0)
     return "Bring the targets into that range, as for masks of 0 and 255.";
   if (const auto& call = evidence.call; call && call->function == "binary_cross_entropy" &&
@@ -212,7 +228,9 @@ std::string CureFor(const CheckedUse& use, double value, const AssertEvidence& e
   switch (use.demand.call->kind) {
     case Kind::kEmbedding:
     case Kind::kEmbeddingBag:
-      return CureForEmbedding(value, evidence.library_line);
+      return CureForEmbedding(value, evidence.library_line.empty() && evidence.call
+                                         ? evidence.call->function
+                                         : evidence.library_line);
     case Kind::kClassLoss:
     case Kind::kOneHot:
       return CureForLabel(use, value, evidence, explanation);

@@ -24,6 +24,7 @@ struct CheckedUse {
   bool is_method = false;
   ExpressionId made = kNowhere;
   bool was_uploaded = false;
+  bool has_other_bad_labels = false;  // Making the bad one the ignore_index would not be enough.
 };
 
 // Mirrored in _devguard/analysis/assert_evidence.py.
@@ -32,7 +33,7 @@ struct AssertEvidence {
   std::optional<SourceCall> call;
   std::vector<Piece> subscript;  // What is indexed, and then each item of the key.
   std::string name;              // Of the variable that holds the values, if its frame still runs.
-  std::string library_line;      // The source of the library's frame beneath the site.
+  std::string library_line;      // What the library's frame beneath the site is calling.
 };
 
 Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, const SiteTable& sites,

@@ -16,7 +16,8 @@ constexpr int64_t kMinPassesWithoutSource = 32;
 bool LooksMeant(bool is_graph, int64_t passes, const GrowthEvidence& evidence) {
   if (evidence.is_limited || (!evidence.statement && passes < kMinPassesWithoutSource)) return true;
   if (!is_graph) return evidence.is_working_data;
-  return passes < kMinSteps && (evidence.awaits_backward || evidence.is_differentiated);
+  return evidence.is_differentiated ||
+         (passes < kMinSteps && evidence.may_be_differentiated && !evidence.is_evaluation);
 }
 
 // To two digits, since it is an estimate.
@@ -87,15 +88,16 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
       DescribeOrigins(growing.origins, sites), ".");
   if (!is_graph) {
     message += "\nKeep only the part that is needed, or move it to the CPU.";
-  } else if (evidence.is_differentiated) {
-    message += "\nEach backward pass leaves the graph of all earlier steps in place.";
-  } else if (evidence.statement && evidence.tensor) {
+  } else if (evidence.statement && evidence.tensor &&
+             (!evidence.may_be_differentiated || (evidence.is_evaluation && !trains))) {
     const Excerpt& statement = *evidence.statement;
     explanation.hint =
         statement.With(*evidence.tensor, statement.Receiver(*evidence.tensor) + ".detach()");
-    explanation.edit = statement.Replace().Safe();
+    explanation.edit = statement.Replace().Safe(!evidence.may_be_differentiated);
   } else {
-    message += "\nDetach what it keeps, or compute it under torch.no_grad().";
+    message +=
+        "\nIf no backward pass needs that graph, detach what is kept, or compute it under "
+        "torch.no_grad().";
   }
   return explanation;
 }

@@ -28,10 +28,11 @@ struct GrowthEvidence {
   std::string function;
   std::optional<Piece> tensor;  // What it adds, if that is one tensor.
   bool keeps_one_per_step = false;
-  bool is_limited = false;         // The program takes items out, or bounds their number.
-  bool is_working_data = false;    // Each step reads it, or each epoch starts it anew.
-  bool awaits_backward = false;    // It is part of one forward pass.
-  bool is_differentiated = false;  // The source calls backward() on something that is made from it.
+  bool is_limited = false;             // The program takes items out, or bounds their number.
+  bool is_working_data = false;        // Each step reads it, or each epoch starts it anew.
+  bool is_differentiated = false;      // The source calls backward() on something made from it.
+  bool may_be_differentiated = false;  // It goes on to a caller, or to code that cannot be read.
+  bool is_evaluation = false;          // By the names of the running functions, or by eval mode.
 };
 
 // Nothing if the growth looks meant. `room` is what the GPU has left.

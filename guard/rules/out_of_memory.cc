@@ -107,7 +107,7 @@ std::string DescribeTotals(const BytesByKind& kinds, const GpuFill& fill) {
     add(kind == MemoryKind::kTensors ? "other tensors" : MemoryKindName(kind), kinds[i]);
     traced += kinds[i];
   }
-  add("rounding or no known origin", fill.allocated - traced);
+  add("no known origin", fill.allocated - traced);
   add("cached and free", fill.reserved - fill.allocated);
   add("other processes", fill.other_processes.value_or(0));
   return parts.empty() ? "" : absl::StrCat("\nIn all: ", absl::StrJoin(parts, ", "), ".");
@@ -128,7 +128,7 @@ std::string CureForActivations(const MemoryShare& share, const MemorySurvey& sur
   }
   const MemoryHolder& holder = survey.holders[share.holder];
   const std::string detach =
-      holder.items < kManyGraphs
+      holder.items < kManyGraphs || holder.path.starts_with("a running call")
           ? ""
           : absl::StrCat("If ", holder.Name(),
                          " only collects results, .detach() what goes into it. ");
@@ -165,6 +165,11 @@ std::string CureForLiveData(const FailedAllocation& failed, const std::vector<Me
   }
   if (tensors < of(MemoryKind::kUnheld)) return "";
   const MemoryHolder& holder = survey.holders[largest(MemoryKind::kTensors).holder];
+  // _devguard/analysis/memory_evidence.py gives these two their names.
+  if (holder.path.starts_with("a running call")) return "Use a smaller batch, or work in pieces.";
+  if (holder.path.starts_with("sys.last_traceback"))
+    return "The previous error keeps its frames alive. Raising a trivial one, such as 1/0, frees "
+           "them.";
   return absl::StrCat("Keep ", holder.Name(),
                       " on the CPU, make it smaller, or delete it once it has been used.");
 }

@@ -49,6 +49,7 @@ class alignas(64) StepCounter {
   }
 
   uint32_t clean_syncs() const { return Get(clean_syncs_); }
+  uint32_t phase() const { return Get(phase_start_); }
   uint32_t operators_in_phase() const { return Get(operators_) - Get(phase_start_); }
   uint32_t operators() const { return Get(operators_); }
   uint32_t backward_passes() const { return Get(backward_passes_); }

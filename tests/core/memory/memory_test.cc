@@ -14,7 +14,8 @@ std::vector<int> LooksAt(int samples, int64_t (*tensors_at)(int sample)) {
   GrowthTracker tracker;
   std::vector<int> looks;
   for (int i = 0; i < samples; ++i) {
-    if (tracker.Observe({{1, {tensors_at(i) * kMegabyte, tensors_at(i)}}}, i)) looks.push_back(i);
+    if (tracker.Observe({{1, {tensors_at(i) * kMegabyte, tensors_at(i)}}}, i, 0))
+      looks.push_back(i);
   }
   return looks;
 }

@@ -42,7 +42,7 @@ def test_one_card_for_each_cause_and_small_advice_is_folded(show, content):
     fault, advice, hintless = page.texts("article")
     assert "It also fails at train.py:10." in fault
     assert "Migrated 200 times." in fault
-    assert ("12.00 ms per step" in advice, "No fix is known" in hintless) == (True, True)
+    assert ("12.00 ms per step" in advice, "No edit is offered" in hintless) == (True, True)
     assert page.texts("#cause1 ins, #cause1 del") == ['labels = labels.to("cuda")']
     assert page.texts("#cause2 del") == ["total += loss.item()", "print(total)"]
     assert page.texts("#cause2 ins") == ["total += loss.detach()", "print(float(total))"]

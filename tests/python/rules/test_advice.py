@@ -226,6 +226,35 @@ for x in data:
 """),
     "constant moved like a tensor": ("built-on-host", "for x in data: torch.ones(8).to(x)  # slow"),
     "round trip that draws numbers": ("round-trip", "for x in data: x.abs().cpu().multinomial(1).to(device)  # slow"),
+    "formatted item": ("sync-in-loop", "for x in data: print(f'sum {x.sum().item():.3f}')  # slow"),
+    "total by assignment": ("sync-in-loop", "total = 0\nfor x in data: total = total + x.sum().item()  # slow"),
+    "sum of a generator": ("sync-in-loop", "sum(x.sum().item() for x in data)  # slow"),
+    "meter": ("sync-in-loop", """
+class AverageMeter:
+    def update(self, value): self.latest = value
+losses = AverageMeter()
+for x in data: losses.update(x.sum().item())  # slow
+"""),
+    "total that a flag shows on each step": ("sync-in-loop", """
+total, verbose = 0, True
+for x in data:
+    total += x.sum().item()  # slow
+    if verbose:
+        print(total)
+"""),
+    "index that is shuffled under another name": ("repeated-upload", """
+order = np.arange(40)
+head = order[:8]
+for x in data:
+    np.random.shuffle(order)
+    data[head]  # slow
+"""),
+    "causal mask that was changed": ("sync-in-loop", """
+encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 1, 8), 1, enable_nested_tensor=False).cuda()
+mask = nn.Transformer.generate_square_subsequent_mask(40, device=device)
+mask[:, :3] = 0
+for x in data: encoder(data, mask=mask)  # slow
+"""),
     "download": ("pageable-copy", "for x in data: x.repeat(32_000).cpu()  # slow"),
 }  # fmt: skip
 QUIET = {
@@ -252,6 +281,26 @@ for x in data:
 tokens = [0]
 for x in data:
     tokens.append(data[tokens[-1]].argmax().item())
+""",
+    "tokens that a helper needs": """
+tokens = [0]
+def predict(): return data[tokens[-1]]
+for x in data:
+    tokens.append(predict().argmax().item())
+""",
+    "total that ends the loop": """
+total = 0
+for step, x in enumerate(data):
+    total += x.abs().sum().item()
+    if step > 2:
+        if total > 1e9: break
+""",
+    "elements that a view changes": """
+values = data[:, 0].clone()
+square = values.view(5, 8)
+for i in range(40):
+    divmod(values[i].item(), 2)
+    square.mul_(2)
 """,
     "timer": """
 import time
@@ -347,6 +396,49 @@ def test_without_a_known_cure_there_is_no_fix(program, name):
     slow.run()
     assert (slow.finding.rule, slow.finding.site.line) == (rule, slow.line("# slow"))
     assert (slow.finding.hint, slow.finding.edit, slow.finding.edits) == ("", None, [])
+
+
+def test_each_use_of_one_name_gets_its_own_conversions(program):
+    slow = program(f"""{START}
+total = len(data)
+result = [f"{{total:d}}"]
+for epoch in range(2):
+    total = 0.0
+    for x in data:
+        total += x.sum().item()
+    result.append(total)
+    total = 0
+    for x in data:
+        total += (x > 0).sum().item()
+    result.append(f"{{total:d}}")
+""")
+    before = slow.run()["result"]
+    fixed = slow.with_edits(slow.findings)
+    assert fixed.run()["result"] == before
+    assert (len(slow.findings), fixed.findings) == (2, [])
+
+
+def test_a_round_trip_that_is_written_to_stays_a_copy(program):
+    slow = program(
+        f"{START}for x in data:\n    y = x.cpu().to(device)\n    y += 1\nresult = data.sum().item()"
+    )
+    assert slow.run()["result"] == slow.with_edits([slow.finding]).run()["result"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "total, weights = 0.0, np.ones(2)\nfor x in data:\n    total += x.sum().item() * weights\nprint(total)",
+        "def pick(x, where):\n    return x[where].sum()\nfor x in data: pick(x, x > 0)",
+        "for x in data:\n    try: torch.distributions.Exponential(x.exp())\n    except ValueError: pass",
+        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n        self.table = torch.randn(8)\n"
+        "    def forward(self, x):\n        return x + self.table.to(x.device)\nnet = Net().cuda().half()\nfor x in data: net(x)",
+    ],
+)
+def test_an_edit_that_the_source_casts_doubt_on_is_unsafe(program, source):
+    slow = program(START + source)
+    slow.run()
+    assert not all(edit.safe for edit in slow.finding.edits)
 
 
 def test_a_printed_tensor_counts_as_logging(program):

@@ -36,6 +36,7 @@ CALLS = {
     "ellipsis": ("x[None, ..., i]", (-3, 2), (-4, 3), "i[1] is 3, but x has size 3 in dimension 1"),
     "assignment": ("x[1:, i] = 1", (-3, 2), (-4, 3), "i[1] is 3"),
     "index_put": ("x.index_put((i,), x[:2], accumulate=True)", (-4, 3), (-5, 4), "i[1] is 4"),
+    "range": ("x[range(2), i]", (-3, 2), (-4, 3), "i[1] is 3, but x has size 3 in dimension 1"),
     "list": ("x[[0, VALUE]]", (-4, 3), (-5, 4), "([0, 4])[1] is 4"),
     "numpy": ("x[0, np.array([0, 9, VALUE])[::2]]", (-3, 2), (-4, 3), "[1] is 3"),
     "cpu index": ("x[i.cpu()]", (-4, 3), (-5, 4), "i.cpu()[1] is 4"),
@@ -137,6 +138,20 @@ def test_one_bad_batch_of_a_large_data_set_is_caught_and_the_hint_cures_it(progr
     )
     assert void.finding.hint == "loss = F.cross_entropy(logits, mask, ignore_index=255)"
     assert void.with_edits([void.finding]).run()["step"] == 39
+
+
+@pytest.mark.parametrize(
+    ("call", "cure"),
+    [
+        ("F.cross_entropy(x[:2], up(-100, 255))", "replace it by -100"),
+        ("F.cross_entropy(x[:2, :2], up(0, 255))", "map the labels to 0 and 1"),
+        ("F.binary_cross_entropy(up(1.000001), up(1.))", "clamp it"),
+    ],
+)
+def test_an_edit_that_would_not_cure_it_is_not_offered(program, call, cure):
+    with pytest.raises(devguard.DeviceError, match=cure) as raised, devguard.strict():
+        program(START + call).run()
+    assert "Fix" not in str(raised.value)
 
 
 def test_inside_a_library_it_names_the_users_tensor_and_the_cure(program):

@@ -135,6 +135,23 @@ scores = model(torch.zeros(5000, 1, device="cuda"))
     assert "smaller batch" in finding["message"]
 
 
+def test_no_grad_is_offered_only_where_no_backward_pass_needs_the_result(program):
+    start = """
+model = nn.Sequential(nn.Linear(1, 1000), *[nn.Tanh() for _ in range(30)]).cuda().eval()
+def update(loss):
+    loss.backward()
+def evaluate(rows):
+    scores = model(torch.zeros(rows, 1, device="cuda"))
+    return scores.sum()
+"""
+    epochs = "for _ in range(2):\n    update(evaluate(1))\n    best = evaluate(5000).item()"
+    assert fill(
+        program,
+        start.replace("sum()", "sum().item() if rows > 1 else model[0].bias.sum()") + epochs,
+    )[1][0]["hint"]
+    assert fill(program, start + "loss = evaluate(5000)\nupdate(loss)")[1][0]["hint"] == ""
+
+
 def test_a_search_for_the_batch_size_is_no_finding(program):
     source = """
 def fits(size):
@@ -216,7 +233,8 @@ losses = []
 for step in range(60):
     losses.append(model(batch()).sum())  # keeps
     if step % 10 == 0:
-        sum(losses)
+        mean = sum(losses) / len(losses)
+losses.clear()
 """, "losses", "2.2 MB", "losses.append(model(batch()).sum().detach())  # keeps"),
     "hook while training": ("""
 seen = []
@@ -268,6 +286,13 @@ QUIET = {
     "deep": "net = nn.Sequential(model, *[nn.Tanh() for _ in range(400)])\nnet(batch()).sum().backward()",
     "recurrent": "class Net(nn.Module):\n    def forward(self):\n        ys = []\n        for _ in range(60):\n"
     "            ys.append(model(batch()))\n        return torch.stack(ys)\nNet()().sum().backward()",
+    "episode": "def update(terms):\n    sum(terms).backward()\nterms = []\nfor _ in range(60):\n"
+    "    terms.append(model(batch()).sum())\nupdate(terms)",
+    "collected terms": "class Terms:\n    def __init__(self):\n        self.terms = []\n    def add(self, term):\n"
+    "        self.terms.append(term)\n    def total(self):\n        return sum(self.terms)\nkept = Terms()\n"
+    "for _ in range(60):\n    kept.add(model(batch()).sum())\nkept.total().backward()",
+    "ring by key": "kept, at = {}, 0\nfor _ in range(60):\n    kept[at] = wide()\n    at = (at + 1) % 1000",
+    "first few": "kept = []\nfor i in range(60):\n    if i < 1000:\n        kept.append(wide())",
     "small": "losses = []\nfor _ in range(200):\n    losses.append(wide().sum())",
     "loading": "data = []\nfor _ in range(60):\n    data.append(torch.zeros(500_000).cuda())",
 }

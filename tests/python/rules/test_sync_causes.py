@@ -97,7 +97,7 @@ for x in data:
 import torchmetrics
 accuracy = torchmetrics.Accuracy(task="multiclass", num_classes=8).cuda()
 for x in data:
-    accuracy.update(x, x.abs().argmax(1))
+    accuracy.update(x.argmax(1), x.abs().argmax(1))
 total += accuracy.compute()
 """),
 }  # fmt: skip
@@ -132,7 +132,6 @@ ONLY_ON_A_GPU = {
     "draws",
     "cache",
     "distinct values",
-    "torchmetrics",
 }
 
 

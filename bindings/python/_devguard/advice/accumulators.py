@@ -1,6 +1,7 @@
 """Whether a running total or a list can hold tensors, and where it has to become numbers again."""
 
 import ast
+import re
 
 from _devguard.advice.evidence import Accumulator
 from _devguard.analysis import variables
@@ -8,6 +9,8 @@ from _devguard.analysis.definitions import statement_around
 from _devguard.analysis.source import Source, Statement, function_name
 
 MAX_READERS = 3
+
+_COUNTS = re.compile(r"size|steps|count|num_|len|accum|^(bs|n|b)$", re.I)
 
 
 def _is_number(node: ast.AST | None, kind: type = object) -> bool:
@@ -30,6 +33,64 @@ def _first_of_their_blocks(
     return kept
 
 
+def _is_python_number(source: Source, node: ast.expr, hops: int = 3) -> bool:
+    """As a batch's size is. An array or a tensor would change what the total becomes."""
+    match node:
+        case ast.Call():
+            return function_name(node) in ("len", "size", "numel", "int", "float", "item")
+        case ast.Subscript(value=ast.Attribute(attr="shape")):
+            return True
+        case ast.BinOp(left=left, right=right):
+            return all(_is_python_number(source, side, hops) for side in (left, right))
+        case ast.Name() | ast.Attribute():
+            value = variables.only_value(source, node) if hops else None
+            if value is not None:
+                return _is_python_number(source, value, hops - 1)
+            return bool(_COUNTS.search(ast.unparse(node)))
+    return _is_number(node)
+
+
+def _is_certain(source: Source, adding: ast.AugAssign, read: ast.expr) -> bool:
+    operations = [n for n in source.ancestors(read) if isinstance(n, ast.BinOp)]
+    others = [
+        side
+        for n in operations
+        for side in (n.left, n.right)
+        if not variables.is_within(source, read, side)
+    ]
+    # float() also takes a plain number, which has no .detach().
+    match read:
+        case ast.Call(ast.Name("float"), [ast.Call(ast.Name())]):
+            return False
+        case ast.Call(ast.Name("float"), [ast.Name(name)]):
+            if any(
+                _is_number(variables.value_of(source, b))
+                for b in variables.bindings(source, name, adding)
+            ):
+                return False
+    return all(_is_python_number(source, other) for other in others)
+
+
+def _loops_around(source: Source, node: ast.AST) -> set[ast.AST]:
+    return {
+        n for n in variables.enclosing_statements(source, node) if isinstance(n, variables.Loop)
+    }
+
+
+def _can_reach(source: Source, adding: ast.stmt, use: ast.Name, stores: list[ast.Name]) -> bool:
+    """Whether the use can see what was added, and not only a later value of the name."""
+    shared = _loops_around(source, adding) & _loops_around(source, use)
+    if use.lineno < adding.lineno and not shared:
+        return False
+    return not any(
+        store.lineno < use.lineno
+        and variables.sibling_around(source, use, store)
+        and not store.lineno <= adding.lineno <= use.lineno
+        and shared <= _loops_around(source, store)
+        for store in stores
+    )
+
+
 def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accumulator | None:
     """For `total += read`, perhaps with arithmetic around the read."""
     loop = variables.loop_around(source, adding)
@@ -37,28 +98,38 @@ def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accu
         return None
     name = adding.target.id
     uses = variables.all_uses(source, name, adding) or []
-    starts, readers = [], []
+    if source.find("binding", "float"):
+        return None
+    stores = [
+        use
+        for use in uses
+        if isinstance(use.ctx, ast.Store)
+        and not isinstance(statement_around(source, use), ast.AugAssign)
+    ]
+    starts: list[ast.expr | None] = []
+    readers = []
     for use in uses:
-        statement = statement_around(source, use)
         if use is adding.target:
             continue
-        if isinstance(use.ctx, ast.Store) and not isinstance(statement, ast.AugAssign):
+        if use in stores:
             value = variables.value_of(source, use)
-            starts += [value] * _is_number(value)
+            if use.lineno < adding.lineno and variables.sibling_around(source, adding, use):
+                starts = []  # The name had another job before.
             # As in `total = total / n`, it may get another value once the loop is over.
-            if not _is_number(value) and use.lineno <= (loop.end_lineno or 0):
-                return None
+            starts += [value] * (use.lineno <= (loop.end_lineno or 0))
+            continue
+        if not _can_reach(source, adding, use, stores):
             continue
         point = variables.insertion_point(source, use)
         if point is None or variables.is_within(source, adding, point):
             return None
-        if variables.is_within(source, point, loop) and not variables.is_condition_between(
+        if variables.is_within(source, point, loop) and not variables.is_occasional(
             source, point, loop
         ):
             return None  # Every turn reads it, so every turn would still wait.
         readers.append(point)
     readers = _first_of_their_blocks(source, readers, adding)
-    if not starts or not 0 < len(readers) <= MAX_READERS:
+    if not starts or not all(map(_is_number, starts)) or not 0 < len(readers) <= MAX_READERS:
         return None
     is_float = (
         any(_is_number(start, float) for start in starts)
@@ -71,7 +142,9 @@ def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accu
         )
     )
     excerpts = [Statement(source, reader).excerpt for reader in readers]
-    return Accumulator(name, excerpts, is_float, is_scaled=adding.value is not read)
+    return Accumulator(
+        name, excerpts, is_float, adding.value is not read, _is_certain(source, adding, read)
+    )
 
 
 def collection(source: Source, items: ast.expr) -> Accumulator | None:

@@ -73,6 +73,17 @@ def _bound_by(statement: ast.stmt) -> set[str]:
     return {name.id for loop in loops for name in variables.names_in(loop.target)}
 
 
+def _can_be_copied(source: Source, use: ast.Name) -> bool:
+    """Not if it is sometimes a slice, or if a loop may write to it under another name."""
+    values = [variables.value_of(source, b) for b in variables.bindings(source, use.id, use)]
+    if any("slice(" in ast.unparse(value) for value in values if value):
+        return False
+    loops = [
+        s for s in variables.enclosing_statements(source, use) if isinstance(s, variables.Loop)
+    ]
+    return not any(variables.has_alias_in(source, use.id, loop) for loop in loops)
+
+
 def _variable(source: Source, index: ast.expr, seen: Seen) -> IndexEvidence | None:
     name = getattr(index, "value", None) if _is_slice(index) else index
     if not isinstance(name, ast.Name) or not (uses := variables.all_uses(source, name.id, name)):
@@ -97,7 +108,7 @@ def _variable(source: Source, index: ast.expr, seen: Seen) -> IndexEvidence | No
             else None
         )
     evidence = IndexEvidence(name.id, f"{ast.unparse(tensor)}.device", is_reused=True)
-    if _all_index(source, uses, seen):
+    if _all_index(source, uses, seen) and _can_be_copied(source, first):
         evidence.before = _place_to_move(source, first, tensor)
     return evidence
 

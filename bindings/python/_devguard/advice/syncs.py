@@ -46,10 +46,20 @@ def _is_pure(call: ast.Call) -> bool:
     return function_name(call) in _PURE_FUNCTIONS or root_name(call.func) in _PURE_MODULES
 
 
+def _adds_to(value: ast.AST, name: str) -> bool:
+    """`total = total + ...`"""
+    match value:
+        case ast.BinOp(ast.Name(left), ast.Add()):
+            return left == name
+    return False
+
+
 def _fate(source: Source, node: ast.AST, is_number: bool, hops: int = MAX_HOPS) -> Use:
     """NEEDED unless every way that the value takes is seen to end in a log, a sum or a list."""
     parent = source.parents[node]
     if name := variables.assigned_name(source, node):
+        if is_number and _adds_to(node, name.id):
+            return Use.NEEDED if _steers_loop(source, name) else Use.SUMMED
         uses = variables.all_uses(source, name.id, name)
         if uses is None or hops == 0:
             return Use.NEEDED
@@ -68,20 +78,37 @@ def _fate(source: Source, node: ast.AST, is_number: bool, hops: int = MAX_HOPS) 
             return Use.LOGGED
         case ast.Call(func=ast.Attribute(attr="append", value=items)) if is_number:
             return Use.NEEDED if _steers_loop(source, items) else Use.COLLECTED
+        case ast.Call(func=ast.Attribute(attr="update", value=meter)) if is_number:
+            made = variables.only_value(source, meter)
+            is_meter = "meter" in ast.unparse(getattr(made, "func", meter)).lower()
+            return Use.SUMMED if is_meter else Use.NEEDED
+        case ast.ListComp(elt=item) if is_number and item is node:
+            return Use.COLLECTED
+        case ast.GeneratorExp(elt=item) if is_number and item is node:
+            taker = source.parents[parent]
+            is_sum = isinstance(taker, ast.Call) and function_name(taker) == "sum"
+            return Use.SUMMED if is_sum else Use.NEEDED
     return _fate(source, parent, is_number, hops) if isinstance(parent, _PASSING) else Use.NEEDED
 
 
 def _steers_loop(source: Source, target: ast.expr) -> bool:
     """Whether each turn of the loop goes on with the sum or the list, and not only to log it."""
     loop, text = variables.loop_around(source, target), ast.unparse(target)
-    return loop is not None and any(
+    if loop is None:
+        return False
+    calls = [call.func for call in ast.walk(loop) if isinstance(call, ast.Call)]
+    helpers = [f for c in calls if isinstance(c, ast.Name) for f in source.find("function", c.id)]
+    return any(
         isinstance(node, type(target))
         and isinstance(getattr(node, "ctx", None), ast.Load)
         and ast.unparse(node) == text
         and getattr(source.parents[node], "attr", "") != "append"
-        and not variables.is_condition_between(source, node, loop)
+        and not _adds_to(source.parents[node], text)
+        and not variables.is_occasional(source, node, outer)
+        and (outer is loop or not variables.bindings(source, root_name(node), node))
         and _fate(source, node, is_number=False) == Use.NEEDED
-        for node in ast.walk(loop)
+        for outer in (loop, *helpers)
+        for node in ast.walk(outer)
     )
 
 
@@ -116,7 +143,8 @@ def _only_serves(statement: Statement, name: str, loop: variables.Loop) -> bool:
     ]
     parents = [source.parents[use] for use in uses]
     other = [p for p in parents if not (isinstance(p, ast.Call) and function_name(p) == "len")]
-    return len(other) == 1 and name not in bound_inside(statement)
+    is_shared = variables.has_alias_in(source, name, loop)
+    return len(other) == 1 and name not in bound_inside(statement) and not is_shared
 
 
 def _one_by_one(statement: Statement, element: ast.expr) -> SyncEvidence | None:
@@ -168,7 +196,10 @@ def _selection(statement: Statement, selected: ast.Subscript) -> SyncEvidence:
     is_sum = isinstance(summing, ast.Call) and variables.receiver_of(summing) is selected
     is_sum = is_sum and ast.unparse(summing).endswith(".sum()")
     whole, tensor, mask = map(statement.piece, (selected, selected.value, selected.slice))
-    return SyncEvidence(Use.MASKED_SUM if is_sum else Use.MASKED, whole, tensor, mask)
+    evidence = SyncEvidence(Use.MASKED_SUM if is_sum else Use.MASKED, whole, tensor, mask)
+    bound = variables.bindings(statement.source, root_name(selected.slice), selected)
+    evidence.mask_is_parameter = any(isinstance(binding, ast.arg) for binding in bound)
+    return evidence
 
 
 def _accumulation(statement: Statement, read: ast.Call, tensor: ast.expr) -> SyncEvidence:

@@ -2,24 +2,29 @@
 
 import ast
 import re
+import sys
 
 from _devguard.advice.evidence import UploadEvidence, WayBack
 from _devguard.analysis import variables
 from _devguard.analysis.evidence import SourceAssignment, SourceCall
-from _devguard.analysis.source import Source, Statement, function_name, is_path, root_name
+from _devguard.analysis.source import Source, Statement, function_name, is_path, load, root_name
 
 MAX_HOPS = 4
 
 _NUMERIC_MODULES = {"torch", "F", "np", "numpy", "math"}
 _NUMERIC_FUNCTIONS = {"abs", "float", "int", "max", "min", "round", "sum"}
-# They give the same result on both devices, and take no second tensor.
-_PORTABLE_METHODS = {
+_COMPUTING = {
     *("abs", "amax", "amin", "argmax", "argmin", "clamp", "exp", "log", "mean", "sqrt", "square"),
     *("log_softmax", "relu", "sigmoid", "softmax", "sum", "tanh", "tril", "triu"),
+}
+# They give the same result on both devices, and take no second tensor.
+_PORTABLE_METHODS = {
+    *_COMPUTING,
     *("bool", "clone", "contiguous", "detach", "double", "float", "half", "int", "long"),
     *("flatten", "flip", "permute", "reshape", "squeeze", "t", "transpose", "unsqueeze", "view"),
 }
 _MAKERS = re.compile(r"tensor|as_tensor|from_numpy|\w*Tensor|array|asarray|to|cuda")
+_CASTS = re.compile(r"\.(half|bfloat16|double)\(\)|\.to\([^)]*(float16|half|dtype)|-true[\"']")
 _NAMES_DEVICE = re.compile(r"device|\bdev\b|gpu|cuda|rank", re.I)
 
 
@@ -73,6 +78,21 @@ def _feeds_only(source: Source, cause: ast.AST, move: ast.AST) -> bool:
     return node is move
 
 
+def _only_views(source: Source, cause: ast.AST, move: ast.AST) -> bool:
+    node: ast.AST | None = cause
+    while (node := node and _next_in_flow(source, node)) is not move:
+        if isinstance(node, ast.BinOp) or (
+            isinstance(node, ast.Call) and function_name(node) in _COMPUTING
+        ):
+            return False
+    return True
+
+
+def _may_be_cast(source: Source) -> bool:
+    main = load(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    return any(_CASTS.search(file.text) for file in (source, main) if file)
+
+
 def _derives(source: Source, node: ast.AST, download: ast.AST, hops: int = MAX_HOPS) -> bool:
     """Whether only arithmetic, numpy and torch lead from the download to this value."""
     if node is download:
@@ -103,6 +123,7 @@ def _describe_cause(statement: Statement, cause: Statement, evidence: UploadEvid
     evidence.feeds_only_upload = _feeds_only(source, cause.focus, move)
     if evidence.feeds_only_upload and ast.unparse(cause.focus).endswith((".cpu()", ".to('cpu')")):
         evidence.way_back = WayBack.CHAIN
+        evidence.only_views_between = _only_views(source, cause.focus, move)
     elif _derives(source, move, cause.focus):
         evidence.way_back = WayBack.NUMERIC
 
@@ -210,6 +231,7 @@ def collect(statement: Statement, cause: Statement | None) -> UploadEvidence:
         evidence.hoist_name = _hoist_name(source, move)
     if (receiver is not None and _device_argument(move)) or ast.unparse(move).endswith(".cuda()"):
         evidence.assignment = _constructor_assignment(source, receiver) if receiver else None
+        evidence.may_be_cast = evidence.assignment is not None and _may_be_cast(source)
         # Only a variable of the loop's own scope can be rebound, and only if nothing else uses it.
         uses = (
             variables.all_uses(source, receiver.id, move)

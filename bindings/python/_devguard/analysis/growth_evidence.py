@@ -11,12 +11,12 @@ from typing import Any
 
 from _devguard.analysis import source
 from _devguard.analysis.evidence import Excerpt, Piece
-from _devguard.analysis.memory_evidence import is_backward
+from _devguard.analysis.gradient_flow import ADDERS, base_of, follow, last_name, references
 from _devguard.analysis.objects import Frame, fields, is_module, is_tensor, members
-from _devguard.analysis.source import Source, Statement, method_call
-from _devguard.analysis.variables import is_condition_between, is_within, loop_around
+from _devguard.analysis.source import Source, Statement
+from _devguard.analysis.variables import Loop, is_condition_between, is_within, loop_around
 
-_ADDERS = ("append", "appendleft", "add", "add_", "insert", "put")
+_EVALUATES = re.compile("eval|valid|predict|infer|^test$")
 _SPREADERS = ("extend", "update")
 _REMOVERS = ("pop", "popleft", "popitem", "clear", "remove", "discard", "get_nowait")
 
@@ -31,8 +31,9 @@ class GrowthEvidence:
     keeps_one_per_step: bool = False
     is_limited: bool = False
     is_working_data: bool = False
-    awaits_backward: bool = False
     is_differentiated: bool = False
+    may_be_differentiated: bool = False
+    is_evaluation: bool = False
 
 
 @dataclass
@@ -40,36 +41,14 @@ class _Keeper:
     """A statement that adds `value` to `target`."""
 
     source: Source
-    node: ast.stmt
+    node: ast.stmt | ast.Lambda
     target: ast.expr
     value: ast.expr | None
     is_single: bool = True
 
 
-def _base(node: ast.AST) -> ast.AST:
-    """`totals` for totals["loss"] and totals.setdefault("loss", [])."""
-    while True:
-        if isinstance(node, ast.Subscript):
-            node = node.value
-        elif (call := method_call(node)) and call[1] == "setdefault":
-            node = call[0]
-        else:
-            return node
-
-
-def _last_name(node: ast.AST) -> str:
-    return getattr(_base(node), "attr", None) or getattr(_base(node), "id", "")
-
-
-def _references(node: ast.AST, names: set[str]) -> list[ast.Name | ast.Attribute]:
-    """Without calls, since a holder may be named like a method, as `self.sum` is."""
-    called = {call.func for call in ast.walk(node) if isinstance(call, ast.Call)}
-    found = (n for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute))
-    return [n for n in found if _last_name(n) in names and n not in called]
-
-
 def _mentions(node: ast.AST, names: set[str]) -> bool:
-    return bool(_references(node, names))
+    return bool(references(node, names))
 
 
 def _keeper(file: Source, node: ast.AST, name: str) -> _Keeper | None:
@@ -78,10 +57,13 @@ def _keeper(file: Source, node: ast.AST, name: str) -> _Keeper | None:
             return _Keeper(file, node, target, value)
         case ast.AugAssign(target=target, value=value):
             return _Keeper(file, node, target, value)
-        case ast.Expr(ast.Call(ast.Attribute(target, method), [*_, value])):
-            if method in _ADDERS + _SPREADERS:
+        case (
+            ast.Expr(ast.Call(ast.Attribute(target, method), [*_, value]))
+            | ast.Lambda(body=ast.Call(ast.Attribute(target, method), [*_, value]))
+        ):
+            if method in ADDERS + _SPREADERS:
                 return _Keeper(
-                    file, node, target, value if method in _ADDERS else None, method in _ADDERS
+                    file, node, target, value if method in ADDERS else None, method in ADDERS
                 )
         case ast.Assign([target], ast.BinOp(left, _, right)) if _mentions(node.value, {name}):
             added = [side for side in (left, right) if not _mentions(side, {name})]
@@ -94,8 +76,8 @@ def _keeper(file: Source, node: ast.AST, name: str) -> _Keeper | None:
 
 def _keepers(file: Source, name: str, keys: list[str]) -> Iterator[_Keeper]:
     for node in file.parents:
-        keeper = _keeper(file, node, name) if isinstance(node, ast.stmt) else None
-        if keeper and _last_name(keeper.target) == name:
+        keeper = _keeper(file, node, name) if isinstance(node, ast.stmt | ast.Lambda) else None
+        if keeper and last_name(keeper.target) == name:
             key = getattr(getattr(keeper.target, "slice", None), "value", None)
             if not keys or type(key) is not str or key in keys:
                 yield keeper
@@ -113,7 +95,7 @@ def _nearness(keeper: _Keeper, frames: list[Frame]) -> int:
 def _is_local(keeper: _Keeper) -> bool:
     scope = keeper.source.scope(keeper.node)
     return (
-        isinstance(base := _base(keeper.target), ast.Name)
+        isinstance(base := base_of(keeper.target), ast.Name)
         and scope is not keeper.source.tree
         and bool(keeper.source.find("binding", base.id, scope))
     )
@@ -125,7 +107,7 @@ def _uses(keeper: _Keeper, name: str) -> list[ast.expr]:
     reach = file.scope(keeper.node) if _is_local(keeper) else file.tree
     uses: list[ast.expr] = []
     use: ast.expr
-    for use in _references(reach, {name}):
+    for use in references(reach, {name}):
         while isinstance(outer := file.parents[use], ast.Subscript) and outer.value is use:
             use = outer
         uses += [use] * (not is_within(file, use, keeper.node))
@@ -144,7 +126,7 @@ def _limits(file: Source, use: ast.expr, name: str) -> bool:
         case ast.Delete():
             return isinstance(use, ast.Subscript)
         case ast.Assign([target], ast.Subscript(slice=ast.Slice())):
-            return _last_name(target) == name == _last_name(parent.value)
+            return last_name(target) == name == last_name(parent.value)
         case ast.Compare(ops=[ast.NotIn() | ast.In()]):  # A cache, unless it only starts a list.
             return not isinstance(file.parents[parent], ast.comprehension) and not any(
                 isinstance(n, ast.List) for n in ast.walk(file.parents[parent])
@@ -153,6 +135,33 @@ def _limits(file: Source, use: ast.expr, name: str) -> bool:
         sides = [comparison.left, *comparison.comparators]
         return not any(isinstance(side, ast.Constant) and side.value in (0, 1) for side in sides)
     return False
+
+
+def _is_bounded(keeper: _Keeper, uses: list[ast.expr], name: str) -> bool:
+    file = keeper.source
+    around = list(file.ancestors(keeper.node))
+    tests = [node.test for node in around if isinstance(node, ast.If)]
+    # A position that wraps around, on this line or where it is advanced.
+    key = getattr(keeper.target, "slice", None)
+    steps = file.find("assignment", ast.unparse(key)) if key and source.is_path(key) else []
+    if any(isinstance(n, ast.Mod) for node in [keeper.target, *steps] for n in ast.walk(node)):
+        return True
+    if any(isinstance(n, ast.Lt | ast.LtE) for test in tests for n in ast.walk(test)):
+        return True
+    # Emptying it once, after all loops, bounds nothing.
+    loops = [node for node in around if isinstance(node, Loop)]
+    scope = file.scope(keeper.node)
+    return any(
+        _limits(file, use, name)
+        for use in uses
+        if not loops or file.scope(use) is not scope or is_within(file, use, loops[-1])
+    )
+
+
+def _is_called_later(file: Source, method: str) -> bool:
+    """Other than by the constructor. A framework calls its own hooks."""
+    callers = {getattr(file.scope(call), "name", "") for call in file.find("call", method)}
+    return method != "__init__" and callers != {"__init__"} and method != "on_train_start"
 
 
 def _has_own_limit(holder: Any) -> bool:
@@ -171,9 +180,7 @@ def _is_working_data(keeper: _Keeper, uses: list[ast.expr]) -> bool:
             loop = loop_around(file, use)
             is_reset = loop is not None and is_within(file, keeper.node, loop)
             method = getattr(file.scope(use), "name", "__init__")
-            if is_reset or (
-                isinstance(use, ast.Attribute) and method != "__init__" and "start" not in method
-            ):
+            if is_reset or (isinstance(use, ast.Attribute) and _is_called_later(file, method)):
                 return True
         elif is_within(file, use, step) and not _is_length(parent):
             is_latest = isinstance(use, ast.Subscript) and ast.unparse(use.slice) == "-1"
@@ -182,7 +189,7 @@ def _is_working_data(keeper: _Keeper, uses: list[ast.expr]) -> bool:
                 and source.function_name(n) in ("sample", "choice", "choices")
                 for n in file.ancestors(use)
             )
-            is_added_to = isinstance(parent, ast.Attribute) and parent.attr in _ADDERS
+            is_added_to = isinstance(parent, ast.Attribute) and parent.attr in ADDERS
             if is_sampled or not (
                 is_latest or is_added_to or is_condition_between(file, use, step)
             ):
@@ -190,44 +197,14 @@ def _is_working_data(keeper: _Keeper, uses: list[ast.expr]) -> bool:
     return False
 
 
-def _is_differentiated(keeper: _Keeper, name: str) -> bool:
-    """Follows the holder through each function's statements, in their order."""
-    file = keeper.source
-    reach = file.scope(keeper.node) if _is_local(keeper) else file.tree
-    nodes: list[Any] = [n for n in ast.walk(reach) if isinstance(n, ast.stmt | ast.Call)]
-    derived: dict[ast.AST, set[str]] = {}
-    for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset)):
-        names = derived.setdefault(file.scope(node), {name})
-        if is_backward(node) and _mentions(node, names):
-            return True
-        targets: list[ast.expr] = []
-        value: ast.expr | None = None
-        match node:
-            case ast.Assign():
-                targets, value = node.targets, node.value
-            case ast.AugAssign(target=target, value=value) | ast.For(target=target, iter=value):
-                targets = [target]
-            case ast.Call(ast.Attribute(target, method), [*_, value]) if method in _ADDERS:
-                targets = [target]
-        if value is not None and _mentions(value, names):
-            names |= {_last_name(n) for t in targets for n in getattr(t, "elts", [t])}
-    return False
-
-
-def _awaits_backward(keeper: _Keeper, name: str, frames: list[Frame]) -> bool:
-    scope = keeper.source.scope(keeper.node)
-    if not isinstance(scope, source.Function) or not _is_local(keeper):
-        return False
-    running = next((f for f in frames if f.is_user and f.code.co_name == scope.name), None)
-    modules = [
-        value for value in (running.variables() if running else {}).values() if is_module(value)
-    ]
-    returns = source.returns_of(keeper.source, scope)
-    is_returned = any(_mentions(r, {name}) for r in returns)
-    is_validation = re.search("eval|valid|test|predict|infer", scope.name)
-    return scope.name == "forward" or (
-        is_returned and not is_validation and all(fields(m).get("training") for m in modules)
-    )
+def _is_evaluation(frames: list[Frame]) -> bool:
+    own = [frame for frame in frames if frame.is_user]
+    if any(_EVALUATES.search(frame.code.co_name) for frame in own):
+        return True
+    caller = next((f for f in own if f.code.co_name != "forward"), None)
+    modules = [v for v in (caller.variables() if caller else {}).values() if is_module(v)]
+    networks = [module for module in modules if "Loss" not in type(module).__name__]
+    return bool(networks) and not any(fields(module).get("training") for module in networks)
 
 
 def collect(
@@ -253,20 +230,20 @@ def collect(
         and isinstance(keeper.node, ast.Assign)
         and isinstance(keeper.target, ast.Subscript)
     )
-    wraps_around = any(isinstance(node, ast.Mod) for node in ast.walk(keeper.target))
     evidence = GrowthEvidence(
         statement.excerpt,
         getattr(file.scope(keeper.node), "name", "<module>"),
         keeps_one_per_step=keeper.is_single,
-        is_limited=_has_own_limit(holder)
-        or fills_slots
-        or wraps_around
-        or any(_limits(file, use, name) for use in uses),
-        awaits_backward=_awaits_backward(keeper, name, frames),
-        is_differentiated=_is_differentiated(keeper, name),
+        is_limited=_has_own_limit(holder) or fills_slots or _is_bounded(keeper, uses, name),
+        is_evaluation=_is_evaluation(frames),
     )
+    flow = follow(file, file.scope(keeper.node) if _is_local(keeper) else file.tree, {name})
+    # With retain_graph, even a sum that is differentiated on every step keeps growing.
+    evidence.is_differentiated = flow.is_differentiated and "retain_graph" not in file.text
+    evidence.may_be_differentiated = flow.is_differentiated or flow.is_passed_on or flow.is_returned
     is_layer = _is_local(keeper) and evidence.function == "forward"
-    evidence.is_working_data = is_layer or _is_working_data(keeper, uses)
+    evidence.is_limited |= is_layer
+    evidence.is_working_data = _is_working_data(keeper, uses)
     items = [holder] if is_tensor(holder) else list(members(holder).values())
     extends = (
         isinstance(keeper.node, ast.AugAssign)

@@ -9,8 +9,9 @@ from typing import Any
 from _devguard import paths
 from _devguard.analysis import source
 from _devguard.analysis.evidence import Excerpt
+from _devguard.analysis.gradient_flow import ADDERS, Flow, follow, last_name
 from _devguard.analysis.objects import Frame, fields, is_module, name_in
-from _devguard.analysis.variables import loop_around, torch_spelling
+from _devguard.analysis.variables import torch_spelling
 
 Namespace = tuple[str, dict[str, Any]]  # A function's name or nothing, and its variables.
 
@@ -32,6 +33,7 @@ class FullGpuEvidence:
 def _named(variables: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """With the attributes of the namespace's own classes. IPython's `_` and its kin come last."""
     names = [n for n in list(variables) if type(n) is str and n.isidentifier() and n[:2] != "__"]
+    names = [name for name in names if name not in ("get_ipython", "exit", "quit")]
     found = {prefix + n: variables.get(n) for n in sorted(names, key=lambda n: n.startswith("_"))}
     for name, value in list(found.items()):
         if type(value) is type and value.__module__ == variables.get("__name__"):
@@ -44,15 +46,25 @@ def _locals_of(frame: Frame) -> Namespace:
     return frame.code.co_name * is_function, _named(frame.locals)
 
 
-def roots(frames: list[Frame], far: bool) -> list[Namespace]:
-    """The user's frames and the libraries' beneath them, outermost first. `far` is all the rest."""
+def _in_libraries(frames: list[Frame]) -> Namespace:
+    """Their variables' names would mean nothing to the user."""
+    calls: dict[str, list[object]] = {}
+    for frame in frames:
+        package = str(frame.globals.get("__name__")).partition(".")[0]
+        calls.setdefault(f"a running call of {package}", []).extend(frame.locals.values())
+    return "", calls
+
+
+def roots(frames: list[Frame], distance: int) -> list[Namespace]:
+    """0: the user's frames, outermost first. 1: the libraries' beneath them. 2: all the rest."""
     frames = [f for f in reversed(frames) if not f.code.co_filename.startswith(paths.PACKAGE)]
     first = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
-    if not far:
+    if distance == 0:
         own = [frame for frame in frames if frame.is_user]
         files = {id(frame.globals): frame.globals for frame in own}.values()
-        beneath = [frame for frame in frames[first:] if not frame.is_user]
-        return [*(("", _named(names)) for names in files), *map(_locals_of, [*own, *beneath])]
+        return [*(("", _named(names)) for names in files), *map(_locals_of, own)]
+    if distance == 1:
+        return [_in_libraries([frame for frame in frames[first:] if not frame.is_user])]
     modules = [(name, fields(module)) for name, module in list(sys.modules.items())]
     users = [
         ("", _named(names, f"{name}."))
@@ -61,40 +73,43 @@ def roots(frames: list[Frame], far: bool) -> list[Namespace]:
     ]
     # A notebook keeps the frames of its latest error, with all of their tensors.
     error = "", {"sys.last_traceback": getattr(sys, "last_traceback", None)}
-    return [*users, error, *map(_locals_of, frames[:first])]
+    return [*users, error, _in_libraries(frames[:first])]
 
 
-def is_backward(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and source.function_name(node) in ("backward", "grad")
-
-
-def _leads_to_backward(frame: Frame) -> bool:
-    statement = source.statement_of(frame)
-    if statement is None or frame.code.co_name in _TRAINING_CALLBACKS:
-        return True
-    loop = loop_around(statement.source, statement.node)
-    body = loop or statement.source.scope(statement.node)
-    scope = statement.source.scope
-    calls: list[Any] = [node for node in ast.walk(body) if is_backward(node)]
-    return any(
-        scope(call) is scope(statement.node) and (loop or call.lineno >= statement.line)
-        for call in calls
-    )
+def _flow_of_result(frames: list[Frame]) -> Flow:
+    """Of the running statement, up through each caller that gets it."""
+    for frame in (frame for frame in frames if frame.is_user):
+        statement = source.statement_of(frame)
+        if statement is None or frame.code.co_name in _TRAINING_CALLBACKS:
+            break
+        file, node = statement.source, statement.node
+        if ".backward(" in statement.excerpt.text:
+            return Flow(is_differentiated=True)
+        if isinstance(node, ast.Return):
+            continue
+        targets = getattr(node, "targets", [getattr(node, "target", node)])
+        names = {
+            last_name(part) for target in targets for part in getattr(target, "elts", [target])
+        }
+        if isinstance(node, ast.Expr) and (call := source.method_call(node.value)):
+            names = {last_name(call[0])} if call[1] in ADDERS else set()
+        flow = follow(file, file.scope(node), names - {""}, node.lineno)
+        if flow.is_differentiated or flow.is_passed_on or not flow.is_returned:
+            return flow
+    return Flow(is_differentiated=True)  # A library gets it.
 
 
 def _add_evaluation(frames: list[Frame], site: int, evidence: FullGpuEvidence) -> None:
-    if any(_leads_to_backward(frame) for frame in frames if frame.is_user):
-        return
     calls = [i for i, frame in enumerate(frames) if frame.code.co_name == "_call_impl"]
     outermost = calls[-1] if calls else site
     caller = next((frame for frame in frames[outermost:] if frame.is_user), frames[site])
     variables = caller.variables()
     modules = [frames[outermost].locals.get("self")] if calls else variables.values()
     module = next((m for m in modules if is_module(m) and not fields(m).get("training")), None)
-    if module is None:
+    if module is None or (flow := _flow_of_result(frames[outermost:])).is_differentiated:
         return
     evidence.evaluated_module = name_in(module, variables) or "The model"
-    statement = source.statement_of(caller) if calls else None
+    statement = source.statement_of(caller) if calls and not flow.is_passed_on else None
     if statement and statement.fills_lines and not hasattr(statement.node, "body"):
         evidence.evaluation = statement.excerpt
         evidence.torch = torch_spelling(statement.source, statement.node)

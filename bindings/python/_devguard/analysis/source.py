@@ -23,6 +23,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _BLOCKS = {"body", "orelse", "finalbody", "handlers", "cases"}
+_STRING_PARTS = ast.Constant | ast.JoinedStr | ast.FormattedValue
 _PRIMARY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 
@@ -108,7 +109,10 @@ class Source:
         around = [
             node
             for node in self._on_line.get(line, ())
-            if _start(node) <= (line, column) and (end_line, end_column) <= _end(node)
+            if _start(node) <= (line, column)
+            and (end_line, end_column) <= _end(node)
+            # Python 3.11 gives each part of an f-string the range of the whole.
+            and not (isinstance(node, _STRING_PARTS) and _end(node) != (end_line, end_column))
         ]
         # The walk was breadth first, so the last is the innermost. An expression that does not
         # end where the instruction does means that the file has changed.

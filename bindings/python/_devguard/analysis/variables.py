@@ -9,6 +9,20 @@ from _devguard.analysis.source import Function, Source, Statement, method_call
 
 Loop = ast.For | ast.AsyncFor | ast.While
 
+_VIEWS = (
+    "view",
+    "reshape",
+    "flatten",
+    "ravel",
+    "squeeze",
+    "unsqueeze",
+    "t",
+    "transpose",
+    "permute",
+    "detach",
+    "numpy",
+)
+
 
 def receiver_of(node: ast.AST) -> ast.expr | None:
     return (method_call(node) or (None, ""))[0]
@@ -118,6 +132,59 @@ def is_condition_between(source: Source, node: ast.AST, outer: ast.AST) -> bool:
         isinstance(parent := source.parents[child], ast.If | ast.IfExp) and child is not parent.test
         for child in inside
     )
+
+
+def is_occasional(source: Source, node: ast.AST, outer: ast.AST) -> bool:
+    """Whether a test such as `step % 10 == 0` lets only some turns of `outer` reach the node."""
+    inside = itertools.takewhile(lambda n: n is not outer, source.ancestors(node))
+    return any(
+        isinstance(parent := source.parents[child], ast.If | ast.IfExp)
+        and child is not parent.test
+        and any(isinstance(part, ast.Mod | ast.Eq) for part in ast.walk(parent.test))
+        for child in inside
+    )
+
+
+def is_changed_in_place(source: Source, path: ast.expr) -> bool:
+    """Anywhere in the file, by an assignment to its elements or a method such as fill_()."""
+    text = ast.unparse(path)
+    for use in (n for n in source.parents if type(n) is type(path) and ast.unparse(n) == text):
+        while isinstance(parent := source.parents[use], ast.Subscript) and parent.value is use:
+            use = parent
+        is_store = isinstance(use, ast.Subscript) and isinstance(use.ctx, ast.Store)
+        is_target = isinstance(parent, ast.AugAssign) and parent.target is use
+        if is_store or is_target or getattr(parent, "attr", "").endswith("_"):
+            return True
+    return False
+
+
+def _viewed_name(value: ast.expr | None) -> str:
+    """The variable whose memory the value may share."""
+    while True:
+        match value:
+            case ast.Name(id=name):
+                return name
+            case ast.Subscript(value=inner) | ast.Attribute(value=inner):
+                value = inner
+            case ast.Call(ast.Attribute(attr="from_numpy" | "as_tensor" | "asarray"), [inner, *_]):
+                value = inner
+            case ast.Call(ast.Attribute(inner, method)) if method in _VIEWS:
+                value = inner
+            case _:
+                return ""
+
+
+def has_alias_in(source: Source, name: str, loop: ast.stmt) -> bool:
+    """Whether the loop uses another variable that has shared memory with this one since before."""
+    used = {other.id for other in names_in(loop)} - {name}
+    for other in used | {name}:
+        for binding in bindings(source, other, loop):
+            viewed = (
+                "" if is_within(source, binding, loop) else _viewed_name(value_of(source, binding))
+            )
+            if viewed in used if other == name else viewed == name:
+                return True
+    return False
 
 
 def sibling_around(source: Source, node: ast.AST, other: ast.AST) -> ast.stmt | None:

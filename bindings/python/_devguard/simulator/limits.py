@@ -41,6 +41,8 @@ def _has_cuda_source(name: str, sources: str | list[str], *args: object, **kwarg
 
 def install() -> None:
     _refuse(torch.cuda.CUDAGraph, "__new__", "capture CUDA graphs")
+    if hasattr(torch._C, "_cuda_memorySnapshot"):
+        _refuse(torch._C, "_cuda_memorySnapshot", "take snapshots. Use devguard.memory()")
     _refuse(
         torch._TorchCompileInductorWrapper,
         "__call__",

@@ -111,6 +111,7 @@ def _replace_runtime(count: int) -> None:
         "getArchFlags": lambda: "",
     }
     idle = ["sleep", "emptyCache", "clearCublasWorkspaces", "ipc_collect"]
+    idle += ["record_memory_history", "record_memory_history_legacy"]
     for name, function in (runtime | dict.fromkeys(idle, _nothing)).items():
         setattr(_C, f"_cuda_{name}", function)
     # torch.cuda bound or defined these when it was imported.

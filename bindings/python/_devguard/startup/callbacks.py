@@ -148,10 +148,10 @@ def full_gpu_evidence(frames: list[Frame], site: int) -> object:
     return memory_evidence.collect(frames, site)
 
 
-def memory_roots(frames: list[Frame], far: bool) -> object:
+def memory_roots(frames: list[Frame], distance: int) -> object:
     from _devguard.analysis import memory_evidence
 
-    return memory_evidence.roots(frames, far)
+    return memory_evidence.roots(frames, distance)
 
 
 def allocator_usage(gpu: int) -> tuple[int, int, int]:
