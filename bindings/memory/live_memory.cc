@@ -1,6 +1,6 @@
 #include "bindings/memory/live_memory.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include "bindings/guard/containment.h"
 #include "bindings/guard/origin_lookup.h"
@@ -12,14 +12,21 @@ namespace {
 struct Sampling {
   static Sampling& Get() {
     static auto* const sampling = new Sampling;
-    if (sampling->process != getpid()) *sampling = {};
     return *sampling;
   }
 
-  pid_t process = getpid();
   MemoryHistory history;
   std::set<int> gpus;
+  bool is_forked = false;
 };
+
+// Far slower. But it knows the simulator, the peaks that a budget has reset, and whether a forked
+// child may use CUDA.
+AllocatorUsage UsageByPython(int gpu) {
+  const InsideGuard inside;
+  const auto [allocated, reserved, peak] = python.allocator_usage(gpu);
+  return {allocated, reserved, peak};
+}
 
 double RunSeconds() { return Seconds(NowNs() - Runtime::Get().start_ns()); }
 
@@ -48,25 +55,29 @@ GpuFill FillOf(int gpu) {
 
 bool MemorySampleIsDue() { return Sampling::Get().history.IsDue(RunSeconds()); }
 
-void SampleMemory(const TrackedMemory& tracked) {
+void StartSamplingMemory() {
+  pthread_atfork(nullptr, nullptr, [] { Sampling::Get() = {.is_forked = true}; });
+}
+
+void SampleMemory(const TrackedMemory& tracked, bool is_last) {
   Sampling& sampling = Sampling::Get();
   sampling.gpus.insert(tracked.gpus.begin(), tracked.gpus.end());
-  if (sampling.gpus.empty()) return;
   MemorySample sample{RunSeconds(), step_counter.backward_passes()};
   int64_t peak_bytes = 0;
-  const InsideGuard inside;
   // A copy, because another thread may take its turn while Python runs.
   for (const int gpu : std::set(sampling.gpus)) {
-    const auto [allocated, reserved, peak] = python.allocator_usage(gpu);
-    sample.allocated_bytes += allocated;
-    sample.reserved_bytes += reserved;
-    peak_bytes += peak;
+    const AllocatorUsage usage = is_last || sampling.is_forked || Runtime::Get().simulated()
+                                     ? UsageByPython(gpu)
+                                     : torch.api.allocator_usage(gpu);
+    sample.allocated_bytes += usage.allocated;
+    sample.reserved_bytes += usage.reserved;
+    peak_bytes += usage.peak;
   }
   if (peak_bytes > 0) sampling.history.Add(sample, peak_bytes, tracked.origins);
 }
 
 std::optional<MemorySummary> SummarizeMemory() {
-  SampleMemory(LiveTrackedMemory());
+  SampleMemory(LiveTrackedMemory(), /*is_last=*/true);
   const MemoryHistory& history = Sampling::Get().history;
   return history.empty() ? std::nullopt : std::optional(history.Summarize(Runtime::Get().sites()));
 }

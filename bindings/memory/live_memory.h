@@ -22,8 +22,9 @@ TrackedMemory LiveTrackedMemory();
 // The rest throws. None of it allocates on a GPU.
 GpuFill FillOf(int gpu);
 
+void StartSamplingMemory();
 bool MemorySampleIsDue();
-void SampleMemory(const TrackedMemory& tracked);
+void SampleMemory(const TrackedMemory& tracked, bool is_last = false);
 std::optional<MemorySummary> SummarizeMemory();  // With a last sample.
 
 }  // namespace devguard

@@ -109,6 +109,7 @@ void OnMemoryAlarm() {
 }
 
 void OfferMemoryToReports() {
+  StartSamplingMemory();
   SetMemorySource([] {
     std::optional<MemorySummary> summary;
     ContainAll(Part::kMemory, [&] { summary = SummarizeMemory(); });

@@ -85,6 +85,12 @@ struct GpuStorage {
   int gpu = 0;
 };
 
+struct AllocatorUsage {
+  int64_t allocated = 0;
+  int64_t reserved = 0;
+  int64_t peak = 0;
+};
+
 struct AutogradFacts {
   void* gradient = nullptr;
   bool has_graph = false;
@@ -105,6 +111,8 @@ struct TorchApi {
   bool (*make_readable)(void* tensor, Readable* readable);
   AutogradFacts (*autograd_facts)(void* tensor);
   GpuStorage (*describe_storage)(void* storage);  // It must be alive or watched.
+  AllocatorUsage (*allocator_usage)(
+      int gpu);  // Zeros unless the allocator is torch's own for CUDA.
 
   void (*watch)(void* storage);
   bool (*unwatch_if_dead)(void* storage);

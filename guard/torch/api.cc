@@ -1,4 +1,5 @@
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
@@ -102,6 +103,19 @@ bool Attempt(ErrorText* error, const Work& work) {
   }
 }
 
+AllocatorUsage UsageOfAllocator(int gpu) {
+  AllocatorUsage usage;
+  ErrorText ignored;
+  Attempt(&ignored, [&] {
+    auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(c10::kCUDA));
+    if (allocator == nullptr || !allocator->initialized()) return;
+    const auto stats = allocator->getDeviceStats(static_cast<c10::DeviceIndex>(gpu));
+    usage = {stats.allocated_bytes[0].current, stats.reserved_bytes[0].current,
+             stats.allocated_bytes[0].peak};
+  });
+  return usage;
+}
+
 void* RelocateHandles(void* const* tensors, size_t count, Device device) {
   Relocation* relocation = nullptr;
   ErrorText ignored;
@@ -145,6 +159,7 @@ TorchApi api = {
     .make_readable = MakeHandleReadable,
     .autograd_facts = AutogradFactsOf,
     .describe_storage = DescribeStorage,
+    .allocator_usage = UsageOfAllocator,
     .watch = Watch,
     .unwatch_if_dead = UnwatchIfDead,
     .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },

@@ -28,7 +28,7 @@ CALLS = {
     "expanded": ("torch.gather(x, 0, i[:, None].expand(2, 3))", (0, 3), (-1, 4), "[1, 0] is 4, but x has size 4"),
     "scatter": ("x.scatter_(dim=1, index=i[None], value=1)", (0, 2), (-1, 3), "is 3, but x has size 3"),
     "scatter_add": ("x.scatter_add(1, i[None], x)", (0, 2), (-1, 3), "is 3"),
-    "index_select": ("torch.index_select(x, 0, i)", (0, 3), (-1, 4), "i[1] is 4, but x has size 4 in dimension 0"),
+    "index_select": ("x.index_select(0, i)", (0, 3), (-1, 4), "i[1] is 4, but x has size 4 in dimension 0"),
     "index_add": ("x.index_add_(0, i, x[:2].clone())", (0, 3), (-1, 4), "i[1] is 4"),
     "index_fill": ("x.index_fill(0, i, 1)", (-4, 3), (-5, 4), "(-4 to 3)"),
     "take": ("x.take(i)", (-12, 11), (-13, 12), "x has 12 elements"),
@@ -86,7 +86,7 @@ def test_the_last_good_value_passes_and_the_first_bad_one_is_named(program, name
         "    def __torch_function__(self, function, types, args=(), kwargs=None):\n"
         "        return function(*args[:2], args[2].clamp(max=3))\n"
         "i = up(9)\n"
-        "with Clamping(): torch.index_select(x, 0, i)",
+        "with Clamping(): x.index_select(0, i)",
     ],
 )
 def test_a_program_that_works_is_left_alone(program, code):
