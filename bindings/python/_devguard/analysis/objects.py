@@ -45,6 +45,11 @@ def _ends(names: dict[str, Any]) -> dict[str, Any]:
     return dict(itertools.chain(*(itertools.islice(end, MAX_ITEMS // 4) for end in ends)))
 
 
+@cached_by_identity
+def _local_names(code: CodeType) -> set[str]:
+    return {*code.co_varnames, *code.co_cellvars}
+
+
 @dataclass
 class Frame:
     code: CodeType
@@ -66,7 +71,7 @@ class Frame:
     def can_assign(self, name: str) -> bool:
         """Whether `name = name.to(...)` would rebind the variable that the frame reads."""
         is_function = self.code.co_flags & inspect.CO_OPTIMIZED
-        return not is_function or name in self.code.co_varnames + self.code.co_cellvars
+        return not is_function or name in _local_names(self.code)
 
 
 _torch: Any = None
