@@ -9,6 +9,7 @@
 #include "cupti_hooks/driver_objects.h"
 #include "guard/base/clock.h"
 #include "guard/transfers/step_counter.h"
+#include "guard/transfers/wait.h"
 
 namespace devguard {
 namespace {
@@ -80,16 +81,20 @@ void OnCopy(const ApiCall& call, const DriverListener& listener) {
 
 // A sync is booked before it waits. The GPU is still busy then, so the booking delays nothing.
 [[gnu::always_inline]] inline void ReportSync(const DriverListener& listener, const Fence& fence,
-                                              TransferEvent::Awaits awaits, bool incidental) {
+                                              TransferEvent::Awaits awaits, bool incidental,
+                                              uint64_t* short_end = nullptr) {
   listener.transfer({.kind = TransferKind::kSync,
                      .fence = fence,
                      .awaits = awaits,
                      .incidental = incidental,
-                     .begin_ns = QuickClock::NowNs()});
+                     .begin_ns = QuickClock::NowNs(),
+                     .short_end = short_end});
 }
 
 [[gnu::hot]] void OnStreamSync(const ApiCall& call, const DriverListener& listener) {
-  ReportSync(listener, StreamOf(FirstParameter(call), call), TransferEvent::kFence, false);
+  *call.correlationData = 0;
+  ReportSync(listener, StreamOf(FirstParameter(call), call), TransferEvent::kFence, false,
+             call.correlationData);
 }
 
 void OnEventSync(const ApiCall& call, const DriverListener& listener) {
@@ -369,7 +374,10 @@ std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
   } else if (id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize) [[likely]] {
     if (Succeeded(call) && FirstParameter(call) <= Number(CU_STREAM_PER_THREAD))
       step_counter.OnCleanSync();
-    return listener.sync_end(QuickClock::NowNs());
+    const int64_t now_ns = QuickClock::NowNs();
+    Wait* wait = Wait::FromWord(*call.correlationData);
+    if (wait == nullptr || !wait->EndIfShort(now_ns)) listener.sync_end(now_ns);
+    return;
   }
   OnWatchedCall(id, call, listener);
 }

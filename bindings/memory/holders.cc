@@ -52,7 +52,8 @@ class HolderSearch {
     // A running pass frees saved tensors without the GIL.
     if (PassReader().pass() != nullptr) is_complete_ = false;
     // A mean of a list's items reaches all of their graphs too, but the list is what keeps them.
-    std::ranges::stable_partition(with_graphs_, [&](int number) { return !paths_.IsRoot(number); });
+    std::stable_partition(with_graphs_.begin(), with_graphs_.end(),
+                          [&](int number) { return !paths_.IsRoot(number); });
     for (const int number : std::exchange(with_graphs_, {})) {
       if (is_complete_) SearchGraph(number);
     }

@@ -50,6 +50,8 @@ struct TransferEvent {
   int64_t begin_ns = kUntimed;
   int64_t blocked_ns = 0;  // A sync is reported before it waits, so its time comes later.
   uint32_t correlation = 0;
+  // If set, the receiver of a sync may leave the address of a Wait here. See transfers/wait.h.
+  uint64_t* short_end = nullptr;
 };
 
 // Called on the thread that made the CUDA call, perhaps without the GIL. Must not call CUDA.

@@ -90,9 +90,11 @@ void SetCosts(const Costs& costs, Finding& advice) {
       Seconds(predict != nullptr ? predict(costs, build_ns) : costs.stalls.avoidable_ns);
 }
 
-// In a loop whose pace the GPU sets, a sync blocks for long and loses next to nothing.
-bool IsHarmless(const Finding& advice, double run_seconds) {
+// In a loop whose pace the GPU sets, a sync blocks for long and loses next to nothing. It does
+// so on nearly every step, whereas another process on the GPU makes only some of the waits long.
+bool IsHarmless(const Finding& advice, const Costs::Transfers& syncs, double run_seconds) {
   return advice.rule == Rule::kSyncInLoop && advice.cost_seconds &&
+         syncs.long_waits * 5 >= syncs.count * 4 &&
          advice.Cost() < std::min(kBusyShare * *advice.cost_seconds, kNotableShare * run_seconds);
 }
 
@@ -143,7 +145,7 @@ std::vector<Finding> FindAdvice(const CostTable& table, const AdviceContext& con
     }
     Finding advice{rule, Action::kObserved, sites.SiteOf(expression), {}, diagnosis->count};
     SetCosts(costs, advice);
-    if (IsHarmless(advice, context.run_seconds)) continue;
+    if (IsHarmless(advice, costs.of(TransferKind::kSync), context.run_seconds)) continue;
     advice.explanation = Explain(std::move(*diagnosis));
     if (own.cause != kNowhere) advice.explanation.origin = sites.SiteOf(own.cause);
     if (const Site* inside = sites.InsideOf(expression)) advice.explanation.inside = *inside;

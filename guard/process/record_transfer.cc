@@ -6,6 +6,7 @@
 #include "guard/process/runtime.h"
 #include "guard/transfers/lost_time.h"
 #include "guard/transfers/step_counter.h"
+#include "guard/transfers/wait.h"
 
 namespace devguard {
 namespace {
@@ -15,15 +16,6 @@ constexpr int64_t kRepeatsBeforeTiming = 3;
 
 // In place of a copy's time, if the copy call has blocked and its loss is booked already.
 constexpr int64_t kCopyIsBooked = -1;
-
-struct Wait {
-  Ledger::Row* row = nullptr;
-  Timeline* timeline = nullptr;
-  ExpressionId expression = kNowhere;
-  int64_t begin_ns = 0;
-  int64_t stall_begin_ns = 0;  // That of its copy, in which a pageable download does its waiting.
-  int64_t copy_ns = 0;
-};
 
 struct ThreadState {
   Wait wait;
@@ -35,6 +27,11 @@ struct ThreadState {
 };
 
 constinit thread_local ThreadState thread_state;
+
+void CountIfLong(const HostStall& stall, Ledger::Row& row) {
+  if (stall.end_ns - stall.begin_ns > kLongWaitNs) [[unlikely]]
+    row.long_waits.fetch_add(1, std::memory_order_relaxed);
+}
 
 // Adds the event to its expression's row.
 [[gnu::always_inline]] inline Counter Book(const TransferEvent& event, const Caller& caller,
@@ -80,6 +77,8 @@ constinit thread_local ThreadState thread_state;
                 event.begin_ns,
                 ends_copy ? copy.begin_ns : event.begin_ns,
                 ends_copy ? CopyTime(copy.bytes, copy.memory == Memory::kPinned) : 0};
+  if (event.short_end != nullptr && runtime.timeline() == nullptr && !lost_time.has_lead())
+    *event.short_end = state.wait.ToWord();
   const SeenSync sync{event, ends_copy ? &copy : nullptr, protects_buffer};
   ForEachAdviceRule([&](Rule /*rule*/, const AdviceRule& advice) {
     if (advice.on_sync != nullptr) advice.on_sync(sync, counter);
@@ -118,6 +117,7 @@ constinit thread_local ThreadState thread_state;
   if (!wait.stalls) return static_cast<void>(runtime.stream_order().Await(sync.awaits, sync.fence));
   RecordSync(sync, caller, ChargeIfAny(blocks, caller.expression, sync), runtime, state);
   state.stalled_row = std::exchange(state.wait.row, nullptr);
+  CountIfLong({0, copy.blocked_ns}, *state.stalled_row);
   if (copy.begin_ns != TransferEvent::kUntimed)
     lost_time.OnStall({copy.begin_ns, copy.begin_ns + copy.blocked_ns, state.wait.copy_ns},
                       step_counter.operators(), state.stalled_row->lost_ns);
@@ -198,6 +198,7 @@ bool RecordTensorCopy(const SeenTensorCopy& copy, const Caller& caller, RuleSet 
   const HostStall stall = wait.copy_ns == kCopyIsBooked
                               ? HostStall{wait.begin_ns, now_ns}
                               : HostStall{wait.stall_begin_ns, now_ns, wait.copy_ns};
+  if (wait.copy_ns != kCopyIsBooked) CountIfLong(stall, *row);
   lost_time.OnStall(stall, step_counter.operators(), row->lost_ns);
   if (wait.timeline != nullptr) [[unlikely]]
     PostSync(wait, now_ns);

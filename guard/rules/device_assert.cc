@@ -158,7 +158,8 @@ std::string CureForLabel(const CheckedUse& use, double value, const AssertEviden
   const Demand& demand = use.demand;
   constexpr double kVoidLabel = 255;
   constexpr double kDefaultIgnored = -100;
-  const bool looks_void = value < 0 || (value == kVoidLabel && demand.size < kVoidLabel);
+  const bool looks_void =
+      value < 0 || (value == kVoidLabel && static_cast<double>(demand.size) < kVoidLabel);
   if (demand.size == 1 && demand.call->kind == Kind::kClassLoss)
     return "With one output for two classes, use BCEWithLogitsLoss.";
   if (!looks_void && use.caller.through_library)

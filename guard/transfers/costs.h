@@ -23,6 +23,7 @@ struct Costs {
     int64_t timed = 0;
     int64_t blocked_ns = 0;
     int64_t lost_ns = 0;
+    int64_t long_waits = 0;
     int64_t timed_on_gpu = 0;
     int64_t gpu_ns = 0;
   };
@@ -99,6 +100,9 @@ struct Transfer {
   std::optional<bool> in_loop;         // False for set-up: the line ran only a few times.
   std::vector<LibraryLine> inside;
 };
+
+// A wait of this length loses at most a twentieth of itself to its round trip.
+inline constexpr int64_t kLongWaitNs = 500'000;
 
 // A loss below this share of the run is not worth a reader's attention.
 inline constexpr double kNotableShare = 0.02;

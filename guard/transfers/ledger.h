@@ -32,6 +32,7 @@ class Ledger {
     // Added without the lock, since the end of a wait is when the program can least spare time.
     std::atomic<int64_t> waited_ns = 0;
     std::atomic<int64_t> lost_ns = 0;
+    std::atomic<int64_t> long_waits = 0;
     // For each kind of transfer, the step counter's operators at the latest one.
     std::array<uint32_t, kTransferKinds> operators{};
   };
@@ -52,6 +53,7 @@ class Ledger {
       Costs::Transfers& syncs = (table[expression] = row).of(TransferKind::kSync);
       syncs.blocked_ns += row.waited_ns;
       syncs.lost_ns += row.lost_ns;
+      syncs.long_waits += row.long_waits;
     }
     return table;
   }

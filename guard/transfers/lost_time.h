@@ -30,6 +30,11 @@ inline int64_t CopyTime(int64_t bytes, bool pinned) { return pinned ? bytes / 24
 
 class LostTime {
  public:
+  static constexpr int64_t kRoundTripNs = 25'000;
+
+  // Whether some of an earlier wait for kernels may still be charged.
+  bool has_lead() const { return Get(lead_ns_) > 0; }
+
   // `lost` must outlive this. `operators` is the step counter's reading.
   void OnStall(const HostStall& stall, uint32_t operators, std::atomic<int64_t>& lost) {
     const int64_t blocked = stall.end_ns - stall.begin_ns;
@@ -67,7 +72,6 @@ class LostTime {
   }
 
  private:
-  static constexpr int64_t kRoundTripNs = 25'000;
   static constexpr int64_t kSmallestLeadNs = 25'000;
   static constexpr uint32_t kFewOperators = 8;
 

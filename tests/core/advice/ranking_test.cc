@@ -10,6 +10,7 @@ struct LoggedValue {
   int64_t count;
   int64_t blocked_ms;
   int64_t lost_ms;
+  int64_t long_waits = 0;
 };
 
 // The lines that get advice in a run of ten seconds, in their order. Each row is a line.
@@ -23,6 +24,7 @@ std::vector<int> AdvisedLines(const std::vector<LoggedValue>& rows) {
     Costs::Transfers& syncs = costs.of(TransferKind::kSync);
     syncs.count = syncs.timed = row.count;
     syncs.blocked_ns = row.blocked_ms * 1'000'000;
+    syncs.long_waits = row.long_waits;
     syncs.lost_ns = row.lost_ms * 1'000'000;
   }
   const auto wanted = [](Rule /*rule*/, const Site& /*site*/) { return true; };
@@ -48,7 +50,11 @@ TEST(Advice, NeedsEnoughRepeats) {
 }
 
 TEST(Advice, SaysNothingWhileTheGpuSetsThePace) {
-  EXPECT_THAT(AdvisedLines({{100, 9000, 20}}), testing::IsEmpty());
+  EXPECT_THAT(AdvisedLines({{100, 9000, 20, 98}}), testing::IsEmpty());
+}
+
+TEST(Advice, AFewLongWaitsForAnotherProcessHideNothing) {
+  EXPECT_THAT(AdvisedLines({{100, 9000, 20, 30}}), testing::ElementsAre(1));
 }
 
 }  // namespace

@@ -117,7 +117,7 @@ def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
         "[pytest]\nfilterwarnings = error\naddopts = -p no:benchmark"
     )
     run = fix(tmp_path, "--steps", "3", "--", sys.executable, "-m", "pytest", "test_training.py")
-    assert '+    model = nn.Linear(2, 1).to("cuda")' in run.stdout
+    assert '+    model = nn.Linear(2, 1).to("cuda")' in run.stdout, run.stderr
     assert "3 losses equal" in run.stderr
     assert not (tmp_path / "checkpoint").exists()
 
