@@ -114,7 +114,8 @@ def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
         "test_training.py",
     )
     (tmp_path / "pytest.ini").write_text(
-        "[pytest]\nfilterwarnings = error\naddopts = -p no:benchmark"
+        # On a real GPU, torch warns when autograd's thread first uses cuBLAS.
+        "[pytest]\nfilterwarnings =\n  error\n  ignore:Attempting to run cuBLAS\naddopts = -p no:benchmark"
     )
     run = fix(tmp_path, "--steps", "3", "--", sys.executable, "-m", "pytest", "test_training.py")
     assert '+    model = nn.Linear(2, 1).to("cuda")' in run.stdout, run.stderr

@@ -429,6 +429,7 @@ def test_a_round_trip_that_is_written_to_stays_a_copy(program):
     "source",
     [
         "total, weights = 0.0, np.ones(2)\nfor x in data:\n    total += x.sum().item() * weights\nprint(total)",
+        "total = 0.0\nfor x in data:\n    if len(x) > 99:\n        total = total + x.sum()\n    else:\n        total += x.sum().item()\nprint(total)",
         "def pick(x, where):\n    return x[where].sum()\nfor x in data: pick(x, x > 0)",
         "for x in data:\n    try: torch.distributions.Exponential(x.exp())\n    except ValueError: pass",
         "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n        self.table = torch.randn(8)\n"

@@ -91,6 +91,20 @@ def _can_reach(source: Source, adding: ast.stmt, use: ast.Name, stores: list[ast
     )
 
 
+def _only_adds(statement: ast.stmt, name: str) -> bool:
+    """`total += x` or `total = total + x`, which work on a tensor too."""
+    match statement:
+        case ast.AugAssign(ast.Name(target), ast.Add(), added):
+            pass
+        case ast.Assign([ast.Name(target)], ast.BinOp(ast.Name(left), ast.Add(), added)) if (
+            left == name
+        ):
+            pass
+        case _:
+            return False
+    return target == name and name not in {other.id for other in variables.names_in(added)}
+
+
 def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accumulator | None:
     """For `total += read`, perhaps with arithmetic around the read."""
     loop = variables.loop_around(source, adding)
@@ -100,6 +114,15 @@ def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accu
     uses = variables.all_uses(source, name, adding) or []
     if source.find("binding", "float"):
         return None
+    # What another statement of the loop adds may be anything, so the edit is then not certain.
+    others = [
+        use
+        for use in uses
+        if use is not adding.target
+        and variables.is_within(source, use, loop)
+        and _only_adds(statement_around(source, use), name)
+    ]
+    uses = [use for use in uses if use not in others]
     stores = [
         use
         for use in uses
@@ -143,7 +166,11 @@ def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accu
     )
     excerpts = [Statement(source, reader).excerpt for reader in readers]
     return Accumulator(
-        name, excerpts, is_float, adding.value is not read, _is_certain(source, adding, read)
+        name,
+        excerpts,
+        is_float,
+        adding.value is not read,
+        not others and _is_certain(source, adding, read),
     )
 
 
