@@ -27,7 +27,7 @@ PyObject* RunLaunch(const Call& call) {
 }
 
 template <WorkKind kKind>
-void Watch(const std::vector<Hook*>& hooks) {
+void WatchLaunches(const std::vector<Hook*>& hooks) {
   for (Hook* hook : hooks) {
     hook->before = NoteLaunch<kKind>;
     hook->only_on_failure = true;
@@ -38,9 +38,9 @@ void Watch(const std::vector<Hook*>& hooks) {
 
 void WatchOpaqueLaunches() {
   using enum WorkKind;
-  Watch<kGraphReplay>(HookPrivate(PrivateFunction::kReplayGraph, RunLaunch<kGraphReplay>));
-  Watch<kCompiled>(HookPrivate(PrivateFunction::kEnterCompiledCode, RunLaunch<kCompiled>));
-  Watch<kRawPointer>({&HookRequired(TensorBaseType(), "data_ptr", RunLaunch<kRawPointer>)});
+  WatchLaunches<kGraphReplay>(HookPrivate(PrivateFunction::kReplayGraph, RunLaunch<kGraphReplay>));
+  WatchLaunches<kCompiled>(HookPrivate(PrivateFunction::kEnterCompiledCode, RunLaunch<kCompiled>));
+  WatchLaunches<kRawPointer>({&HookRequired(TensorBaseType(), "data_ptr", RunLaunch<kRawPointer>)});
 }
 
 }  // namespace devguard

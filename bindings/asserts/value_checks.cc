@@ -61,6 +61,13 @@ GpuStream StreamOf(const Values& values) {
   return {values.device().index, CurrentRawStream(values.device().index)};
 }
 
+// A non-blocking download may be filling it. The operator's own upload would queue behind that, and
+// so see other values than the host sees now.
+bool MayStillArrive(const Values& on_host) {
+  return (!SyncsAreWatched() || Runtime::Get().stream_order().any()) &&
+         torch.api.is_pinned(on_host.elements().data);
+}
+
 // Waits for the stream. Returns false if the GPU could not be asked.
 bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds,
                std::optional<Sighting>& sighting) {
@@ -147,7 +154,7 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
              !ValueRange::Of(values.elements()).IsInside(bounds)) {
     sighting = FindOutOfBounds(values.elements(), bounds);
   }
-  if (!sighting) return std::nullopt;
+  if (!sighting || (!known && MayStillArrive(values))) return std::nullopt;
   BadValue bad{UseOf(call, demanded, values, known.get()), *sighting};
   if (bounds.has_ignored) {
     const Bounds mended{bounds.lowest, bounds.highest, sighting->value, true};

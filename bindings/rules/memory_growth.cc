@@ -17,9 +17,9 @@
 namespace devguard {
 namespace {
 
-struct Watch {
-  static Watch& Get() {
-    static auto* const watch = new Watch;
+struct GrowthWatch {
+  static GrowthWatch& Get() {
+    static auto* const watch = new GrowthWatch;
     return *watch;
   }
 
@@ -82,7 +82,7 @@ void LookIntoGrowth(const Growth& growth) {
 void LookAtMemory() {
   const TrackedMemory tracked = LiveTrackedMemory();
   SetNextAlarm(tracked.tensors);
-  Watch& watch = Watch::Get();
+  GrowthWatch& watch = GrowthWatch::Get();
   const uint32_t passes = step_counter.backward_passes();
   const bool trains = std::exchange(watch.passes_at_alarm, passes) != passes;
   if (MemorySampleIsDue() && (!trains || std::exchange(samples_before_backward, true))) {

@@ -38,6 +38,7 @@ void AppendAdvice(const CostTable& costs, Report& report) {
   // should not get a second edit.
   std::set<std::pair<std::string, int>> faulty;
   for (const Finding& fault : report.findings) {
+    if (IsAdvice(fault.rule)) continue;
     faulty.emplace(fault.site.file, fault.site.line);
     if (const auto& edit = fault.explanation.edit; edit && !edit->insert)
       faulty.emplace(edit->file, edit->line);

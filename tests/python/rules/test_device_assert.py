@@ -180,6 +180,16 @@ def test_strict_mode_checks_values_from_the_gpu_at_no_cost_to_a_budget():
             x[i + 1]
 
 
+@pytest.mark.simulated
+def test_a_host_index_that_is_still_being_downloaded_is_not_judged():
+    x, index = torch.zeros(3).cuda(), torch.tensor([7]).cuda().to("cpu", non_blocking=True)
+    with devguard.allow("async-race"), pytest.raises(IndexError):
+        x[index]
+    torch.cuda.synchronize()
+    with pytest.raises(devguard.DeviceError):
+        x[index]
+
+
 def test_an_error_that_the_program_handles_is_no_finding(program):
     handled = program(f"{START}try:\n    x[up(9)]\nexcept RuntimeError:\n    caught = True")
     assert handled.run()["caught"]
