@@ -156,7 +156,7 @@ def test_a_search_for_the_batch_size_is_no_finding(program):
     source = """
 def fits(size):
     torch.empty(size, device="cuda")
-for size in [2**n for n in range(34, 20, -1)]:
+for size in [2**n for n in range(29, 20, -1)]:
     try:
         fits(size)
         break
@@ -175,9 +175,8 @@ def test_a_full_gpu_in_the_backward_pass_and_one_huge_tensor_are_explained(progr
     script, (finding,), _ = fill(program, source)
     assert finding["site"]["line"] == script.line("# fails")
     assert "w: parameters" in finding["message"]
-    column = torch.zeros(1_000_000, 1).cuda()
     with pytest.raises(torch.OutOfMemoryError) as raised:
-        column + column.T
+        torch.empty(1_000_000, 1_000_000, device="cuda")
     assert "It needs 4.0 TB in one piece" in notes(raised.value)
 
 
