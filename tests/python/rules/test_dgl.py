@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import devguard
+from _devguard import torch_versions
 from _devguard.doctor import dgl_install
 from support import ROOT, launch, notes
 
@@ -115,13 +116,20 @@ def test_strict_mode_raises_dgls_error_with_the_command(program, line):
     with pytest.raises(dgl.DGLError) as raised, devguard.strict():
         program(line).run(dgl=dgl, ids=torch.arange(2).cuda())
     assert "missing-backend at" in notes(raised.value)
-    assert "No official CUDA build exists for torch" in notes(raised.value)
-    assert "pip install torch==2.4.0" in notes(raised.value)
+    has_build = torch.__version__ == "2.6.0+cu124"
+    assert ("No official CUDA build exists for torch" in notes(raised.value)) != has_build
+    assert "pip install torch==2.6.0 dgl==2.5.0+cu124 -f https://" in notes(raised.value)
 
 
 def test_the_command_fits_the_installer():
     assert dgl_install.install_command("2.4", "124", "conda").endswith("label/th24_cu124 dgl")
     assert "torch-2.3/cu118/" in dgl_install.install_command("2.3", "118", "pip")
+    assert dgl_install.install_command("2.6", "124", "uv").startswith("uv pip install torch==2.6.0")
+    assert dgl_install.install_command("2.8", "128", "pip") is None
+
+
+def test_the_command_leads_to_a_torch_that_is_guarded():
+    assert torch_versions.is_tested(f"{dgl_install.NEWEST_TORCH}.0")
 
 
 def test_the_example_runs(tmp_path):

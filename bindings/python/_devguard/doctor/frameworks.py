@@ -180,14 +180,12 @@ def _cupy(package: Package, environment: Environment, machine: Machine) -> Needs
 
 def _dgl_command(package: Package, torch: Package | None) -> str:
     installer = "uv" if package.pip == "uv pip" else "pip"
-    release = dotted(parse_version(torch.version)[:2]) if torch else ""
-    if torch and release in dgl_install.BUILDS:
+    if torch:
+        release = dotted(parse_version(torch.version)[:2])
         cuda = (constants(torch.site / "torch/version.py").get("cuda") or "").replace(".", "")
-        if cuda in dgl_install.BUILDS[release]:
-            return dgl_install.install_command(release, cuda, installer)
-    last = max(dgl_install.BUILDS)
-    command = dgl_install.install_command(last, "121", installer)
-    return f"{package.pip} install torch=={last}.0 && {command}  # none exists for this torch"
+        if command := dgl_install.install_command(release, cuda, installer):
+            return command
+    return f"{dgl_install.newest_command(installer)}  # none exists for this torch"
 
 
 def _dgl(package: Package, environment: Environment, machine: Machine) -> Needs:
