@@ -1,4 +1,5 @@
 # What goes into the wheel, beside the Python packages.
+set(DEVGUARD_STAGE "" CACHE PATH "Where `make wheel` has put the prebuilt parts and their licences")
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bindings/*.cc)
@@ -28,5 +29,9 @@ target_link_options(sanitized PRIVATE -fsanitize=address,undefined)
 target_link_libraries(sanitized PRIVATE ${core_libraries} cupti_headers ${CMAKE_DL_LIBS})
 
 install(TARGETS _native devguard devguard_overlay LIBRARY DESTINATION _devguard)
-# These are compiled on the user's machine, against the user's torch.
-install(DIRECTORY guard/abi guard/torch guard/simulator DESTINATION _devguard/src/guard)
+# These are compiled on the user's machine, for a build of torch that has no prebuilt parts.
+install(DIRECTORY guard/abi guard/compat guard/torch guard/simulator DESTINATION _devguard/src/guard)
+if(DEVGUARD_STAGE)
+  install(DIRECTORY "${DEVGUARD_STAGE}/prebuilt" DESTINATION _devguard)
+endif()
+include(cmake/licenses.cmake)

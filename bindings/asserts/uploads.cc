@@ -53,7 +53,9 @@ bool IsFreshUpload(const Origin& origin, const Readable& readable) {
 
 void NoteCastToIndex(PyObject* source, PyObject* result) {
   Readable readable;
-  if (!DeviceOf(source).is_cuda() || !torch.api.make_readable(Unwrap(source), &readable)) return;
+  if (!ChecksValues() || !DeviceOf(source).is_cuda() ||
+      !torch.api.make_readable(Unwrap(source), &readable))
+    return;
   const std::shared_ptr<KnownValues> known = KnownValuesOf(source, readable);
   if (known->upload && known->WasUploaded(readable.extent))
     Keep(result, known->upload->expression, known->upload->range);

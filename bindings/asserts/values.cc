@@ -4,10 +4,6 @@
 
 namespace devguard {
 
-bool IsNumpyArray(PyObject* object) {
-  return std::strcmp(Py_TYPE(object)->tp_name, "numpy.ndarray") == 0;
-}
-
 [[gnu::hot]] Values::Values(PyObject* object, int64_t max_items) {
   if (IsTensor(object)) {
     tensor_ = object;

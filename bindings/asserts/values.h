@@ -36,8 +36,6 @@ class Values {
   std::vector<Whole> items_;
 };
 
-bool IsNumpyArray(PyObject* object);
-
 }  // namespace devguard
 
 #endif  // DEVGUARD_BINDINGS_ASSERTS_VALUES_H_

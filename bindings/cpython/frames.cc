@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "bindings/cpython/position_cache.h"
+#include "guard/base/threads.h"
 #include "guard/process/runtime.h"
 #include "guard/transfers/step_counter.h"
 
@@ -190,7 +191,7 @@ void StartWatchingFrames(CodeLayout layout) {
   registry = new Registry;
   registry->layout = std::move(layout);
   registry->free_code = std::exchange(PyCode_Type.tp_dealloc, FreeCode);
-  if (gettid() == getpid()) {
+  if (IsMainThread()) {
     main_state = PyThreadState_Get();
     main_thread = __builtin_thread_pointer();
   }

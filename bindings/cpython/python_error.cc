@@ -4,6 +4,8 @@
 
 #include <memory>
 
+#include "guard/base/threads.h"
+
 namespace devguard {
 
 Error Error::Take() {
@@ -24,9 +26,9 @@ std::optional<Error> Error::Cause() const {
   return cause;
 }
 
-std::string Error::Text() const {
-  return py::bytes(py::str(value_).attr("encode")("utf-8", "replace"));
-}
+std::string Error::Text() const { return Utf8(py::str(value_)); }
+
+std::string Utf8(py::handle text) { return py::bytes(text.attr("encode")("utf-8", "replace")); }
 
 void Error::AddNote(const std::string& note) const {
   value_.attr("add_note")(devguard::Text(note));
@@ -39,7 +41,7 @@ PyObject* Error::Restore() const {
 
 void RaiseLater(const Error& error) {
   // Pending calls run on the main thread only, as signal handlers do.
-  if (gettid() != getpid()) {
+  if (!IsMainThread()) {
     PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.type());
     return;
   }

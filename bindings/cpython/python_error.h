@@ -54,6 +54,8 @@ py::object Checked(PyObject* result);
 
 // Python's text may hold bytes that are not UTF-8, as paths do.
 py::object Text(absl::string_view bytes);
+// The other way, for showing it. What UTF-8 cannot hold becomes a question mark.
+std::string Utf8(py::handle text);
 
 // These raise ValueError.
 void Check(const absl::Status& status);

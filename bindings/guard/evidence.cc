@@ -22,9 +22,7 @@ struct Reader {
       value = object.cast<T>();
     }
   }
-  static void Read(py::handle object, std::string& value) {
-    value = py::bytes(object.attr("encode")("utf-8", "replace"));
-  }
+  static void Read(py::handle object, std::string& value) { value = Utf8(object); }
   template <typename T>
   static void Read(py::handle object, std::optional<T>& value) {
     if (!object.is_none()) Read(object, value.emplace());

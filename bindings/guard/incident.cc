@@ -29,8 +29,7 @@ bool AwaitsDeviceError(const Stack& stack) {
 std::optional<Site> LibraryFrame(const Stack& stack) {
   for (size_t i = 0; i + 1 < stack.to_site; ++i) {
     auto* code = reinterpret_cast<PyCodeObject*>(stack.frames[i].code());
-    const std::string file =
-        py::bytes(py::handle(code->co_filename).attr("encode")("utf-8", "replace"));
+    const std::string file = Utf8(code->co_filename);
     if (!absl::StrContains(file, "/_devguard/"))
       return Site{file, PyCode_Addr2Line(code, stack.frames[i].offset()), py::str(code->co_name)};
   }

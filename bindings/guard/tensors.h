@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+#include <cstring>
 #include <string>
 
 #include "bindings/cpython/trampolines.h"
@@ -15,6 +16,7 @@ namespace devguard {
 struct Torch {
   TorchApi api{};
   PyTypeObject* tensor_base = nullptr;
+  size_t impl_word = 0;  // Which word after a tensor object's head is its TensorImpl pointer.
   PyTypeObject* tensor = nullptr;
   PyTypeObject* parameter = nullptr;
   PyTypeObject* generator = nullptr;
@@ -24,7 +26,7 @@ struct Torch {
 };
 inline Torch torch;
 
-// Loads the compiled part, and checks that tensors are laid out as Unwrap assumes. Throws.
+// Loads the compiled part, and finds out how tensors are laid out. Throws.
 void LoadTorch(const std::string& library);
 
 // These two call into Python, and throw.
@@ -38,8 +40,13 @@ inline bool IsTensor(PyObject* object) {
          (!Py_IS_TYPE(type, &PyType_Type) && PyType_IsSubtype(type, torch.tensor_base) != 0);
 }
 
-// The TensorImpl pointer is the first field after the object's head.
-inline void* Unwrap(PyObject* tensor) { return *reinterpret_cast<void**>(tensor + 1); }
+inline bool IsNumpyArray(PyObject* object) {
+  return std::strcmp(Py_TYPE(object)->tp_name, "numpy.ndarray") == 0;
+}
+
+inline void* Unwrap(PyObject* tensor) {
+  return reinterpret_cast<void**>(tensor + 1)[torch.impl_word];
+}
 
 inline Place PlaceOf(PyObject* tensor) { return torch.api.place(Unwrap(tensor)); }
 inline Device DeviceOf(PyObject* tensor) { return torch.api.device(Unwrap(tensor)); }

@@ -43,6 +43,11 @@ std::vector<py::object> OperatorNamespaces() {
   return found;
 }
 
+PyTypeObject* CudaErrorType() {
+  const py::object type = py::getattr(TorchModule(), "AcceleratorError", py::none());
+  return type.is_none() ? nullptr : reinterpret_cast<PyTypeObject*>(type.ptr());
+}
+
 py::object LegacyTensorTypes() { return TorchModule().attr("_tensor_classes"); }
 
 py::object CustomBackwardType() {
@@ -118,6 +123,8 @@ int64_t SequenceNumberOf(py::handle autograd_node) {
 }
 
 std::vector<py::object> SavedTensorsOf(py::handle autograd_node) {
+  static PyObject* const saved_type =
+      py::object(TorchAutograd().attr("SavedTensor")).release().ptr();
   static auto* const names_by_type = new absl::flat_hash_map<PyObject*, py::list>;
   const py::handle type = py::type::handle_of(autograd_node);
   const auto [names, added] = names_by_type->try_emplace(type.ptr());
@@ -130,10 +137,18 @@ std::vector<py::object> SavedTensorsOf(py::handle autograd_node) {
   for (const py::handle name : py::list(names->second)) {
     const py::object saved = py::getattr(autograd_node, name, py::none());
     for (const py::handle one :
-         PyTuple_Check(saved.ptr()) ? py::tuple(saved) : py::tuple(py::make_tuple(saved)))
-      tensors.push_back(py::getattr(one, "data", py::none()));
+         PyTuple_Check(saved.ptr()) ? py::tuple(saved) : py::tuple(py::make_tuple(saved))) {
+      if (py::type::handle_of(one).ptr() == saved_type)
+        tensors.push_back(py::reinterpret_borrow<py::object>(one));
+    }
   }
   return tensors;
+}
+
+py::object DataOfSaved(py::handle saved) { return py::getattr(saved, "data", py::none()); }
+
+void* SavedVariableOf(py::handle saved) {
+  return reinterpret_cast<py::detail::instance*>(saved.ptr())->simple_value_holder[0];
 }
 
 bool HasTorchFunction(PyObject* tensor) {

@@ -21,6 +21,7 @@ py::object TorchCuda();
 py::object TensorBaseType();
 // The classes and modules that hold torch's operators as C functions.
 std::vector<py::object> OperatorNamespaces();
+PyTypeObject* CudaErrorType();    // Null where torch raises a plain RuntimeError.
 py::object LegacyTensorTypes();   // torch.FloatTensor and its kin.
 py::object CustomBackwardType();  // The base of each autograd.Function's backward node.
 std::vector<py::object> ScriptCallableTypes();  // Empty once torch has dropped TorchScript.
@@ -47,8 +48,10 @@ Hook& HookRequired(py::handle owner, const char* name, Interceptor interceptor);
 void* TensorImplOf(py::handle tensor);
 int64_t VersionOf(py::handle tensor);  // It grows with each write.
 int64_t SequenceNumberOf(py::handle autograd_node);
-// The tensors that the node has saved, without unpacking any. Empty once they have been freed.
+// The node's SavedTensor objects, and two ways into one that do not unpack it.
 std::vector<py::object> SavedTensorsOf(py::handle autograd_node);
+py::object DataOfSaved(py::handle saved);
+void* SavedVariableOf(py::handle saved);
 // The dicts in which a module keeps its parameters and buffers, and its layers.
 inline bool IsTableOfState(const std::string& name) {
   return name == "_parameters" || name == "_buffers";

@@ -191,7 +191,11 @@ class HolderSearch {
       nodes_.push_back(node);
       if (is_on_chain && Py_TYPE(node.ptr()) == Py_TYPE(root.ptr())) ++terms_[tensor.ptr()];
       for (const py::object& saved : SavedTensorsOf(node)) {
-        if (IsTensor(saved.ptr())) Claim(Unwrap(saved.ptr()), path, MemoryKind::kSavedActivations);
+        if (torch.api.saved_data != nullptr) {
+          Claim(torch.api.saved_data(SavedVariableOf(saved)), path, MemoryKind::kSavedActivations);
+        } else if (const py::object data = DataOfSaved(saved); IsTensor(data.ptr())) {
+          Claim(Unwrap(data.ptr()), path, MemoryKind::kSavedActivations);
+        }
       }
       const py::tuple edges = py::getattr(node, next_functions_, py::tuple());
       for (size_t i = edges.size(); i-- > 0;)

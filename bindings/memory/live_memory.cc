@@ -66,9 +66,9 @@ void SampleMemory(const TrackedMemory& tracked, bool is_last) {
   int64_t peak_bytes = 0;
   // A copy, because another thread may take its turn while Python runs.
   for (const int gpu : std::set(sampling.gpus)) {
-    const AllocatorUsage usage = is_last || sampling.is_forked || Runtime::Get().simulated()
-                                     ? UsageByPython(gpu)
-                                     : torch.api.allocator_usage(gpu);
+    const bool needs_python = is_last || sampling.is_forked || Runtime::Get().simulated() ||
+                              torch.api.allocator_usage == nullptr;
+    const AllocatorUsage usage = needs_python ? UsageByPython(gpu) : torch.api.allocator_usage(gpu);
     sample.allocated_bytes += usage.allocated;
     sample.reserved_bytes += usage.reserved;
     peak_bytes += usage.peak;

@@ -96,7 +96,7 @@ void OnTypeError(py::handle target, py::handle rescue) {
 // A call of a compiled JAX function uploads its numpy arguments, from a thread of JAX's own.
 PyObject* ExpectUploads(const Call& call) {
   for (PyObject* argument : call.positional()) {
-    if (absl::string_view(Py_TYPE(argument)->tp_name) != "numpy.ndarray") continue;
+    if (!IsNumpyArray(argument)) continue;
     ContainAll(Part::kTransfers,
                [&] { ExpectCopy(true, py::handle(argument).attr("nbytes").cast<int64_t>()); });
   }

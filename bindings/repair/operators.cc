@@ -9,6 +9,7 @@
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/absent_gpus.h"
 #include "bindings/repair/refusal.h"
+#include "guard/rules/device_assert.h"
 
 namespace devguard {
 namespace {
@@ -67,8 +68,13 @@ bool HasType(const Error& error, absl::string_view name) {
   return absl::EndsWith(reinterpret_cast<PyTypeObject*>(error.type())->tp_name, name);
 }
 
+// Older releases of torch raise CUDA's errors as plain RuntimeErrors.
+bool ComesFromCuda(const Error& error) {
+  return HasType(error, "AcceleratorError") || !FatalErrorIn(error.Text()).empty();
+}
+
 bool Explains(const RefusedCall& found, const Error& error) {
-  if (found.plan.rule != Rule::kMissingDevice && HasType(error, "AcceleratorError")) return false;
+  if (found.plan.rule != Rule::kMissingDevice && ComesFromCuda(error)) return false;
   return !found.plan.doubtful || BlamesDevices(error.Text());
 }
 
@@ -95,18 +101,6 @@ bool MayLeaveTraces(Hook& hook) {
   if (hook.traces == Hook::kNotLookedUp)
     hook.traces = torch.api.is_random(hook.name) ? Hook::kMayLeaveSome : Hook::kLeavesNone;
   return hook.traces == Hook::kMayLeaveSome;
-}
-
-// A tensor subclass or a function mode gets the call first, and may well accept the mix. If it
-// passes the call on, that comes through this hook again.
-bool GoesToPython(const Call& call) {
-  bool found = false;
-  PyTypeObject* asked = nullptr;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    if (found || std::exchange(asked, Py_TYPE(tensor)) == Py_TYPE(tensor)) return;
-    found = PlaceOf(tensor).opaque || HasTorchFunction(tensor);
-  });
-  return found;
 }
 
 // Returns nothing if torch should have the call as it is.
@@ -137,6 +131,16 @@ std::optional<PyObject*> RepairInAdvance(const Call& call, Watchers watchers, bo
 }
 
 }  // namespace
+
+bool GoesToPython(const Call& call) {
+  bool found = false;
+  PyTypeObject* asked = nullptr;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+    if (found || std::exchange(asked, Py_TYPE(tensor)) == Py_TYPE(tensor)) return;
+    found = PlaceOf(tensor).opaque || HasTorchFunction(tensor);
+  });
+  return found;
+}
 
 [[gnu::hot]] PyObject* GuardOperator(const Call& call) {
   const bool misfit = !call.finished() && HasMisfitTensors(call);

@@ -36,7 +36,7 @@ bool StartBuildTimer(Call& call) {
     return place.device.is_cpu() && place.element_bytes > 1 &&
            torch.api.describe(Unwrap(index)).dims > 0;
   }
-  if (absl::string_view(Py_TYPE(index)->tp_name) != "numpy.ndarray") return false;
+  if (!IsNumpyArray(index)) return false;
   Py_buffer view;
   if (PyObject_GetBuffer(index, &view, PyBUF_STRIDES) != 0) return PyErr_Clear(), false;
   const bool has_positions = view.itemsize > 1 && view.ndim > 0;

@@ -89,7 +89,7 @@ PyObject* GuardPinning(const Call& call) {
 }
 
 void HookHostArguments() {
-  HookRequired(TorchModule().attr("Generator"), "set_state", GuardRngState);
+  HookRequired(reinterpret_cast<PyObject*>(torch.generator), "set_state", GuardRngState);
   HookRequired(TensorBaseType(), "pin_memory", GuardPinning);
   const SlotFinder constructor = [](PyTypeObject* type) {
     return reinterpret_cast<void**>(&type->tp_new);

@@ -31,15 +31,11 @@ Explanation ExplainValue(const BadValue& bad, const Stack* running, py::handle v
 
 // Whether something stands between this call and the kernel, and may change what that gets.
 bool MayNotLaunch(const Call& call, const BadValue& bad) {
-  bool goes_to_python = torch.api.watchers().recorder;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    goes_to_python |= PlaceOf(tensor).opaque || HasTorchFunction(tensor);
-  });
   const Demand& demand = bad.use.demand;
   const bool wraps =
       demand.call->negatives == CheckedCall::kWrapIfDeterministic && bad.sighting.value < 0 &&
       bad.sighting.value >= static_cast<double>(-demand.size) && UsesDeterministicAlgorithms();
-  return goes_to_python || wraps;
+  return torch.api.watchers().recorder || GoesToPython(call) || wraps;
 }
 
 // Throws an Interruption to stop the call.
@@ -145,8 +141,7 @@ int InitCudaError(PyObject* error, PyObject* arguments, PyObject* keywords) {
   if (PyTuple_GET_SIZE(arguments) != 1 || !PyUnicode_Check(PyTuple_GET_ITEM(arguments, 0)))
     return 0;
   ContainAll(Part::kAsserts, [&] {
-    const std::string text =
-        py::bytes(py::handle(PyTuple_GET_ITEM(arguments, 0)).attr("encode")("utf-8", "replace"));
+    const std::string text = Utf8(PyTuple_GET_ITEM(arguments, 0));
     // It may also be a worker's error that is being unpickled.
     if (FatalErrorIn(text).empty() || !ContextIsDead()) return;
     const std::string note = NoteOnDeadContext(text, CurrentCallerWithGil().expression);
@@ -192,8 +187,9 @@ void HookCheckedCalls() {
     }
   }
   WatchOpaqueLaunches();
-  auto* type = reinterpret_cast<PyTypeObject*>(TorchModule().attr("AcceleratorError").ptr());
-  init_cuda_error = std::exchange(type->tp_init, InitCudaError);
+  // Without this class, the error is explained once it has ended the program.
+  if (PyTypeObject* type = CudaErrorType())
+    init_cuda_error = std::exchange(type->tp_init, InitCudaError);
 }
 
 }  // namespace

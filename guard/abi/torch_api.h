@@ -110,9 +110,11 @@ struct TorchApi {
   // False for a tensor that is empty, not dense, of another type, or wrapped by a transform.
   bool (*make_readable)(void* tensor, Readable* readable);
   AutogradFacts (*autograd_facts)(void* tensor);
+  // The tensor in a SavedVariable. Null if this torch shows that to Python.
+  void* (*saved_data)(void* saved_variable);
   GpuStorage (*describe_storage)(void* storage);  // It must be alive or watched.
-  AllocatorUsage (*allocator_usage)(
-      int gpu);  // Zeros unless the allocator is torch's own for CUDA.
+  // Zeros unless the allocator is torch's own for CUDA. Null if this torch only tells Python.
+  AllocatorUsage (*allocator_usage)(int gpu);
 
   void (*watch)(void* storage);
   bool (*unwatch_if_dead)(void* storage);

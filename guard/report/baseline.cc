@@ -42,7 +42,7 @@ absl::Status Baseline::Load(absl::string_view text, const std::string& root) {
     const auto json =
         text.empty() ? nlohmann::json::object() : nlohmann::json::parse(text.begin(), text.end());
     if (!text.empty() && json.at("baseline").get<int>() > kBaselineVersion) {
-      return absl::FailedPreconditionError("a newer devguard wrote it. Upgrade torch-devguard");
+      return absl::FailedPreconditionError("a newer devguard wrote it. Upgrade devguard");
     }
     for (const auto& row : text.empty() ? json : json.at("findings")) {
       listed[{row.at("rule"), row.at("file"), row.at("function"),

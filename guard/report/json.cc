@@ -170,7 +170,7 @@ absl::StatusOr<Report> FromJson(absl::string_view text) {
   if (json["schema"] > Report::kSchema) {
     return absl::FailedPreconditionError(absl::StrCat("it has schema ", json["schema"].dump(),
                                                       ", and this devguard reads up to ",
-                                                      Report::kSchema, ". Upgrade torch-devguard"));
+                                                      Report::kSchema, ". Upgrade devguard"));
   }
   Report report;
   try {

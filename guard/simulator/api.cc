@@ -21,6 +21,11 @@ void devguard_simulator_set_default_generator(c10::GeneratorImpl* generator) noe
       at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)));
 }
 
+// Makes the handle, which a torch.Generator object holds, that of a new simulated generator.
+void devguard_simulator_replace_generator(at::Generator* handle, int gpu) noexcept {
+  *handle = NewGenerator({c10::kCUDA, static_cast<c10::DeviceIndex>(gpu)});
+}
+
 Account* devguard_simulator_account(int gpu) noexcept {
   return &AccountOf(static_cast<c10::DeviceIndex>(gpu));
 }

@@ -7,6 +7,7 @@
 #include <limits>
 #include <map>
 
+#include "guard/compat/torch_versions.h"
 #include "guard/simulator/ddp_timer.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
@@ -57,8 +58,10 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
 
-  c10::Stream getStream(c10::Device device) const override {
-    return MakeStream(device, current_streams[Resolve(device).index()]);
+  // torch 2.6 lets neither this nor exchangeStream throw, so they cannot check the device.
+  c10::Stream getStream(c10::Device device) const noexcept override {
+    const c10::DeviceIndex index = device.has_index() ? device.index() : current_index;
+    return c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, index}, current_streams[index]);
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return MakeStream(device, 0); }
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
@@ -68,9 +71,9 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
     return getNewStream(device, 0);
   }
-  c10::Stream exchangeStream(c10::Stream stream) const override {
-    return MakeStream(stream.device(),
-                      std::exchange(current_streams[stream.device_index()], stream.id()));
+  c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
+    return c10::Stream(c10::Stream::UNSAFE, stream.device(),
+                       std::exchange(current_streams[stream.device_index()], stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {
     event_sink.reached(FenceOf(stream));
@@ -104,11 +107,8 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
 };
 
 // Inherits "no cuDNN", which steers torch to operators that the CPU has too.
-struct Hooks final : at::CUDAHooksInterface {
+struct Hooks final : compat::AvailableCudaHooks {
   void init() const override {}
-  bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return true; }
-  bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return used; }
   int getNumGPUs() const override { return device_count; }
   c10::DeviceIndex deviceCount() const override { return device_count; }

@@ -8,6 +8,7 @@
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
 #include "guard/simulator/refusals.h"
+#include "guard/simulator/sparse.h"
 
 namespace devguard::simulator {
 namespace {
@@ -72,7 +73,7 @@ class HostCall {
         pair.written |= written;
         return pair.host;
       }
-      tensors_.push_back({tensor, Alias(tensor, TwinOf(tensor.storage())), written});
+      tensors_.push_back({tensor, HostAlias(tensor), written});
       return tensors_.back().host;
     });
   }
@@ -81,9 +82,14 @@ class HostCall {
   void FollowWrites() {
     for (const auto& [device, host, written] : tensors_) {
       if (!written) continue;
+      if (IsSparse(host)) {
+        SetParts(device, host, [&](const at::Tensor& part) {
+          return Alias(part, FreshMirrorOf(part.storage()));
+        });
+        continue;
+      }
       c10::TensorImpl& impl = *device.unsafeGetTensorImpl();
-      c10::Storage storage = MirrorOf(host.storage());
-      Refresh(storage, host.storage());
+      c10::Storage storage = FreshMirrorOf(host.storage());
       if (!storage.is_alias_of(device.storage())) impl.set_storage_keep_dtype(std::move(storage));
       if (device.sizes() != host.sizes() || device.strides() != host.strides() ||
           device.storage_offset() != host.storage_offset()) {
@@ -97,10 +103,7 @@ class HostCall {
       for (const Pair& pair : tensors_) {
         if (pair.host.is_same(tensor)) return pair.device;
       }
-      TORCH_CHECK_NOT_IMPLEMENTED(
-          tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
-          "devguard's simulated GPU holds only dense tensors");
-      return Alias(tensor, MirrorOf(tensor.storage(), !IsAttentionScores(tensor)));
+      return DeviceAlias(tensor);
     });
   }
 
@@ -110,6 +113,20 @@ class HostCall {
     at::Tensor host;
     bool written;
   };
+
+  at::Tensor HostAlias(const at::Tensor& tensor) {
+    if (!IsSparse(tensor)) return Alias(tensor, TwinOf(tensor.storage()));
+    return SparseLike(tensor, c10::kCPU, [&](const at::Tensor& part) { return HostAlias(part); });
+  }
+
+  at::Tensor DeviceAlias(const at::Tensor& tensor) {
+    if (IsSparse(tensor))
+      return SparseLike(tensor, device_, [&](const at::Tensor& part) { return DeviceAlias(part); });
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+        "devguard's simulated GPU holds only dense and sparse tensors");
+    return Alias(tensor, MirrorOf(tensor.storage(), !IsAttentionScores(tensor)));
+  }
 
   c10::Storage TwinOf(const c10::Storage& storage) {
     TORCH_CHECK(storage.device().is_cuda(), "Attempted to set the storage of a tensor on device \"",
@@ -122,6 +139,12 @@ class HostCall {
       if (host.unsafeGetStorageImpl() == twin.unsafeGetStorageImpl()) return device;
     }
     return storages_.emplace_back(Mirror(twin, device_, is_counted), twin).first;
+  }
+
+  c10::Storage FreshMirrorOf(const c10::Storage& twin) {
+    c10::Storage storage = MirrorOf(twin);
+    Refresh(storage, twin);
+    return storage;
   }
 
   c10::Device device_;
@@ -139,7 +162,8 @@ std::unique_lock<std::recursive_mutex> TakeTurn(const c10::FunctionSchema& schem
 
 }  // namespace
 
-void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void RunHostKernel(c10::DispatchKey kernel, const c10::OperatorHandle& op,
+                   torch::jit::Stack* stack) {
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
   const size_t first = stack->size() - arguments.size();
   const c10::Device device = CheckDevices(op, torch::jit::last(*stack, arguments.size()));
@@ -148,7 +172,7 @@ void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   try {
     const auto turn = TakeTurn(op.schema());
     const auto guard = BelowAutograd();
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
   } catch (const c10::Error& error) {
     call.FollowWrites();
     CheckHostRefusal(error.what_without_backtrace(), device);

@@ -8,7 +8,13 @@
 
 namespace devguard::simulator {
 
-void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// `kernel` picks the CPU's kernel for dense tensors, or that for a sparse layout.
+void RunHostKernel(c10::DispatchKey kernel, const c10::OperatorHandle& op,
+                   torch::jit::Stack* stack);
+
+inline void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  RunHostKernel(c10::DispatchKey::CPU, op, stack);
+}
 
 // The last two sizes of the scores of the attention that this thread is computing. A GPU's fused
 // kernels never store those, so results of that shape are not charged.

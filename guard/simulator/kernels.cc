@@ -202,6 +202,7 @@ constexpr OwnKernel kOwnKernels[] = {
     {"aten::convolution", "", RunOnHost, false},
     {"aten::_convolution", "", RunOnHost, false},
     {"aten::convolution_backward", "", RunOnHost, false},
+    {"aten::_validate_sparse_coo_tensor_args", "", RunOnHost, true},
     {"aten::softmax", "int", Softmax<at::_softmax>, true},
     {"aten::log_softmax", "int", Softmax<at::_log_softmax>, true},
     {"aten::scaled_dot_product_attention", "", Attention, true},

@@ -13,13 +13,19 @@ namespace {
 using Key = c10::DispatchKey;
 
 // For kernels that never touch data: views, and composites of other operators.
+template <Key kKernel>
 void RunAsItIs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(Key::CPU), stack);
+  op.redispatchBoxed(c10::DispatchKeySet(kKernel), stack);
+}
+
+template <Key kKernel>
+void RunSparseOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  RunHostKernel(kKernel, op, stack);
 }
 
 void Refuse(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, "devguard's simulated GPU cannot run ", op.operator_name(),
-                              ": it needs a CUDA kernel, or a sparse, nested or quantized tensor. "
+                              ": it needs a CUDA kernel, or a nested or quantized tensor. "
                               "Run this on a real GPU.");
 }
 
@@ -47,10 +53,25 @@ void Register(const c10::OperatorName& name, Key key, c10::BoxedKernel::BoxedKer
       std::nullopt, nullptr, "devguard's simulated GPU"));
 }
 
+template <Key kGpu, Key kHost>
+void AdoptSparse(const c10::OperatorHandle& op) {
+  const c10::OperatorName& name = op.operator_name();
+  // A real GPU has no kernel for it, and the CPU's crashes on operands that need no gradient.
+  if (name.name == "aten::_sparse_mm_reduce_impl") return;
+  if (op.hasKernelForDispatchKey(kHost)) {
+    // These copy part by part, between any devices.
+    const bool copies = name.name == "aten::copy_" || name.name == "aten::copy_sparse_to_sparse_";
+    Register(name, kGpu, copies ? RunAsItIs<kHost> : RunSparseOnHost<kHost>);
+  } else if (op.hasKernelForDispatchKey(kGpu)) {
+    Register(name, kGpu, Refuse);
+  }
+}
+
 void Adopt(const c10::OperatorHandle& op) {
   const c10::OperatorName& name = op.operator_name();
-  for (const Key key :
-       {Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
+  AdoptSparse<Key::SparseCUDA, Key::SparseCPU>(op);
+  AdoptSparse<Key::SparseCsrCUDA, Key::SparseCsrCPU>(op);
+  for (const Key key : {Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
     if (op.hasKernelForDispatchKey(key)) Register(name, key, Refuse);
   }
   for (const OwnKernel& kernel : OwnKernels()) {
@@ -62,13 +83,14 @@ void Adopt(const c10::OperatorHandle& op) {
   if (op.hasKernelForDispatchKey(Key::CPU)) {
     const auto& arguments = op.schema().arguments();
     const c10::AliasInfo* alias = arguments.empty() ? nullptr : arguments.front().alias_info();
-    Register(name, Key::CUDA, alias != nullptr && !alias->isWrite() ? RunAsItIs : RunOnHost);
+    Register(name, Key::CUDA,
+             alias != nullptr && !alias->isWrite() ? RunAsItIs<Key::CPU> : RunOnHost);
   } else if (op.hasKernelForDispatchKey(Key::CUDA)) {
     const bool implicit = op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd);
     const bool composite = implicit || op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
                            op.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional);
-    Register(name, Key::CUDA, composite ? RunAsItIs : Refuse);
-    if (implicit) Register(name, Key::AutogradCUDA, RunAsItIs);
+    Register(name, Key::CUDA, composite ? RunAsItIs<Key::CPU> : Refuse);
+    if (implicit) Register(name, Key::AutogradCUDA, RunAsItIs<Key::CPU>);
   }
 }
 

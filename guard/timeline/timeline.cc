@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "guard/base/clock.h"
 #include "guard/base/paths.h"
+#include "guard/base/threads.h"
 
 namespace devguard {
 namespace {
@@ -18,7 +19,7 @@ constexpr size_t kLaunchSlots = 1 << 20;
 constexpr size_t kMaxNameBytes = 160;
 
 int ThreadId() {
-  static thread_local const int id = gettid();
+  static thread_local const int id = KernelThreadId();
   return id;
 }
 

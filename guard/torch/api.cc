@@ -1,5 +1,4 @@
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
@@ -8,6 +7,7 @@
 #include <memory>
 
 #include "guard/abi/torch_api.h"
+#include "guard/compat/torch_versions.h"
 #include "guard/torch/inspect.h"
 #include "guard/torch/relocate.h"
 #include "guard/torch/repair.h"
@@ -107,9 +107,7 @@ AllocatorUsage UsageOfAllocator(int gpu) {
   AllocatorUsage usage;
   ErrorText ignored;
   Attempt(&ignored, [&] {
-    auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(c10::kCUDA));
-    if (allocator == nullptr || !allocator->initialized()) return;
-    const auto stats = allocator->getDeviceStats(static_cast<c10::DeviceIndex>(gpu));
+    const auto stats = compat::AllocatorStats(static_cast<c10::DeviceIndex>(gpu));
     usage = {stats.allocated_bytes[0].current, stats.reserved_bytes[0].current,
              stats.allocated_bytes[0].peak};
   });
@@ -158,8 +156,9 @@ TorchApi api = {
         },
     .make_readable = MakeHandleReadable,
     .autograd_facts = AutogradFactsOf,
+    .saved_data = compat::kPythonSeesSavedData ? nullptr : compat::SavedData,
     .describe_storage = DescribeStorage,
-    .allocator_usage = UsageOfAllocator,
+    .allocator_usage = compat::kHasAllocatorStats ? UsageOfAllocator : nullptr,
     .watch = Watch,
     .unwatch_if_dead = UnwatchIfDead,
     .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },

@@ -2,8 +2,11 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/ScalarTypeToTypeMeta.h>
 
 #include <algorithm>
+
+#include "guard/compat/torch_versions.h"
 
 namespace devguard {
 namespace {
@@ -70,7 +73,7 @@ bool IsPlain(const c10::TensorImpl& tensor) {
 }  // namespace
 
 [[gnu::hot, gnu::flatten]] bool MakeReadable(const c10::TensorImpl& tensor, Readable& readable) {
-  const std::optional<ElementType> type = ElementTypeOf(tensor.dtype().toScalarType());
+  const std::optional<ElementType> type = ElementTypeOf(c10::typeMetaToScalarType(tensor.dtype()));
   const auto& shape = tensor.*Fields::kShape;
   if (!type || !IsPlain(tensor) || tensor.*Fields::kNumel == 0 || shape.size() > Elements::kMaxDims)
     return false;
@@ -112,7 +115,7 @@ size_t DeviceOffset() {
   place.device = DeviceOf(tensor);
   place.opaque = tensor.is_python_dispatch();
   place.storage = place.opaque ? nullptr : tensor.unsafe_storage().unsafeGetStorageImpl();
-  place.dtype = static_cast<int8_t>(tensor.dtype().toScalarType());
+  place.dtype = static_cast<int8_t>(c10::typeMetaToScalarType(tensor.dtype()));
   place.element_bytes = static_cast<uint8_t>(tensor.dtype().itemsize());
   place.scalar = (tensor.*Fields::kShape).size() == 0;
   place.empty = tensor.*Fields::kNumel == 0;
@@ -122,7 +125,7 @@ size_t DeviceOffset() {
 [[gnu::hot]] TensorFacts FactsOf(const c10::TensorImpl& tensor) {
   TensorFacts facts;
   facts.place = PlaceOf(tensor);
-  facts.dtype_name = DtypeName(tensor.dtype().toScalarType());
+  facts.dtype_name = DtypeName(c10::typeMetaToScalarType(tensor.dtype()));
   const c10::IntArrayRef sizes = (tensor.*Fields::kShape).sizes_arrayref();
   facts.dims = static_cast<int>(sizes.size());
   std::copy_n(sizes.begin(), std::min(facts.dims, TensorFacts::kMaxDims), facts.sizes);
@@ -146,8 +149,7 @@ size_t DeviceOffset() {
 }
 
 size_t Users(const c10::Storage& storage) {
-  return storage.use_count() -
-         (storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference() ? 1 : 0);
+  return storage.use_count() - (compat::IdleWrapperOwns(*storage.unsafeGetStorageImpl()) ? 1 : 0);
 }
 
 bool HasOwnHostMemory(const c10::Storage& storage) {

@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "guard/compat/torch_versions.h"
 #include "guard/torch/inspect.h"
 #include "guard/torch/ties.h"
 #include "guard/torch/watchers.h"
@@ -289,6 +290,13 @@ void RegisterRepairFallback() {
   [[maybe_unused]] static const auto* const registration =
       new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerFallback(
           kRepairKey, c10::KernelFunction::makeFromBoxedFunction<&Fallback>(), "devguard"));
+  // The fallback then sees the operators that these call.
+  static auto* const bypasses = new std::vector<c10::RegistrationHandleRAII>;
+  for (const char* name : compat::MisboxedOperators()) {
+    bypasses->push_back(c10::Dispatcher::singleton().registerImpl(
+        {name, "out"}, kRepairKey, c10::KernelFunction::makeFallthrough(), std::nullopt, nullptr,
+        "devguard"));
+  }
 }
 
 bool IsRandomOperator(const char* name) {

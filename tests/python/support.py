@@ -15,9 +15,13 @@ import torch
 import devguard
 from _devguard import _native
 from _devguard.commands.main import LIBRARY
+from _devguard.config import prebuilt
 from _devguard.simulator.runtime import real_gpu_present
 
 REAL_GPU = real_gpu_present() and not os.environ.get("DEVGUARD_SIMULATE")
+IS_PREBUILT = prebuilt.path_of(
+    "torch", torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()
+).exists()
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "_devguard"]
 PRELUDE = "import numpy as np, torch; from torch import nn; import torch.nn.functional as F\n"

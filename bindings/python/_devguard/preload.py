@@ -68,7 +68,7 @@ def _start() -> None:
         from _devguard.startup import arming
     except ImportError as error:
         version = "{}.{}".format(*sys.version_info)
-        return _give_up(f"{error}. Install torch-devguard for Python {version}.")
+        return _give_up(f"{error}. Run `python{version} -m pip install .` in devguard's checkout.")
     arming.start_preloaded()
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from _devguard.config import install_source
 from support import REAL_GPU, ROOT, Program, launch
 
 pytest.importorskip("distributed")
@@ -98,7 +99,7 @@ def test_a_running_cluster_is_guarded_and_a_killed_workers_findings_survive(prog
         "worker early": 20_000,
         "worker late": 20_000,
     }
-    assert "pip install torch-devguard" in before["unavailable"][0]["reason"]
+    assert f"Run there: {install_source.command()}" in before["unavailable"][0]["reason"]
     mixed = next(f for f in after["findings"] if f["rule"] == "mixed-devices")
     assert [(w["process"], w["task"]) for w in mixed["witnesses"]] == [("worker late", "doomed")]
     # The unguarded worker may be using the other GPU.

@@ -4,8 +4,10 @@ import json
 import sys
 
 import pytest
+import torch
 
 import devguard
+from _devguard import torch_versions
 from support import launch, notes
 
 TWO_SITES = """
@@ -136,6 +138,8 @@ def test_an_error_that_passes_no_hook_is_explained_at_the_top(program, capsys, c
     source, said = UNHOOKED[case]
     if "torchvision" in source:
         pytest.importorskip("torchvision")
+    if case == "exported graph" and torch_versions.is_before(torch.__version__, "2.8"):
+        pytest.skip("this torch's graphs do not check devices")
     broken = program(source)
     try:
         broken.run()

@@ -355,7 +355,8 @@ def test_the_simulator_counts_memory_as_torch_does(program):
         x = torch.zeros(1000, device="cuda")
         (x + 1, x[:10])
         print(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated(), *torch.cuda.mem_get_info())
-        print(torch.cuda.get_device_properties(0).total_memory, torch.accelerator.memory_allocated())
+        newer = getattr(torch.accelerator, "memory_allocated", torch.cuda.memory_allocated)
+        print(torch.cuda.get_device_properties(0).total_memory, newer())
         torch.cuda.memory_summary()
         x.resize_(2000)
         del x

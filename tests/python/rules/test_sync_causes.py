@@ -149,6 +149,8 @@ def syncs_of(program):
 
 @pytest.fixture(autouse=True)
 def _keep_the_default_of_distributions():
+    # In older releases, an earlier test's torch.compile has switched it off.
+    torch.distributions.Distribution.set_default_validate_args(True)
     yield
     torch.distributions.Distribution.set_default_validate_args(True)
 

@@ -10,7 +10,9 @@ import pytest
 
 from _devguard import _native
 from _devguard.config.compiler import build
-from support import COMMAND, launch
+from support import COMMAND, IS_PREBUILT, launch
+
+pytestmark = pytest.mark.skipif(IS_PREBUILT, reason="this wheel needs no compiler for this torch")
 
 ARM = [sys.executable, "-c", "import devguard, torch; print(devguard.where(torch.ones(1)).origin)"]
 
@@ -62,13 +64,6 @@ def test_strict_mode_fails_without_a_compiler(program, tmp_path):
     )
     assert (run.returncode, run.stdout) == (1, "")
     assert "strict mode cannot run unguarded: a C++ compiler is needed" in run.stderr
-
-
-def test_an_old_torch_is_named(tmp_path):
-    code = "import torch; torch.__version__ = '2.4.0'; import devguard; print('ran')"
-    run = launch([sys.executable, "-c", code], tmp_path)
-    assert run.stdout == "ran\n"
-    assert "torch 2.4.0 is not supported. Run: pip install 'torch>=2.11'" in run.stderr
 
 
 DAMAGE = {

@@ -13,6 +13,7 @@ from _devguard.commands import run as run_command
 from _devguard.config import compiler, settings
 from _devguard.doctor import command as doctor_command
 from _devguard.errors import OptionError
+from _devguard.startup import torch_parts
 
 LIBRARY = Path(paths.PRELOAD_LIBRARY)
 
@@ -22,8 +23,10 @@ class _PrintVersion(argparse.Action):
         # Imported here, because it would slow the start of every other command.
         from importlib import metadata
 
+        from _devguard.config.install_source import DISTRIBUTION
+
         try:
-            print("devguard", metadata.version("torch-devguard"))
+            print("devguard", metadata.version(DISTRIBUTION))
         except metadata.PackageNotFoundError:
             parser.exit(1, "devguard: the version is unknown, because pip did not install it.\n")
         parser.exit()
@@ -111,7 +114,7 @@ def _run(words: list[str]) -> int:
 def _build() -> int:
     options = settings.resolve(settings.ambient())
     try:
-        libraries = compiler.build(["torch", "simulator"], options.cache)
+        libraries = torch_parts.find(compiler.PARTS, options.cache, retry=True)
     except ImportError as error:
         raise compiler.BuildError(f"{error}. Install torch first.") from None
     print(f"devguard: ready in {libraries['torch'].parent}", file=sys.stderr)

@@ -6,13 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from _devguard import paths
-from _devguard.config import compiler, settings
-from _devguard.doctor.checks import Check, dotted, parse_version
-from _devguard.doctor.packages import Environment
+from _devguard import paths, torch_versions
+from _devguard.config import checksums, compiler, install_source, prebuilt, settings
+from _devguard.doctor.checks import Check
+from _devguard.doctor.packages import Environment, Package, constants
 from _devguard.errors import OptionError
-
-_REINSTALL = "pip install --force-reinstall --no-deps torch-devguard"
 
 
 def _preload() -> Check:
@@ -30,7 +28,18 @@ def _preload() -> Check:
     if child.returncode == 0:
         return Check("devguard", "ok", f"{library.name} arms a new Python process.")
     message = f"{library} does not arm a new Python process.\n{child.stderr}".strip()
-    return Check("devguard", "fault", message, _REINSTALL)
+    return Check(
+        "devguard", "fault", message, install_source.command("--force-reinstall", "--no-deps")
+    )
+
+
+def _is_prebuilt(torch: Package) -> bool:
+    try:
+        commit = constants(torch.site / "torch/version.py")["git_version"]
+    except (OSError, SyntaxError, KeyError):
+        return False  # The check of torch itself reports this.
+    abi = torch_versions.index_build_has_cxx11_abi(torch.version)
+    return checksums.is_intact(prebuilt.path_of("torch", torch.version, commit, abi))
 
 
 def _torch_hooks(environment: Environment) -> Check:
@@ -41,16 +50,18 @@ def _torch_hooks(environment: Environment) -> Check:
     torch = environment.find("torch")
     if torch is None:
         return Check("devguard", "note", "torch is not installed, so there is nothing to compile.")
-    if parse_version(torch.version) < compiler.OLDEST_TORCH:
-        hint = f"{torch.pip} install 'torch>={dotted(compiler.OLDEST_TORCH)}'"
+    if torch_versions.is_too_old(torch.version):
+        hint = f"{torch.pip} install 'torch>={torch_versions.OLDEST}'"
         return Check("devguard", "fault", f"torch {torch.version} is too old to be guarded.", hint)
+    if _is_prebuilt(torch):
+        return Check("devguard", "ok", f"The hooks for torch {torch.version} are prebuilt.")
     try:
         found = compiler.find_compiler()[0]
     except compiler.BuildError as error:
         # The exact file's name depends on the imported torch, so any build for this release counts.
-        release = torch.version.partition("+")[0]
+        release = torch_versions.release_of(torch.version)
         cached = compiler.cache_root(cache).glob(f"torch-{release}*/torch-*.so")
-        if any(map(compiler.is_intact, cached)):
+        if any(map(checksums.is_intact, cached)):
             return Check("devguard", "ok", f"The hooks for torch {release} are compiled already.")
         reason = str(error)
         return Check("devguard", "fault", reason[0].upper() + reason[1:], "apt-get install g++")

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from _devguard import _native, errors
+from _devguard.config import install_source
 from _devguard.errors import DeviceError
 from _devguard.integrations import dask_worker
 from _devguard.reports import results
@@ -23,6 +24,7 @@ _Choice = tuple[str, str, str, list[str]]  # The worker, its host, its GPU, and 
 def _plugin(options: dict[str, object]) -> Any:
     base: Any = importlib.import_module("distributed").WorkerPlugin
     topic, client_process = dask_worker.TOPIC, dask_worker.identity()
+    install = install_source.command()
 
     # Defined in here, it is pickled by value, so a worker without devguard can still say so.
     class Devguard(base):  # type: ignore[misc]
@@ -32,15 +34,8 @@ def _plugin(options: dict[str, object]) -> Any:
             try:
                 module = importlib.import_module("_devguard.integrations.dask_worker")
             except ImportError as error:
-                worker.log_event(
-                    topic,
-                    {
-                        "unguarded": (
-                            f"worker {worker.name} is not guarded: {error}. Run there: pip "
-                            "install torch-devguard"
-                        )
-                    },
-                )
+                reason = f"worker {worker.name} is not guarded: {error}. Run there: {install}"
+                worker.log_event(topic, {"unguarded": reason})
                 return
             if module.identity() != client_process:
                 module.guard(worker, options)

@@ -39,6 +39,19 @@ def _has_cuda_source(name: str, sources: str | list[str], *args: object, **kwarg
     )
 
 
+def _keep_meshes_on_gloo() -> None:
+    """Older releases add NCCL to a device mesh by themselves, if the program has chosen gloo."""
+    module: Any = sys.modules["torch.distributed.device_mesh"]
+    new_group = module.new_group
+
+    def on_gloo(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("backend") == "cpu:gloo,cuda:nccl":
+            kwargs["backend"] = "gloo"
+        return new_group(*args, **kwargs)
+
+    module.new_group = on_gloo
+
+
 def install() -> None:
     _refuse(torch.cuda.CUDAGraph, "__new__", "capture CUDA graphs")
     if hasattr(torch._C, "_cuda_memorySnapshot"):
@@ -53,6 +66,7 @@ def install() -> None:
         c10d = torch.distributed.distributed_c10d
         c10d.Backend.default_device_backend_map["cuda"] = "gloo"
         _refuse(c10d, "_new_process_group_helper", 'run NCCL. Use the backend "gloo"', _names_nccl)
+        import_watch.after("torch.distributed.device_mesh", _keep_meshes_on_gloo)
     later = [
         ("triton.runtime.jit", "JITFunction", "run", "run Triton kernels", None),
         (

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from _devguard.simulator import accounts, limits
+from _devguard.simulator import accounts, data_parallel, generators, limits
 
 NAME = "devguard simulated GPU"
 
@@ -95,7 +95,11 @@ def _nothing(*args: object) -> None:
 
 
 def _replace_runtime(count: int) -> None:
-    stream = _C._accelerator_getStream
+    def stream(index: int) -> Any:
+        if index >= count:
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        return _C._accelerator_getStream(index)
+
     runtime = {
         "init": _nothing,
         "getDeviceCount": lambda: count,
@@ -181,10 +185,9 @@ def install(path: Path, count: int, sink: int) -> None:
     _replace_runtime(count)
     _replace_storage_constructor()
     _replace_storage_resize(library)
+    data_parallel.install()
     limits.install()
-    _cuda.default_generators = tuple(torch.Generator(f"cuda:{index}") for index in range(count))
-    for generator in _cuda.default_generators:
-        library.devguard_simulator_set_default_generator(ctypes.c_void_p(generator._cdata))
+    generators.install(library, count)
 
     load_library = torch.ops.load_library
 

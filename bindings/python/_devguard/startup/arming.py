@@ -9,11 +9,12 @@ import site
 import sys
 import sysconfig
 import threading
+from pathlib import Path
 
 from _devguard import _native, import_watch, libraries, library_loads, paths
-from _devguard.config import compiler, output_owner, settings
+from _devguard.config import output_owner, settings
 from _devguard.errors import DeviceError, OptionError, is_interruption, print_line
-from _devguard.startup import callbacks
+from _devguard.startup import callbacks, torch_parts
 
 # The values as they were given, for whoever has to pass them on or put them back.
 settings_in_force: dict[str, object] = {}
@@ -175,22 +176,22 @@ def _install(options: _native.Options, hooks: bool) -> None:
     hooks = hooks and not _hooked
     parts = ["torch"] * hooks + ["simulator"] * (gpus > 0)
     if parts:
-        _build_and_install(parts, gpus, options)
+        found = torch_parts.find(parts, options.cache)
+        install_parts({part: found[part] for part in parts}, gpus)
     if _simulated:
         from _devguard.simulator import accounts
 
         accounts.set_size(options.simulate_memory)
 
 
-def _build_and_install(parts: list[str], gpus: int, options: _native.Options) -> None:
+def install_parts(built: dict[str, Path], gpus: int) -> None:
     global _hooked, _simulated
-    built = compiler.build(parts, options.cache)
     if gpus:
         from _devguard.simulator import runtime as simulator
 
         simulator.install(built["simulator"], gpus, _native.simulator_sink())
         _simulated = gpus
-    if "torch" in parts:
+    if "torch" in built:
         _native.install_hooks(os.fsencode(built["torch"]))
         _hooked = True
         if not _simulated:

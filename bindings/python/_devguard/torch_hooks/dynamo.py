@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from _devguard import _native, import_watch
+from _devguard import _native, import_watch, torch_versions
 
 
 def _break_at_mixed_devices() -> None:
@@ -28,11 +28,11 @@ def _break_at_mixed_devices() -> None:
                 devices, str(error.__cause__)
             ):
                 raise
-        sys.modules["torch._dynamo.exc"].unimplemented(
-            gb_type="devguard: operands on different devices",
+        torch_versions.break_graph(
+            kind="devguard: operands on different devices",
             context=str(node.target),
             explanation=f"The operands are on {' and '.join(sorted(devices))}.",
-            hints=["Run this once without fullgraph=True, and devguard names the line to fix."],
+            hint="Run this once without fullgraph=True, and devguard names the line to fix.",
         )
 
     utils.run_node = guarded

@@ -1,0 +1,41 @@
+"""The simulated GPUs' random generators, as Python sees them."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from _devguard import torch_versions
+
+
+def _replace_constructor(library: ctypes.CDLL) -> None:
+    original: Any = torch.Generator
+
+    class StandsForOriginal(type):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, original)
+
+    class Generator(original, metaclass=StandsForOriginal):  # type: ignore[misc]
+        __module__ = "torch"
+
+        def __new__(cls, device: Any = "cpu") -> Any:
+            device = torch.device(device)
+            if device.type != "cuda":
+                return original(device)
+            generator = original()
+            # The handle is the first field after the object's head.
+            handle = ctypes.c_void_p(id(generator) + object.__basicsize__)
+            gpu = -1 if device.index is None else device.index
+            library.devguard_simulator_replace_generator(handle, gpu)
+            return generator
+
+    torch.Generator = Generator  # type: ignore[misc]
+
+
+def install(library: ctypes.CDLL, count: int) -> None:
+    if not torch_versions.generators_come_from_hooks():
+        _replace_constructor(library)
+    defaults: Any = tuple(torch.Generator(f"cuda:{index}") for index in range(count))
+    for generator in defaults:
+        library.devguard_simulator_set_default_generator(ctypes.c_void_p(generator._cdata))
+    torch.cuda.default_generators = defaults

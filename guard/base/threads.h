@@ -1,0 +1,16 @@
+#ifndef DEVGUARD_GUARD_BASE_THREADS_H_
+#define DEVGUARD_GUARD_BASE_THREADS_H_
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+namespace devguard {
+
+// glibc 2.28, which the portable wheel is built for, has no gettid().
+inline int KernelThreadId() { return static_cast<int>(syscall(SYS_gettid)); }
+
+inline bool IsMainThread() { return KernelThreadId() == getpid(); }
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_BASE_THREADS_H_
