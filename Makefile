@@ -4,9 +4,10 @@ VENV ?= .venv
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-SOURCES := $(shell find bindings cmake cupti_hooks guard -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
+SOURCES := $(shell find bindings cmake cupti_hooks guard -type f -not -name '*.pyc') CMakeLists.txt NOTICES.md pyproject.toml
 HEADERS := $(abspath build/cuda)
 DEPENDENCIES := $(abspath build/sources)
+WITH_PROGRESS := cmake/with_progress.sh
 
 .PHONY: demo test bench cpp ptx install clean
 
@@ -16,11 +17,11 @@ demo: install
 	DEVGUARD_SIMULATE=auto LD_PRELOAD="$$(devguard lib)" python examples/broken_training.py
 	DEVGUARD_SIMULATE=auto devguard fix examples/broken_training.py
 
-test: install cpp build/sources/sarif
+test: $(VENV)/.test-needs cpp build/sources/sarif
 	build/cpp/tests/core/core_tests --gtest_brief=1
 	python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-bench: install
+bench: $(VENV)/.test-needs
 	python -m pip install -q torchvision transformers distributed
 	python benchmarks/without_gpu.py
 	python benchmarks/footprint.py
@@ -35,7 +36,7 @@ bench: install
 install: $(VENV)/.installed
 
 # The C++ tests, and the guard for C++ programs with its example.
-cpp: $(VENV)/.ready
+cpp: $(VENV)/.torch
 	cmake -S . -B build/cpp -G Ninja -DDEVGUARD_TESTS=ON -DDEVGUARD_SOURCES=$(DEPENDENCIES) \
 	  -DCMAKE_INCLUDE_PATH=$(HEADERS)/nvidia/cu13/include -DCMAKE_INSTALL_LIBDIR=lib \
 	  -DDEVGUARD_LIBTORCH="$$(python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')"
@@ -43,7 +44,7 @@ cpp: $(VENV)/.ready
 	cmake --install build/cpp --component standalone --prefix build/cpp/install
 
 # The oldest NVRTC of CUDA 12, so that every driver for CUDA 12 or newer can load the result.
-ptx: $(VENV)/.ready
+ptx: $(VENV)/.tools
 	python -m pip install -q --upgrade --no-deps --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.0.76
 	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib python guard/witness/make_ptx.py libnvrtc.so.12 >build/kernel.ptx
 	cmp -s build/kernel.ptx guard/witness/kernel.ptx || cp build/kernel.ptx guard/witness
@@ -52,21 +53,42 @@ ptx: $(VENV)/.ready
 build/sources/sarif:
 	-sh cmake/fetch_source.sh $(abspath $@) https://github.com/microsoft/sarif-python-om main python-sarif-python-om
 
-$(VENV)/.ready: requirements-dev.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q '$(TORCH)' -r requirements-dev.txt
+$(VENV)/.tools: requirements-build.txt
+	@echo 'Setting up $(VENV).'
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install -q -r requirements-build.txt
 	@# Apart from the environment, where they could clash with the versions that torch needs.
-	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(HEADERS) \
+	@$(BIN)/python -m pip install -q --upgrade --no-deps --target $(HEADERS) \
 	  'nvidia-cuda-cupti>=13,<14' 'nvidia-cuda-runtime>=13,<14' 'nvidia-cuda-crt>=13,<14'
-	touch $@
+	@touch $@
 
-$(VENV)/.installed: $(VENV)/.ready $(SOURCES)
-	@echo 'Building devguard. The first time takes a few minutes.'
-	$(BIN)/python -m pip install -q --no-build-isolation --no-deps --config-settings=build-dir=build/python \
+$(VENV)/.torch: $(VENV)/.tools
+	@echo 'Installing torch.'
+	@$(WITH_PROGRESS) $(BIN)/python -m pip install '$(TORCH)' numpy
+	@touch $@
+
+$(VENV)/.built: $(VENV)/.tools $(SOURCES)
+	@echo 'Building devguard. The first time takes two or three minutes.'
+	@rm -rf $(VENV)/wheel
+	@$(WITH_PROGRESS) $(BIN)/python -m pip wheel -v --no-build-isolation --no-deps --wheel-dir $(VENV)/wheel \
+	  --config-settings=build-dir=build/python \
 	  --config-settings=cmake.define.DEVGUARD_SOURCES=$(DEPENDENCIES) \
 	  --config-settings=cmake.define.CMAKE_INCLUDE_PATH=$(HEADERS)/nvidia/cu13/include .
-	$(BIN)/devguard build
-	touch $@
+	@touch $@
+
+# The build needs no torch, so it runs while torch is downloaded and unpacked.
+$(VENV)/.installed: $(VENV)/.tools $(SOURCES)
+	@$(MAKE) --no-print-directory -j 2 $(VENV)/.torch $(VENV)/.built
+	@$(BIN)/python -m pip install -q --force-reinstall --no-deps $(VENV)/wheel/*.whl
+	@$(BIN)/python -m pip install -q $(VENV)/wheel/*.whl
+	@$(BIN)/devguard build
+	@touch $@
+
+$(VENV)/.test-needs: requirements-dev.txt | install
+	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	@touch $@
+
+include release/release.mk
 
 clean:
-	rm -rf build $(VENV)
+	rm -rf build dist $(VENV)

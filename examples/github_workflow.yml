@@ -13,7 +13,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install . pytest torch-devguard
+      # devguard is on no package index. Keep a wheel from its `make wheel` in vendor/.
+      - run: pip install . pytest vendor/torch_devguard-*-cp312-*.whl
       - run: pytest --devguard --devguard-baseline=devguard-baseline.json --devguard-sarif=devguard.sarif
       - uses: github/codeql-action/upload-sarif@v4
         if: always()
