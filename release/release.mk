@@ -23,8 +23,8 @@ wheel:
 	cp $(TOOLCHAIN)/compiler/share/licenses/libstdc++/* $(STAGE)/licenses/libstdc++
 	$(PYTHON) -m venv $(STAGE)/venv
 	$(STAGE)/venv/bin/pip install -q build
-	CC=$(COMPILER)-gcc CXX=$(COMPILER)-g++ $(WITH_PROGRESS) \
-	  $(STAGE)/venv/bin/python -m build --outdir $(STAGE)/built \
+	CC=$(COMPILER)-gcc CXX=$(COMPILER)-g++ CXXFLAGS=-ffile-prefix-map=$(DEPENDENCIES)/= \
+	  $(WITH_PROGRESS) $(STAGE)/venv/bin/python -m build --outdir $(STAGE)/built \
 	  -Ccmake.define.DEVGUARD_SOURCES=$(DEPENDENCIES) -Ccmake.define.DEVGUARD_STAGE=$(STAGE) \
 	  -Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON
 	PATH=$(TOOLS)/bin:$$PATH auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
