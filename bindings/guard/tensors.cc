@@ -31,10 +31,12 @@ void LoadTorch(const std::string& library) {
   ErrorText error{};
   const TorchApi* api = reinterpret_cast<decltype(&devguard_torch_api)>(entry)(&error);
   if (api == nullptr) throw std::runtime_error(error.text);
-  torch = {*api, KeepType(TensorBaseType()), impl_word, KeepType(module.attr("Tensor")),
+  torch = {*api,
+           KeepType(TensorBaseType()),
+           impl_word,
+           KeepType(module.attr("Tensor")),
            KeepType(module.attr("nn").attr("Parameter")),
-           // The simulator may have put a subclass in the place of torch.Generator.
-           KeepType(module.attr("default_generator").attr("__class__")),
+           KeepType(module.attr("Generator")),
            KeepType(module.attr("device"))};
 }
 

@@ -153,8 +153,13 @@ class HolderSearch {
 
   void Claim(void* tensor, int path, MemoryKind kind) {
     const Place place = torch.api.place(tensor);
-    const GpuStorage live =
-        place.storage == nullptr ? GpuStorage{} : torch.api.describe_storage(place.storage);
+    if (place.storage == nullptr) {
+      for (void* part : torch.api.sparse_parts(tensor)) {
+        if (part != nullptr) Claim(part, path, kind);
+      }
+      return;
+    }
+    const GpuStorage live = torch.api.describe_storage(place.storage);
     if (live.bytes == 0) return;
     Holding& holding =
         storages_.try_emplace(place.storage, Holding{.gpu = live.gpu, .live = Rounded(live.bytes)})

@@ -15,6 +15,7 @@
 #include "bindings/module/observer_table.h"
 #include "bindings/module/report_module.h"
 #include "bindings/module/scope_module.h"
+#include "bindings/module/simulator_module.h"
 #include "bindings/module/summary_module.h"
 #include "bindings/repair/state_relocation.h"
 #include "guard/base/console.h"
@@ -101,10 +102,6 @@ void BindRuntime(py::module_& module) {
     });
     FailExitIfStrict();
   });
-  module.def("simulator_sink", [] {
-    Runtime::Get().MarkSimulated();
-    return reinterpret_cast<uintptr_t>(&SimulatorSink());
-  });
   module.def("fail_guard",
              [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });
   module.def("fail_adapter", [](const std::string& reason) {
@@ -156,6 +153,7 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindAdapters(module);
   devguard::BindFix(module);
   devguard::BindMemory(module);
+  devguard::BindSimulator(module);
   devguard::observers = devguard::ObserverTable();
   devguard::Notify<&devguard::Observer::bind>(module);
 }

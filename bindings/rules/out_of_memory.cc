@@ -3,6 +3,7 @@
 // GIL.
 #include "guard/rules/out_of_memory.h"
 
+#include "absl/strings/match.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
@@ -33,6 +34,11 @@ struct FullGpus {
   absl::flat_hash_map<ExpressionId, int> notes_under_handler;
 };
 
+// DataParallel raises a new error that quotes its worker's. By then the evidence has been freed.
+bool Quotes(absl::string_view error, const Noted& noted) {
+  return !noted.note.empty() && absl::StrContains(error, noted.note);
+}
+
 Explanation ExplainFullGpu(const FailedAllocation& failed, py::handle frames, size_t site) {
   GpuFill fill = FillOf(failed.gpu);
   if (!Runtime::Get().simulated())
@@ -48,7 +54,7 @@ void RecordFullGpu(Incident& incident) {
 void NoteFullGpu(const Error& error) {
   const std::optional<FailedAllocation> failed = ParseOutOfMemory(error.Text());
   // It passes the hook of each call around the one that has failed.
-  if (!failed || error.has_notes()) return;
+  if (!failed || error.has_notes() || Quotes(error.Text(), FullGpus::Get().latest)) return;
   const Stack stack = Stack::Capture();
   Incident incident(Rule::kOutOfMemory, stack.expression);
   const Handling handling = FindHandling(stack, error.type(), &error);
@@ -78,8 +84,10 @@ std::string ExplainUncaughtFullGpu(const UncaughtError& uncaught) {
   const std::optional<FailedAllocation> failed = ParseOutOfMemory(uncaught.text);
   if (!failed) return "";
   Noted& latest = FullGpus::Get().latest;
-  const bool is_noted = !uncaught.note.empty();
-  if (is_noted && (uncaught.note != latest.note || !latest.unrecorded)) return "";
+  const bool is_quoted = Quotes(uncaught.text, latest);
+  const bool is_noted = is_quoted || !uncaught.note.empty();
+  const bool is_latest = is_quoted || uncaught.note == latest.note;
+  if (is_noted && (!is_latest || !latest.unrecorded)) return "";
   Incident incident(Rule::kOutOfMemory, is_noted ? latest.expression : uncaught.expression);
   if (incident.is_silenced()) return "";
   const std::string note =

@@ -3,6 +3,7 @@
 #ifndef DEVGUARD_GUARD_ABI_TORCH_API_H_
 #define DEVGUARD_GUARD_ABI_TORCH_API_H_
 
+#include <array>
 #include <cstddef>
 
 #include "guard/abi/elements.h"
@@ -110,6 +111,8 @@ struct TorchApi {
   // False for a tensor that is empty, not dense, of another type, or wrapped by a transform.
   bool (*make_readable)(void* tensor, Readable* readable);
   AutogradFacts (*autograd_facts)(void* tensor);
+  // The dense tensors that hold a sparse one's indices and values. The rest are null.
+  std::array<void*, 3> (*sparse_parts)(void* tensor);
   // The tensor in a SavedVariable. Null if this torch shows that to Python.
   void* (*saved_data)(void* saved_variable);
   GpuStorage (*describe_storage)(void* storage);  // It must be alive or watched.

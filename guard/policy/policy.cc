@@ -68,8 +68,8 @@ const char* Reason(Obstacle obstacle) {
     case Obstacle::kWrittenCopy:
       return "the array is a copy, so a write to it would never reach the tensor";
     case Obstacle::kDistributed:
-      return "DDP or FSDP has already laid these tensors out, and moving them would break its "
-             "buckets or shards";
+      return "DDP, FSDP or DataParallel has already laid the model out, and moving these tensors "
+             "would break its buckets, shards or replicas";
     case Obstacle::kNoRepair:
       return "nothing in a running program can cure this";
     case Obstacle::kNoLeaf:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -208,7 +209,10 @@ Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fi
   // Every full GPU has some fragmentation, which must not hide a cure for the rest.
   if (shortage == Shortage::kLiveData ||
       (shortage == Shortage::kFragmentation && fill.allocated > fill.allowed / 3 * 2)) {
-    cure = CureForLiveData(failed, shares, kinds, survey, evidence, explanation);
+    // What has no known origin might be the real cause.
+    const int64_t known = std::accumulate(kinds.begin(), kinds.end(), int64_t{0});
+    if (fill.allocated - known <= std::max(known, failed.bytes))
+      cure = CureForLiveData(failed, shares, kinds, survey, evidence, explanation);
   } else if (shortage == Shortage::kTooLarge) {
     cure = "Check the shapes on this line for a broadcast that was not meant, or work in pieces.";
   } else if (shortage != Shortage::kFragmentation) {

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <cstring>
 #include <map>
 
 namespace devguard::simulator {
@@ -19,10 +20,24 @@ class Generator final : public c10::GeneratorImpl {
   void set_current_seed(uint64_t seed) override { host_.set_current_seed(seed ^ kSeedMask); }
   uint64_t current_seed() const override { return host_.current_seed() ^ kSeedMask; }
   uint64_t seed() override { return host_.seed() ^ kSeedMask; }
-  void set_offset(uint64_t offset) override { host_.set_offset(offset); }
-  uint64_t get_offset() const override { return host_.get_offset(); }
+  // A GPU's stream is a seed and an offset. The CPU's cannot jump, so each offset starts a new one.
+  void set_offset(uint64_t offset) override {
+    if (offset == 0) return;
+    auto* host = host_.get<at::CPUGeneratorImpl>();
+    at::mt19937 engine(host->current_seed() + offset * kSeedMask);
+    auto data = engine.data();
+    data.seed_ = host->current_seed();
+    engine.set_data(data);
+    host->set_engine(engine);
+  }
+  uint64_t get_offset() const override { return 0; }
   void set_state(const c10::TensorImpl& state) override {
-    host_.unsafeGetGeneratorImpl()->set_state(state);
+    uint64_t real[2];  // A real GPU's state, as in a checkpoint.
+    if (state.numel() != sizeof(real) || !state.is_cpu() || !state.is_contiguous())
+      return host_.unsafeGetGeneratorImpl()->set_state(state);
+    std::memcpy(real, state.data(), sizeof(real));
+    set_current_seed(real[0]);
+    set_offset(real[1]);
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     return host_.unsafeGetGeneratorImpl()->get_state();

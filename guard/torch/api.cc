@@ -1,3 +1,5 @@
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -65,6 +67,18 @@ AutogradFacts AutogradFactsOf(void* tensor) {
   if (meta == nullptr) return {};
   return {meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr,
           meta->grad_fn_ != nullptr};
+}
+
+std::array<void*, 3> SparsePartsOf(void* handle) {
+  const auto parts = [](const auto&... part) {
+    return std::array<void*, 3>{part.unsafeGetTensorImpl()...};
+  };
+  c10::TensorImpl* tensor = &AsTensor(handle);
+  if (const auto* coo = dynamic_cast<at::SparseTensorImpl*>(tensor))
+    return parts(coo->indices(), coo->values());
+  if (const auto* csr = dynamic_cast<at::SparseCsrTensorImpl*>(tensor))
+    return parts(csr->compressed_indices(), csr->plain_indices(), csr->values());
+  return {};
 }
 
 GpuStorage DescribeStorage(void* handle) {
@@ -156,6 +170,7 @@ TorchApi api = {
         },
     .make_readable = MakeHandleReadable,
     .autograd_facts = AutogradFactsOf,
+    .sparse_parts = SparsePartsOf,
     .saved_data = compat::kPythonSeesSavedData ? nullptr : compat::SavedData,
     .describe_storage = DescribeStorage,
     .allocator_usage = compat::kHasAllocatorStats ? UsageOfAllocator : nullptr,

@@ -23,5 +23,10 @@ def replace_cuda_start(start: Callable[[], None]) -> None:
     setattr(sys.modules["torch"].cuda, _CUDA_START, start)
 
 
+def is_replica(module: object) -> bool:
+    """Whether DataParallel has made this copy of a module for one of its GPUs."""
+    return "_is_replica" in vars(module)
+
+
 def is_view(tensor: Any) -> bool:
     return bool(tensor._is_view())

@@ -1,5 +1,6 @@
 """Real torchrun jobs. With one real GPU, the ranks share it."""
 
+import re
 import sys
 
 import pytest
@@ -45,7 +46,7 @@ def test_findings_print_once_per_node_and_merge_with_their_ranks(program, tmp_pa
     written = program(START + PLACED + TRAINING)
     run = torchrun(written, "--report", "r%r.json", "--timeline", "t%r.json")
     assert run.returncode == 0, run.stderr
-    first, second = run.stdout.splitlines()
+    first, second = re.findall(r"\[\[.*?\]\]", run.stdout)  # gloo may print too.
     assert first == second
     assert run.stderr.count("devguard: mixed-devices at") == run.stderr.count("2 findings") == 1
     assert "On all 2: rank 0 (3 times), rank 1 (3 times)." in run.stderr
@@ -71,7 +72,7 @@ def test_a_strict_failure_on_one_rank_ends_the_job(program):
 def test_state_under_ddp_is_not_moved(program):
     run = torchrun(program(START + "DDP(nn.Linear(2, 1))(torch.ones(2).cuda())"), ranks=1)
     assert run.returncode != 0
-    assert "Not migrated: DDP or FSDP" in run.stderr
+    assert "Not migrated: DDP, FSDP or DataParallel" in run.stderr
 
 
 def test_fsdp_trains_with_a_repair_but_its_state_is_not_moved(program):
@@ -81,13 +82,17 @@ def test_fsdp_trains_with_a_repair_but_its_state_is_not_moved(program):
 from torch.distributed.fsdp import fully_shard
 model = fully_shard(nn.Linear(2, 2).cuda())
 model(torch.ones(1, 2)).mul(torch.ones(2)).sum().backward()
-assert model.weight.grad.full_tensor().tolist() == [[1, 1], [1, 1]]
+# In older releases, gloo adds the ranks' gradients up where it should average them.
+probe = torch.empty(1, device="cuda")
+dist.reduce_scatter_tensor(probe, torch.ones(dist.get_world_size(), device="cuda"), dist.ReduceOp.AVG)
+each = probe.item()
+assert model.weight.grad.full_tensor().tolist() == [[each, each], [each, each]]
 dist.barrier()
 model.register_buffer("late", torch.ones(2))
 model.register_forward_hook(lambda layer, inputs, output: output + layer.late)
 model(torch.ones(1, 2).cuda())
 """), **job)  # fmt: skip
-    assert "Not migrated: DDP or FSDP" in run.stderr, run.stderr
+    assert "Not migrated: DDP, FSDP or DataParallel" in run.stderr, run.stderr
 
 
 @pytest.mark.simulated

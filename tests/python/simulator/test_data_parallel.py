@@ -54,3 +54,42 @@ def test_each_way_to_copy(program):
         "[('cuda:0', [0.0]), ('cuda:1', [0.0]), ('cuda:0', [2.0])]",
         "Input tensor at index 1 has invalid shape [2, 1], but expected [2, 3]",
     ], run.stderr
+
+
+def test_gather_keeps_channels_last(program):
+    run = program("""
+        images = torch.ones(4, 3, 2, 2).to(memory_format=torch.channels_last)
+        print(nn.DataParallel(nn.Identity())(images).stride() == images.stride())
+        """).launch(DEVGUARD_SIMULATE=2)
+    assert run.stdout == "True\n", run.stderr
+
+
+def test_layers_that_the_replicas_share_are_not_moved(program):
+    run = program("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Linear(3, 3)
+                self.heads = [nn.Linear(3, 3)]
+            def forward(self, x):
+                return self.heads[0](self.body(x))
+        model = nn.DataParallel(Model().cuda())
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(4, 3))
+        print("They would never train.")
+        """).launch(DEVGUARD_SIMULATE=2)
+    assert (run.returncode, run.stdout) == (1, "")
+    assert "nn.ModuleList([nn.Linear(3, 3)])" in run.stderr
+    assert "Not migrated: DDP, FSDP or DataParallel" in run.stderr
+
+
+def test_a_full_gpu_is_explained_once_while_the_worker_holds_the_memory(program):
+    run = program("""
+        class Model(nn.Module):
+            def forward(self, x):
+                copies = [x + 1 for _ in range(100 if x.device.index == 0 else 1)]
+                return copies[0]
+        nn.DataParallel(Model())(torch.ones(2, 250_000))
+        """).launch(DEVGUARD_SIMULATE=2, DEVGUARD_SIMULATE_MEMORY="20MB")
+    assert run.stderr.count("devguard: out-of-memory at") == 1, run.stderr
+    assert "train.py:4  out-of-memory" in run.stderr

@@ -102,3 +102,11 @@ def test_the_ledger_counts_indices_and_values(program):
     written = program("torch.eye(3).to_sparse().cuda()  # upload")
     written.run()
     assert written.transfers("# upload")["h2d"] == (2, 2 * 3 * 8 + 3 * 4)
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_its_memory_has_a_holder(program, layout):
+    written = program("kept = [convert(torch.ones(64, 64)).cuda()]\nlive = devguard.memory()")
+    live = written.run(convert=LAYOUTS[layout])["live"]
+    held = sum(row.bytes for row in live.rows if row.holder == "kept")
+    assert held == 4096 * 4 + (2 * 4096 * 8 if layout == "coo" else (4096 + 65) * 8)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from _devguard import _native, torch_versions
+from _devguard.config import self_test
 from _devguard.config.compiler import PARTS
 from _devguard.startup import torch_parts
 from support import launch
 
 UNTESTED = "{}.{}.99".format(*torch.__version__.split("."))
 FAULT = "print((torch.ones(2, device='cuda') + torch.ones(2)).tolist())"
-CRASH = "#include <csignal>\nstatic int crash = std::raise(SIGSEGV);"
 
 
 def run_as(version, folder, code="print('ran')", **variables):
@@ -30,6 +30,14 @@ def copying_compiler(folder, **replaced):
     )
     (folder / "compile").write_text(script)
     return f"sh {folder}/compile"
+
+
+def signalling_compiler(folder, signal):
+    """Its library ends the process that loads it."""
+    source = f"#include <csignal>\nstatic int sent = std::raise({signal});"
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", folder / "deadly.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return copying_compiler(folder, torch=folder / "deadly.so")
 
 
 def test_an_old_torch_gets_one_line(tmp_path):
@@ -64,22 +72,54 @@ def test_an_untested_torch_is_tested_once_and_then_guarded(tmp_path):
     assert UNTESTED not in second.stderr
 
 
+def test_the_programs_circumstances_do_not_decide_the_verdict(tmp_path):
+    source = f"open('{tmp_path}/runs', 'a').write('run ')\nimport torch\ntorch.__version__ = '{UNTESTED}'\nimport devguard\n"
+    (tmp_path / "profile.py").write_text(f"{source}print(devguard.where(torch.ones(1)).origin)")
+    variables = {"DEVGUARD_CACHE": tmp_path, "PYTHONWARNINGS": "error::UserWarning"}
+    command = [sys.executable, "profile.py"]
+    first = launch(command, tmp_path, CXX=copying_compiler(tmp_path), **variables)
+    assert first.stdout.endswith("profile.py:5 in <module>\n"), first.stderr
+    assert (tmp_path / "runs").read_text() == "run "
+
+    (record,) = tmp_path.glob("torch-*/self-test-*.txt")
+    record.write_bytes(b"\xff\xfe")
+    second = launch(command, tmp_path, **variables)
+    assert (second.stdout, record.read_text()) == (first.stdout, "passed")
+
+
+def test_a_killed_self_test_leaves_no_verdict(tmp_path):
+    run = run_as(UNTESTED, tmp_path, CXX=signalling_compiler(tmp_path, "SIGTERM"))
+    assert (run.stdout, list(tmp_path.glob("torch-*/self-test-*.txt"))) == ("ran\n", [])
+    assert "was killed" in run.stderr
+
+
+def test_a_crash_is_no_pass_for_a_program_that_ignores_its_children(tmp_path):
+    compiler = signalling_compiler(tmp_path, "SIGSEGV")
+    ignore = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)"
+    source = (
+        f"{ignore}; import torch; torch.__version__ = '{UNTESTED}'; import devguard; print('ran')"
+    )
+    run = launch([sys.executable, "-c", source], tmp_path, DEVGUARD_CACHE=tmp_path, CXX=compiler)
+    assert run.stdout == "ran\n"
+    assert "self-test failed" in run.stderr
+
+
 def test_a_crash_on_an_untested_torch_spares_the_program(tmp_path):
-    crashing = tmp_path / "crash.so"
-    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", crashing]
-    subprocess.run(command, input=CRASH, text=True, check=True)
-    first = run_as(UNTESTED, tmp_path, CXX=copying_compiler(tmp_path, torch=crashing))
+    first = run_as(UNTESTED, tmp_path, CXX=signalling_compiler(tmp_path, "SIGSEGV"))
     assert (first.returncode, first.stdout) == (0, "ran\n")
-    assert "self-test crashed on it (Segmentation fault)" in first.stderr.splitlines()[-1]
+    assert "self-test crashed on it" in first.stderr.splitlines()[-1]
 
     strict = run_as(UNTESTED, tmp_path, CXX="absent++", DEVGUARD_MODE="strict")
     assert (strict.returncode, strict.stdout) == (1, "")
     assert "self-test crashed" in strict.stderr
     assert "testing itself" not in strict.stderr
 
+    record = self_test.latest_record(UNTESTED, str(tmp_path))
+    assert "self-test crashed" in self_test.failure_in(record, UNTESTED)
+
 
 def test_a_failed_compile_is_tried_again_only_by_devguard_build(tmp_path):
-    assert "could not compile" in run_as(UNTESTED, tmp_path, CXX="false").stderr
+    assert "could not be compiled" in run_as(UNTESTED, tmp_path, CXX="false").stderr
     working = copying_compiler(tmp_path)
     (line,) = run_as(UNTESTED, tmp_path, CXX=working).stderr.splitlines()
     assert "`devguard build` tries this one again" in line

@@ -13,7 +13,7 @@ from _devguard.analysis.evidence import Holder
 from _devguard.analysis.objects import Frame, fields, is_module, registered, same_memory
 from _devguard.analysis.ownership import Owner, contents, find_owner, modules_of, state_of
 from _devguard.errors import DeviceError
-from _devguard.torch_internals import BUFFERS
+from _devguard.torch_internals import BUFFERS, is_replica
 
 MAX_STRAYS = 16  # How many are looked up for one call. Later calls move the rest.
 MAX_ALIASES = 1000
@@ -95,6 +95,8 @@ class Survey:
             self.stale |= owner.holder == Holder.DERIVED_ATTRIBUTE
             return []
         modules, tensors = _unit(owner)
+        # Replicas share what is not registered, and each would move it to a GPU of its own.
+        self.distributed |= any(is_replica(member.module) for member in owner.member.lineage())
         self._modules += modules
         self._owners.update(id(member.module) for member in owner.member.lineage())
         trainable = [tensor for tensor in tensors if tensor.requires_grad]

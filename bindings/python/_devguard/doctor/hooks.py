@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from _devguard import paths, torch_versions
-from _devguard.config import checksums, compiler, install_source, prebuilt, settings
+from _devguard.config import checksums, compiler, install_source, prebuilt, self_test, settings
 from _devguard.doctor.checks import Check
 from _devguard.doctor.packages import Environment, Package, constants
 from _devguard.errors import OptionError
@@ -55,11 +55,14 @@ def _torch_hooks(environment: Environment) -> Check:
         return Check("devguard", "fault", f"torch {torch.version} is too old to be guarded.", hint)
     if _is_prebuilt(torch):
         return Check("devguard", "ok", f"The hooks for torch {torch.version} are prebuilt.")
+    release = torch_versions.release_of(torch.version)
+    record = None if torch_versions.is_tested(release) else self_test.latest_record(release, cache)
+    if record and (failure := self_test.failure_in(record, torch.version)):
+        return Check("devguard", "fault", f"The guard stays off: {failure}", "devguard build")
     try:
         found = compiler.find_compiler()[0]
     except compiler.BuildError as error:
         # The exact file's name depends on the imported torch, so any build for this release counts.
-        release = torch_versions.release_of(torch.version)
         cached = compiler.cache_root(cache).glob(f"torch-{release}*/torch-*.so")
         if any(map(checksums.is_intact, cached)):
             return Check("devguard", "ok", f"The hooks for torch {release} are compiled already.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 
 def _on(stream: Any) -> contextlib.AbstractContextManager[Any]:
@@ -85,7 +86,9 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
     shape = list(tensors[0].shape)
     shape[dim] = sum(tensor.size(dim) for tensor in tensors)
     device = "cpu" if destination == -1 else "cuda" if destination is None else destination
-    return _gather_out(tensors, tensors[0].new_empty(shape, device=device), dim)
+    layout = suggest_memory_format(tensors[0])
+    out = torch.empty(shape, dtype=tensors[0].dtype, device=device, memory_format=layout)
+    return _gather_out(tensors, out, dim)
 
 
 def install() -> None:

@@ -5,31 +5,24 @@ from typing import Any
 
 import torch
 
-from _devguard import torch_versions
+from _devguard import _native, torch_versions
 
 
 def _replace_constructor(library: ctypes.CDLL) -> None:
-    original: Any = torch.Generator
+    def new(cls: type, device: Any = "cpu") -> object:
+        device = torch.device("cpu" if device is None else device)
+        if device.type != "cuda":
+            return original(cls, device)
+        generator = original(cls, "cpu")
+        # The handle is the first field after the object's head.
+        handle = ctypes.c_void_p(id(generator) + object.__basicsize__)
+        gpu = -1 if device.index is None else device.index
+        library.devguard_simulator_replace_generator(handle, gpu)
+        return generator
 
-    class StandsForOriginal(type):
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, original)
-
-    class Generator(original, metaclass=StandsForOriginal):  # type: ignore[misc]
-        __module__ = "torch"
-
-        def __new__(cls, device: Any = "cpu") -> Any:
-            device = torch.device(device)
-            if device.type != "cuda":
-                return original(device)
-            generator = original()
-            # The handle is the first field after the object's head.
-            handle = ctypes.c_void_p(id(generator) + object.__basicsize__)
-            gpu = -1 if device.index is None else device.index
-            library.devguard_simulator_replace_generator(handle, gpu)
-            return generator
-
-    torch.Generator = Generator  # type: ignore[misc]
+    original = _native.replace_generator_new(
+        torch.Generator, lambda cls, args, kwargs: new(cls, *args, **(kwargs or {}))
+    )
 
 
 def install(library: ctypes.CDLL, count: int) -> None:

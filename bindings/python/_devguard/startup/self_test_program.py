@@ -41,6 +41,7 @@ def main() -> None:
         sys.exit(f"The repairs or the ledger did not work:\n{report}")
     if report.unavailable:
         sys.exit(f"A part has switched itself off:\n{report}")
+    print("passed")
 
 
 if __name__ == "__main__":

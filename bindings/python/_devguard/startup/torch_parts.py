@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from _devguard import torch_versions
-from _devguard.config import checksums, compiler, prebuilt
-from _devguard.startup import self_test
+from _devguard.config import checksums, compiler, prebuilt, self_test
 
 
 def find(parts: Sequence[str], cache: str, retry: bool = False) -> dict[str, Path]:
