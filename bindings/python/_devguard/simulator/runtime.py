@@ -1,9 +1,11 @@
 """The Python half of the simulated GPU: what `torch.cuda` would ask of the CUDA runtime."""
 
+import atexit
 import ctypes
 import functools
 import math
 import os
+import time
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -175,6 +177,13 @@ def _adopt_operators(library: ctypes.CDLL) -> None:
         raise RuntimeError(f"the simulated GPU does not fit this torch: {os.fsdecode(reason)}")
 
 
+def _let_autograd_finish() -> None:
+    """A GPU's autograd thread may still need the GIL to free the last backward pass. If it gets
+    it only while Python shuts down, torch aborts the process."""
+    if _cuda.is_initialized():
+        time.sleep(0.03)
+
+
 def install(path: Path, count: int, sink: int) -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         raise RuntimeError("the real GPU is in use. Import devguard earlier to simulate one.")
@@ -187,6 +196,7 @@ def install(path: Path, count: int, sink: int) -> None:
     _replace_storage_resize(library)
     data_parallel.install()
     limits.install()
+    atexit.register(_let_autograd_finish)
     generators.install(library, count)
 
     load_library = torch.ops.load_library
