@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from _devguard import _native
-from _devguard.reports.results import Edit
 
 if TYPE_CHECKING:
     import ast
 
     from _devguard.analysis.objects import Frame
     from _devguard.analysis.source import Statement
+    from _devguard.reports.results import Edit
 
 
 @dataclass
 class Hint:
     message: str
     hint: str
-    edit: Edit | None = None
+    edit: "Edit | None" = None
     source: str = ""
     safe: bool = False  # As in guard/policy/findings.h.
 
@@ -40,6 +40,8 @@ def explain_at(frames: "list[Frame]", site: int, explain: Explain) -> Hint:
 
 def replaced(message: str, statement: "Statement", node: "ast.AST", new: str) -> Hint:
     """The statement with `new` in place of `node`."""
+    from _devguard.reports.results import Edit  # Its module is slow to load.
+
     excerpt, piece = statement.excerpt, statement.piece(node)
     text = excerpt.text.encode()
     edit = Edit(excerpt.file, excerpt.line, excerpt.last_line, False)
