@@ -36,7 +36,7 @@ target_link_libraries(devguard_core
          absl::node_hash_map absl::span absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json)
 
-file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc guard/witness/*.cc)
+file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc guard/import_slots/*.cc guard/witness/*.cc)
 file(READ guard/witness/kernel.ptx ptx)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS guard/witness/kernel.ptx)
 file(CONFIGURE OUTPUT generated/witness_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)

@@ -26,8 +26,8 @@ import variants
 import workloads
 from spread import show_ratios
 
-COMPARED = ["stock", "devguard"]
-ON_CUPTI = ["empty callbacks", "timeline", "unread records"]
+COMPARED = ["stock", "devguard", "import slots"]
+ON_CUPTI = ["empty callbacks", "timeline", "after timeline", "unread records"]
 ALTERNATIVES = ["function mode", "sync debug", "profiler"]
 TURN_SECONDS = 0.004
 MIN_CALLS = 8  # A step takes several calls to refill the caches and branch predictors.
@@ -127,8 +127,9 @@ def measure(reference, workers, name, seconds):
 def chosen_for(name, workers):
     if name in workloads.LARGE:  # The GPU sets their pace, which is steady.
         others = {w.variant: w for w in workers if w.variant in ("timeline", *ALTERNATIVES)}
-        workers = [*[w for w in workers if w.variant in COMPARED][:4], *others.values()]
-    wanted = COMPARED + [*ON_CUPTI, *ALTERNATIVES] * (name in workloads.CORRECT)
+        workers = [*[w for w in workers if w.variant in COMPARED][:6], *others.values()]
+    wanted = COMPARED[: 3 if name in workloads.CORRECT else 2]
+    wanted += [*ON_CUPTI, *ALTERNATIVES] * (name in workloads.CORRECT)
     wanted += ["no adapters"] * (name in workloads.ADAPTED)
     return [worker for worker in workers if worker.variant in wanted]
 
@@ -142,7 +143,7 @@ def parse_arguments():
         default=names,
         help=", ".join([*names, *workloads.ADAPTED]),
     )
-    parser.add_argument("--workers", type=int, default=5, help="for stock torch and for devguard")
+    parser.add_argument("--workers", type=int, default=5, help=f"for each of {COMPARED}")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
     parser.add_argument("--no-alternatives", action="store_true")
     return parser.parse_args()

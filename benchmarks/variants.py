@@ -64,11 +64,16 @@ def become(variant, folder):
         from _devguard.libraries import ADAPTERS
 
         ADAPTERS.clear()
-    if variant in ("devguard", "timeline", "no adapters"):
+    if variant in ("devguard", "import slots", "timeline", "after timeline", "no adapters"):
+        if variant in ("import slots", "after timeline"):
+            os.environ["DEVGUARD_LEDGER_SOURCE"] = "auto"  # Before CUPTI would be taken.
         import devguard
 
-        trace = os.path.join(folder, "%p.json") if variant == "timeline" else None
+        trace = os.path.join(folder, "%p.json") if "timeline" in variant else None
         devguard.configure(summary="never", timeline=trace)
+        if variant == "after timeline":
+            devguard.configure(timeline_steps="0")
+            torch.ones(1, device="cuda", requires_grad=True).sum().backward()
     elif variant == "empty callbacks":
         subscribe_and_do_nothing(COPIES_AND_SYNCS)
     elif variant == "unread records":

@@ -65,6 +65,10 @@ def resnet50(batch=256, wrap=lambda model: model):
     return _training(wrap(model), lambda model: nn.functional.cross_entropy(model(images), labels))
 
 
+def resnet50_small(batch=64):
+    return resnet50(batch)
+
+
 def gpt2(batch=8):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -72,6 +76,17 @@ def gpt2(batch=8):
     with torch.device("cuda"):
         model = GPT2LMHeadModel(GPT2Config())
     return _training(model, lambda model: model(ids, labels=ids).loss)
+
+
+def gpt2_generate(batch=1):
+    """Sixteen greedy tokens after a prompt of 32."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    ids = torch.randint(50257, (batch, 32)).cuda()
+    with torch.device("cuda"):
+        model = GPT2LMHeadModel(GPT2Config()).eval()
+    mask, lengths = torch.ones_like(ids), {"min_new_tokens": 16, "max_new_tokens": 16}
+    return lambda: model.generate(ids, attention_mask=mask, pad_token_id=0, **lengths)
 
 
 def _on_one_rank(model):
@@ -121,12 +136,16 @@ def model_on_cpu(broken=False):
     return step("cpu" if broken else "cuda")
 
 
-CORRECT = [work.__name__ for work in (add, item, step, tokens, tokens_from_gpu, resnet50, gpt2)]
-LARGE = ["resnet50", "gpt2", "ddp_resnet50"]
+_SMALL = [work.__name__ for work in (add, item, step, tokens, tokens_from_gpu)]
+_MODELS = [work.__name__ for work in (resnet50, resnet50_small, gpt2, gpt2_generate)]
+CORRECT = _SMALL + _MODELS
+LARGE = [*_MODELS, "ddp_resnet50"]
 IMPORTS = {
     "resnet50": "torchvision",
+    "resnet50_small": "torchvision",
     "ddp_resnet50": "torchvision",
     "gpt2": "transformers.models.gpt2.modeling_gpt2",
+    "gpt2_generate": "transformers.models.gpt2.modeling_gpt2",
     "cupy_add": "cupy",
     "dgl_on_cpu": "dgl",
 }

@@ -14,6 +14,11 @@ void DriverObjects::Reset(bool complete) {
   capturing_ = false;
 }
 
+void DriverObjects::MarkIncomplete() {
+  const std::lock_guard lock(mutex_);
+  complete_ = false;
+}
+
 void DriverObjects::AddMemory(uintptr_t address, size_t bytes, Memory memory) {
   const std::lock_guard lock(mutex_);
   ranges_[address] = {address + bytes, memory};

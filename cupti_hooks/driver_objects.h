@@ -23,6 +23,8 @@ class DriverObjects {
 
   // Forgets everything. `complete` says that the driver has made nothing yet.
   void Reset(bool complete);
+  // From now on, memory may have been pinned unseen.
+  void MarkIncomplete();
 
   void AddMemory(uintptr_t address, size_t bytes, Memory memory);
   void RemoveMemory(uintptr_t address);

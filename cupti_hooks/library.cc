@@ -34,6 +34,7 @@ const Cupti* LoadedCupti() {
   if (cupti.name == nullptr) return nullptr;
   DEVGUARD_CUPTI_FUNCTIONS(DEVGUARD_RESOLVE)
 #undef DEVGUARD_RESOLVE
+  cupti.handle = handle;
   complete = true;
   return &cupti;
 }

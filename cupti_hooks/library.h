@@ -28,6 +28,8 @@ struct Cupti {
   DEVGUARD_CUPTI_FUNCTIONS(DEVGUARD_POINTER)
 #undef DEVGUARD_POINTER
 
+  void* handle = nullptr;
+
   const char* Describe(CUptiResult result) const;
 };
 

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "cupti_hooks/driver_objects.h"
 #include "cupti_hooks/library.h"
 
 namespace devguard {
@@ -17,41 +16,40 @@ CUpti_SubscriberHandle subscriber = nullptr;
 DriverListener current_listener;
 std::array<std::atomic<bool>, 3> watched_groups;
 
-// A process with no CUDA context has no pinned memory or stream yet. This query creates no context.
-bool AnyContextExists() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  if (driver == nullptr) return false;
-  const auto state_of = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
-      dlsym(driver, "cuDevicePrimaryCtxGetState"));
-  unsigned flags = 0;
-  int active = 0;
-  for (CUdevice device = 0; active == 0 && state_of(device, &flags, &active) == CUDA_SUCCESS;)
-    ++device;
-  return active != 0;
-}
-
 [[gnu::hot, gnu::flatten]] void Callback(void* /*user*/, CUpti_CallbackDomain domain,
                                          CUpti_CallbackId id, const void* data) {
   if (domain == CUPTI_CB_DOMAIN_DRIVER_API) [[likely]]
     OnDriverCall(id, *static_cast<const CUpti_CallbackData*>(data), current_listener);
 }
 
+CUptiResult SubscribeBesideOthers([[maybe_unused]] const Cupti& cupti,
+                                  [[maybe_unused]] CUpti_SubscriberHandle* handle) {
+#if CUDA_VERSION >= 13020
+  CUpti_SubscriberParams params{.structSize = CUpti_SubscriberParams_STRUCT_SIZE,
+                                .subscriberName = "devguard",
+                                .allowMultipleSubscribers = 1};
+  if (void* subscribe = dlsym(cupti.handle, "cuptiSubscribe_v2"))
+    return reinterpret_cast<decltype(&cuptiSubscribe_v2)>(subscribe)(handle, Callback, nullptr,
+                                                                     &params);
+#endif
+  return CUPTI_ERROR_NOT_SUPPORTED;
+}
+
 }  // namespace
 
-absl::Status SubscribeToCupti(const DriverListener& listener) {
+absl::Status SubscribeToCupti(const DriverListener& listener, bool shared) {
   if (subscriber != nullptr) return absl::OkStatus();
   const Cupti* cupti = LoadedCupti();
-  if (cupti == nullptr) return absl::UnavailableError("the program has loaded no CUPTI library");
+  if (cupti == nullptr) return absl::UnavailableError("the program had loaded no CUPTI library");
   current_listener = listener;
   CUpti_SubscriberHandle handle = nullptr;
-  const CUptiResult result = cupti->Subscribe(&handle, Callback, nullptr);
+  const CUptiResult result = shared ? SubscribeBesideOthers(*cupti, &handle)
+                                    : cupti->Subscribe(&handle, Callback, nullptr);
   if (result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED)
-    return absl::UnavailableError("another tool, such as a profiler, holds CUPTI");
+    return absl::AlreadyExistsError("another tool, such as a profiler, held CUPTI");
   if (result != CUPTI_SUCCESS)
     return absl::UnavailableError(absl::StrCat("CUPTI refused with ", cupti->Describe(result)));
   subscriber = handle;
-  DriverObjects::Get().Reset(/*complete=*/!AnyContextExists());
-  WatchDriverCalls(CallGroup::kTransfers, true);
   return absl::OkStatus();
 }
 
@@ -68,6 +66,18 @@ bool UnsubscribeFromCupti() {
   for (std::atomic<bool>& watched : watched_groups) watched = false;
   LoadedCupti()->Unsubscribe(std::exchange(subscriber, nullptr));
   return true;
+}
+
+bool AnyContextExists() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (driver == nullptr) return false;
+  const auto state_of = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
+      dlsym(driver, "cuDevicePrimaryCtxGetState"));
+  unsigned flags = 0;
+  int active = 0;
+  for (CUdevice device = 0; active == 0 && state_of(device, &flags, &active) == CUDA_SUCCESS;)
+    ++device;
+  return active != 0;
 }
 
 }  // namespace devguard

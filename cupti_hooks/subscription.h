@@ -8,16 +8,19 @@
 
 namespace devguard {
 
-// Watches copies and syncs. Does nothing if already subscribed. The error says why they go
-// uncounted.
-absl::Status SubscribeToCupti(const DriverListener& listener);
+// Takes the slot, and watches no call yet. `shared` asks to stand beside a tool that allows that,
+// which needs CUPTI 13.3. The error is AlreadyExists if another tool has the slot.
+absl::Status SubscribeToCupti(const DriverListener& listener, bool shared);
 
-// Each watched call costs time, so the other groups are only watched when they are needed.
+// Each watched call costs time, so a group is only watched when it is needed.
 // A callback may call this too.
 void WatchDriverCalls(CallGroup group, bool on);
 
 // Frees the slot for another tool. Returns whether devguard held it.
 bool UnsubscribeFromCupti();
+
+// A process with no CUDA context has no pinned memory or stream yet. This query creates no context.
+bool AnyContextExists();
 
 }  // namespace devguard
 

@@ -4,9 +4,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "bindings/asserts/uploads.h"
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/scopes.h"
-#include "bindings/guard/transfer_feed.h"
 #include "guard/transfers/step_counter.h"
 #include "guard/witness/witness.h"
 

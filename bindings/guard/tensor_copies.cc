@@ -1,8 +1,8 @@
 #include "bindings/guard/tensor_copies.h"
 
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_lookup.h"
-#include "bindings/guard/transfer_feed.h"
 
 namespace devguard {
 

@@ -1,24 +1,23 @@
-// Feeds the ledger and the timeline, from CUPTI or from the simulator.
+// Books the calls that CUPTI, the import slots or the simulator report, each against its caller.
 #ifndef DEVGUARD_BINDINGS_GUARD_TRANSFER_FEED_H_
 #define DEVGUARD_BINDINGS_GUARD_TRANSFER_FEED_H_
 
+#include "bindings/guard/scopes.h"
+#include "cupti_hooks/driver_calls.h"
 #include "guard/abi/events.h"
 #include "guard/abi/tensor_facts.h"
+#include "guard/process/runtime.h"
 
 namespace devguard {
 
-// Subscribes to CUPTI once torch has started CUDA, and steps aside for torch.profiler. This and
-// the next three need the GIL.
-void WatchCudaTransfers();
+// With the mode off, only a scope can want the events.
+[[gnu::always_inline]] inline bool IsCounting(Runtime& runtime) {
+  return runtime.Works(Part::kTransfers) &&
+         (runtime.options().mode != Mode::kOff || open_blocks.load(std::memory_order_relaxed) > 0);
+}
 
-// Starts or stops the timeline.
-void FollowTimelineOption();
-
-// Whether every sync is being seen.
-bool SyncsAreWatched();
-
-// Whether a profiler is recording, which must see only what the program itself does.
-bool IsProfiling();
+const DriverListener& CudaListener();
+const EventSink& SimulatorSink();
 
 // From now on, also reports how streams and events wait for each other.
 void WatchOrdering();
@@ -26,17 +25,8 @@ void WatchOrdering();
 // Of torch, on this thread. Needs the GIL, and throws.
 Fence CurrentStream(Device device);
 
-// Subscribes first, or the ledger would not know that memory to be pinned. Needs the GIL.
-void BeforePinning();
-
-// For other libraries' adapters. The second steps aside for a profiler, or resumes.
-void CudaHasStarted();
-void YieldCupti(bool yield);
-
 // A thread of the library's own is about to make this copy for the calling line.
 void ExpectCopy(bool upload, int64_t bytes);
-
-const EventSink& SimulatorSink();
 
 }  // namespace devguard
 

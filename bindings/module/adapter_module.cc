@@ -5,7 +5,9 @@
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/incident.h"
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/transfer_feed.h"
+#include "guard/import_slots/unseen_calls.h"
 
 namespace devguard {
 namespace {
@@ -111,8 +113,12 @@ void BindAdapters(py::module_& module) {
   module.def("on_type_error", OnTypeError);
   module.def("expect_uploads_of", [](py::handle type) { HookCallsOf(type, ExpectUploads); });
   module.def("expect_copy", ExpectCopy);
-  module.def("cuda_has_started", CudaHasStarted);
+  module.def("cuda_has_started", LibraryHasStartedCuda);
+  module.def("matters_to_ledger", [](const std::string& name) { return MattersToLedger(name); });
+  module.def("note_library_beyond_slots", NoteLibraryBeyondSlots);
   module.def("yield_cupti", YieldCupti);
+  module.def("take_cupti_back", TakeCuptiBack);
+  module.def("leave_cupti_for_good", LeaveCuptiForGood);
   module.def("become_worker", [](const std::string& name, const std::string& gpu,
                                  py::handle task_name, py::handle on_finding) {
     Process role = Runtime::Get().role();

@@ -4,10 +4,10 @@
 #include <limits>
 
 #include "bindings/guard/incident.h"
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/guard/tensors.h"
-#include "bindings/guard/transfer_feed.h"
 #include "bindings/module/adapter_module.h"
 #include "bindings/module/fix_module.h"
 #include "bindings/module/install.h"
@@ -44,7 +44,7 @@ void BindOptions(py::module_& module) {
            [](const Options& options) {
              Runtime::Get().SetOptions(options);
              ReclassifyCode();
-             FollowTimelineOption();
+             FollowOptions();
            })
       .def_property_readonly("mode", [](const Options& options) { return ModeName(options.mode); })
       .def_readonly("simulate", &Options::simulate)

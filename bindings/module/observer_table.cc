@@ -2,7 +2,7 @@
 
 namespace devguard {
 
-// Each is defined in bindings/rules, except for kTies in bindings/repair.
+// Each is defined in bindings/rules, except for kTies and kLedgerSource.
 #define DEVGUARD_OBSERVERS(ROW) \
   ROW(kAdvice)                  \
   ROW(kAsyncRace)               \
@@ -13,6 +13,7 @@ namespace devguard {
   ROW(kOutOfMemory)             \
   ROW(kHostRead)                \
   ROW(kHostSnapshots)           \
+  ROW(kLedgerSource)            \
   ROW(kMissingDevice)           \
   ROW(kMovedLeaf)               \
   ROW(kSharedGpu)               \

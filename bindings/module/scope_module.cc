@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/guard/callbacks.h"
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/memory/live_memory.h"
 #include "guard/base/format.h"
@@ -93,10 +94,12 @@ void BindScopes(py::module_& module) {
            [](const OpenBlock& open, py::handle generator_frame) {
              if (!generator_frame.is_none())
                open.block->generator = Frame::Of(generator_frame.ptr()).address();
+             if (open.block->kind != ScopeBlock::kAllow) BeforeCheckedScope();
              EnterBlock(open.block);
            })
       .def("leave",
            [](OpenBlock& open) {
+             if (open.block->kind != ScopeBlock::kAllow) CatchUpWithLibraries();
              LeaveBlock(open.block);
              if (open.peak_watch) open.peak_bytes = open.peak_watch.attr("stop")().cast<int64_t>();
            })

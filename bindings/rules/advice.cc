@@ -25,6 +25,7 @@ namespace {
 }
 
 bool StartBuildTimer(Call& call) {
+  if (Runtime::Get().timeline() == nullptr) SetInterest(kAdvice, Interest::kNothing);
   call.begin_ns = NowNs();
   return true;
 }

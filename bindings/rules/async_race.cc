@@ -6,6 +6,7 @@
 #include "absl/strings/strip.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/incident.h"
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/operator_names.h"
 #include "bindings/guard/origin_lookup.h"
@@ -176,6 +177,9 @@ void AwaitCopy(const AsyncCopy& copy) {
 
 // Throws an Interruption in strict mode.
 void RespondToRace(const Race& race) {
+  // A library that has been loaded meanwhile may have waited for the copy.
+  CatchUpWithLibraries();
+  if (!Runtime::Get().stream_order().Conflict(race.access)) return;
   Incident incident(Rule::kAsyncRace, race.copy.expression);
   incident.ObstructIfCapturing();
   if (incident.repair()) AwaitCopy(race.copy);

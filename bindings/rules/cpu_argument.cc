@@ -2,10 +2,10 @@
 #include "absl/strings/match.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/incident.h"
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/tensors.h"
-#include "bindings/guard/transfer_feed.h"
 #include "guard/base/format.h"
 
 namespace devguard {

@@ -7,6 +7,7 @@
 #include "bindings/guard/backward_passes.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/incident.h"
+#include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/ties.h"
@@ -179,6 +180,8 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
 // The engine's run_backward(). It also lends the caller's line and scope to autograd's threads.
 [[gnu::hot]] PyObject* GuardBackward(const Call& call) {
   step_counter.OnBackward();
+  if (Runtime::Get().options().timeline_steps) [[unlikely]]
+    FollowTimelineSteps();
   if (!NotifyBeforeBackward(call)) [[unlikely]]
     return nullptr;
   BackwardPass pass;

@@ -21,6 +21,7 @@ namespace {
 constexpr size_t kMaxValueBytes = 65536;
 constexpr const char* kModeNames[] = {"migrate", "strict", "observe", "off"};
 constexpr const char* kSummaryNames[] = {"auto", "always", "never"};
+constexpr const char* kLedgerSourceNames[] = {"cupti", "auto", "imports"};
 
 template <typename Enum>
 absl::Status ParseChoice(absl::string_view what, absl::Span<const char* const> names,
@@ -67,6 +68,19 @@ absl::Status ParseSimulateMemory(absl::string_view value, Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status ParseTimelineSteps(absl::string_view value, Options& options) {
+  const std::vector<absl::string_view> ends = absl::StrSplit(value, '-');
+  StepWindow window;
+  if (!value.empty() &&
+      (ends.size() > 2 || !absl::SimpleAtoi(ends.front(), &window.first) ||
+       !absl::SimpleAtoi(ends.back(), &window.last) || window.first > window.last)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "timeline_steps takes the first and the last step, such as '100-110', not '%s'.", value));
+  }
+  options.timeline_steps = value.empty() ? std::nullopt : std::optional(window);
+  return absl::OkStatus();
+}
+
 absl::Status ParseSuppress(absl::string_view value, Options& options) {
   std::vector<Suppression> parsed;
   for (const std::string& item : SplitList(value)) {
@@ -98,6 +112,15 @@ constexpr OptionRow kOptions[] = {
     {"timeline", "",
      "Path of a Chrome-format trace, named as for `report`. Turns on GPU-side timing.",
      ParsePath<&Options::timeline>, Given::kText},
+    {"timeline_steps", "",
+     "Limits the `timeline` to these steps, such as `100-110`. Each backward pass begins a step.",
+     ParseTimelineSteps},
+    {"ledger_source", "cupti",
+     "How copies and syncs are seen. `cupti`: through CUPTI whenever no other tool has it. `auto`: "
+     "through torch's import slots, unless something needs CUPTI. `imports`: never through CUPTI.",
+     [](absl::string_view value, Options& options) {
+       return ParseChoice("ledger_source", kLedgerSourceNames, value, options.ledger_source);
+     }},
     {"summary", "auto",
      "Whether to print the summary at exit: `always`, `never`, or `auto`: when there is a fault, a "
      "timeline, advice that loses 2% of the run, or transfers that lose 2% of it and one second.",

@@ -3,6 +3,7 @@
 #ifndef DEVGUARD_GUARD_BASE_OPTIONS_H_
 #define DEVGUARD_GUARD_BASE_OPTIONS_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@ namespace devguard {
 
 enum class Mode : uint8_t { kMigrate, kStrict, kObserve, kOff };
 enum class Summary : uint8_t { kAuto, kAlways, kNever };
+enum class LedgerSource : uint8_t { kCupti, kAuto, kImports };
 
 // What a value was in TOML or Python, before it became text.
 enum class Given : uint8_t { kText, kListOfText, kOther };
@@ -22,6 +24,12 @@ enum class Given : uint8_t { kText, kListOfText, kOther };
 struct Suppression {
   Rule rule;
   std::string glob;
+};
+
+// Step N lasts from the start of the Nth backward pass to that of the next. Step 0 is the set-up.
+struct StepWindow {
+  uint32_t first = 0;
+  uint32_t last = 0;
 };
 
 struct Options {
@@ -37,10 +45,12 @@ struct Options {
   bool Suppresses(Rule rule, const std::string& file) const;
 
   Mode mode{};
+  std::optional<StepWindow> timeline_steps;
   int simulate = 0;
   int64_t simulate_memory = 0;  // 0 for as much as the host has.
   std::string report;
   std::string timeline;
+  LedgerSource ledger_source{};
   Summary summary{};
   std::vector<std::string> user_code;
   std::vector<Suppression> suppress;

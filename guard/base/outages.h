@@ -31,11 +31,16 @@ enum class Part : uint8_t {
 class Outages {
  public:
   void Begin(Part part, absl::string_view reason) {
-    Outage& outage = of(part);
-    const Reason* older = outage.reason;
-    if (older == nullptr || older->text != reason)
-      outage.reason = new Reason{std::string(reason), older};
-    outage.end_ns = kOngoing;
+    of(part).SetReason(reason);
+    of(part).end_ns = kOngoing;
+  }
+
+  // For a moment only. An outage that is going on goes on.
+  void Interrupt(Part part, absl::string_view reason) {
+    int64_t end_ns = of(part).end_ns;
+    if (end_ns == kOngoing) return;
+    of(part).SetReason(reason);
+    of(part).end_ns.compare_exchange_strong(end_ns, NowNs());
   }
 
   void End(Part part) {
@@ -58,6 +63,11 @@ class Outages {
     const Reason* older;
   };
   struct Outage {
+    void SetReason(absl::string_view text) {
+      const Reason* older = reason;
+      if (older == nullptr || older->text != text) reason = new Reason{std::string(text), older};
+    }
+
     std::atomic<const Reason*> reason = nullptr;
     std::atomic<int64_t> end_ns = INT64_MIN;
   };

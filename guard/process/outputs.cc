@@ -11,6 +11,7 @@
 #include "guard/process/node_ranks.h"
 #include "guard/process/runtime.h"
 #include "guard/report/file.h"
+#include "guard/transfers/step_counter.h"
 
 namespace devguard {
 namespace {
@@ -82,9 +83,17 @@ bool BelongsToAncestor(const Output& output) {
   return ClaimedByAncestor(Runtime::Get().options().*output.pattern, Identity(output));
 }
 
+const std::string& DueTimeline() {
+  static const auto* const kNone = new std::string;
+  const Options& options = Runtime::Get().options();
+  const uint32_t step = step_counter.backward_passes();
+  const auto& window = options.timeline_steps;
+  return !window || (window->first <= step && step <= window->last) ? options.timeline : *kNone;
+}
+
 void OpenTimeline() {
   Runtime& runtime = Runtime::Get();
-  const std::string& pattern = runtime.options().timeline;
+  const std::string& pattern = DueTimeline();
   if (pattern.empty() || runtime.timeline() != nullptr || !runtime.Works(Part::kTimeline)) return;
   runtime.timeline_writer().Open(pattern, OutputPath(kTimelineOutput, pattern),
                                  DescribeThisProcess().Label());

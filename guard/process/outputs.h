@@ -32,7 +32,9 @@ std::string OutputPath(const Output& output, const std::string& pattern);
 // Whether an ancestor of this process writes the file under its plain name.
 bool BelongsToAncestor(const Output& output);
 
-// Starts the timeline that the options name, unless it has been started.
+// The `timeline` option, or nothing outside of `timeline_steps`.
+const std::string& DueTimeline();
+// Starts that timeline, or lets it go on after a pause.
 void OpenTimeline();
 
 Process DescribeThisProcess();

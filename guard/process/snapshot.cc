@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "guard/advice/ranking.h"
 #include "guard/base/clock.h"
+#include "guard/base/format.h"
 #include "guard/base/paths.h"
 #include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
@@ -32,8 +33,27 @@ std::vector<Finding> Since(std::vector<Finding> now, const std::vector<Finding>&
   return now;
 }
 
-void AppendAdvice(const CostTable& costs, Report& report) {
+// Says which steps the timeline has, unless it has all.
+void AppendTimelineWindow(Report& report) {
+  const Options& options = Runtime::Get().options();
+  if (!options.timeline_steps) return;
+  const auto [first, last] = *options.timeline_steps;
+  const uint32_t steps = step_counter.backward_passes();
+  report.unavailable.push_back(
+      {"timeline", options.timeline.empty()
+                       ? "'timeline_steps' is set, but 'timeline' names no file"
+                   : steps < first ? absl::StrCat("it was to begin at step ", first,
+                                                  ", and the run had ", Plural(steps, "step"))
+                                   : absl::StrCat("it and the times on the GPU cover only steps ",
+                                                  first, " to ", std::min(last, steps))});
+}
+
+void AppendAdvice(CostTable costs, Report& report) {
   Runtime& runtime = Runtime::Get();
+  // A timeline of a part of the run would predict only that part's saving.
+  if (std::ranges::count(report.unavailable, "timeline", &Gap::part) > 0) {
+    for (auto& [expression, row] : costs) row.stalls = {};
+  }
   // The transfers of a line with a fault may be its repair's, and a line that a fix rewrites
   // should not get a second edit.
   std::set<std::pair<std::string, int>> faulty;
@@ -99,13 +119,14 @@ Report Snapshot(const Bookmark* since) {
   report.findings = Since(runtime.findings().Snapshot(), since->findings);
   const CostTable costs = Since(runtime.ledger().Snapshot(), since->costs);
   report.steps = step_counter.backward_passes() - since->steps;
+  report.unavailable = runtime.gaps();
+  AppendTimelineWindow(report);
   AppendAdvice(costs, report);
   report.transfers = TransfersByLine(costs, runtime.sites());
   if (since == &start) report.memory = memory_source();
   if (report.memory) {
     for (MemoryLine& line : report.memory->lines) line.site.file = KnownName(line.site.file);
   }
-  report.unavailable = runtime.gaps();
   report.timeline = runtime.timeline_writer().Summary();
   if (report.timeline && report.timeline->lost_records > 0) {
     report.unavailable.push_back(

@@ -221,7 +221,8 @@ bool WorthPrinting(const Report& report, Summary summary) {
     lost += transfer.lost_seconds.value_or(0);
   }
   return absl::c_any_of(GroupByCause(report), [](const Cause& cause) { return cause.notable; }) ||
-         (report.timeline && blocked > 0) ||
+         (report.timeline ? blocked > 0
+                          : std::ranges::count(report.unavailable, "timeline", &Gap::part) > 0) ||
          lost >= std::max(kNotableSeconds, kNotableShare * report.run_seconds);
 }
 

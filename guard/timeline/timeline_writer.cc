@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <thread>
+#include <utility>
 
 #include "guard/base/clock.h"
 
@@ -15,9 +16,13 @@ constexpr std::chrono::milliseconds kPeriod(200);
 void TimelineWriter::Open(const std::string& pattern, const std::string& path,
                           const std::string& process) {
   const std::lock_guard lock(mutex_);
-  if (pattern_ == pattern) return;
-  pattern_ = pattern;
-  open_ = &timelines_.emplace_back(path, process, sites_, ledger_);
+  const bool was_paused = std::exchange(paused_, false);
+  if (std::exchange(pattern_, pattern) != pattern) {
+    timelines_.emplace_back(path, process, sites_, ledger_);
+  } else if (!was_paused) {
+    return;
+  }
+  open_ = &timelines_.back();
   // Signals belong to the program's threads, and a new thread inherits this mask.
   sigset_t all;
   sigset_t before;
@@ -43,10 +48,17 @@ void TimelineWriter::Settle() {
   SettleLocked(true, false);
 }
 
+void TimelineWriter::Pause() {
+  const std::lock_guard lock(mutex_);
+  SettleLocked(true, true);
+  if (open_.exchange(nullptr) != nullptr) paused_ = true;
+}
+
 void TimelineWriter::Close() {
   const std::lock_guard lock(mutex_);
   SettleLocked(true, true);
   open_ = nullptr;
+  paused_ = false;
 }
 
 void TimelineWriter::CloseUnless(const std::string& pattern) {

@@ -32,6 +32,8 @@ class TimelineWriter {
   void SetSource(Flush flush);
   // Brings the ledger and the file up to date.
   void Settle();
+  // Takes nothing more until the next Open().
+  void Pause();
   void Close();
   // Closes the file if the option now has another value.
   void CloseUnless(const std::string& pattern);
@@ -49,6 +51,7 @@ class TimelineWriter {
   std::atomic<Timeline*> open_ = nullptr;
   std::deque<Timeline> timelines_;  // Callbacks may still hold one that has been closed.
   std::string pattern_;
+  bool paused_ = false;
   Flush flush_ = nullptr;
 };
 

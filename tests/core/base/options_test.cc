@@ -31,6 +31,18 @@ TEST(Options, MistakesGetTheNearestValidWord) {
   EXPECT_THAT(Complaint("mode", std::string(70000, 'x')), HasSubstr("limited to 65536 bytes"));
 }
 
+TEST(Options, TimelineStepsAreOneStepOrARange) {
+  Options options;
+  ASSERT_TRUE(options.Set("timeline_steps", " 100 - 110").ok());
+  EXPECT_THAT(options.timeline_steps, testing::Optional(testing::FieldsAre(100, 110)));
+  ASSERT_TRUE(options.Set("timeline_steps", "7").ok());
+  EXPECT_THAT(options.timeline_steps, testing::Optional(testing::FieldsAre(7, 7)));
+  for (const char* bad : {"9-3", "1-2-3", "-4", "4-", "1.5", "1,2", "1-99999999999"})
+    EXPECT_THAT(Complaint("timeline_steps", bad), HasSubstr("such as '100-110'")) << bad;
+  ASSERT_TRUE(options.Set("timeline_steps", "").ok());
+  EXPECT_FALSE(options.timeline_steps);
+}
+
 TEST(Options, ABadListChangesNothing) {
   Options options;
   ASSERT_TRUE(options.Set("suppress", "host-read : vendor/").ok());

@@ -185,7 +185,8 @@ TEST_F(DriverCalls, NoExceptionReachesTheDriver) {
 }
 
 TEST(Subscription, SaysSoWhenNoCuptiIsLoaded) {
-  EXPECT_THAT(std::string(SubscribeToCupti(kListener).message()), testing::HasSubstr("no CUPTI"));
+  EXPECT_THAT(std::string(SubscribeToCupti(kListener, /*shared=*/false).message()),
+              testing::HasSubstr("no CUPTI"));
   EXPECT_FALSE(UnsubscribeFromCupti());
 }
 

@@ -127,14 +127,3 @@ def test_record_has_only_what_happened_inside(program):
     assert (names["so_far"], [finding.count for finding in report.findings]) == (2, [3])
     assert [(row.kind, row.count) for row in report.transfers] == [("d2h", 3), ("sync", 3)]
     assert (empty.findings, empty.transfers) == ([], [])
-
-
-@pytest.mark.gpu
-def test_a_budget_that_cannot_be_checked_does_not_pass(program):
-    run = program("""
-        import devguard
-        x = torch.ones(1).cuda()
-        with torch.profiler.profile(), devguard.budget(syncs=0):
-            x.item()
-        """).launch()
-    assert "the budget cannot be checked" in run.stderr

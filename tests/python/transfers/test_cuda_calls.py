@@ -72,8 +72,9 @@ def test_a_device_address_that_is_called_the_hosts_is_not_read(program):
 
 def test_strict_mode_fails_once_the_ledger_is_lost_unless_races_are_allowed(program):
     run = program("""
-        import devguard
+        import ctypes, devguard
         torch.ones(1).cuda()
+        ctypes.CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}").cudaDeviceSynchronize()
         with torch.profiler.profile():
             with devguard.allow("async-race"), devguard.strict(): print("allowed")
             with devguard.strict(): pass

@@ -97,8 +97,10 @@ def test_a_copy_without_a_direction_is_classified(program):
 
 
 @pytest.mark.gpu
-def test_the_demos_ledger_equals_torch_profilers(program, tmp_path):
-    run = launch([sys.executable, DEMO], tmp_path, preload=True, DEVGUARD_REPORT="ledger.json")
+@pytest.mark.parametrize("source", ["cupti", "imports"])
+def test_the_demos_ledger_equals_torch_profilers(program, tmp_path, source):
+    variables = {"DEVGUARD_REPORT": "ledger.json", "DEVGUARD_LEDGER_SOURCE": source}
+    run = launch([sys.executable, DEMO], tmp_path, preload=True, **variables)
     assert run.returncode == 0, run.stderr
     ledger = {}
     for row in read_report(tmp_path / "ledger.json")["transfers"]:
@@ -112,26 +114,11 @@ def test_the_demos_ledger_equals_torch_profilers(program, tmp_path):
 
 
 @pytest.mark.gpu
-def test_steps_aside_for_torch_profiler_and_says_so(program, tmp_path):
+def test_torch_profiler_and_the_ledger_both_count(program, tmp_path):
     source = "torch.ones(2).cuda()" + PROFILE.format(work="torch.ones(4).cuda()")
     run = program(source).launch(DEVGUARD_REPORT="report.json")
     assert run.returncode == 0, run.stderr
     assert read_report(tmp_path / "totals.json")["h2d"] == [1, 16]
     report = read_report(tmp_path / "report.json")
-    assert [row["bytes"] for row in report["transfers"] if row["kind"] == "h2d"] == [8]
-    assert "torch.profiler" in report["unavailable"][0]["reason"]
-
-
-@pytest.mark.gpu
-def test_guards_while_another_tool_holds_cupti(program, tmp_path):
-    run = program("""
-        import ctypes
-        callback = ctypes.CFUNCTYPE(None)(lambda: None)
-        cupti = ctypes.CDLL(f"libcupti.so.{torch.version.cuda.split('.')[0]}")
-        assert cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), callback, None) == 0
-        print(torch.ones(2).cuda().numpy())
-        """).launch(DEVGUARD_REPORT="report.json")
-    assert run.stdout == "[1. 1.]\n", run.stderr
-    report = read_report(tmp_path / "report.json")
-    assert (len(report["findings"]), report["transfers"]) == (1, [])
-    assert "holds CUPTI" in report["unavailable"][0]["reason"]
+    assert [row["bytes"] for row in report["transfers"] if row["kind"] == "h2d"] == [8, 16]
+    assert report["unavailable"] == []

@@ -154,7 +154,7 @@ def test_cupti_12_serves_as_well(tmp_path):
         from _devguard import _native
         ctypes.CDLL("{library}")
         cupy.zeros(1)
-        _native.cuda_has_started()
+        _native.cuda_has_started("CuPy")
         x = cupy.asarray(numpy.ones(1000, "float32"))  # up
         y = cupy.sin(x)  # kernel
         y.get()  # down
@@ -277,6 +277,39 @@ def test_torch_profiler_sees_the_same_with_and_without_devguard(program):
         after = [t for t in report["transfers"] if t["site"]["line"] == written.line("# after")]
         reasons = " ".join(gap["reason"] for gap in report["unavailable"])
         print(reasons, after)
-        assert "while torch.profiler" in reasons
-        assert after or "after torch.profiler" in reasons
+        assert ("while torch.profiler" in reasons) == (variables is ON)
+        assert after
         assert all((t["gpu_seconds"] or 0) < 1 for t in report["transfers"])
+
+
+STEPS = """
+    torch.ones(1).cuda()  # set-up
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    for step in range(1, 7):
+        weight.sum().backward()
+        torch.ones(step).cuda()  # upload
+    """
+
+
+@pytest.mark.parametrize(
+    ("window", "steps", "said"),
+    [("3-4", [3, 4], "3 to 4"), ("0-1", [1], "0 to 1"), ("5-99", [5, 6], "5 to 6")],
+)
+def test_timeline_steps_limits_the_trace_and_not_the_ledger(program, window, steps, said):
+    written = program(STEPS)
+    run = written.launch(**ON, DEVGUARD_TIMELINE_STEPS=window, DEVGUARD_SUMMARY="always")
+    events, report = (read_report(written.path.with_name(name)) for name in ON.values())
+    uploads = on_line(events, written, "# upload", "copy_call")
+    assert [event["args"]["bytes"] // 4 for event in uploads] == steps
+    assert bool(on_line(events, written, "# set-up", "copy_call")) == window.startswith("0")
+    assert row(report, written, "# upload", "h2d")["count"] == 6
+    assert f"cover only steps {said}" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("trace", "said"), [("trace.json", "step 7, and the run had 6 steps"), (None, "names no file")]
+)
+def test_a_window_that_gives_no_trace_says_why(program, tmp_path, trace, said):
+    run = program(STEPS).launch(DEVGUARD_TIMELINE=trace, DEVGUARD_TIMELINE_STEPS="7-9")
+    assert said in run.stderr
+    assert not (tmp_path / "trace.json").exists()

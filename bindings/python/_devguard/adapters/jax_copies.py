@@ -45,12 +45,12 @@ def _watch_backends(bridge: Any) -> None:
     def init_backend(platform: str) -> Any:
         backend = start(platform)
         if platform == "cuda":
-            _native.cuda_has_started()
+            _native.cuda_has_started("JAX")
         return backend
 
     bridge._init_backend = init_backend
     if "cuda" in bridge._backends:
-        _native.cuda_has_started()
+        _native.cuda_has_started("JAX")
 
 
 def _step_aside_for_profiler(*modules: Any) -> None:
@@ -58,13 +58,13 @@ def _step_aside_for_profiler(*modules: Any) -> None:
 
     @functools.wraps(start)
     def start_trace(*args: Any, **kwargs: Any) -> Any:
-        _native.yield_cupti(True)
+        _native.yield_cupti("jax.profiler")
         return start(*args, **kwargs)
 
     @functools.wraps(stop)
     def stop_trace() -> Any:
         result = stop()
-        _native.yield_cupti(False)
+        _native.take_cupti_back()
         return result
 
     for module in modules:

@@ -195,7 +195,10 @@ def install_parts(built: dict[str, Path], gpus: int) -> None:
         _native.install_hooks(os.fsencode(built["torch"]))
         _hooked = True
         if not _simulated:
+            from _devguard.torch_hooks import cuda_access
+
             _native.watch_cuda_transfers()
+            cuda_access.watch()
 
 
 def _code_layout() -> tuple[list[bytes], list[bytes]]:

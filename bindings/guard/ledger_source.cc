@@ -1,0 +1,295 @@
+#include "bindings/guard/ledger_source.h"
+
+#include "absl/strings/str_cat.h"
+#include "bindings/cpython/trampolines.h"
+#include "bindings/guard/containment.h"
+#include "bindings/guard/observers.h"
+#include "bindings/guard/transfer_feed.h"
+#include "cupti_hooks/activity.h"
+#include "cupti_hooks/driver_objects.h"
+#include "cupti_hooks/subscription.h"
+#include "guard/base/uncounted.h"
+#include "guard/import_slots/patcher.h"
+#include "guard/import_slots/runtime_calls.h"
+#include "guard/process/outputs.h"
+
+namespace devguard {
+
+extern const Observer kLedgerSource;
+
+namespace {
+
+enum class Source : uint8_t { kNone, kCupti, kSharedCupti, kImportSlots };
+
+struct SourceState {
+  bool cuda_started = false;
+  Source source = Source::kNone;
+  bool has_profiled = false;
+  bool timeline_is_due = false;
+  std::string profiler;      // That has CUPTI for now.
+  std::string lasting_tool;  // That has it for good.
+  std::string refusal;       // Of CUPTI, which is not asked again until something has changed.
+  std::string beyond_slots;  // A library.
+};
+
+SourceState& State() {
+  static auto* const state = new SourceState;
+  return *state;
+}
+
+// Apart from the rest, since each upload or value check reads them.
+bool sees_all_calls = false;
+bool is_profiling = false;
+
+std::atomic<bool> has_checked_scope = false;
+
+// Whether a call that goes unseen could make a budget or strict mode pass. Needs no GIL.
+bool IsChecked() { return has_checked_scope || Runtime::Get().options().mode == Mode::kStrict; }
+
+// Needs no GIL.
+void OnUnseenCalls(const char* library) noexcept {
+  Runtime& runtime = Runtime::Get();
+  if (!RuntimeCallsAreReported() || !IsCounting(runtime)) return;
+  try {
+    runtime.stream_order().Clear();
+    const std::string reason =
+        absl::StrCat("copies and syncs inside ", library, " were not counted without CUPTI");
+    runtime.NoteGap(Part::kTransfers, reason);
+    if (IsChecked()) runtime.outages().Interrupt(Part::kTransfers, reason);
+  } catch (const std::exception& failure) {
+    runtime.Fail(Part::kTransfers, failure.what());
+  }
+}
+
+void ChooseSource();
+
+PyObject* AfterPythonLoads(const Call& call) {
+  PyObject* result = call.Run();
+  if (result == nullptr || State().source != Source::kImportSlots) return result;
+  ContainAll(Part::kTransfers, [] {
+    // It may have waited while it was loading.
+    if (!PatchNewLibraries().empty()) Runtime::Get().stream_order().Clear();
+    ChooseSource();
+  });
+  return result;
+}
+
+// Returns the library that the slots cannot show, or nothing.
+std::string PrepareSlots() {
+  static bool hooked = false;
+  if (!State().beyond_slots.empty() && !torch_is_imported) return State().beyond_slots;
+  if (!std::exchange(hooked, true)) {
+    SetUnseenCallListener(OnUnseenCalls);
+    HookRequired(py::module_::import("_imp"), "create_dynamic", AfterPythonLoads);
+    HookRequired(py::module_::import("_ctypes"), "dlopen", AfterPythonLoads);
+  }
+  if (const std::string late = PatchNewLibraries(); !late.empty()) OnUnseenCalls(late.c_str());
+  return State().beyond_slots.empty() ? LibraryBeyondSlots() : State().beyond_slots;
+}
+
+// The old source stops first. A sync on another thread may fall between the two, so the copies in
+// flight are forgotten.
+void SwitchTo(Source source) {
+  const Source old = std::exchange(State().source, source);
+  if (old == Source::kNone) DriverObjects::Get().Reset(/*complete=*/!AnyContextExists());
+  if (source == Source::kImportSlots) {
+    StopActivity();
+    Runtime::Get().timeline_writer().Pause();
+    UnsubscribeFromCupti();
+    StartRuntimeCalls(CudaListener());
+  } else {
+    StopRuntimeCalls();
+    WatchDriverCalls(CallGroup::kTransfers, true);
+  }
+  Runtime::Get().stream_order().Clear();
+}
+
+// Returns why CUPTI cannot be had, or nothing.
+std::string TakeCupti() {
+  SourceState& state = State();
+  if (Runtime::Get().options().ledger_source == LedgerSource::kImports)
+    return "'ledger_source' is 'imports'";
+  const std::string& tool = state.profiler.empty() ? state.lasting_tool : state.profiler;
+  if (!tool.empty()) return tool + " had CUPTI";
+  if (state.source == Source::kCupti) return "";
+  if (state.refusal.empty()) {
+    const absl::Status status = SubscribeToCupti(CudaListener(), /*shared=*/false);
+    if (status.ok()) SwitchTo(Source::kCupti);
+    state.refusal = std::string(status.message());
+    // A shared subscription gives no records, so only a library beyond the slots is worth one.
+    if (absl::IsAlreadyExists(status) && !PrepareSlots().empty() &&
+        SubscribeToCupti(CudaListener(), /*shared=*/true).ok())
+      SwitchTo(Source::kSharedCupti);
+  }
+  return state.refusal;
+}
+
+void NoteCoverage(const std::string& unseen_library, const std::string& obstacle) {
+  Runtime& runtime = Runtime::Get();
+  sees_all_calls = unseen_library.empty();
+  if (!runtime.Works(Part::kTransfers)) return;
+  if (unseen_library.empty()) return runtime.outages().End(Part::kTransfers);
+  const std::string reason =
+      absl::StrCat("the copies and syncs of ", unseen_library, " were not counted: ", obstacle);
+  runtime.NoteGap(Part::kTransfers, reason);
+  runtime.outages().Begin(Part::kTransfers, reason);
+  runtime.stream_order().Clear();
+  DriverObjects::Get().MarkIncomplete();
+}
+
+void RecordTimelineIfDue(const std::string& obstacle) {
+  Runtime& runtime = Runtime::Get();
+  if (State().timeline_is_due && !obstacle.empty())
+    runtime.NoteGap(Part::kTimeline, "nothing was recorded while " + obstacle);
+  if (State().source == Source::kCupti && runtime.options().mode != Mode::kOff) OpenTimeline();
+  const bool wanted = runtime.timeline() != nullptr;
+  QuickClock::Calibrate(/*exact=*/wanted);
+  WatchDriverCalls(CallGroup::kLaunches, wanted);
+  if (!wanted) return StopActivity();
+  const ActivityListener listener{
+      [] { return Runtime::Get().timeline(); },
+      [](const char* cause) { Runtime::Get().Fail(Part::kTimeline, cause); },
+      [](TimelineWriter::Flush flush) { Runtime::Get().timeline_writer().SetSource(flush); }};
+  if (const absl::Status status = StartActivity(listener, State().has_profiled); !status.ok())
+    runtime.NoteGap(Part::kTimeline, status.message());
+}
+
+void ChooseSource() {
+  SourceState& state = State();
+  Runtime& runtime = Runtime::Get();
+  if (!state.cuda_started || runtime.simulated()) return;
+  const bool wants_cupti = runtime.options().ledger_source == LedgerSource::kCupti ||
+                           state.timeline_is_due || IsChecked() || !PrepareSlots().empty();
+  const std::string obstacle = wants_cupti ? TakeCupti() : "";
+  const bool shares = state.source == Source::kSharedCupti && obstacle == state.refusal;
+  if ((wants_cupti && obstacle.empty()) || shares) {
+    NoteCoverage("", "");
+  } else {
+    const std::string unseen_library = PrepareSlots();
+    if (state.source != Source::kImportSlots) SwitchTo(Source::kImportSlots);
+    NoteCoverage(unseen_library, obstacle);
+  }
+  RecordTimelineIfDue(obstacle);
+}
+
+void ChooseSourceContained() { ContainAll(Part::kTransfers, ChooseSource); }
+
+// Asks CUPTI again after a refusal: each library that starts may bring it along.
+void CudaHasStarted() {
+  State().cuda_started = true;
+  if (State().source != Source::kSharedCupti) State().refusal.clear();
+  ChooseSourceContained();
+}
+
+// Starting any earlier would load the driver into a process that may still fork.
+PyObject* AfterCudaStarts(const Call& call) {
+  PyObject* result = call.Run();
+  if (result != nullptr) CudaHasStarted();
+  return result;
+}
+
+PyObject* BeforeProfiler(const Call& call) {
+  YieldCupti("torch.profiler");
+  return call.Run();
+}
+
+PyObject* AfterProfiler(const Call& call) {
+  PyObject* result = call.Run();
+  TakeCuptiBack();
+  return result;
+}
+
+}  // namespace
+
+void WatchCudaTransfers() {
+  HookPrivate(PrivateFunction::kStartCuda, AfterCudaStarts);
+  HookPrivate(PrivateFunction::kPrepareProfiler, BeforeProfiler);
+  HookPrivate(PrivateFunction::kDisableProfiler, AfterProfiler);
+  if (ProfilerIsRunning()) YieldCupti("torch.profiler");
+  if (TorchCuda().attr("is_initialized")().cast<bool>()) {
+    State().cuda_started = true;
+    Runtime::Get().NoteGap(Part::kTransfers, "nothing was counted before devguard was imported");
+  }
+  ChooseSource();
+  Runtime::Get().ExpectRaceChecks();
+}
+
+// pin_memory() starts the driver without torch's own start-up call.
+void BeforePinning() {
+  if (State().cuda_started) return;
+  ContainAll(Part::kTransfers, [] {
+    if (TorchCuda().attr("is_available")().cast<bool>()) CudaHasStarted();
+  });
+}
+
+void FollowOptions() {
+  const std::string& pattern = DueTimeline();
+  State().timeline_is_due = !pattern.empty();
+  Runtime::Get().timeline_writer().CloseUnless(pattern);
+  ChooseSourceContained();
+}
+
+void FollowTimelineSteps() {
+  if (State().timeline_is_due != DueTimeline().empty()) return;
+  ContainAll(Part::kTimeline, [] {
+    // Queued work would otherwise be missing at the start, and have no times at the end.
+    if (State().cuda_started && !Runtime::Get().simulated()) {
+      const InsideGuard inside;
+      if (IsCapturingGraph()) return;
+      const Uncounted uncounted;
+      TorchCuda().attr("synchronize")();
+    }
+    FollowOptions();
+  });
+}
+
+void BeforeCheckedScope() {
+  if (!has_checked_scope.exchange(true)) return ChooseSourceContained();
+  CatchUpWithLibraries();
+}
+
+void CatchUpWithLibraries() {
+  if (State().source == Source::kImportSlots) ChooseSourceContained();
+}
+
+bool SyncsAreWatched() {
+  Runtime& runtime = Runtime::Get();
+  return (sees_all_calls || runtime.simulated()) && IsCounting(runtime);
+}
+
+bool IsProfiling() { return is_profiling; }
+
+void NoteLibraryBeyondSlots(const std::string& library) {
+  if (!State().beyond_slots.empty()) return;
+  State().beyond_slots = library;
+  ChooseSourceContained();
+}
+
+void LibraryHasStartedCuda(const std::string& library) {
+  State().beyond_slots = library;
+  CudaHasStarted();
+}
+
+void YieldCupti(const std::string& profiler) {
+  is_profiling = State().has_profiled = true;
+  State().profiler = profiler;
+  ChooseSourceContained();
+}
+
+void TakeCuptiBack() {
+  if (std::exchange(State().profiler, "").empty()) return;
+  is_profiling = !State().lasting_tool.empty();
+  State().refusal.clear();
+  ChooseSourceContained();
+}
+
+void LeaveCuptiForGood(const std::string& tool) {
+  is_profiling = true;
+  State().lasting_tool = tool;
+  ChooseSourceContained();
+}
+
+constexpr Observer kLedgerSource = {.on_alarm = CatchUpWithLibraries,
+                                    .at_exit = CatchUpWithLibraries};
+
+}  // namespace devguard

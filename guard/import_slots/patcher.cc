@@ -1,0 +1,139 @@
+#include "guard/import_slots/patcher.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <filesystem>
+#include <mutex>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "guard/import_slots/loaded_library.h"
+#include "guard/import_slots/runtime_calls.h"
+#include "guard/import_slots/unseen_calls.h"
+
+namespace devguard {
+namespace {
+
+struct Patched {
+  std::mutex mutex;
+  LoadCounts counts;
+  std::set<std::pair<uintptr_t, std::string>> libraries;
+  std::string beyond_slots;
+};
+
+std::atomic<UnseenCall> unseen_call = +[](const char* /*library*/) {};
+std::atomic<bool> is_forked_child = false;
+
+// A forked child cannot use CUDA, and another thread may have held a lock that a wrapper takes.
+Patched& ThePatched() {
+  static auto* const patched = [] {
+    pthread_atfork(nullptr, nullptr, [] {
+      is_forked_child = true;
+      StopRuntimeCalls();
+    });
+    return new Patched;
+  }();
+  return *patched;
+}
+
+// torch sets the stream before each use of cuSOLVER, which waits and copies inside its calls.
+constexpr auto kBeforeSolver = [](const auto& run, auto... /*arguments*/) {
+  unseen_call.load()("cuSOLVER");
+  return run();
+};
+
+// The constructor of at::DynamicLibrary, with which torch loads its linear algebra on first use.
+// dlopen itself is left alone: it searches from its caller's folder, and a wrapper would be that.
+constexpr auto kAfterTorchLoads = [](const auto& run, auto... /*arguments*/) {
+  run();
+  try {
+    PatchNewLibraries();
+  } catch (const std::exception&) {
+    unseen_call.load()("a library of torch's");
+  }
+};
+
+const Wrapper* FindWrapper(absl::string_view name) {
+  static const Wrapper kOthers[] = {
+      Wrapping<int(void*, void*), decltype(kBeforeSolver), 0>::Named("cusolverDnSetStream"),
+      Wrapping<void(void*, const char*, const char*, bool), decltype(kAfterTorchLoads), 0>::Named(
+          "_ZN2at14DynamicLibraryC1EPKcS2_b")};
+  for (const Wrapper& wrapper : kOthers) {
+    if (wrapper.name == name) return &wrapper;
+  }
+  return absl::StartsWith(name, "cuda") ? FindRuntimeWrapper(name) : nullptr;
+}
+
+// A wrapper has one original, so a slot that leads elsewhere, as to a second runtime, stays as it
+// is.
+bool Patch(const LoadedLibrary& library, const Import& import, const Wrapper& wrapper) {
+  void* target = library.TargetOf(import);
+  if (target == wrapper.function) return true;
+  if (target == nullptr) return false;
+  const std::lock_guard lock(ThePatched().mutex);
+  if (*wrapper.original == nullptr) *wrapper.original = target;
+  return target == *wrapper.original && library.Redirect(import, wrapper.function);
+}
+
+struct CudaUse {
+  bool any = false;
+  bool beyond_slots = false;
+};
+
+CudaUse PatchLibrary(const LoadedLibrary& library, bool is_new) {
+  CudaUse use;
+  library.ForEachImport([&](const Import& import) {
+    const Wrapper* wrapper = FindWrapper(import.name);
+    const bool patched = wrapper != nullptr && Patch(library, import, *wrapper);
+    if (!MattersToLedger(import.name)) return;
+    use.any = true;
+    use.beyond_slots |= !patched;
+  });
+  // devguard's own code names the driver's functions too.
+  if (!is_new || ComesWithCuda(library.path()) || library.Contains(&is_forked_child)) return {};
+  return use.beyond_slots || FindsCudaItself(library, use.any) ? CudaUse{true, true} : use;
+}
+
+}  // namespace
+
+void SetUnseenCallListener(UnseenCall listener) { unseen_call = listener; }
+
+// The lock is never held across a call into the loader, whose own lock a library's constructor has
+// while it calls a wrapper. Two threads may then patch one library, which does no harm.
+std::string PatchNewLibraries() {
+  if (is_forked_child) return "";
+  Patched& patched = ThePatched();
+  const LoadCounts counts = LoadCounts::Now();
+  std::unique_lock lock(patched.mutex);
+  if (counts == patched.counts) return "";
+  // After an unload, a known library may have come back at its old address, with fresh slots.
+  const bool repeat = counts.unloaded != patched.counts.unloaded;
+  const auto known = patched.libraries;
+  lock.unlock();
+
+  std::string newcomer;
+  for (LoadedLibrary& library : LoadedLibrary::All()) {
+    const std::pair key(library.base(), library.path());
+    const bool is_new = !known.contains(key);
+    if (!(is_new || repeat) || !library.Pin()) continue;
+    const CudaUse use = PatchLibrary(library, is_new);
+    const std::string name =
+        key.second.empty() ? "the program" : std::filesystem::path(key.second).filename();
+    if (use.any) newcomer = name;
+    const std::lock_guard noting(patched.mutex);
+    patched.libraries.insert(key);
+    if (use.beyond_slots && patched.beyond_slots.empty()) patched.beyond_slots = name;
+  }
+  lock.lock();
+  patched.counts = counts;
+  return newcomer;
+}
+
+std::string LibraryBeyondSlots() {
+  if (is_forked_child) return "";
+  const std::lock_guard lock(ThePatched().mutex);
+  return ThePatched().beyond_slots;
+}
+
+}  // namespace devguard

@@ -1,0 +1,216 @@
+#include "guard/import_slots/runtime_calls.h"
+
+#include <cuda_runtime_api.h>
+#include <cupti.h>
+#include <dlfcn.h>
+
+#include <atomic>
+
+namespace devguard {
+namespace {
+
+// Null while the group is not reported.
+std::atomic<const DriverListener*> transfer_listener = nullptr;
+std::atomic<const DriverListener*> order_listener = nullptr;
+decltype(&cuCtxGetCurrent) get_context = nullptr;
+
+#define DRIVER(name) CUPTI_DRIVER_TRACE_CBID_##name
+
+template <typename Params>
+cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
+                  const std::atomic<const DriverListener*>& group = transfer_listener) {
+  const DriverListener* listener = group.load(std::memory_order_acquire);
+  if (listener == nullptr) return run();
+  uint64_t scratch = 0;
+  CUresult result = CUDA_SUCCESS;
+  CUpti_CallbackData call{.callbackSite = CUPTI_API_ENTER,
+                          .functionParams = &params,
+                          .functionReturnValue = &result,
+                          .correlationData = &scratch};
+  if (get_context != nullptr) get_context(&call.context);
+  OnDriverCall(id, call, *listener);
+  const cudaError_t error = run();
+  // If CUPTI has taken over meanwhile, it may have reported this call.
+  if (group.load(std::memory_order_relaxed) == nullptr) return error;
+  result = error == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
+  call.callbackSite = CUPTI_API_EXIT;
+  // A thread's first call gives it a context.
+  if (call.context == nullptr && get_context != nullptr) get_context(&call.context);
+  OnDriverCall(id, call, *listener);
+  return error;
+}
+
+CUdeviceptr Address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+// With a stream, the copy is asynchronous.
+constexpr auto kMemcpy = [](const auto& run, void* to, const void* from, size_t bytes,
+                            cudaMemcpyKind kind, auto... stream) {
+  constexpr bool kAsync = sizeof...(stream) > 0;
+  // The blocking calls have the same parameters, but for the last.
+  switch (kind) {
+    case cudaMemcpyDeviceToHost:
+      return RunAs(run, kAsync ? DRIVER(cuMemcpyDtoHAsync_v2) : DRIVER(cuMemcpyDtoH_v2),
+                   cuMemcpyDtoHAsync_v2_params{to, Address(from), bytes, stream...});
+    case cudaMemcpyHostToDevice:
+      return RunAs(run, kAsync ? DRIVER(cuMemcpyHtoDAsync_v2) : DRIVER(cuMemcpyHtoD_v2),
+                   cuMemcpyHtoDAsync_v2_params{Address(to), from, bytes, stream...});
+    case cudaMemcpyDeviceToDevice:
+      return RunAs(run, kAsync ? DRIVER(cuMemcpyDtoDAsync_v2) : DRIVER(cuMemcpyDtoD_v2),
+                   cuMemcpyDtoDAsync_v2_params{Address(to), Address(from), bytes, stream...});
+    default:
+      return RunAs(run, kAsync ? DRIVER(cuMemcpyAsync) : DRIVER(cuMemcpy),
+                   cuMemcpyAsync_params{Address(to), Address(from), bytes, stream...});
+  }
+};
+
+// A symbol's address is that of its stand-in on the host. Null is never the host's.
+constexpr auto kMemcpyToSymbol = [](const auto& run, const void* /*symbol*/, const void* from,
+                                    size_t bytes, size_t /*offset*/, cudaMemcpyKind kind,
+                                    auto... stream) {
+  return kMemcpy(run, nullptr, from, bytes, kind, stream...);
+};
+
+constexpr auto kMemcpyFromSymbol = [](const auto& run, void* to, const void* /*symbol*/,
+                                      size_t bytes, size_t /*offset*/, cudaMemcpyKind kind,
+                                      auto... stream) {
+  return kMemcpy(run, to, nullptr, bytes, kind, stream...);
+};
+
+constexpr auto kMemcpy2D = [](const auto& run, void* to, size_t /*to_pitch*/, const void* from,
+                              size_t /*from_pitch*/, size_t width, size_t height,
+                              cudaMemcpyKind kind, auto... stream) {
+  const auto side = [kind](cudaMemcpyKind crossing) {
+    if (kind == cudaMemcpyDefault) return CU_MEMORYTYPE_UNIFIED;
+    return kind == crossing || kind == cudaMemcpyHostToHost ? CU_MEMORYTYPE_HOST
+                                                            : CU_MEMORYTYPE_DEVICE;
+  };
+  const CUDA_MEMCPY2D shape{.srcMemoryType = side(cudaMemcpyHostToDevice),
+                            .srcHost = from,
+                            .srcDevice = Address(from),
+                            .dstMemoryType = side(cudaMemcpyDeviceToHost),
+                            .dstHost = to,
+                            .dstDevice = Address(to),
+                            .WidthInBytes = width,
+                            .Height = height};
+  return RunAs(run, sizeof...(stream) > 0 ? DRIVER(cuMemcpy2DAsync_v2) : DRIVER(cuMemcpy2D_v2),
+               cuMemcpy2DAsync_v2_params{&shape, stream...});
+};
+
+constexpr auto kMemcpyPeer = [](const auto& run, void* to, int /*to_gpu*/, const void* from,
+                                int /*from_gpu*/, size_t bytes, auto... stream) {
+  return RunAs(
+      run, sizeof...(stream) > 0 ? DRIVER(cuMemcpyPeerAsync) : DRIVER(cuMemcpyPeer),
+      cuMemcpyPeerAsync_params{Address(to), nullptr, Address(from), nullptr, bytes, stream...});
+};
+
+// For a call of which only the first parameter matters, a handle or an address.
+template <CUpti_CallbackId kId, const auto& kGroup = transfer_listener>
+constexpr auto kOnHandle = [](const auto& run, const void* handle, auto... /*rest*/) {
+  return RunAs(run, kId, handle, kGroup);
+};
+
+constexpr auto kDeviceSynchronize = [](const auto& run) {
+  return RunAs(run, DRIVER(cuCtxSynchronize), nullptr);
+};
+
+constexpr auto kDeviceSetLimit = [](const auto& run, auto... /*limit*/) {
+  return RunAs(run, DRIVER(cuCtxSetLimit), nullptr);
+};
+
+template <CUpti_CallbackId kId>
+constexpr auto kAllocate = [](const auto& run, void** address, size_t bytes, auto... /*flags*/) {
+  return RunAs(run, kId, cuMemAllocHost_v2_params{address, bytes});
+};
+
+constexpr auto kHostRegister = [](const auto& run, void* address, size_t bytes, unsigned flags) {
+  return RunAs(run, DRIVER(cuMemHostRegister_v2),
+               cuMemHostRegister_v2_params{address, bytes, flags});
+};
+
+constexpr auto kStreamCreate = [](const auto& run, cudaStream_t* stream, unsigned flags = 0,
+                                  int /*priority*/ = 0) {
+  return RunAs(run, DRIVER(cuStreamCreate), cuStreamCreate_params{stream, flags});
+};
+
+constexpr auto kEventRecord = [](const auto& run, cudaEvent_t event, cudaStream_t stream,
+                                 auto... /*flags*/) {
+  return RunAs(run, DRIVER(cuEventRecord), cuEventRecord_params{event, stream}, order_listener);
+};
+
+constexpr auto kStreamWaitEvent = [](const auto& run, cudaStream_t stream, cudaEvent_t event,
+                                     unsigned flags) {
+  return RunAs(run, DRIVER(cuStreamWaitEvent), cuStreamWaitEvent_params{stream, event, flags},
+               order_listener);
+};
+
+}  // namespace
+
+// The suffix is that of the same function in code that is built for per-thread default streams.
+#define WRAP_AS(name, text, ...) \
+  Wrapping<decltype(name), decltype(__VA_ARGS__), __COUNTER__>::Named(text)
+#define WRAP(name, ...) WRAP_AS(name, #name, __VA_ARGS__)
+#define WRAP_BOTH(name, suffix, ...) \
+  WRAP(name, __VA_ARGS__), WRAP_AS(name, #name #suffix, __VA_ARGS__)
+
+const Wrapper* FindRuntimeWrapper(absl::string_view name) {
+  static const Wrapper kWrappers[] = {
+      WRAP_BOTH(cudaMemcpy, _ptds, kMemcpy),
+      WRAP_BOTH(cudaMemcpyAsync, _ptsz, kMemcpy),
+      WRAP_BOTH(cudaMemcpy2D, _ptds, kMemcpy2D),
+      WRAP_BOTH(cudaMemcpy2DAsync, _ptsz, kMemcpy2D),
+      WRAP_BOTH(cudaMemcpyToSymbol, _ptds, kMemcpyToSymbol),
+      WRAP_BOTH(cudaMemcpyToSymbolAsync, _ptsz, kMemcpyToSymbol),
+      WRAP_BOTH(cudaMemcpyFromSymbol, _ptds, kMemcpyFromSymbol),
+      WRAP_BOTH(cudaMemcpyFromSymbolAsync, _ptsz, kMemcpyFromSymbol),
+      WRAP(cudaMemcpyPeer, kMemcpyPeer),
+      WRAP(cudaMemcpyPeerAsync, kMemcpyPeer),
+
+      WRAP_BOTH(cudaStreamSynchronize, _ptsz, kOnHandle<DRIVER(cuStreamSynchronize)>),
+      WRAP(cudaEventSynchronize, kOnHandle<DRIVER(cuEventSynchronize)>),
+      WRAP(cudaDeviceSynchronize, kDeviceSynchronize),
+      WRAP(cudaDeviceSetLimit, kDeviceSetLimit),
+      WRAP(cudaFree, kOnHandle<DRIVER(cuMemFree_v2)>),
+      WRAP(cudaFreeHost, kOnHandle<DRIVER(cuMemFreeHost)>),
+      WRAP(cudaFreeArray, kOnHandle<DRIVER(cuArrayDestroy)>),
+      WRAP(cudaHostUnregister, kOnHandle<DRIVER(cuMemHostUnregister)>),
+      WRAP_BOTH(cudaMemset, _ptds, kOnHandle<DRIVER(cuMemsetD8_v2)>),
+      WRAP_BOTH(cudaMemset2D, _ptds, kOnHandle<DRIVER(cuMemsetD2D8_v2)>),
+
+      WRAP(cudaHostAlloc, kAllocate<DRIVER(cuMemHostAlloc)>),
+      WRAP(cudaMallocHost, kAllocate<DRIVER(cuMemHostAlloc)>),
+      WRAP(cudaMallocManaged, kAllocate<DRIVER(cuMemAllocManaged)>),
+      WRAP(cudaHostRegister, kHostRegister),
+      WRAP(cudaStreamCreate, kStreamCreate),
+      WRAP(cudaStreamCreateWithFlags, kStreamCreate),
+      WRAP(cudaStreamCreateWithPriority, kStreamCreate),
+      WRAP_BOTH(cudaStreamBeginCapture, _ptsz, kOnHandle<DRIVER(cuStreamBeginCapture_v2)>),
+      WRAP_BOTH(cudaStreamBeginCaptureToGraph, _ptsz, kOnHandle<DRIVER(cuStreamBeginCapture_v2)>),
+      WRAP_BOTH(cudaStreamEndCapture, _ptsz, kOnHandle<DRIVER(cuStreamEndCapture)>),
+
+      WRAP_BOTH(cudaEventRecord, _ptsz, kEventRecord),
+      WRAP_BOTH(cudaEventRecordWithFlags, _ptsz, kEventRecord),
+      WRAP_BOTH(cudaStreamWaitEvent, _ptsz, kStreamWaitEvent),
+      WRAP(cudaEventQuery, kOnHandle<DRIVER(cuEventQuery), order_listener>),
+      WRAP_BOTH(cudaStreamQuery, _ptsz, kOnHandle<DRIVER(cuStreamQuery), order_listener>),
+      WRAP_BOTH(cudaLaunchHostFunc, _ptsz, kOnHandle<DRIVER(cuLaunchHostFunc), order_listener>),
+      WRAP_BOTH(cudaStreamAddCallback, _ptsz, kOnHandle<DRIVER(cuLaunchHostFunc), order_listener>),
+  };
+  for (const Wrapper& wrapper : kWrappers) {
+    if (wrapper.name == name) return &wrapper;
+  }
+  return nullptr;
+}
+
+void StartRuntimeCalls(const DriverListener& listener) {
+  if (void* driver = get_context == nullptr ? dlopen("libcuda.so.1", RTLD_LAZY) : nullptr)
+    get_context = reinterpret_cast<decltype(get_context)>(dlsym(driver, "cuCtxGetCurrent"));
+  transfer_listener = &listener;
+}
+
+void StopRuntimeCalls() { order_listener = transfer_listener = nullptr; }
+
+bool RuntimeCallsAreReported() { return transfer_listener != nullptr; }
+
+void WatchRuntimeOrdering() { order_listener = transfer_listener.load(); }
+
+}  // namespace devguard

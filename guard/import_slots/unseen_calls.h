@@ -1,0 +1,22 @@
+// Recognizes code that copies or waits without going through a wrapper.
+#ifndef DEVGUARD_GUARD_IMPORT_SLOTS_UNSEEN_CALLS_H_
+#define DEVGUARD_GUARD_IMPORT_SLOTS_UNSEEN_CALLS_H_
+
+#include "absl/strings/string_view.h"
+#include "guard/import_slots/loaded_library.h"
+
+namespace devguard {
+
+// Whether the ledger has to see the calls of this function of the runtime or the driver.
+bool MattersToLedger(absl::string_view function);
+
+// Whether this is a part of CUDA that torch itself loads, or a profiler. They are in every such
+// process, and make no transfers on the program's behalf that torch does not wait for itself.
+bool ComesWithCuda(absl::string_view path);
+
+// Whether it has a runtime of its own, or looks up CUDA's functions by name.
+bool FindsCudaItself(const LoadedLibrary& library, bool imports_runtime);
+
+}  // namespace devguard
+
+#endif  // DEVGUARD_GUARD_IMPORT_SLOTS_UNSEEN_CALLS_H_
