@@ -45,6 +45,7 @@ namespace devguard {
       py::object(py::handle expression, py::handle library, py::handle frame, py::handle values))  \
   ROW(growth_evidence, py::object(py::handle frames, py::handle files, py::handle name,            \
                                   py::handle holder, py::handle owner))                            \
+  ROW(only_accumulates, py::object(py::handle expression))                                         \
   ROW(full_gpu_evidence, py::object(py::handle frames, size_t site))                               \
   ROW(adapter_hint, py::object(py::handle frames, size_t site, py::handle explain))                \
   ROW(excerpt_before, py::object(py::handle frames, size_t site))                                  \

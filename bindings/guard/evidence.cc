@@ -89,7 +89,7 @@ struct Reader {
   static void Read(py::handle object, GrowthEvidence& value) {
     FIELD(statement), FIELD(function), FIELD(tensor), FIELD(keeps_one_per_step), FIELD(is_limited),
         FIELD(is_working_data), FIELD(may_be_differentiated), FIELD(is_evaluation),
-        FIELD(is_differentiated);
+        FIELD(is_differentiated), FIELD(rows);
   }
   static void Read(py::handle object, FullGpuEvidence& value) {
     FIELD(source), FIELD(evaluated_module), FIELD(evaluation), FIELD(torch),
@@ -127,7 +127,7 @@ Evidence Collect(const Callback<Signature>& callback, const Stack& stack,
 // `ask` calls into Python.
 template <typename Evidence>
 Evidence CollectFrom(absl::FunctionRef<py::object()> ask) {
-  Evidence evidence;
+  Evidence evidence{};
   const bool collected = TryExplaining([&] {
     const InsideGuard inside;
     Reader::Read(ask(), evidence);
@@ -246,6 +246,10 @@ AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* runni
         ToPython(expression), ToPython(Runtime::Get().sites().expression(expression).library),
         has_frame ? ToPython(running->frames[running->to_site - 1]) : py::none(), values);
   });
+}
+
+bool OnlyAccumulates(ExpressionId expression) {
+  return CollectFrom<bool>([&] { return python.only_accumulates(ToPython(expression)); });
 }
 
 GrowthEvidence CollectGrowthEvidence(py::handle frames, const std::vector<std::string>& files,

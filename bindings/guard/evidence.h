@@ -47,6 +47,9 @@ AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query);
 AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running,
                                      py::handle values);
 
+// Whether the expression is the call in `x = torch.cat([x, ...])`, and the loop does not use x.
+bool OnlyAccumulates(ExpressionId expression);
+
 // These two take frames as the callbacks do. `holder` is the object that goes by `name`, and
 // `owner` the one whose attribute that is.
 GrowthEvidence CollectGrowthEvidence(py::handle frames, const std::vector<std::string>& files,

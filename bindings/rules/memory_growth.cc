@@ -23,7 +23,8 @@ struct GrowthWatch {
     return *watch;
   }
 
-  GrowthTracker tracker;
+  GrowthTracker more_tensors{Rise::kMoreTensors};
+  GrowthTracker larger_tensor{Rise::kLargerTensor};
   uint32_t passes_at_alarm = 0;
 };
 
@@ -53,6 +54,8 @@ void Tell(const Site& site, Explanation explanation) {
 }
 
 void LookIntoGrowth(const Growth& growth) {
+  // A decoder's cache also gets larger, and must not pay for the search.
+  if (growth.rise == Rise::kLargerTensor && !OnlyAccumulates(growth.lines.begin()->first)) return;
   const SiteTable& sites = Runtime::Get().sites();
   const py::list frames = AllFrames(Stack::Capture());
   const FoundHolders found = FindHolders(frames);
@@ -89,9 +92,11 @@ void LookAtMemory() {
     samples_before_backward = false;
     SampleMemory(tracked);
   }
-  const std::optional<Growth> growth =
-      watch.tracker.Observe(tracked.origins, passes, step_counter.phase());
-  if (growth && !IsCapturingGraph()) TryExplaining([&] { LookIntoGrowth(*growth); });
+  for (GrowthTracker* tracker : {&watch.more_tensors, &watch.larger_tensor}) {
+    const std::optional<Growth> growth =
+        tracker->Observe(tracked.origins, passes, step_counter.phase());
+    if (growth && !IsCapturingGraph()) TryExplaining([&] { LookIntoGrowth(*growth); });
+  }
 }
 
 void OnMemoryAlarm() {

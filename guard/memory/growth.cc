@@ -8,23 +8,35 @@ constexpr int kMaxFlatSamples = 16;
 
 }  // namespace
 
+int64_t GrowthTracker::Level(const LiveMemory& live) const {
+  return rise_ == Rise::kMoreTensors ? live.tensors : live.bytes;
+}
+
+bool GrowthTracker::Follow(Trend& trend, const LiveMemory& live, int64_t passes) const {
+  if (Level(live) > trend.highest) {
+    trend.highest = Level(live);
+    trend.samples_since_rise = 0;
+    ++trend.rises;
+  } else if (2 * Level(live) <= Level(trend.start) + trend.highest ||
+             ++trend.samples_since_rise > kMaxFlatSamples) {
+    trend = {live, passes, Level(live)};
+  }
+  if (rise_ == Rise::kMoreTensors)
+    return trend.rises >= kMinRises && live.tensors - trend.start.tensors >= kMinTensors;
+  // This waits longer, so that a graph behind the tensor is found first.
+  return trend.rises >= kMinTensors && live.tensors < kMinTensors &&
+         live.bytes - trend.start.bytes >= kMinBytes;
+}
+
 std::optional<Growth> GrowthTracker::Observe(const MemoryByOrigin& now, int64_t passes,
                                              uint32_t phase) {
   absl::erase_if(trends_, [&](const auto& entry) { return !now.contains(entry.first); });
-  Growth growth;
+  Growth growth{.rise = rise_};
   int64_t largest = 0;
   for (const auto& [expression, live] : now) {
-    const Trend fresh{live, passes, live.tensors};
-    Trend& trend = trends_.try_emplace(expression, fresh).first->second;
-    if (live.tensors > trend.most_tensors) {
-      trend.most_tensors = live.tensors;
-      trend.samples_since_rise = 0;
-      ++trend.rises;
-    } else if (2 * live.tensors <= trend.start.tensors + trend.most_tensors ||
-               ++trend.samples_since_rise > kMaxFlatSamples) {
-      trend = fresh;
-    }
-    if (trend.rises < kMinRises || live.tensors - trend.start.tensors < kMinTensors) continue;
+    Trend& trend = trends_.try_emplace(expression, Trend{live, passes, Level(live)}).first->second;
+    if (!Follow(trend, live, passes)) continue;
+    if (rise_ == Rise::kLargerTensor && !growth.lines.empty()) continue;
     const int64_t gained = live.bytes - trend.start.bytes;
     const Returned& before = returned_[expression];
     if (gained <= (trend.was_returned || before.phase == phase ? 2 * before.bytes : 0)) continue;

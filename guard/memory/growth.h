@@ -1,5 +1,5 @@
-// Finds the lines whose live tensors keep getting more. Samples fall anywhere within a step, so a
-// line counts as rising until it has given back half of what it gained.
+// Finds the lines whose live tensors keep getting more, or larger. Samples fall anywhere within a
+// step, so a line counts as rising until it has given back half of what it gained.
 #ifndef DEVGUARD_GUARD_MEMORY_GROWTH_H_
 #define DEVGUARD_GUARD_MEMORY_GROWTH_H_
 
@@ -9,7 +9,10 @@
 
 namespace devguard {
 
+enum class Rise : uint8_t { kMoreTensors, kLargerTensor };
+
 struct Growth {
+  Rise rise = Rise::kMoreTensors;
   MemoryByOrigin lines;  // With all of their live memory.
   int64_t passes = 0;    // The backward passes while they rose.
   int64_t bytes = 0;     // What they have gained.
@@ -20,15 +23,18 @@ class GrowthTracker {
   static constexpr int64_t kMinBytes = 32'000'000;
   static constexpr int64_t kMinTensors = 8;
 
+  explicit GrowthTracker(Rise rise) : rise_(rise) {}
+
   // Returns growth that is worth a look at who holds it. The same lines come back only once they
-  // have gained twice as much, or rise anew in another phase of the program.
+  // have gained twice as much, or rise anew in another phase of the program. A larger tensor comes
+  // as one line alone.
   std::optional<Growth> Observe(const MemoryByOrigin& now, int64_t passes, uint32_t phase);
 
  private:
   struct Trend {
     LiveMemory start;
     int64_t start_passes = 0;
-    int64_t most_tensors = 0;
+    int64_t highest = 0;
     int rises = 0;
     int samples_since_rise = 0;
     bool was_returned = false;
@@ -38,6 +44,11 @@ class GrowthTracker {
     uint32_t phase = 0;
   };
 
+  int64_t Level(const LiveMemory& live) const;
+  // Returns whether the line has risen for long enough.
+  bool Follow(Trend& trend, const LiveMemory& live, int64_t passes) const;
+
+  const Rise rise_;
   absl::flat_hash_map<ExpressionId, Trend> trends_;
   absl::flat_hash_map<ExpressionId, Returned> returned_;
 };

@@ -45,7 +45,7 @@ std::vector<GrowingHolder> GrowingHolders(const Growth& growth, const MemorySurv
     // An unfinished search may have missed a holder that explains the growth.
     const bool is_known = growing.holder != Holding::kNoHolder || survey.is_complete;
     if (is_known && growing.live.bytes >= GrowthTracker::kMinBytes / 2 &&
-        growing.live.tensors >= GrowthTracker::kMinTensors)
+        (growth.rise == Rise::kLargerTensor || growing.live.tensors >= GrowthTracker::kMinTensors))
       holders.push_back(std::move(growing));
   }
   std::ranges::stable_sort(holders, std::greater(),
@@ -60,11 +60,15 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
   const MemoryHolder holder =
       growing.holder == Holding::kNoHolder ? MemoryHolder{} : survey.holders[growing.holder];
   const bool trains = growth.passes >= kMinSteps;
-  if (LooksMeant(is_graph, growth.passes, evidence) || (!trains && holder.items < kMinSteps))
+  const bool is_extended = growth.rise == Rise::kLargerTensor;
+  const int64_t items = is_extended ? evidence.rows : holder.items;
+  if (LooksMeant(is_graph, growth.passes, evidence) || (!trains && items < kMinSteps))
     return std::nullopt;
+  // torch.cat needs room for the old tensor and the new one at once.
+  if (is_extended) room = std::max<int64_t>(room - growing.live.bytes, 0) / 2;
 
-  double rate = static_cast<double>(growing.live.bytes) /
-                static_cast<double>(std::max<int64_t>(holder.items, 1));
+  double rate =
+      static_cast<double>(growing.live.bytes) / static_cast<double>(std::max<int64_t>(items, 1));
   if (trains) {
     LiveMemory rising;
     for (const auto& [expression, live] : growth.lines) rising.Add(live);
@@ -73,6 +77,7 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
   }
   const int64_t per_step = std::max<int64_t>(static_cast<int64_t>(rate), 1);
   const char* unit = trains || evidence.keeps_one_per_step ? "step" : "item";
+  if (is_extended && !trains) unit = "row";
 
   Explanation explanation;
   explanation.source = evidence.statement.value_or(Excerpt{}).text;

@@ -27,6 +27,7 @@ struct GrowthEvidence {
   std::optional<Excerpt> statement;  // The one that adds to the holder.
   std::string function;
   std::optional<Piece> tensor;  // What it adds, if that is one tensor.
+  int64_t rows = 0;             // Of a tensor that the statement extends by rows.
   bool keeps_one_per_step = false;
   bool is_limited = false;             // The program takes items out, or bounds their number.
   bool is_working_data = false;        // Each step reads it, or each epoch starts it anew.

@@ -11,7 +11,7 @@ constexpr int64_t kMegabyte = 1'000'000;
 
 // The samples at which a line with that many live tensors of 1 MB is worth a look.
 std::vector<int> LooksAt(int samples, int64_t (*tensors_at)(int sample)) {
-  GrowthTracker tracker;
+  GrowthTracker tracker(Rise::kMoreTensors);
   std::vector<int> looks;
   for (int i = 0; i < samples; ++i) {
     if (tracker.Observe({{1, {tensors_at(i) * kMegabyte, tensors_at(i)}}}, i, 0))
@@ -28,6 +28,20 @@ TEST(Growth, ASawtoothIsLookedAtOnceAndNoiseNever) {
   EXPECT_THAT(LooksAt(500, [](int i) { return int64_t{i % 50}; }), testing::ElementsAre(32));
   EXPECT_THAT(LooksAt(500, [](int i) { return int64_t{100} + i * 7 % 3 * int64_t{40}; }),
               testing::IsEmpty());
+}
+
+TEST(Growth, OneTensorThatGetsLargerComesAloneEachTimeThatItHasDoubled) {
+  GrowthTracker tracker(Rise::kLargerTensor);
+  std::vector<int> looks;
+  for (int i = 0; i < 100; ++i) {
+    const int64_t bytes = 2 * kMegabyte * i;
+    const std::optional<Growth> growth =
+        tracker.Observe({{1, {bytes, 1}}, {2, {bytes, i}}, {3, {bytes / 100, 1}}}, i, 0);
+    if (!growth) continue;
+    looks.push_back(i);
+    EXPECT_THAT(growth->lines, testing::ElementsAre(testing::Key(1)));
+  }
+  EXPECT_THAT(looks, testing::ElementsAre(16, 33, 67));
 }
 
 TEST(MemoryHistory, StaysSmallAndKeepsItsHighestSample) {

@@ -243,6 +243,27 @@ model[1].register_forward_hook(remember)
 for _ in range(60):
     train()
 """, "seen", "2.1 MB", ""),
+    "concatenated graphs": ("""
+scores = torch.empty(0, device="cuda")
+for _ in range(60):
+    scores = torch.cat([scores, model(batch()).sum(1)])  # keeps
+""", "scores", "2.2 MB", "scores = torch.cat([scores, model(batch()).sum(1).detach()])  # keeps"),
+    "concatenated while training": ("""
+seen = None
+for _ in range(60):
+    train()
+    new = model[0](batch()).detach()
+    seen = new if seen is None else torch.cat((seen, new), dim=1)  # keeps
+""", "seen", "2.1 MB", ""),
+    "concatenated features": ("""
+@torch.no_grad()
+def extract():
+    features = torch.empty(0, 1024, device="cuda")
+    for _ in range(60):
+        features = torch.cat([features, model[:2](batch())], 0)  # keeps
+    return features
+extract()
+""", "features in extract()", "4.1 kB per row", ""),
 }  # fmt: skip
 
 
@@ -263,6 +284,7 @@ def test_growth_is_told_at_the_line_that_keeps_it(program, capsys, name):
     )
     assert f"{holder} holds" in finding.message
     assert float(finding.message.split()[4]) == pytest.approx(float(rate.split()[0]), rel=0.15)
+    assert ("kB per row" if "row" in rate else "MB per step") in finding.message
     assert "is full in about" in capsys.readouterr().err.partition("the end")[0]
     if hint:
         gc.collect()
@@ -279,7 +301,15 @@ QUIET = {
     "ring": "kept = [None] * 1000\nfor i in range(60):\n    kept[i % 1000] = wide()",
     "rollout": "for _ in range(2):\n    kept = []\n    for _ in range(60):\n        kept.append(wide())",
     "cache by key": "kept = {}\nfor i in range(60):\n    if i not in kept:\n        kept[i] = wide()",
-    "decoder by cat": "keys = wide()[:0]\nfor _ in range(40):\n    keys = torch.cat([keys, wide()])",
+    "decoder by cat": "keys = wide()[:0]\nfor _ in range(40):\n    keys = torch.cat([keys, wide()])\n"
+    "    keys.softmax(0)",
+    "cache object": "class Cache:\n    def update(self, new):\n        self.keys = torch.cat([self.keys, new])\n"
+    "        return self.keys\ncache = Cache()\ncache.keys = wide()[:0]\nfor _ in range(40):\n    cache.update(wide())",
+    "sliding window": "kept = wide()\nfor _ in range(40):\n    kept = torch.cat([kept, wide()])[-100_000:]",
+    "trimmed tensor": "kept = wide()\nfor _ in range(40):\n    kept = torch.cat([kept, wide()])\n"
+    "    kept = kept[-100_000:]",
+    "concatenated terms": "terms = torch.empty(0, device='cuda')\nfor _ in range(60):\n"
+    "    terms = torch.cat([terms, model(batch()).sum(1)])\nterms.sum().backward()",
     "decoder by list": "keys = []\nfor _ in range(40):\n    keys.append(wide())\n    torch.stack(keys)",
     "unrolled": "total = 0\nfor _ in range(60):\n    total += model(batch()).sum()\nloss = total / 60\nloss.backward()",
     "deep": "net = nn.Sequential(model, *[nn.Tanh() for _ in range(400)])\nnet(batch()).sum().backward()",

@@ -12,12 +12,13 @@ from typing import Any
 from _devguard.analysis import source
 from _devguard.analysis.evidence import Excerpt, Piece
 from _devguard.analysis.gradient_flow import ADDERS, base_of, follow, last_name, references
-from _devguard.analysis.objects import Frame, fields, is_module, is_tensor, members
-from _devguard.analysis.source import Source, Statement
+from _devguard.analysis.objects import Frame, fields, is_module, is_tensor, members, rows_of
+from _devguard.analysis.source import Source, Span, Statement
 from _devguard.analysis.variables import Loop, is_condition_between, is_within, loop_around
 
 _EVALUATES = re.compile("eval|valid|predict|infer|^test$")
 _SPREADERS = ("extend", "update")
+_CONCATENATORS = ("cat", "concat", "concatenate", "vstack", "hstack")
 _REMOVERS = ("pop", "popleft", "popitem", "clear", "remove", "discard", "get_nowait")
 
 
@@ -28,6 +29,7 @@ class GrowthEvidence:
     statement: Excerpt | None = None
     function: str = ""
     tensor: Piece | None = None
+    rows: int = 0
     keeps_one_per_step: bool = False
     is_limited: bool = False
     is_working_data: bool = False
@@ -45,14 +47,35 @@ class _Keeper:
     target: ast.expr
     value: ast.expr | None
     is_single: bool = True
+    adds_rows: bool = False
 
 
 def _mentions(node: ast.AST, names: set[str]) -> bool:
     return bool(references(node, names))
 
 
+def _concatenation(file: Source, node: ast.Assign) -> _Keeper | None:
+    """x = torch.cat([x, more]), also as a branch of a conditional expression."""
+    value = node.value
+    for call in [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]:
+        match call:
+            case ast.Call(args=[ast.List([first, *more]) | ast.Tuple([first, *more]), *rest]):
+                function = source.function_name(call)
+                if function in _CONCATENATORS and ast.unparse(first) == ast.unparse(
+                    node.targets[0]
+                ):
+                    dims = [*rest, *(keyword.value for keyword in call.keywords)]
+                    adds_rows = function != "hstack" and all(ast.unparse(d) == "0" for d in dims)
+                    is_plain = len(more) == 1 and not isinstance(more[0], ast.Starred)
+                    added = more[0] if is_plain else None
+                    return _Keeper(file, node, node.targets[0], added, adds_rows=adds_rows)
+    return None
+
+
 def _keeper(file: Source, node: ast.AST, name: str) -> _Keeper | None:
     match node:
+        case ast.Assign() if keeper := _concatenation(file, node):
+            return keeper
         case ast.AugAssign(target=target, value=ast.List(elts=[value])):
             return _Keeper(file, node, target, value)
         case ast.AugAssign(target=target, value=value):
@@ -207,6 +230,16 @@ def _is_evaluation(frames: list[Frame]) -> bool:
     return bool(networks) and not any(fields(module).get("training") for module in networks)
 
 
+def only_accumulates(span: Span | None) -> bool:
+    statement = source.statement_at(span) if span and source.is_editable(span[0]) else None
+    if not (statement and isinstance(statement.node, ast.Assign)):
+        return False
+    keeper = _concatenation(statement.source, statement.node)
+    return keeper is not None and not _is_working_data(
+        keeper, _uses(keeper, last_name(keeper.target))
+    )
+
+
 def collect(
     frames: list[Frame], files: list[str], path: str, holder: object, owner: object
 ) -> GrowthEvidence:
@@ -244,6 +277,8 @@ def collect(
     is_layer = _is_local(keeper) and evidence.function == "forward"
     evidence.is_limited |= is_layer
     evidence.is_working_data = _is_working_data(keeper, uses)
+    if keeper.adds_rows and is_tensor(holder):
+        evidence.rows = rows_of(holder)
     items = [holder] if is_tensor(holder) else list(members(holder).values())
     extends = (
         isinstance(keeper.node, ast.AugAssign)

@@ -115,6 +115,11 @@ def is_gpu_tensor(value: object) -> TypeGuard["torch.Tensor"]:
     return is_tensor(value) and value.is_cuda
 
 
+def rows_of(tensor: "torch.Tensor") -> int:
+    """0 for a subclass, whose own code would have to answer."""
+    return len(tensor) if type(tensor) is _torch.Tensor and tensor.dim() else 0
+
+
 def same_memory(a: object, b: object) -> bool:
     if a is b or not (is_tensor(a) and is_tensor(b)):
         return a is b

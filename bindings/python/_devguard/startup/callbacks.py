@@ -142,6 +142,12 @@ def growth_evidence(
     return growth_evidence.collect(frames, files, path, holder, owner)
 
 
+def only_accumulates(expression: Span | None) -> bool:
+    from _devguard.analysis import growth_evidence
+
+    return growth_evidence.only_accumulates(expression)
+
+
 def full_gpu_evidence(frames: list[Frame], site: int) -> object:
     from _devguard.analysis import memory_evidence
 
