@@ -68,16 +68,18 @@ bool UnsubscribeFromCupti() {
   return true;
 }
 
-bool AnyContextExists() {
+std::vector<int> GpusWithContext() {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  if (driver == nullptr) return false;
+  if (driver == nullptr) return {};
   const auto state_of = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
       dlsym(driver, "cuDevicePrimaryCtxGetState"));
+  std::vector<int> gpus;
   unsigned flags = 0;
   int active = 0;
-  for (CUdevice device = 0; active == 0 && state_of(device, &flags, &active) == CUDA_SUCCESS;)
-    ++device;
-  return active != 0;
+  for (CUdevice device = 0; state_of(device, &flags, &active) == CUDA_SUCCESS; ++device) {
+    if (active != 0) gpus.push_back(device);
+  }
+  return gpus;
 }
 
 }  // namespace devguard

@@ -3,6 +3,8 @@
 #ifndef DEVGUARD_CUPTI_HOOKS_SUBSCRIPTION_H_
 #define DEVGUARD_CUPTI_HOOKS_SUBSCRIPTION_H_
 
+#include <vector>
+
 #include "absl/status/status.h"
 #include "cupti_hooks/driver_calls.h"
 
@@ -20,7 +22,7 @@ void WatchDriverCalls(CallGroup group, bool on);
 bool UnsubscribeFromCupti();
 
 // A process with no CUDA context has no pinned memory or stream yet. This query creates no context.
-bool AnyContextExists();
+std::vector<int> GpusWithContext();
 
 }  // namespace devguard
 

@@ -1,5 +1,7 @@
 #include "bindings/guard/ledger_source.h"
 
+#include <unistd.h>
+
 #include "absl/strings/str_cat.h"
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/containment.h"
@@ -22,7 +24,7 @@ namespace {
 enum class Source : uint8_t { kNone, kCupti, kSharedCupti, kImportSlots };
 
 struct SourceState {
-  bool cuda_started = false;
+  pid_t cuda_process = 0;  // That has started CUDA. Its forked children cannot use it.
   Source source = Source::kNone;
   bool has_profiled = false;
   bool timeline_is_due = false;
@@ -91,7 +93,7 @@ std::string PrepareSlots() {
 // flight are forgotten.
 void SwitchTo(Source source) {
   const Source old = std::exchange(State().source, source);
-  if (old == Source::kNone) DriverObjects::Get().Reset(/*complete=*/!AnyContextExists());
+  if (old == Source::kNone) DriverObjects::Get().Reset(/*complete=*/GpusWithContext().empty());
   if (source == Source::kImportSlots) {
     StopActivity();
     Runtime::Get().timeline_writer().Pause();
@@ -157,7 +159,7 @@ void RecordTimelineIfDue(const std::string& obstacle) {
 void ChooseSource() {
   SourceState& state = State();
   Runtime& runtime = Runtime::Get();
-  if (!state.cuda_started || runtime.simulated()) return;
+  if (state.cuda_process != getpid() || runtime.simulated()) return;
   const bool wants_cupti = runtime.options().ledger_source == LedgerSource::kCupti ||
                            state.timeline_is_due || IsChecked() || !PrepareSlots().empty();
   const std::string obstacle = wants_cupti ? TakeCupti() : "";
@@ -176,7 +178,7 @@ void ChooseSourceContained() { ContainAll(Part::kTransfers, ChooseSource); }
 
 // Asks CUPTI again after a refusal: each library that starts may bring it along.
 void CudaHasStarted() {
-  State().cuda_started = true;
+  State().cuda_process = getpid();
   if (State().source != Source::kSharedCupti) State().refusal.clear();
   ChooseSourceContained();
 }
@@ -207,7 +209,7 @@ void WatchCudaTransfers() {
   HookPrivate(PrivateFunction::kDisableProfiler, AfterProfiler);
   if (ProfilerIsRunning()) YieldCupti("torch.profiler");
   if (TorchCuda().attr("is_initialized")().cast<bool>()) {
-    State().cuda_started = true;
+    State().cuda_process = getpid();
     Runtime::Get().NoteGap(Part::kTransfers, "nothing was counted before devguard was imported");
   }
   ChooseSource();
@@ -216,16 +218,18 @@ void WatchCudaTransfers() {
 
 // pin_memory() starts the driver without torch's own start-up call.
 void BeforePinning() {
-  if (State().cuda_started) return;
+  if (State().cuda_process != 0) return;
   ContainAll(Part::kTransfers, [] {
     if (TorchCuda().attr("is_available")().cast<bool>()) CudaHasStarted();
   });
 }
 
 void FollowOptions() {
-  const std::string& pattern = DueTimeline();
-  State().timeline_is_due = !pattern.empty();
-  Runtime::Get().timeline_writer().CloseUnless(pattern);
+  Runtime& runtime = Runtime::Get();
+  State().timeline_is_due = !DueTimeline().empty();
+  runtime.timeline_writer().CloseUnless(runtime.options().timeline);
+  // A later window goes into the same file.
+  if (!State().timeline_is_due) runtime.timeline_writer().Pause();
   ChooseSourceContained();
 }
 
@@ -233,11 +237,12 @@ void FollowTimelineSteps() {
   if (State().timeline_is_due != DueTimeline().empty()) return;
   ContainAll(Part::kTimeline, [] {
     // Queued work would otherwise be missing at the start, and have no times at the end.
-    if (State().cuda_started && !Runtime::Get().simulated()) {
+    if (State().cuda_process == getpid() && !Runtime::Get().simulated()) {
       const InsideGuard inside;
       if (IsCapturingGraph()) return;
       const Uncounted uncounted;
-      TorchCuda().attr("synchronize")();
+      // A wait for any other GPU would create a context there, which takes memory.
+      for (const int gpu : GpusWithContext()) TorchCuda().attr("synchronize")(gpu);
     }
     FollowOptions();
   });

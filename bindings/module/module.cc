@@ -42,6 +42,7 @@ void BindOptions(py::module_& module) {
       .def("check", [](const Options& options) { Check(CheckOutputs(options)); })
       .def("apply",
            [](const Options& options) {
+             NoteNewTimelineWindow(options);
              Runtime::Get().SetOptions(options);
              ReclassifyCode();
              FollowOptions();

@@ -30,6 +30,8 @@ struct Suppression {
 struct StepWindow {
   uint32_t first = 0;
   uint32_t last = 0;
+
+  friend bool operator==(const StepWindow&, const StepWindow&) = default;
 };
 
 struct Options {

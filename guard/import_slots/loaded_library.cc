@@ -15,9 +15,11 @@ namespace {
 #ifdef __aarch64__
 constexpr uint32_t kCallSlot = R_AARCH64_JUMP_SLOT;
 constexpr uint32_t kAddressSlot = R_AARCH64_GLOB_DAT;
+constexpr uint32_t kVariable = R_AARCH64_ABS64;
 #else
 constexpr uint32_t kCallSlot = R_X86_64_JUMP_SLOT;
 constexpr uint32_t kAddressSlot = R_X86_64_GLOB_DAT;
+constexpr uint32_t kVariable = R_X86_64_64;
 #endif
 
 template <typename Type>
@@ -114,15 +116,21 @@ const Entry* LoadedLibrary::Table(int64_t tag) const {
 void LoadedLibrary::ForEachImport(absl::FunctionRef<void(const Import&)> visit) const {
   const auto* symbols = Table<Elf64_Sym>(DT_SYMTAB);
   const auto* names = Table<char>(DT_STRTAB);
+  // Code that is built with -fno-plt has no call slots, and calls through the address slots.
+  const bool has_call_slots = Value(DT_PLTRELSZ) > 0;
   const auto visit_from = [&](size_t first, int64_t table_tag, int64_t size_tag) {
     const auto* relocations = Table<Elf64_Rela>(table_tag);
     const size_t count = relocations == nullptr ? 0 : Value(size_tag) / sizeof(Elf64_Rela);
     for (size_t i = first; i < count; ++i) {
       const uint32_t type = ELF64_R_TYPE(relocations[i].r_info);
       const size_t symbol = ELF64_R_SYM(relocations[i].r_info);
-      if ((type == kCallSlot || type == kAddressSlot) && symbols[symbol].st_shndx == SHN_UNDEF)
-        visit({names + symbols[symbol].st_name, AtAddress<void*>(base_ + relocations[i].r_offset),
-               symbol});
+      if (type != kCallSlot && type != kAddressSlot && type != kVariable) continue;
+      if (symbols[symbol].st_shndx != SHN_UNDEF) continue;
+      visit(
+          {.name = names + symbols[symbol].st_name,
+           .slot = type == kVariable ? nullptr : AtAddress<void*>(base_ + relocations[i].r_offset),
+           .symbol = symbol,
+           .is_address = type == kVariable || (type == kAddressSlot && has_call_slots)});
     }
   };
   visit_from(0, DT_JMPREL, DT_PLTRELSZ);
@@ -184,6 +192,16 @@ bool LoadedLibrary::Redirect(const Import& import, void* function) const {
   return true;
 }
 
+bool LoadedLibrary::MappingHas(absl::string_view text) const {
+  return std::ranges::any_of(segments_, [&](const Elf64_Phdr& segment) {
+    return segment.p_type == PT_LOAD && (segment.p_flags & (PF_R | PF_W)) == PF_R &&
+           memmem(AtAddress<void>(base_ + segment.p_vaddr), segment.p_filesz, text.data(),
+                  text.size()) != nullptr;
+  });
+}
+
+// The file comes first, since the pages of the mapping would stay resident. But it may have been
+// deleted, or have a relative path that no longer leads to it.
 bool LoadedLibrary::HasConstant(absl::string_view text) const {
   std::ifstream file(path_.empty() ? "/proc/self/exe" : path_, std::ios::binary);
   const auto header = ReadAt<Elf64_Ehdr>(file, 0);
@@ -197,7 +215,7 @@ bool LoadedLibrary::HasConstant(absl::string_view text) const {
     if (ReadAt<Name>(file, names + section.sh_name) == Name{".rodata"})
       return SectionHas(file, section, text);
   }
-  return false;
+  return !file && MappingHas(text);
 }
 
 }  // namespace devguard

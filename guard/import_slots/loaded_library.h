@@ -27,8 +27,10 @@ struct LoadCounts {
 
 struct Import {
   const char* name;
-  void** slot;
+  void** slot;    // Null if the pointer is a variable, which the library may change.
   size_t symbol;  // Its index among the library's symbols.
+  // The library takes the function's address, so it may hold a copy that no patch reaches.
+  bool is_address;
 };
 
 class LoadedLibrary {
@@ -51,10 +53,10 @@ class LoadedLibrary {
   // Other threads may be calling through the slot. Returns false if it cannot be written.
   bool Redirect(const Import& import, void* function) const;
 
-  // Reads the file and not its mapping, whose pages would stay resident.
   bool HasConstant(absl::string_view text) const;
 
  private:
+  bool MappingHas(absl::string_view text) const;
   template <typename Entry>
   const Entry* Table(int64_t tag) const;
   uint64_t Value(int64_t tag) const;

@@ -79,20 +79,26 @@ bool Patch(const LoadedLibrary& library, const Import& import, const Wrapper& wr
 struct CudaUse {
   bool any = false;
   bool beyond_slots = false;
+  bool keeps_address = false;
 };
 
 CudaUse PatchLibrary(const LoadedLibrary& library, bool is_new) {
   CudaUse use;
   library.ForEachImport([&](const Import& import) {
     const Wrapper* wrapper = FindWrapper(import.name);
-    const bool patched = wrapper != nullptr && Patch(library, import, *wrapper);
+    const bool patched =
+        wrapper != nullptr && import.slot != nullptr && Patch(library, import, *wrapper);
     if (!MattersToLedger(import.name)) return;
     use.any = true;
-    use.beyond_slots |= !patched;
+    use.beyond_slots |= !patched && import.slot != nullptr;
+    use.keeps_address |= import.is_address;
   });
   // devguard's own code names the driver's functions too.
   if (!is_new || ComesWithCuda(library.path()) || library.Contains(&is_forked_child)) return {};
-  return use.beyond_slots || FindsCudaItself(library, use.any) ? CudaUse{true, true} : use;
+  if (!use.beyond_slots && !IsPartOfTorch(library.path()))
+    use.beyond_slots = use.keeps_address || FindsCudaItself(library, use.any);
+  use.any |= use.beyond_slots;
+  return use;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "guard/import_slots/unseen_calls.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
@@ -14,36 +15,53 @@ constexpr absl::string_view kLedgerFunctions[] = {
     "CtxSynchronize", "DeviceSynchronize", "ThreadSynchronize", "StreamQuery",
     "EventQuery",     "StreamWaitEvent",   "LaunchHostFunc",    "StreamAddCallback",
     "HostAlloc",      "MallocHost",        "MemHostAlloc",      "MemAllocHost",
-    "HostRegister",   "MemHostRegister",   "StreamWriteValue",  "StreamBeginCapture"};
+    "HostRegister",   "MemHostRegister",   "StreamWriteValue",  "StreamBeginCapture",
+    "Free",           "MemFree",           "HostUnregister",    "MemHostUnregister"};
 
+// How their file names begin.
 constexpr absl::string_view kPartsOfCuda[] = {
-    "/libcuda.so", "/libcudart", "/libnvidia-", "/libcublas", "/libcudnn", "/libcufft",
-    "/libcufile", "/libcurand", "/libcusolver", "/libcusparse", "/libnccl", "/libnvshmem",
-    "/nvshmem_", "/libnvrtc", "/libnvJitLink",
+    "libcuda.so", "libcudart", "libnvidia-", "libcublas", "libcudnn", "libcufft", "libcufile",
+    "libcurand", "libcusolver", "libcusparse", "libnccl", "libnvshmem", "nvshmem_", "libnvrtc",
+    "libnvJitLink",
+    // Profilers.
+    "libcupti", "libnvperf", "libproton.", "libToolsInjection"};
+
+constexpr absl::string_view kFoldersOfCuda[] = {
     // torch imports these bindings. _devguard/torch_hooks/cuda_access.py sees them being used.
     "/cuda/bindings/",
     // Profilers.
-    "/libcupti", "/libnvperf", "/libproton", "nsight", "compute-sanitizer"};
+    "/nsight-compute", "/nsight-systems", "/compute-sanitizer/"};
 
-bool HasAny(absl::string_view path, absl::Span<const absl::string_view> parts) {
-  return std::ranges::any_of(parts,
-                             [&](absl::string_view part) { return absl::StrContains(path, part); });
+constexpr absl::string_view kPartsOfTorch[] = {
+    "libtorch_cpu.",    "libtorch_cuda.", "libtorch_cuda_linalg.", "libtorch_nvshmem.",
+    "libtorch_python.", "libc10.",        "libc10_cuda.",          "libtriton."};
+
+bool StartsWithAny(absl::string_view text, absl::Span<const absl::string_view> starts) {
+  return std::ranges::any_of(
+      starts, [&](absl::string_view start) { return absl::StartsWith(text, start); });
+}
+
+std::string FileName(absl::string_view path) {
+  return std::filesystem::path(std::string(path)).filename();
 }
 
 }  // namespace
 
 bool MattersToLedger(absl::string_view function) {
   return (absl::ConsumePrefix(&function, "cuda") || absl::ConsumePrefix(&function, "cu")) &&
-         std::ranges::any_of(kLedgerFunctions, [&](absl::string_view start) {
-           return absl::StartsWith(function, start);
+         StartsWithAny(function, kLedgerFunctions) && !absl::StrContains(function, "FreeAsync");
+}
+
+bool ComesWithCuda(absl::string_view path) {
+  return StartsWithAny(FileName(path), kPartsOfCuda) ||
+         std::ranges::any_of(kFoldersOfCuda, [&](absl::string_view folder) {
+           return absl::StrContains(path, folder);
          });
 }
 
-bool ComesWithCuda(absl::string_view path) { return HasAny(path, kPartsOfCuda); }
+bool IsPartOfTorch(absl::string_view path) { return StartsWithAny(FileName(path), kPartsOfTorch); }
 
 bool FindsCudaItself(const LoadedLibrary& library, bool imports_runtime) {
-  // These are too large to search, and wait only through the shared runtime.
-  if (HasAny(library.path(), {"/libtorch", "/libc10", "/libtriton"})) return false;
   // A library that imports the runtime's function may also name it in an error message. Cython
   // compresses the names of the functions that a module takes from cuda.bindings.
   return library.HasConstant(imports_runtime ? "cuStreamSynchronize" : "StreamSynchronize") ||

@@ -14,6 +14,9 @@ bool MattersToLedger(absl::string_view function);
 // process, and make no transfers on the program's behalf that torch does not wait for itself.
 bool ComesWithCuda(absl::string_view path);
 
+// These are too large to search, and wait only through their slots.
+bool IsPartOfTorch(absl::string_view path);
+
 // Whether it has a runtime of its own, or looks up CUDA's functions by name.
 bool FindsCudaItself(const LoadedLibrary& library, bool imports_runtime);
 

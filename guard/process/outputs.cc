@@ -99,4 +99,15 @@ void OpenTimeline() {
                                  DescribeThisProcess().Label());
 }
 
+void NoteNewTimelineWindow(const Options& next) {
+  Runtime& runtime = Runtime::Get();
+  const Options& old = runtime.options();
+  const auto& window = next.timeline_steps;
+  if (window == old.timeline_steps && (!window || next.timeline == old.timeline)) return;
+  const uint32_t step = step_counter.backward_passes();
+  const bool starts_late = !next.timeline.empty() && step > 0 && (!window || window->first <= step);
+  if (starts_late || runtime.timeline_writer().Summary())
+    runtime.NoteGap(Part::kTimeline, "it and the times on the GPU cover only some steps");
+}
+
 }  // namespace devguard

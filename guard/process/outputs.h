@@ -36,6 +36,8 @@ bool BelongsToAncestor(const Output& output);
 const std::string& DueTimeline();
 // Starts that timeline, or lets it go on after a pause.
 void OpenTimeline();
+// Call it before the options change, since the last window does not tell what was recorded earlier.
+void NoteNewTimelineWindow(const Options& next);
 
 Process DescribeThisProcess();
 

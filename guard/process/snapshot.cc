@@ -33,19 +33,24 @@ std::vector<Finding> Since(std::vector<Finding> now, const std::vector<Finding>&
   return now;
 }
 
-// Says which steps the timeline has, unless it has all.
+// Says which steps the timeline has, unless it has all or another gap describes it.
 void AppendTimelineWindow(Report& report) {
   const Options& options = Runtime::Get().options();
-  if (!options.timeline_steps) return;
+  if (!options.timeline_steps || std::ranges::count(report.unavailable, "timeline", &Gap::part) > 0)
+    return;
   const auto [first, last] = *options.timeline_steps;
   const uint32_t steps = step_counter.backward_passes();
-  report.unavailable.push_back(
-      {"timeline", options.timeline.empty()
-                       ? "'timeline_steps' is set, but 'timeline' names no file"
-                   : steps < first ? absl::StrCat("it was to begin at step ", first,
-                                                  ", and the run had ", Plural(steps, "step"))
-                                   : absl::StrCat("it and the times on the GPU cover only steps ",
-                                                  first, " to ", std::min(last, steps))});
+  const std::string window = absl::StrCat("steps ", first, " to ", std::min(last, steps));
+  std::string reason = "it and the times on the GPU cover only " + window;
+  if (options.timeline.empty()) {
+    reason = "'timeline_steps' is set, but 'timeline' names no file";
+  } else if (steps < first) {
+    reason = absl::StrCat("it was to begin at step ", first, ", and the run had ",
+                          Plural(steps, "step"));
+  } else if (!Runtime::Get().timeline_writer().Summary()) {
+    reason = "nothing was recorded in " + window;
+  }
+  report.unavailable.push_back({"timeline", reason});
 }
 
 void AppendAdvice(CostTable costs, Report& report) {

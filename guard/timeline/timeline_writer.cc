@@ -23,13 +23,15 @@ void TimelineWriter::Open(const std::string& pattern, const std::string& path,
     return;
   }
   open_ = &timelines_.back();
+  if (running_) return;
   // Signals belong to the program's threads, and a new thread inherits this mask.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   try {
-    std::thread(&TimelineWriter::Run, this, get()).detach();
+    std::thread(&TimelineWriter::Run, this).detach();
+    running_ = true;
   } catch (const std::system_error& failure) {
     open_ = nullptr;
     fail_(failure.what());
@@ -88,11 +90,12 @@ void TimelineWriter::SettleLocked(bool last, bool closing) {
   fail_(status.message());
 }
 
-void TimelineWriter::Run(const Timeline* timeline) {
+void TimelineWriter::Run() {
   for (;;) {
     std::this_thread::sleep_for(kPeriod);
     const std::lock_guard lock(mutex_);
-    if (get() != timeline) return;
+    running_ = get() != nullptr;
+    if (!running_) return;
     SettleLocked(false, false);
   }
 }

@@ -42,7 +42,7 @@ class TimelineWriter {
 
  private:
   void SettleLocked(bool last, bool closing);
-  void Run(const Timeline* timeline);
+  void Run();
 
   SiteTable& sites_;
   Ledger& ledger_;
@@ -52,6 +52,7 @@ class TimelineWriter {
   std::deque<Timeline> timelines_;  // Callbacks may still hold one that has been closed.
   std::string pattern_;
   bool paused_ = false;
+  bool running_ = false;  // The thread, which outlives a short pause.
   Flush flush_ = nullptr;
 };
 

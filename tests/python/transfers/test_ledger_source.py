@@ -237,12 +237,23 @@ DRIVER = (
     'extern "C" [[gnu::weak]] int cuCtxSynchronize();\nint wait() { return cuCtxSynchronize(); }'
 )
 UNWRAPPED = "#include <cuda_runtime_api.h>\nint copy() { return cudaMemcpy3D(nullptr); }"
+TABLE = "#include <cuda_runtime_api.h>\ncudaError_t (*table[])() = {cudaDeviceSynchronize};"
+KEPT = """
+#include <cuda_runtime_api.h>
+cudaError_t (*kept)();
+[[gnu::constructor]] void keep() { kept = cudaDeviceSynchronize; cudaGetLastError(); }
+"""
+FREES = 'extern "C" [[gnu::weak]] int cuMemFree_v2(long);\nint drop() { return cuMemFree_v2(0); }'
 RUNTIME = f"libcudart.so.{(torch.version.cuda or '').partition('.')[0]}"
 # How each library's name ends in the report, and code that starts to use it.
 BEYOND_SLOTS = {
     "static.so": lambda build: load(build("static.so", EXTENSION, links=static_runtime())),
     "driver.so": lambda build: load(build("driver.so", DRIVER, links=None)),
     "unwrapped.so": lambda build: load(build("unwrapped.so", UNWRAPPED)),
+    "libtorch_insight.so": lambda build: load(build("libtorch_insight.so", EXTENSION, links=static_runtime())),
+    "table.so": lambda build: load(build("table.so", TABLE)),
+    "kept.so": lambda build: load(build("kept.so", KEPT)),
+    "frees.so": lambda build: load(build("frees.so", FREES, links=None)),
     "ctypes": lambda build: f"ctypes.CDLL({RUNTIME!r}).cudaStreamSynchronize",
     "cuda.bindings": lambda build: pytest.importorskip("cuda.bindings") and BINDINGS,
     "-gnu.so": lambda build: load(next(stack("cupy", True).glob("*/cuda/api/runtime.*.so"))),
@@ -279,6 +290,22 @@ with torch.profiler.profile():
     assert (run.stdout, run.races) == ("False True\nunchecked\n", [])
     assert run.transfers("# item") == ITEM
     assert f"{name} were not counted: torch.profiler had CUPTI" in run.gaps
+
+
+def test_a_library_whose_file_is_gone_is_still_examined(program, on_cuda, build_library):
+    path = build_library("gone.so", EXTENSION, links=static_runtime())
+    written = program(f"import ctypes, os\n{load(path)}\nos.remove({str(path)!r})\n{START}")
+    assert "gone.so were not counted" in on_cuda(written, "imports").gaps
+
+
+def test_ctypes_works_while_python_shuts_down(program):
+    run = program("""
+        import ctypes, os
+        class Handle:
+            def __del__(self, libc=ctypes.CDLL(None)): libc.write(1, b"closed", 6)
+        os.handle = Handle()
+        """).launch()
+    assert (run.stdout, run.stderr) == ("closed", "")
 
 
 def test_a_forked_worker_runs_as_ever(program, on_cuda):
@@ -319,3 +346,31 @@ with torch.profiler.profile():
     assert written.line("# during") not in lines
     assert run.transfers("# during") == ITEM
     assert "nothing was recorded while torch.profiler had CUPTI" in run.gaps
+
+
+def test_short_profiler_runs_leave_no_threads_behind(program, on_cuda):
+    written = program(START + """
+import os
+from _devguard import _native
+before = len(os.listdir("/proc/self/task"))
+for _ in range(30):
+    _native.yield_cupti("a profiler")
+    _native.take_cupti_back()
+print(len(os.listdir("/proc/self/task")) - before)
+""")  # fmt: skip
+    assert int(on_cuda(written, "cupti", DEVGUARD_TIMELINE="trace.json").stdout) <= 1
+
+
+def test_a_forked_child_leaves_the_gpu_alone_in_a_window(program, on_cuda):
+    written = program(START + """
+import os
+if os.fork() == 0:
+    for _ in range(3):
+        torch.ones(2, requires_grad=True).sum().backward()
+        print(int(has_cupti()), end="", flush=True)
+    os._exit(0)
+os.wait()
+""")  # fmt: skip
+    run = on_cuda(written, "auto", DEVGUARD_TIMELINE="trace.json", DEVGUARD_TIMELINE_STEPS="2")
+    assert "internal error" not in run.stderr
+    assert REAL_GPU or run.stdout == "000"

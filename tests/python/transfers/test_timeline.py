@@ -313,3 +313,22 @@ def test_a_window_that_gives_no_trace_says_why(program, tmp_path, trace, said):
     run = program(STEPS).launch(DEVGUARD_TIMELINE=trace, DEVGUARD_TIMELINE_STEPS="7-9")
     assert said in run.stderr
     assert not (tmp_path / "trace.json").exists()
+
+
+@pytest.mark.parametrize(("later", "steps"), [("5-5", [2, 5]), (None, [2, 4, 5, 6])])
+def test_a_later_window_adds_to_the_trace(program, later, steps):
+    change = f"    if step == 3: __import__('devguard').configure(timeline_steps={later!r})\n"
+    written = program(STEPS + change)
+    run = written.launch(**ON, DEVGUARD_TIMELINE_STEPS="2", DEVGUARD_SUMMARY="always")
+    events = read_report(written.path.with_name("trace.json"))
+    uploads = on_line(events, written, "# upload", "copy_call")
+    assert [event["args"]["bytes"] // 4 for event in uploads] == steps
+    assert "cover only some steps" in run.stderr
+    assert "cover only steps" not in run.stderr
+
+
+def test_a_window_without_gpu_work_claims_no_steps(program, tmp_path):
+    written = program("for _ in range(3): torch.ones(1, requires_grad=True).sum().backward()")
+    run = written.launch(**ON, DEVGUARD_TIMELINE_STEPS="1-2")
+    assert "nothing was recorded in steps 1 to 2" in run.stderr
+    assert not (tmp_path / "trace.json").exists()

@@ -10,24 +10,30 @@ from _devguard import _native, import_watch
 
 
 def _preceded_by(notice: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        notice()
+        if not is_finalizing():
+            notice()
         return function(*args, **kwargs)
 
     return call
 
 
 def _watch_ctypes() -> None:
-    look_up = ctypes.CDLL.__getitem__
+    # A __del__ may look a function up at exit, when this module's globals are gone.
+    look_up, is_finalizing = ctypes.CDLL.__getitem__, sys.is_finalizing
 
     @functools.wraps(look_up)
-    def look_up_noting(library: ctypes.CDLL, name: str) -> Any:
-        function = look_up(library, name)
-        if isinstance(name, str) and name.startswith("cuptiSubscribe"):
+    def look_up_noting(self: ctypes.CDLL, name_or_ordinal: str) -> Any:
+        function = look_up(self, name_or_ordinal)
+        if is_finalizing() or not isinstance(name_or_ordinal, str):
+            return function
+        if name_or_ordinal.startswith("cuptiSubscribe"):
             # torch's newer collector is one such tool.
             _native.leave_cupti_for_good("a profiler written in Python")
-        elif isinstance(name, str) and _native.matters_to_ledger(name):
+        elif _native.matters_to_ledger(name_or_ordinal):
             _native.note_library_beyond_slots("ctypes")
         return function
 
