@@ -250,7 +250,9 @@ BEYOND_SLOTS = {
     "static.so": lambda build: load(build("static.so", EXTENSION, links=static_runtime())),
     "driver.so": lambda build: load(build("driver.so", DRIVER, links=None)),
     "unwrapped.so": lambda build: load(build("unwrapped.so", UNWRAPPED)),
-    "libtorch_insight.so": lambda build: load(build("libtorch_insight.so", EXTENSION, links=static_runtime())),
+    "libtorch_insight.so": lambda build: load(
+        build("libtorch_insight.so", EXTENSION, links=static_runtime())
+    ),
     "table.so": lambda build: load(build("table.so", TABLE)),
     "kept.so": lambda build: load(build("kept.so", KEPT)),
     "frees.so": lambda build: load(build("frees.so", FREES, links=None)),
