@@ -43,6 +43,12 @@ constexpr auto kBeforeSolver = [](const auto& run, auto... /*arguments*/) {
   return run();
 };
 
+// nvJPEG has a runtime of its own. Importing torchvision loads it, but few programs call it.
+constexpr auto kBeforeJpeg = [](const auto& run, auto... /*arguments*/) {
+  unseen_call.load()("nvJPEG");
+  return run();
+};
+
 // The constructor of at::DynamicLibrary, with which torch loads its linear algebra on first use.
 // dlopen itself is left alone: it searches from its caller's folder, and a wrapper would be that.
 constexpr auto kAfterTorchLoads = [](const auto& run, auto... /*arguments*/) {
@@ -57,6 +63,12 @@ constexpr auto kAfterTorchLoads = [](const auto& run, auto... /*arguments*/) {
 const Wrapper* FindWrapper(absl::string_view name) {
   static const Wrapper kOthers[] = {
       Wrapping<int(void*, void*), decltype(kBeforeSolver), 0>::Named("cusolverDnSetStream"),
+      Wrapping<int(void*, void*, void*, void*, void*, void*), decltype(kBeforeJpeg), 0>::Named(
+          "nvjpegDecodeBatched"),
+      Wrapping<int(void*, void*, void*, void*, void*), decltype(kBeforeJpeg), 0>::Named(
+          "nvjpegDecodeJpegTransferToDevice"),
+      Wrapping<int(void*, void*, void*, void*, int, int, int, void*), decltype(kBeforeJpeg),
+               0>::Named("nvjpegEncodeImage"),
       Wrapping<void(void*, const char*, const char*, bool), decltype(kAfterTorchLoads), 0>::Named(
           "_ZN2at14DynamicLibraryC1EPKcS2_b")};
   for (const Wrapper& wrapper : kOthers) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 
@@ -18,11 +19,21 @@ constexpr absl::string_view kLedgerFunctions[] = {
     "HostRegister",   "MemHostRegister",   "StreamWriteValue",  "StreamBeginCapture",
     "Free",           "MemFree",           "HostUnregister",    "MemHostUnregister"};
 
+// Each image passes through one of these.
+constexpr absl::string_view kJpegFunctions[] = {"nvjpegDecode",
+                                                "nvjpegDecodeBatched",
+                                                "nvjpegDecodeBatchedEx",
+                                                "nvjpegDecodeJpeg",
+                                                "nvjpegDecodeJpegTransferToDevice",
+                                                "nvjpegEncode",
+                                                "nvjpegEncodeImage",
+                                                "nvjpegEncodeYUV"};
+
 // How their file names begin.
 constexpr absl::string_view kPartsOfCuda[] = {
     "libcuda.so", "libcudart", "libnvidia-", "libcublas", "libcudnn", "libcufft", "libcufile",
     "libcurand", "libcusolver", "libcusparse", "libnccl", "libnvshmem", "nvshmem_", "libnvrtc",
-    "libnvJitLink",
+    "libnvJitLink", "libnvjpeg.",
     // Profilers.
     "libcupti", "libnvperf", "libproton.", "libToolsInjection"};
 
@@ -48,6 +59,7 @@ std::string FileName(absl::string_view path) {
 }  // namespace
 
 bool MattersToLedger(absl::string_view function) {
+  if (absl::c_linear_search(kJpegFunctions, function)) return true;
   return (absl::ConsumePrefix(&function, "cuda") || absl::ConsumePrefix(&function, "cu")) &&
          StartsWithAny(function, kLedgerFunctions) && !absl::StrContains(function, "FreeAsync");
 }

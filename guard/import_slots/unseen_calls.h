@@ -7,11 +7,11 @@
 
 namespace devguard {
 
-// Whether the ledger has to see the calls of this function of the runtime or the driver.
+// Whether the ledger has to see the calls of this function of the runtime, the driver or nvJPEG.
 bool MattersToLedger(absl::string_view function);
 
-// Whether this is a part of CUDA that torch itself loads, or a profiler. They are in every such
-// process, and make no transfers on the program's behalf that torch does not wait for itself.
+// Whether this is a part of CUDA that torch or torchvision loads, or a profiler. Having one loaded
+// hides nothing. The calls inside which they copy or wait have wrappers that say so.
 bool ComesWithCuda(absl::string_view path);
 
 // These are too large to search, and wait only through their slots.

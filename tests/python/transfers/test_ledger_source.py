@@ -1,5 +1,7 @@
 """Where the ledger's events come from. Without a GPU, absent_gpu.cc answers torch's calls."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -231,6 +233,19 @@ print(budget(solve), budget(x.clone))
     run = on_cuda(written, "imports")
     assert (run.races, run.stdout) == ([], "unchecked kept\n")
     assert run.gaps == "copies and syncs inside cuSOLVER were not counted without CUPTI"
+
+
+def test_torchvision_leaves_a_gap_only_where_nvjpeg_is_called(program, on_cuda, build_library):
+    packages = Path(pytest.importorskip("torchvision").__file__).parents[1]
+    nvjpeg = next(packages.glob("torchvision.libs/libnvjpeg*"), None) or pytest.skip("no nvJPEG")
+    source = 'extern "C" { int nvjpegDecodeBatched(...); int decode() { return nvjpegDecodeBatched(0L, 0L, 0L, 0L, 0L, 0L); } }'
+    written = program(f"""import torchvision\n{START}
+decode = {load(build_library("decoder.so", source, links=nvjpeg))}.decode
+print(budget(x.clone), budget(decode), budget(x.clone), decode())
+""")  # fmt: skip
+    run = on_cuda(written, "imports")
+    assert run.stdout == "kept unchecked kept 2\n"  # NVJPEG_STATUS_INVALID_PARAMETER
+    assert run.gaps == "copies and syncs inside nvJPEG were not counted without CUPTI"
 
 
 DRIVER = (
