@@ -57,7 +57,7 @@ void AppendAdvice(CostTable costs, Report& report) {
   Runtime& runtime = Runtime::Get();
   // A timeline of a part of the run would predict only that part's saving.
   if (std::ranges::count(report.unavailable, "timeline", &Gap::part) > 0) {
-    for (auto& [expression, row] : costs) row.stalls = {};
+    for (auto& entry : costs) entry.second.stalls = {};
   }
   // The transfers of a line with a fault may be its repair's, and a line that a fix rewrites
   // should not get a second edit.
