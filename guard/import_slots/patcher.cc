@@ -79,7 +79,7 @@ const Wrapper* FindWrapper(absl::string_view name) {
 
 // A wrapper has one original, so a slot that leads elsewhere, as to a second runtime, stays as it
 // is.
-bool Patch(const LoadedLibrary& library, const Import& import, const Wrapper& wrapper) {
+bool PatchSlot(const LoadedLibrary& library, const Import& import, const Wrapper& wrapper) {
   void* target = library.TargetOf(import);
   if (target == wrapper.function) return true;
   if (target == nullptr) return false;
@@ -99,7 +99,7 @@ CudaUse PatchLibrary(const LoadedLibrary& library, bool is_new) {
   library.ForEachImport([&](const Import& import) {
     const Wrapper* wrapper = FindWrapper(import.name);
     const bool patched =
-        wrapper != nullptr && import.slot != nullptr && Patch(library, import, *wrapper);
+        wrapper != nullptr && import.slot != nullptr && PatchSlot(library, import, *wrapper);
     if (!MattersToLedger(import.name)) return;
     use.any = true;
     use.beyond_slots |= !patched && import.slot != nullptr;
