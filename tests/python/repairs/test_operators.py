@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from _devguard import torch_versions
 from support import REAL_GPU, ROOT, launch, read_report
 
 SHARDS = 8 if REAL_GPU else 1
@@ -25,6 +26,12 @@ def test_every_refusal_is_repaired_faithfully(tmp_path, shard):
     verdicts = read_report(tmp_path / "verdicts.json")
     counts = collections.Counter(verdicts.values())
     refusals = counts.total() - counts["legal"]
+    if torch_versions.is_before(torch.__version__, "2.7.0"):
+        # A repair of these would return the wrong tensor, so devguard lets them raise.
+        refusals -= sum(
+            "hfft" in name and " out " in name and verdict == "raised"
+            for name, verdict in verdicts.items()
+        )
     assert counts["wrong"] == counts["false finding"] == 0, run.stdout
     assert counts["repaired"] >= 0.99 * refusals > 100, run.stdout
     if REAL_GPU or not whole:

@@ -5,6 +5,7 @@ import importlib.util
 import pickle
 
 import pytest
+import torch
 
 import devguard
 from support import Program, notes, read_report, stack
@@ -123,6 +124,9 @@ assert cudf.Series.__iter__ is rows.__iter__.__func__
 """
 
 
+@pytest.mark.skipif(
+    (torch.version.cuda or "").startswith("12."), reason="this cuDF cannot load beside CUDA 12"
+)
 def test_cudf_is_repaired_and_the_hints_cure_it(tmp_path):
     site = {"PYTHONPATH": stack("cudf", importable=True), "DEVGUARD_SIMULATE": None}
     broken = Program(tmp_path / "frames.py", CUDF, prelude="")
