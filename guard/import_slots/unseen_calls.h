@@ -11,7 +11,7 @@ namespace devguard {
 bool MattersToLedger(absl::string_view function);
 
 // Whether this is a part of CUDA that torch or torchvision loads, or a profiler. Having one loaded
-// hides nothing. The calls inside which they copy or wait have wrappers that say so.
+// leaves no gap in the ledger. Calls into cuSOLVER and nvJPEG do, and their wrappers report it.
 bool ComesWithCuda(absl::string_view path);
 
 // These are too large to search, and wait only through their slots.

@@ -56,19 +56,18 @@ def _mentions(node: ast.AST, names: set[str]) -> bool:
 
 def _concatenation(file: Source, node: ast.Assign) -> _Keeper | None:
     """x = torch.cat([x, more]), also as a branch of a conditional expression."""
-    value = node.value
+    target, value = node.targets[0], node.value
     for call in [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]:
         match call:
             case ast.Call(args=[ast.List([first, *more]) | ast.Tuple([first, *more]), *rest]):
                 function = source.function_name(call)
-                if function in _CONCATENATORS and ast.unparse(first) == ast.unparse(
-                    node.targets[0]
-                ):
-                    dims = [*rest, *(keyword.value for keyword in call.keywords)]
-                    adds_rows = function != "hstack" and all(ast.unparse(d) == "0" for d in dims)
-                    is_plain = len(more) == 1 and not isinstance(more[0], ast.Starred)
-                    added = more[0] if is_plain else None
-                    return _Keeper(file, node, node.targets[0], added, adds_rows=adds_rows)
+                if function not in _CONCATENATORS or ast.unparse(first) != ast.unparse(target):
+                    continue
+                dims = [*rest, *(keyword.value for keyword in call.keywords)]
+                adds_rows = function != "hstack" and all(ast.unparse(d) == "0" for d in dims)
+                is_plain = len(more) == 1 and not isinstance(more[0], ast.Starred)
+                added = more[0] if is_plain else None
+                return _Keeper(file, node, target, added, adds_rows=adds_rows)
     return None
 
 
