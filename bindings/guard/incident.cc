@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/observers.h"
+#include "bindings/guard/torch_internals.h"
 #include "guard/process/finish.h"
 #include "guard/process/node_ranks.h"
 #include "guard/process/outputs.h"
@@ -131,7 +132,7 @@ PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer ex
     failure.restore();
     const Error error = Error::Take();
     // Checkpointing ends its recomputation with such an exception, from a saved-tensor hook.
-    const bool from_hook = repair.is_operator && error.passed_through_python();
+    const bool from_hook = repair.is_operator && LeftTheOperator(error);
     const bool undone = !repair.undo || (*repair.undo)();
     if (IsInterruption(error)) return error.Restore();
     if (from_hook) return Repaired(repair.outcome, repair.bytes), error.Restore();

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 
 namespace devguard {
@@ -155,6 +156,21 @@ bool HasTorchFunction(PyObject* tensor) {
   static PyObject* const function =
       py::object(TorchC().attr("_has_torch_function_unary")).release().ptr();
   return Checked(PyObject_CallOneArg(function, tensor)).ptr() == Py_True;
+}
+
+bool LeftTheOperator(const Error& error) {
+  if (!error.passed_through_python()) return false;
+  constexpr absl::string_view kWayToKernel[] = {"torch._ops", "torch._library.autograd",
+                                                "torch._library.custom_ops",
+                                                "torch.autograd.function"};
+  py::object frame;
+  for (auto trace = py::reinterpret_borrow<py::object>(error.traceback()); !trace.is_none();
+       trace = trace.attr("tb_next")) {
+    frame = trace.attr("tb_frame");
+    const py::str module(frame.attr("f_globals").attr("get")("__name__"));
+    if (!absl::c_linear_search(kWayToKernel, Utf8(module))) return true;
+  }
+  return Utf8(frame.attr("f_code").attr("co_name")) != "redispatch";
 }
 
 bool IsCapturingGraph() {

@@ -58,6 +58,9 @@ inline bool IsTableOfState(const std::string& name) {
 }
 inline bool IsTableOfModules(const std::string& name) { return name == "_modules"; }
 bool HasTorchFunction(PyObject* tensor);
+// Whether Python code ran inside the failed call, other than torch's own way from an operator to
+// its kernel. An operator whose autograd is registered in Python takes that way.
+bool LeftTheOperator(const Error& error);
 bool IsCapturingGraph();
 bool ProfilerIsRunning();
 bool UsesDeterministicAlgorithms();

@@ -7,6 +7,7 @@
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/preview.h"
 #include "bindings/guard/tensors.h"
+#include "bindings/guard/torch_internals.h"
 #include "bindings/repair/absent_gpus.h"
 #include "bindings/repair/refusal.h"
 #include "guard/rules/device_assert.h"
@@ -85,7 +86,7 @@ bool Explains(const RefusedCall& found, const Error& error) {
     if (!error.Is(PyExc_Exception) || error.Is(PyExc_Warning) || HasType(error, "OutOfMemoryError"))
       return error.Restore();
     if (IsForkRefusal(error)) return RespondToFork(error);
-    if (error.passed_through_python()) return error.Restore();
+    if (LeftTheOperator(error)) return error.Restore();
     const std::optional<RefusedCall> found = Inspect(call, names_device ? GpuCount() : 0);
     return found && Explains(*found, error) ? RespondAndRemember(call, *found, &error)
                                             : error.Restore();

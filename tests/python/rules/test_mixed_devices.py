@@ -129,6 +129,17 @@ CASES = {
         result = x.clone()
         accumulate(result, x, make(3))
         """,
+    "compiled kernel whose autograd is in Python": """
+        from torch.library import _scoped_library, register_autograd
+        def save(ctx, inputs, output): ctx.save_for_backward(*inputs)
+        def backward(ctx, grad): return tuple(grad * saved for saved in ctx.saved_tensors[::-1])
+        with _scoped_library("aten", "IMPL") as library:
+            register_autograd("aten::nextafter", backward, setup_context=save, lib=library)
+            leaf = make(3).requires_grad_()
+            result = [torch.nextafter(x, other) for other in (leaf, leaf.detach(), leaf)]
+            (result[0] + result[2]).sum().backward()
+        result.append(leaf.grad)
+        """,
     "torchscript writes once": """
         unit = torch.jit.CompilationUnit("def f(a, b):\\n  a.add_(1)\\n  return a * b.sum() + b\\n")
         leaf = make(3).requires_grad_()
