@@ -7,7 +7,6 @@ import importlib
 import os
 import site
 import sys
-import sysconfig
 import threading
 from pathlib import Path
 
@@ -205,8 +204,5 @@ def _code_layout() -> tuple[list[bytes], list[bytes]]:
     """The folders of torch and devguard, and those of all other code that is not the user's."""
     torch = getattr(import_watch.genuine("torch"), "__path__", ())
     framework = [*torch, paths.PACKAGE, paths.PUBLIC_PACKAGE]
-    installed = [
-        sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")
-    ]
-    installed += site.getsitepackages()
+    installed = [os.path.dirname(os.__file__), *site.getsitepackages()]  # sysconfig loads slowly.
     return list(map(os.fsencode, framework)), list(map(os.fsencode, installed))

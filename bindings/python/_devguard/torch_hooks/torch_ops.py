@@ -6,6 +6,7 @@ import torch
 
 
 def resolved_functions() -> Iterator[tuple[str, object]]:
+    operators = torch._ops.OpOverloadPacket, torch._ops.OpOverload
     for namespace in list(vars(torch.ops).values()):
         if not isinstance(namespace, torch._ops._OpNamespace):
             continue
@@ -13,5 +14,5 @@ def resolved_functions() -> Iterator[tuple[str, object]]:
             if not isinstance(packet, torch._ops.OpOverloadPacket):
                 continue
             for callable_ in [packet, *vars(packet).values()]:
-                if isinstance(callable_, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+                if isinstance(callable_, operators):
                     yield packet._qualified_op_name, callable_._op
