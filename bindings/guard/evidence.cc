@@ -112,18 +112,6 @@ struct Reader {
 #undef FIELD
 };
 
-template <typename Evidence, typename Signature, typename... Arguments>
-Evidence Collect(const Callback<Signature>& callback, const Stack& stack,
-                 const Arguments&... arguments) {
-  Evidence evidence;
-  const bool collected =
-      stack.to_site > 0 && TryExplaining([&] {
-        const InsideGuard inside;
-        Reader::Read(callback(ToPython(stack), stack.to_site - 1, arguments...), evidence);
-      });
-  return collected ? evidence : Evidence{};
-}
-
 // `ask` calls into Python.
 template <typename Evidence>
 Evidence CollectFrom(absl::FunctionRef<py::object()> ask) {
@@ -133,6 +121,14 @@ Evidence CollectFrom(absl::FunctionRef<py::object()> ask) {
     Reader::Read(ask(), evidence);
   });
   return collected ? evidence : Evidence{};
+}
+
+template <typename Evidence, typename Signature, typename... Arguments>
+Evidence Collect(const Callback<Signature>& callback, const Stack& stack,
+                 const Arguments&... arguments) {
+  if (stack.to_site == 0) return {};
+  return CollectFrom<Evidence>(
+      [&] { return callback(ToPython(stack), stack.to_site - 1, arguments...); });
 }
 
 py::object ToPython(ExpressionId id) {

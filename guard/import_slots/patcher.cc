@@ -37,17 +37,20 @@ Patched& ThePatched() {
   return *patched;
 }
 
-// torch sets the stream before each use of cuSOLVER, which waits and copies inside its calls.
-constexpr auto kBeforeSolver = [](const auto& run, auto... /*arguments*/) {
-  unseen_call.load()("cuSOLVER");
+// For a call into a library that waits and copies where no slot shows it.
+template <const char* kLibrary>
+constexpr auto kBeforeUnseen = [](const auto& run, auto... /*arguments*/) {
+  unseen_call.load()(kLibrary);
   return run();
 };
 
+// torch sets the stream before each use of cuSOLVER.
+constexpr char kSolver[] = "cuSOLVER";
+using BeforeSolver = decltype(kBeforeUnseen<kSolver>);
+
 // nvJPEG has a runtime of its own. Importing torchvision loads it, but few programs call it.
-constexpr auto kBeforeJpeg = [](const auto& run, auto... /*arguments*/) {
-  unseen_call.load()("nvJPEG");
-  return run();
-};
+constexpr char kJpeg[] = "nvJPEG";
+using BeforeJpeg = decltype(kBeforeUnseen<kJpeg>);
 
 // The constructor of at::DynamicLibrary, with which torch loads its linear algebra on first use.
 // dlopen itself is left alone: it searches from its caller's folder, and a wrapper would be that.
@@ -62,13 +65,13 @@ constexpr auto kAfterTorchLoads = [](const auto& run, auto... /*arguments*/) {
 
 const Wrapper* FindWrapper(absl::string_view name) {
   static const Wrapper kOthers[] = {
-      Wrapping<int(void*, void*), decltype(kBeforeSolver), 0>::Named("cusolverDnSetStream"),
-      Wrapping<int(void*, void*, void*, void*, void*, void*), decltype(kBeforeJpeg), 0>::Named(
+      Wrapping<int(void*, void*), BeforeSolver, 0>::Named("cusolverDnSetStream"),
+      Wrapping<int(void*, void*, void*, void*, void*, void*), BeforeJpeg, 0>::Named(
           "nvjpegDecodeBatched"),
-      Wrapping<int(void*, void*, void*, void*, void*), decltype(kBeforeJpeg), 0>::Named(
+      Wrapping<int(void*, void*, void*, void*, void*), BeforeJpeg, 0>::Named(
           "nvjpegDecodeJpegTransferToDevice"),
-      Wrapping<int(void*, void*, void*, void*, int, int, int, void*), decltype(kBeforeJpeg),
-               0>::Named("nvjpegEncodeImage"),
+      Wrapping<int(void*, void*, void*, void*, int, int, int, void*), BeforeJpeg, 0>::Named(
+          "nvjpegEncodeImage"),
       Wrapping<void(void*, const char*, const char*, bool), decltype(kAfterTorchLoads), 0>::Named(
           "_ZN2at14DynamicLibraryC1EPKcS2_b")};
   for (const Wrapper& wrapper : kOthers) {

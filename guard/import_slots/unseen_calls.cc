@@ -59,7 +59,7 @@ std::string FileName(absl::string_view path) {
 }  // namespace
 
 bool MattersToLedger(absl::string_view function) {
-  if (absl::c_linear_search(kJpegFunctions, function)) return true;
+  if (absl::StartsWith(function, "nvjpeg")) return absl::c_linear_search(kJpegFunctions, function);
   return (absl::ConsumePrefix(&function, "cuda") || absl::ConsumePrefix(&function, "cu")) &&
          StartsWithAny(function, kLedgerFunctions) && !absl::StrContains(function, "FreeAsync");
 }
