@@ -30,6 +30,10 @@ std::string Error::Text() const { return Utf8(py::str(value_)); }
 
 std::string Utf8(py::handle text) { return py::bytes(text.attr("encode")("utf-8", "replace")); }
 
+void Error::ClearFrames() const {
+  if (traceback_) py::module_::import("traceback").attr("clear_frames")(traceback_);
+}
+
 void Error::AddNote(const std::string& note) const {
   value_.attr("add_note")(devguard::Text(note));
 }

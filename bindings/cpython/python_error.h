@@ -30,6 +30,7 @@ class Error {
   bool has_notes() const { return py::hasattr(value_, "__notes__"); }
   std::optional<Error> Cause() const;  // What it was raised `from`.
   std::string Text() const;
+  void ClearFrames() const;  // Drops the variables of the finished frames in its traceback.
   void AddNote(const std::string& note) const;
   // Raises it again, and returns null for the hook to pass on.
   PyObject* Restore() const;

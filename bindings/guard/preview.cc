@@ -64,9 +64,12 @@ bool IsPreparation(const OperatorCall& op) {
          (op.is_view || name == "aten::empty" || name == "aten::scalar_tensor");
 }
 
-std::optional<RefusedCall> Inspect(const Call& call, int gpu_count) {
-  std::optional<RefusedCall> found = FindRefusedCall(
-      call, gpu_count, [](OperatorCall& /*op*/, const Plan& /*plan*/) { return true; });
+std::optional<RefusedCall> Inspect(const Call& call, int gpu_count, bool below_autograd) {
+  std::optional<RefusedCall> found =
+      FindRefusedCall(call, gpu_count, [&](OperatorCall& op, const Plan& /*plan*/) {
+        if (below_autograd) op.watchers.saved_tensor_hooks = false;
+        return true;
+      });
   if (found) found->plan.obstacle = found->retry_obstacle;
   return found;
 }

@@ -18,7 +18,8 @@ void Preview(const Call& call, absl::FunctionRef<Planner::Verdict(OperatorCall&)
 bool IsPreparation(const OperatorCall& op);
 
 // For a call that has failed: finds its misplaced operand.
-std::optional<RefusedCall> Inspect(const Call& call, int gpu_count);
+// With `below_autograd`, it has failed where nothing is saved for a backward pass.
+std::optional<RefusedCall> Inspect(const Call& call, int gpu_count, bool below_autograd = false);
 
 // For one that has not run yet: finds it only if torch is sure to refuse.
 std::optional<RefusedCall> InspectInAdvance(const Call& call);

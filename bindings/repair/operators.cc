@@ -76,7 +76,12 @@ bool ComesFromCuda(const Error& error) {
 
 bool Explains(const RefusedCall& found, const Error& error) {
   if (found.plan.rule != Rule::kMissingDevice && ComesFromCuda(error)) return false;
-  return !found.plan.doubtful || BlamesDevices(error.Text());
+  // Where the GPU has no kernel, moving more operands there cures nothing.
+  if (found.plan.rule == Rule::kMixedDevices &&
+      absl::StrContains(error.Text(), "from the 'CUDA' backend"))
+    return false;
+  // A custom operator may take CPU arguments on purpose, and have failed for another reason.
+  return (!found.plan.doubtful && !found.is_custom) || BlamesDevices(error.Text());
 }
 
 [[gnu::noinline, gnu::cold]] PyObject* OnFailure(const Call& call) {
@@ -87,7 +92,11 @@ bool Explains(const RefusedCall& found, const Error& error) {
       return error.Restore();
     if (IsForkRefusal(error)) return RespondToFork(error);
     if (LeftTheOperator(error)) return error.Restore();
-    const std::optional<RefusedCall> found = Inspect(call, names_device ? GpuCount() : 0);
+    // What Python is left is torch's way to the kernel. Its frames hold the failed attempt's
+    // autograd node, and that would keep parameters from moving.
+    error.ClearFrames();
+    const std::optional<RefusedCall> found =
+        Inspect(call, names_device ? GpuCount() : 0, error.passed_through_python());
     return found && Explains(*found, error) ? RespondAndRemember(call, *found, &error)
                                             : error.Restore();
   });

@@ -302,7 +302,7 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_c
 bool BlamesDevices(absl::string_view error) {
   const std::string text = absl::AsciiStrToLower(error);
   return absl::StrContains(text, "cpu") || absl::StrContains(text, "cuda") ||
-         absl::StrContains(text, "device");
+         absl::StrContains(text, "gpu") || absl::StrContains(text, "device");
 }
 
 bool AcceptsAnyDevices(absl::string_view name) { return Among(kCrossDevice, name); }

@@ -36,7 +36,7 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_c
 // Returns whether it has changed anything.
 bool RunAtTarget(absl::string_view op, absl::Span<Operand> operands);
 
-// Whether an error's text points to devices. Only asked where a plan is doubtful.
+// Whether an error's text points to devices. Only asked where the plan alone cannot tell.
 bool BlamesDevices(absl::string_view error);
 
 // Whether the operator copies between devices, or reads only the shape of its other operand.

@@ -41,6 +41,7 @@ RefusedCall::RefusedCall(const OperatorCall& call, const Plan& plan)
       operands(call.operands, call.operands + call.count),
       plan(plan),
       retry_obstacle(RetryObstacle(call, plan)) {
+  is_custom = !op.starts_with("aten::");
   op.erase(0, op.rfind(':') + 1);
   // Work on a copy: hints read `operands` for where each tensor belongs, which may not be where
   // this call runs.

@@ -33,6 +33,7 @@ struct RefusedCall {
   std::vector<Operand> operands;
   Plan plan;
   Obstacle retry_obstacle;  // Takes the place of the plan's, once torch has refused the call.
+  bool is_custom = false;   // Not one of ATen's operators.
   bool runs_at_target = false;
   int64_t bytes = 0;
 };

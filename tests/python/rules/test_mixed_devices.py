@@ -186,6 +186,51 @@ def test_repair_equals_the_all_gpu_run(program, case):
     assert len(broken.warnings) == 1
 
 
+PYTHON_AUTOGRAD = """
+from torch.library import _scoped_library, register_autograd
+from torch.utils.checkpoint import checkpoint
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((3,), 2.0))
+    def forward(self, x): return torch.nextafter(x, self.weight)
+def save(ctx, inputs, output): ctx.save_for_backward(*inputs)
+def backward(ctx, grad): return tuple(grad * saved for saved in ctx.saved_tensors[::-1])
+layer, x = Layer(), torch.arange(3.0).cuda().requires_grad_()
+with _scoped_library("aten", "IMPL") as library:
+    register_autograd("aten::nextafter", backward, setup_context=save, lib=library)
+    {}.sum().backward()
+"""
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_layer_whose_operator_has_its_autograd_in_python(program, checkpointed):
+    call = "checkpoint(layer, x, use_reentrant=False)" if checkpointed else "layer(x)"
+    names = program(PYTHON_AUTOGRAD.format(call)).run()
+    weight = names["layer"].weight
+    assert (weight.grad.tolist(), names["x"].grad.tolist()) == ([0, 1, 2], [2, 2, 2])
+    assert weight.is_cuda != checkpointed
+
+
+@pytest.mark.parametrize(
+    ("key", "error"), [("CompositeExplicitAutograd", "cast"), ("CPU", "'CUDA' backend")]
+)
+def test_a_custom_operator_that_fails_for_another_reason_is_left_alone(program, key, error):
+    written = program(f"""
+        def kernel(a, b):
+            calls.append(1)
+            return a, b
+        with torch.library._scoped_library("other_reason", "DEF") as library:
+            library.define("pair(Tensor a, Tensor b) -> Tensor")
+            library.impl("pair", kernel, "{key}")
+            torch.ops.other_reason.pair(torch.ones(2).cuda(), torch.ones(2))
+        """)
+    calls = []
+    with pytest.raises(RuntimeError, match=error):
+        written.run(calls=calls)
+    assert (written.findings, len(calls)) == ([], int(key != "CPU"))
+
+
 def test_repeats_are_counted_and_warned_once(program):
     broken = program("for _ in range(5): y = torch.ones(4).cuda() + torch.ones(4)")
     assert broken.run()["y"].is_cuda
