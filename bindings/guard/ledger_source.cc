@@ -11,6 +11,7 @@
 #include "cupti_hooks/driver_objects.h"
 #include "cupti_hooks/subscription.h"
 #include "guard/base/uncounted.h"
+#include "guard/import_slots/loaded_library.h"
 #include "guard/import_slots/patcher.h"
 #include "guard/import_slots/runtime_calls.h"
 #include "guard/process/outputs.h"
@@ -32,6 +33,7 @@ struct SourceState {
   std::string lasting_tool;  // That has it for good.
   std::string refusal;       // Of CUPTI, which is not asked again until something has changed.
   std::string beyond_slots;  // A library.
+  LoadCounts patched;
 };
 
 SourceState& State() {
@@ -65,12 +67,29 @@ void OnUnseenCalls(const char* library) noexcept {
 
 void ChooseSource();
 
-PyObject* AfterPythonLoads(const Call& call) {
+// Returns the file name of a new library that uses CUDA, or nothing.
+std::string PatchWithoutGil() {
+  const LoadCounts counts = LoadCounts::Now();
+  if (counts == State().patched) return "";
+  // A library that has come and gone may have waited.
+  if (counts.unloaded != State().patched.unloaded) Runtime::Get().stream_order().Clear();
+  std::string newcomer;
+  {
+    // This waits for a thread that is loading a library, whose constructor may need the GIL.
+    const py::gil_scoped_release unlocked;
+    newcomer = PatchNewLibraries();
+  }
+  State().patched = counts;
+  return newcomer;
+}
+
+PyObject* AroundPythonLoads(const Call& call) {
+  CatchUpWithLibraries();  // Those that native code has loaded have been running unseen.
   PyObject* result = call.Run();
   if (result == nullptr || State().source != Source::kImportSlots) return result;
   ContainAll(Part::kTransfers, [] {
     // It may have waited while it was loading.
-    if (!PatchNewLibraries().empty()) Runtime::Get().stream_order().Clear();
+    if (!PatchWithoutGil().empty()) Runtime::Get().stream_order().Clear();
     ChooseSource();
   });
   return result;
@@ -82,10 +101,10 @@ std::string PrepareSlots() {
   if (!State().beyond_slots.empty() && !torch_is_imported) return State().beyond_slots;
   if (!std::exchange(hooked, true)) {
     SetUnseenCallListener(OnUnseenCalls);
-    HookRequired(py::module_::import("_imp"), "create_dynamic", AfterPythonLoads);
-    HookRequired(py::module_::import("_ctypes"), "dlopen", AfterPythonLoads);
+    HookRequired(py::module_::import("_imp"), "create_dynamic", AroundPythonLoads);
+    HookRequired(py::module_::import("_ctypes"), "dlopen", AroundPythonLoads);
   }
-  if (const std::string late = PatchNewLibraries(); !late.empty()) OnUnseenCalls(late.c_str());
+  if (const std::string late = PatchWithoutGil(); !late.empty()) OnUnseenCalls(late.c_str());
   return State().beyond_slots.empty() ? LibraryBeyondSlots() : State().beyond_slots;
 }
 

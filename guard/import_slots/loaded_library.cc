@@ -169,9 +169,11 @@ void* LoadedLibrary::TargetOf(const Import& import) const {
   for (void* scope : {static_cast<void*>(RTLD_DEFAULT), handle_.get()}) {
     void* first = dlsym(scope, import.name);
     if (first == nullptr) continue;
-    const bool fits = version == nullptr || dlvsym(scope, import.name, version) == first ||
-                      ServesAnyVersion(first);
-    return fits ? first : nullptr;
+    if (ServesAnyVersion(first)) return first;
+    // RTLD_DEEPBIND turns the order around, and nothing tells whether it was used.
+    const void* own = dlsym(handle_.get(), import.name);
+    const bool fits = version == nullptr || dlvsym(scope, import.name, version) == first;
+    return fits && (own == nullptr || own == first) ? first : nullptr;
   }
   return nullptr;
 }

@@ -54,13 +54,18 @@ using BeforeJpeg = decltype(kBeforeUnseen<kJpeg>);
 
 // The constructor of at::DynamicLibrary, with which torch loads its linear algebra on first use.
 // dlopen itself is left alone: it searches from its caller's folder, and a wrapper would be that.
-constexpr auto kAfterTorchLoads = [](const auto& run, auto... /*arguments*/) {
+constexpr auto kAroundTorchLoads = [](const auto& run, auto... /*arguments*/) {
+  const auto patch = [](bool have_run_unseen) {
+    try {
+      const std::string newcomer = PatchNewLibraries();
+      if (have_run_unseen && !newcomer.empty()) unseen_call.load()(newcomer.c_str());
+    } catch (const std::exception&) {
+      unseen_call.load()("a library of torch's");
+    }
+  };
+  patch(true);
   run();
-  try {
-    PatchNewLibraries();
-  } catch (const std::exception&) {
-    unseen_call.load()("a library of torch's");
-  }
+  patch(false);
 };
 
 const Wrapper* FindWrapper(absl::string_view name) {
@@ -72,7 +77,7 @@ const Wrapper* FindWrapper(absl::string_view name) {
           "nvjpegDecodeJpegTransferToDevice"),
       Wrapping<int(void*, void*, void*, void*, int, int, int, void*), BeforeJpeg, 0>::Named(
           "nvjpegEncodeImage"),
-      Wrapping<void(void*, const char*, const char*, bool), decltype(kAfterTorchLoads), 0>::Named(
+      Wrapping<void(void*, const char*, const char*, bool), decltype(kAroundTorchLoads), 0>::Named(
           "_ZN2at14DynamicLibraryC1EPKcS2_b")};
   for (const Wrapper& wrapper : kOthers) {
     if (wrapper.name == name) return &wrapper;
@@ -134,8 +139,10 @@ std::string PatchNewLibraries() {
   lock.unlock();
 
   std::string newcomer;
+  auto gone = known;
   for (LoadedLibrary& library : LoadedLibrary::All()) {
     const std::pair key(library.base(), library.path());
+    gone.erase(key);
     const bool is_new = !known.contains(key);
     if (!(is_new || repeat) || !library.Pin()) continue;
     const CudaUse use = PatchLibrary(library, is_new);
@@ -147,6 +154,7 @@ std::string PatchNewLibraries() {
     if (use.beyond_slots && patched.beyond_slots.empty()) patched.beyond_slots = name;
   }
   lock.lock();
+  for (const auto& key : gone) patched.libraries.erase(key);
   patched.counts = counts;
   return newcomer;
 }

@@ -19,6 +19,11 @@ constexpr absl::string_view kLedgerFunctions[] = {
     "HostRegister",   "MemHostRegister",   "StreamWriteValue",  "StreamBeginCapture",
     "Free",           "MemFree",           "HostUnregister",    "MemHostUnregister"};
 
+constexpr absl::string_view kDriverSyncs[] = {"cuStreamSynchronize", "cuEventSynchronize",
+                                              "cuCtxSynchronize"};
+constexpr absl::string_view kRuntimeSyncs[] = {"cudaStreamSynchronize", "cudaEventSynchronize",
+                                               "cudaDeviceSynchronize"};
+
 // Each image passes through one of these.
 constexpr absl::string_view kJpegFunctions[] = {"nvjpegDecode",
                                                 "nvjpegDecodeBatched",
@@ -74,10 +79,13 @@ bool ComesWithCuda(absl::string_view path) {
 bool IsPartOfTorch(absl::string_view path) { return StartsWithAny(FileName(path), kPartsOfTorch); }
 
 bool FindsCudaItself(const LoadedLibrary& library, bool imports_runtime) {
-  // A library that imports the runtime's function may also name it in an error message. Cython
-  // compresses the names of the functions that a module takes from cuda.bindings.
-  return library.HasConstant(imports_runtime ? "cuStreamSynchronize" : "StreamSynchronize") ||
-         library.HasConstant("cuda.bindings.cy");
+  // Cython compresses the names of the functions that a module takes from cuda.bindings.
+  if (library.HasConstant("cuda.bindings.cy")) return true;
+  if (!library.HasConstant("Synchronize")) return false;
+  const auto names = [&](absl::string_view function) { return library.HasConstant(function); };
+  // A library that imports the runtime's functions may also name them in its error messages.
+  return std::ranges::any_of(kDriverSyncs, names) ||
+         (!imports_runtime && std::ranges::any_of(kRuntimeSyncs, names));
 }
 
 }  // namespace devguard

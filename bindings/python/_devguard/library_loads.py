@@ -1,4 +1,7 @@
-"""Sees ctypes fail to load a CUDA library. Any preloaded program that imports ctypes loads this."""
+"""Sees ctypes fail to load a CUDA library, or look up one of its functions.
+
+Any preloaded program that imports ctypes loads this.
+"""
 
 import functools
 import sys
@@ -10,6 +13,10 @@ if TYPE_CHECKING:
 _PREFIXES = ("libcu", "libnv", "libnccl", "libnpp")
 _NOT_CUDA = ("libcurl", "libcups", "libcurses", "libnvme")
 _watching = False
+
+# A program may look these up before it imports torch, and so before anything listens.
+cuda_functions: set[str] = set()
+lookup_listeners: "list[Callable[[str], None]]" = [cuda_functions.add]
 
 
 def watch(on_failure: "Callable[[OSError], None]") -> None:
@@ -30,4 +37,19 @@ def watch(on_failure: "Callable[[OSError], None]") -> None:
                 on_failure(error)
             raise
 
-    library.__init__ = load
+    # A __del__ may look a function up at exit, when this module's globals are gone.
+    look_up, is_finalizing = library.__getitem__, sys.is_finalizing
+
+    @functools.wraps(look_up)
+    def look_up_noting(self: object, name_or_ordinal: object) -> object:
+        function = look_up(self, name_or_ordinal)
+        if (
+            not is_finalizing()
+            and isinstance(name_or_ordinal, str)
+            and name_or_ordinal[:2] in ("cu", "nv")
+        ):
+            for listener in lookup_listeners:
+                listener(name_or_ordinal)
+        return function
+
+    library.__init__, library.__getitem__ = load, look_up_noting

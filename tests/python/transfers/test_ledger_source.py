@@ -220,6 +220,87 @@ print(budget(lambda: run({first})), budget(lambda: run({second})), budget(x.clon
     assert "inside first.so were not counted" in run.gaps
 
 
+def test_an_import_does_not_hide_what_native_code_has_loaded(program, on_cuda, build_library):
+    written = program(START + f"""
+loader = {load(build_library("loader.so", LOADER, links=None))}
+def work():
+    loader.load_and_{DOWNLOAD.replace("(", f"({bytes(build_library('late.so', EXTENSION))}, ", 1)}
+    ctypes.CDLL("libm.so.6")
+print(budget(work))
+""")  # fmt: skip
+    assert on_cuda(written, "imports").stdout == "unchecked\n"
+
+
+VISITOR = """
+#include <dlfcn.h>
+extern "C" void visit(const char* path, void* to, const void* from) {
+  void* library = dlopen(path, RTLD_LAZY);
+  reinterpret_cast<int (*)(void*, const void*)>(dlsym(library, "download"))(to, from);
+  dlclose(library);
+}
+"""
+
+
+def test_a_library_that_has_come_and_gone_causes_no_false_race(program, on_cuda, build_library):
+    written = program(START + f"""
+visitor = {load(build_library("visitor.so", VISITOR, links=None))}
+pinned.copy_(x, non_blocking=True)
+visitor.{DOWNLOAD.replace("download(", f"visit({bytes(build_library('brief.so', EXTENSION))}, ")}
+pinned.sum()
+""")  # fmt: skip
+    assert on_cuda(written, "auto").races == []
+
+
+TAKES_GIL = """
+#include <unistd.h>
+extern "C" { int PyGILState_Ensure(); void PyGILState_Release(int); }
+[[gnu::constructor]] void start() { usleep(500'000); PyGILState_Release(PyGILState_Ensure()); }
+"""
+
+
+def test_another_thread_may_load_a_library_that_takes_the_gil(program, on_cuda, build_library):
+    written = program(START + f"""
+import faulthandler, threading
+load = {load(build_library("loader.so", LOADER, links=None))}.load
+budget(x.clone)
+faulthandler.dump_traceback_later(30, exit=True)
+thread = threading.Thread(target=load, args=[{bytes(build_library("gil.so", TAKES_GIL, links=None))}])
+thread.start()
+while thread.is_alive(): budget(x.clone)
+print("done")
+""")  # fmt: skip
+    assert on_cuda(written, "imports").stdout == "done\n"
+
+
+def test_a_library_that_binds_its_own_function_keeps_it(program, on_cuda, build_library):
+    own = build_library(
+        "own.so", 'extern "C" int cudaDeviceSynchronize() { return 42; }', links=None
+    )
+    source = (
+        'extern "C" { int cudaDeviceSynchronize(); int call() { return cudaDeviceSynchronize(); } }'
+    )
+    user = build_library("user.so", source, "-Wl,-z,lazy", links=own)
+    loader = build_library("loader.so", LOADER.replace("LAZY", "LAZY | RTLD_DEEPBIND"), links=None)
+    written = program(f"""
+        import ctypes, sys
+        load = {load(loader)}.load
+        load.restype = ctypes.c_void_p
+        user = ctypes.CDLL(None, handle=load({bytes(user)}))
+        sys.modules["_devguard._native"].cuda_has_started("a test")
+        print(user.call())
+        """)
+    assert on_cuda(written, "imports", LD_PRELOAD=LIBRARY).stdout == "42\n"
+
+
+def test_a_function_that_ctypes_found_before_torch_is_noticed(program, on_cuda):
+    runtime = next(Path(torch.__file__).parents[1].glob(f"nvidia/*/lib/{RUNTIME}"))
+    written = program(START + "print(has_cupti())")
+    written.path.write_text(
+        f"import ctypes\n{load(runtime)}.cudaStreamSynchronize\n{written.source}"
+    )
+    assert on_cuda(written, "auto").stdout == "True\n"
+
+
 def test_cusolver_may_wait_unseen(program, on_cuda):
     written = program(START + """
 import contextlib
@@ -259,6 +340,8 @@ cudaError_t (*kept)();
 [[gnu::constructor]] void keep() { kept = cudaDeviceSynchronize; cudaGetLastError(); }
 """
 FREES = 'extern "C" [[gnu::weak]] int cuMemFree_v2(long);\nint drop() { return cuMemFree_v2(0); }'
+FINDS = '#include <dlfcn.h>\nvoid* find() { return dlsym(nullptr, "cudaDeviceSynchronize"); }'
+CFFI = 'import cffi; cffi.FFI().cdef("int cudaStreamSynchronize(void*);")'
 RUNTIME = f"libcudart.so.{(torch.version.cuda or '').partition('.')[0]}"
 # How each library's name ends in the report, and code that starts to use it.
 BEYOND_SLOTS = {
@@ -271,6 +354,8 @@ BEYOND_SLOTS = {
     "table.so": lambda build: load(build("table.so", TABLE)),
     "kept.so": lambda build: load(build("kept.so", KEPT)),
     "frees.so": lambda build: load(build("frees.so", FREES, links=None)),
+    "finds.so": lambda build: load(build("finds.so", FINDS, links=None)),
+    "cffi": lambda build: pytest.importorskip("cffi") and CFFI,
     "ctypes": lambda build: f"ctypes.CDLL({RUNTIME!r}).cudaStreamSynchronize",
     "cuda.bindings": lambda build: pytest.importorskip("cuda.bindings") and BINDINGS,
     "-gnu.so": lambda build: load(next(stack("cupy", True).glob("*/cuda/api/runtime.*.so"))),

@@ -1,12 +1,12 @@
 """Sees Python code reach for CUDA or CUPTI itself, which no library's import slots show."""
 
-import ctypes
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from _devguard import _native, import_watch
+from _devguard import _native, import_watch, library_loads
 
 
 def _preceded_by(notice: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,23 +21,25 @@ def _preceded_by(notice: Callable[[], None], function: Callable[..., Any]) -> Ca
     return call
 
 
-def _watch_ctypes() -> None:
-    # A __del__ may look a function up at exit, when this module's globals are gone.
-    look_up, is_finalizing = ctypes.CDLL.__getitem__, sys.is_finalizing
+def _on_ctypes_lookup(name: str) -> None:
+    if name.startswith("cuptiSubscribe"):
+        # torch's newer collector is one such tool.
+        _native.leave_cupti_for_good("a profiler written in Python")
+    elif _native.matters_to_ledger(name):
+        _native.note_library_beyond_slots("ctypes")
 
-    @functools.wraps(look_up)
-    def look_up_noting(self: ctypes.CDLL, name_or_ordinal: str) -> Any:
-        function = look_up(self, name_or_ordinal)
-        if is_finalizing() or not isinstance(name_or_ordinal, str):
-            return function
-        if name_or_ordinal.startswith("cuptiSubscribe"):
-            # torch's newer collector is one such tool.
-            _native.leave_cupti_for_good("a profiler written in Python")
-        elif _native.matters_to_ledger(name_or_ordinal):
-            _native.note_library_beyond_slots("ctypes")
-        return function
 
-    ctypes.CDLL.__getitem__ = look_up_noting  # type: ignore[method-assign]
+def _watch_cffi() -> None:
+    interface = sys.modules["cffi.api"].FFI
+    declare = interface.cdef
+
+    @functools.wraps(declare)
+    def declare_noting(self: object, csource: str, *args: Any, **kwargs: Any) -> None:
+        declare(self, csource, *args, **kwargs)
+        if any(map(_native.matters_to_ledger, re.findall(r"\w+", csource, re.ASCII))):
+            _native.note_library_beyond_slots("cffi")
+
+    interface.cdef = declare_noting
 
 
 def _watch_bindings(module_name: str) -> None:
@@ -56,7 +58,10 @@ def _step_aside_for_proton() -> None:
 
 
 def watch() -> None:
-    _watch_ctypes()
+    library_loads.lookup_listeners.append(_on_ctypes_lookup)
+    for name in list(library_loads.cuda_functions):
+        _on_ctypes_lookup(name)
+    import_watch.after("cffi.api", _watch_cffi)
     for name in "cuda.bindings.driver", "cuda.bindings.runtime":
         import_watch.after(name, functools.partial(_watch_bindings, name))
     import_watch.after("triton._C.libproton", _step_aside_for_proton)
