@@ -3,13 +3,13 @@ TORCH ?= torch
 VENV ?= .venv
 
 BIN := $(abspath $(VENV))/bin
-export PATH := $(BIN):$(PATH)
+export PATH := $(if $(VENV),$(BIN):)$(PATH)
 SOURCES := $(shell find bindings cmake cupti_hooks guard -type f -not -name '*.pyc') CMakeLists.txt NOTICES.md pyproject.toml
 HEADERS := $(abspath build/cuda)
 DEPENDENCIES := $(abspath build/sources)
 WITH_PROGRESS := cmake/with_progress.sh
 
-.PHONY: demo test bench cpp ptx install clean
+.PHONY: demo test bench bench-without-gpu cpp ptx install clean
 
 demo: install
 	@if python -c 'import sys; from _devguard.simulator.runtime import real_gpu_present as p; sys.exit(not p())'; \
@@ -21,15 +21,17 @@ test: $(VENV)/.test-needs cpp build/sources/sarif
 	build/cpp/tests/core/core_tests --gtest_brief=1
 	python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-bench: $(VENV)/.test-needs
-	python -m pip install -q torchvision transformers distributed
-	python benchmarks/without_gpu.py
+# With `VENV=`, these two install nothing and measure the devguard of the python on PATH.
+bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/footprint.py
 	python benchmarks/overhead.py
 	python benchmarks/diagnostics.py
 	python benchmarks/memory_peaks.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py
+
+bench-without-gpu: $(if $(VENV),$(VENV)/.bench-needs)
+	python benchmarks/without_gpu.py
 	python benchmarks/many_findings.py
 	python benchmarks/dask_graph.py
 
@@ -86,6 +88,10 @@ $(VENV)/.installed: $(VENV)/.tools $(SOURCES)
 
 $(VENV)/.test-needs: requirements-dev.txt | install
 	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	@touch $@
+
+$(VENV)/.bench-needs: $(VENV)/.test-needs
+	$(BIN)/python -m pip install -q torchvision transformers
 	@touch $@
 
 include release/release.mk

@@ -26,8 +26,8 @@ import variants
 import workloads
 from spread import show_ratios
 
-COMPARED = ["stock", "devguard", "import slots"]
-ON_CUPTI = ["empty callbacks", "timeline", "after timeline", "unread records"]
+COMPARED = ["stock", "devguard"]
+PARTS = [*variants.SETTINGS, "empty callbacks", "unread records"]
 ALTERNATIVES = ["function mode", "sync debug", "profiler"]
 TURN_SECONDS = 0.004
 MIN_CALLS = 8  # A step takes several calls to refill the caches and branch predictors.
@@ -128,8 +128,7 @@ def chosen_for(name, workers):
     if name in workloads.LARGE:  # The GPU sets their pace, which is steady.
         others = {w.variant: w for w in workers if w.variant in ("timeline", *ALTERNATIVES)}
         workers = [*[w for w in workers if w.variant in COMPARED][:6], *others.values()]
-    wanted = COMPARED[: 3 if name in workloads.CORRECT else 2]
-    wanted += [*ON_CUPTI, *ALTERNATIVES] * (name in workloads.CORRECT)
+    wanted = COMPARED + [*PARTS, *ALTERNATIVES] * (name in workloads.CORRECT)
     wanted += ["no adapters"] * (name in workloads.ADAPTED)
     return [worker for worker in workers if worker.variant in wanted]
 
@@ -182,7 +181,7 @@ def main():
     libraries = [workloads.IMPORTS.get(name) for name in arguments.workloads]
     for library in ["torch._dynamo", *filter(None, libraries)]:
         importlib.import_module(library)
-    others = [] if arguments.no_alternatives else [*ON_CUPTI * 3, *ALTERNATIVES]
+    others = [] if arguments.no_alternatives else [*PARTS * 3, *ALTERNATIVES]
     if set(arguments.workloads) & set(workloads.ADAPTED):
         others += ["no adapters"] * arguments.workers
     # Workers that hold two large models each do not fit on an 80 GB card.

@@ -12,6 +12,12 @@ DRIVER_DOMAIN, COPIES_AND_SYNCS = 1, (277, 279, 126)
 LAUNCHES = (307, 652)  # cuLaunchKernel and cuLaunchKernelEx.
 RECORDS = (1, 2, 10)  # Of copies, memsets and concurrent kernels.
 BUFFER_BYTES = 1 << 20
+SETTINGS = {
+    "idle hooks": {"mode": "off"},
+    "on CUPTI": {"ledger_source": "cupti"},
+    "timeline": {"timeline": "%p.json"},
+    "after timeline": {"timeline": "%p.json"},
+}
 
 _Word = ctypes.POINTER(ctypes.c_size_t)
 _malloc = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
@@ -64,13 +70,11 @@ def become(variant, folder):
         from _devguard.libraries import ADAPTERS
 
         ADAPTERS.clear()
-    if variant in ("devguard", "import slots", "timeline", "after timeline", "no adapters"):
-        if variant in ("import slots", "after timeline"):
-            os.environ["DEVGUARD_LEDGER_SOURCE"] = "auto"  # Before CUPTI would be taken.
+    if variant in ("devguard", "no adapters", *SETTINGS):
         import devguard
 
-        trace = os.path.join(folder, "%p.json") if "timeline" in variant else None
-        devguard.configure(summary="never", timeline=trace)
+        os.chdir(folder)
+        devguard.configure(summary="never", **SETTINGS.get(variant, {}))
         if variant == "after timeline":
             devguard.configure(timeline_steps="0")
             torch.ones(1, device="cuda", requires_grad=True).sum().backward()
