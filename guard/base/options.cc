@@ -115,7 +115,7 @@ constexpr OptionRow kOptions[] = {
     {"timeline_steps", "",
      "Limits the `timeline` to these steps, such as `100-110`. Each backward pass begins a step.",
      ParseTimelineSteps},
-    {"ledger_source", "cupti",
+    {"ledger_source", "auto",
      "How copies and syncs are seen. `cupti`: through CUPTI whenever no other tool has it. `auto`: "
      "through torch's import slots, unless something needs CUPTI. `imports`: never through CUPTI.",
      [](absl::string_view value, Options& options) {
