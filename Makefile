@@ -24,7 +24,8 @@ test: $(VENV)/.test-needs cpp build/sources/sarif
 # With `VENV=`, these two install nothing and measure the devguard of the python on PATH.
 bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/footprint.py
-	python benchmarks/overhead.py
+	python benchmarks/overhead.py --no-alternatives --seconds 12
+	python benchmarks/overhead.py add item step --workers 3 --seconds 16
 	python benchmarks/diagnostics.py
 	python benchmarks/memory_peaks.py
 	python benchmarks/savings.py

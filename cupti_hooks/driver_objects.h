@@ -46,9 +46,8 @@ class DriverObjects {
   void EndCapture(uintptr_t stream);
   // Returns whether `from` is being captured.
   bool SpreadCapture(const Fence& from, const Fence& to);
-  bool IsCaptured(uintptr_t stream) const {
-    return capturing_.load(std::memory_order_relaxed) && FindCapture(stream);
-  }
+  bool IsAnyCaptured() const { return capturing_.load(std::memory_order_relaxed); }
+  bool IsCaptured(uintptr_t stream) const { return IsAnyCaptured() && FindCapture(stream); }
 
  private:
   struct Range {

@@ -4,6 +4,7 @@
 
 #include <cupti_activity.h>
 #include <cupti_callbacks.h>
+#include <cupti_version.h>
 
 namespace devguard {
 
@@ -11,7 +12,10 @@ namespace devguard {
 #define DEVGUARD_CUPTI_FUNCTIONS(ROW) \
   ROW(Subscribe) \
   ROW(Unsubscribe) \
+  ROW(Finalize) \
   ROW(EnableCallback) \
+  ROW(EnableDomain) \
+  ROW(GetVersion) \
   ROW(GetResultString) \
   ROW(GetTimestamp) \
   ROW(ActivityEnable) \

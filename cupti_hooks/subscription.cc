@@ -4,6 +4,8 @@
 
 #include <array>
 #include <atomic>
+#include <mutex>
+#include <shared_mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -12,14 +14,32 @@
 namespace devguard {
 namespace {
 
+// CUDA 12.6. An older CUPTI can crash on CUDA graphs when it attaches a second time.
+constexpr uint32_t kFirstVersionToDetach = 24;
+
 CUpti_SubscriberHandle subscriber = nullptr;
 DriverListener current_listener;
 std::array<std::atomic<bool>, 3> watched_groups;
 
+std::atomic<bool> is_detaching = false;
+std::atomic<bool> has_detached = false;
+std::shared_mutex detach_mutex;  // Keeps a late thread from finalizing the next tool's CUPTI.
+
+// While other threads use CUDA, NVIDIA allows cuptiFinalize only at the end of their calls.
+[[gnu::cold, gnu::noinline]] void FinalizeAfter(const CUpti_CallbackData& call) {
+  if (call.callbackSite != CUPTI_API_EXIT) return;
+  const std::shared_lock lock(detach_mutex);
+  if (is_detaching && LoadedCupti()->Finalize() == CUPTI_SUCCESS) has_detached = true;
+}
+
 [[gnu::hot, gnu::flatten]] void Callback(void* /*user*/, CUpti_CallbackDomain domain,
                                          CUpti_CallbackId id, const void* data) {
-  if (domain == CUPTI_CB_DOMAIN_DRIVER_API) [[likely]]
-    OnDriverCall(id, *static_cast<const CUpti_CallbackData*>(data), current_listener);
+  if (domain != CUPTI_CB_DOMAIN_DRIVER_API) [[unlikely]]
+    return;
+  const auto& call = *static_cast<const CUpti_CallbackData*>(data);
+  if (is_detaching.load(std::memory_order_relaxed)) [[unlikely]]
+    return FinalizeAfter(call);
+  OnDriverCall(id, call, current_listener);
 }
 
 CUptiResult SubscribeBesideOthers([[maybe_unused]] const Cupti& cupti,
@@ -61,23 +81,42 @@ void WatchDriverCalls(CallGroup group, bool on) {
     LoadedCupti()->EnableCallback(on ? 1 : 0, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
 }
 
-bool UnsubscribeFromCupti() {
-  if (subscriber == nullptr) return false;
+void UnsubscribeFromCupti() {
+  if (subscriber == nullptr) return;
   for (std::atomic<bool>& watched : watched_groups) watched = false;
-  LoadedCupti()->Unsubscribe(std::exchange(subscriber, nullptr));
-  return true;
+  CUpti_SubscriberHandle handle = std::exchange(subscriber, nullptr);
+  if (!has_detached.exchange(false)) LoadedCupti()->Unsubscribe(handle);
+}
+
+void DetachCupti() {
+  if (subscriber == nullptr) return;
+  uint32_t version = 0;
+  LoadedCupti()->GetVersion(&version);
+  if (version >= kFirstVersionToDetach) {
+    is_detaching = true;
+    LoadedCupti()->EnableDomain(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API);
+    GpusWithContext();  // Any call to the driver will do.
+    const std::lock_guard lock(detach_mutex);
+    is_detaching = false;
+  }
+  UnsubscribeFromCupti();
 }
 
 std::vector<int> GpusWithContext() {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   if (driver == nullptr) return {};
+  const auto count_of =
+      reinterpret_cast<decltype(&cuDeviceGetCount)>(dlsym(driver, "cuDeviceGetCount"));
   const auto state_of = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
       dlsym(driver, "cuDevicePrimaryCtxGetState"));
+  // compute-sanitizer reports each call that fails, so no GPU past the last is tried.
+  int count = 0;
+  if (count_of(&count) != CUDA_SUCCESS) return {};
   std::vector<int> gpus;
-  unsigned flags = 0;
-  int active = 0;
-  for (CUdevice device = 0; state_of(device, &flags, &active) == CUDA_SUCCESS; ++device) {
-    if (active != 0) gpus.push_back(device);
+  for (CUdevice device = 0; device < count; ++device) {
+    unsigned flags = 0;
+    int active = 0;
+    if (state_of(device, &flags, &active) == CUDA_SUCCESS && active != 0) gpus.push_back(device);
   }
   return gpus;
 }

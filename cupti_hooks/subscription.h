@@ -18,8 +18,12 @@ absl::Status SubscribeToCupti(const DriverListener& listener, bool shared);
 // A callback may call this too.
 void WatchDriverCalls(CallGroup group, bool on);
 
-// Frees the slot for another tool. Returns whether devguard held it.
-bool UnsubscribeFromCupti();
+// Frees the slot for a tool that uses the same copy of CUPTI.
+void UnsubscribeFromCupti();
+
+// Also takes CUPTI out of the driver. Left there, it slows each launch once it has recorded, and
+// turns away a second copy such as Proton's. Before CUDA 12.6 this only frees the slot.
+void DetachCupti();
 
 // A process with no CUDA context has no pinned memory or stream yet. This query creates no context.
 std::vector<int> GpusWithContext();

@@ -15,6 +15,7 @@
 #include "guard/import_slots/patcher.h"
 #include "guard/import_slots/runtime_calls.h"
 #include "guard/process/outputs.h"
+#include "guard/transfers/step_counter.h"
 
 namespace devguard {
 
@@ -29,6 +30,7 @@ struct SourceState {
   Source source = Source::kNone;
   bool has_profiled = false;
   bool timeline_is_due = false;
+  bool tool_has_own_copy = false;
   std::string profiler;      // That has CUPTI for now.
   std::string lasting_tool;  // That has it for good.
   std::string refusal;       // Of CUPTI, which is not asked again until something has changed.
@@ -46,14 +48,17 @@ bool sees_all_calls = false;
 bool is_profiling = false;
 
 std::atomic<bool> has_checked_scope = false;
+std::atomic<bool> expects_unseen_calls = false;
 
 // Whether a call that goes unseen could make a budget or strict mode pass. Needs no GIL.
 bool IsChecked() { return has_checked_scope || Runtime::Get().options().mode == Mode::kStrict; }
 
 // Needs no GIL.
-void OnUnseenCalls(const char* library) noexcept {
+void OnUnseenCalls(const char* library, bool recur) noexcept {
   Runtime& runtime = Runtime::Get();
   if (!RuntimeCallsAreReported() || !IsCounting(runtime)) return;
+  // Taking CUPTI needs the GIL, so that is left to the end of this operator.
+  if (recur && !expects_unseen_calls.exchange(true)) step_counter.SetAlarm(0, 0);
   try {
     runtime.stream_order().Clear();
     const std::string reason =
@@ -104,8 +109,17 @@ std::string PrepareSlots() {
     HookRequired(py::module_::import("_imp"), "create_dynamic", AroundPythonLoads);
     HookRequired(py::module_::import("_ctypes"), "dlopen", AroundPythonLoads);
   }
-  if (const std::string late = PatchWithoutGil(); !late.empty()) OnUnseenCalls(late.c_str());
+  const std::string late = PatchWithoutGil();
+  if (!late.empty()) OnUnseenCalls(late.c_str(), /*recur=*/false);
   return State().beyond_slots.empty() ? LibraryBeyondSlots() : State().beyond_slots;
+}
+
+// Detaching would undo what a tool has set up in this copy of CUPTI. It may also wait for the GPU,
+// which would spoil a capture.
+bool MayDetachCupti() {
+  const SourceState& state = State();
+  return state.profiler.empty() && (state.lasting_tool.empty() || state.tool_has_own_copy) &&
+         !DriverObjects::Get().IsAnyCaptured();
 }
 
 // The old source stops first. A sync on another thread may fall between the two, so the copies in
@@ -116,6 +130,7 @@ void SwitchTo(Source source) {
   if (source == Source::kImportSlots) {
     StopActivity();
     Runtime::Get().timeline_writer().Pause();
+    if (old == Source::kCupti && MayDetachCupti()) DetachCupti();
     UnsubscribeFromCupti();
     StartRuntimeCalls(CudaListener());
   } else {
@@ -180,7 +195,8 @@ void ChooseSource() {
   Runtime& runtime = Runtime::Get();
   if (state.cuda_process != getpid() || runtime.simulated()) return;
   const bool wants_cupti = runtime.options().ledger_source == LedgerSource::kCupti ||
-                           state.timeline_is_due || IsChecked() || !PrepareSlots().empty();
+                           state.timeline_is_due || IsChecked() || !PrepareSlots().empty() ||
+                           expects_unseen_calls;
   const std::string obstacle = wants_cupti ? TakeCupti() : "";
   const bool shares = state.source == Source::kSharedCupti && obstacle == state.refusal;
   if ((wants_cupti && obstacle.empty()) || shares) {
@@ -307,9 +323,10 @@ void TakeCuptiBack() {
   ChooseSourceContained();
 }
 
-void LeaveCuptiForGood(const std::string& tool) {
+void LeaveCuptiForGood(const std::string& tool, bool has_own_copy) {
   is_profiling = true;
   State().lasting_tool = tool;
+  State().tool_has_own_copy = has_own_copy;
   ChooseSourceContained();
 }
 

@@ -40,7 +40,7 @@ void LibraryHasStartedCuda(const std::string& library);
 void YieldCupti(const std::string& profiler);
 void TakeCuptiBack();
 // For a tool that may keep CUPTI, or that has a second copy of it.
-void LeaveCuptiForGood(const std::string& tool);
+void LeaveCuptiForGood(const std::string& tool, bool has_own_copy);
 
 }  // namespace devguard
 

@@ -118,7 +118,7 @@ void BindAdapters(py::module_& module) {
   module.def("note_library_beyond_slots", NoteLibraryBeyondSlots);
   module.def("yield_cupti", YieldCupti);
   module.def("take_cupti_back", TakeCuptiBack);
-  module.def("leave_cupti_for_good", LeaveCuptiForGood);
+  module.def("leave_cupti_for_good", LeaveCuptiForGood, py::arg("tool"), py::arg("has_own_copy"));
   module.def("become_worker", [](const std::string& name, const std::string& gpu,
                                  py::handle task_name, py::handle on_finding) {
     Process role = Runtime::Get().role();

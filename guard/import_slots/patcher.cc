@@ -22,7 +22,7 @@ struct Patched {
   std::string beyond_slots;
 };
 
-std::atomic<UnseenCall> unseen_call = +[](const char* /*library*/) {};
+std::atomic<UnseenCall> unseen_call = +[](const char* /*library*/, bool /*recur*/) {};
 std::atomic<bool> is_forked_child = false;
 
 // A forked child cannot use CUDA, and another thread may have held a lock that a wrapper takes.
@@ -40,7 +40,7 @@ Patched& ThePatched() {
 // For a call into a library that waits and copies where no slot shows it.
 template <const char* kLibrary>
 constexpr auto kBeforeUnseen = [](const auto& run, auto... /*arguments*/) {
-  unseen_call.load()(kLibrary);
+  unseen_call.load()(kLibrary, /*recur=*/true);
   return run();
 };
 
@@ -58,9 +58,10 @@ constexpr auto kAroundTorchLoads = [](const auto& run, auto... /*arguments*/) {
   const auto patch = [](bool have_run_unseen) {
     try {
       const std::string newcomer = PatchNewLibraries();
-      if (have_run_unseen && !newcomer.empty()) unseen_call.load()(newcomer.c_str());
+      if (have_run_unseen && !newcomer.empty())
+        unseen_call.load()(newcomer.c_str(), /*recur=*/false);
     } catch (const std::exception&) {
-      unseen_call.load()("a library of torch's");
+      unseen_call.load()("a library of torch's", /*recur=*/false);
     }
   };
   patch(true);

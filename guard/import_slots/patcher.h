@@ -6,9 +6,9 @@
 
 namespace devguard {
 
-// Called on any thread, before a call into this library whose copies and syncs no wrapper sees.
-// Must not throw.
-using UnseenCall = void (*)(const char* library);
+// Called on any thread, for calls of this library whose copies and syncs no wrapper sees. They
+// `recur` if its later calls will go unseen too. Must not throw.
+using UnseenCall = void (*)(const char* library, bool recur);
 void SetUnseenCallListener(UnseenCall listener);
 
 // Patches the libraries that have been loaded since the last call, which is quick if there is none.

@@ -187,7 +187,6 @@ TEST_F(DriverCalls, NoExceptionReachesTheDriver) {
 TEST(Subscription, SaysSoWhenNoCuptiIsLoaded) {
   EXPECT_THAT(std::string(SubscribeToCupti(kListener, /*shared=*/false).message()),
               testing::HasSubstr("no CUPTI"));
-  EXPECT_FALSE(UnsubscribeFromCupti());
 }
 
 }  // namespace

@@ -84,16 +84,34 @@ DOES_NOTHING(cuptiActivityPushExternalCorrelationId)
 DOES_NOTHING(cuptiActivityRegisterCallbacks)
 DOES_NOTHING(cuptiActivityRegisterTimestampCallback)
 DOES_NOTHING(cuptiActivitySetAttribute)
-DOES_NOTHING(cuptiEnableDomain)
-DOES_NOTHING(cuptiFinalize)
 DOES_NOTHING(cuptiGetCallbackName)
 DOES_NOTHING(cuptiGetResultString)
 DOES_NOTHING(cuptiGetTimestamp)
-DOES_NOTHING(cuptiGetVersion)
+
+// The driver serves one copy of CUPTI. This is exported, so that all copies of this file share it.
+const void* attached_cupti = nullptr;
+
+CUptiResult cuptiGetVersion(uint32_t* version) {
+  *version = CUPTI_API_VERSION;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiFinalize() {
+  attached_cupti = nullptr;
+  return cuptiUnsubscribe(nullptr);
+}
+
+CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle /*handle*/,
+                              CUpti_CallbackDomain domain) {
+  if (domain == CUPTI_CB_DOMAIN_DRIVER_API) enabled.fill(on != 0);
+  return CUPTI_SUCCESS;
+}
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc callback,
                            void* /*user*/) {
-  if (subscriber != nullptr) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  if (subscriber != nullptr || (attached_cupti != nullptr && attached_cupti != &subscriber))
+    return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  attached_cupti = &subscriber;
   subscriber = callback;
   Make(handle);
   return CUPTI_SUCCESS;
@@ -120,9 +138,16 @@ CUresult cuCtxGetCurrent(CUcontext* current) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetCount(int* count) {
+  *count = 1;
+  Announce(CUPTI_DRIVER_TRACE_CBID_cuDeviceGetCount, cuDeviceGetCount_params{count});
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* /*flags*/, int* active) {
+  if (device != 0) std::abort();  // compute-sanitizer would report this call.
   *active = 0;
-  return device == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaGetDeviceCount(int* count) { return Give(count, 1); }

@@ -146,6 +146,46 @@ def test_steps_aside_before_a_tool_subscribes(program, on_cuda, tool):
     assert (run.stdout, run.transfers("# item")) == ("True False\n", ITEM)
 
 
+WINDOW = """
+devguard.configure(timeline="trace.json", timeline_steps="0")
+before = has_cupti()
+torch.ones(1, requires_grad=True).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "leave"), [("cupti", PROTON), ("auto", WINDOW)], ids=["proton", "window"]
+)
+def test_cupti_is_detached_so_that_a_second_copy_can_start(program, on_cuda, source, leave):
+    written = program(f"""{START}
+import shutil
+before = has_cupti()
+{leave}
+second = ctypes.CDLL(shutil.copy(cupti._name, "./libcupti_second.so"))
+print(before, type(subscribe)(("cuptiSubscribe", second))(ctypes.byref(handle), idle, None))
+x[0].item()  # item
+""")
+    run = on_cuda(written, source)
+    assert (run.stdout, run.transfers("# item")) == ("True 0\n", ITEM)
+
+
+@pytest.mark.skipif(not REAL_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("source", ["auto", "cupti"])
+def test_proton_sees_every_kernel(program, on_cuda, source):
+    pytest.importorskip("triton")
+    written = program("""
+import json, triton.profiler as proton
+x = torch.ones(256).cuda()
+proton.start("profile")
+for _ in range(5): (x + x)[0].item()  # item
+proton.finalize()
+kernels = json.load(open("profile.hatchet"))[0]["children"]
+print(sum(kernel["metrics"]["count"] for kernel in kernels))
+""")
+    run = on_cuda(written, source)
+    assert (run.stdout, run.transfers("# item")) == ("5\n", {"d2h": (5, 20), "sync": (5, 0)})
+
+
 EXTENSION = """
 #include <cuda_runtime_api.h>
 extern "C" int download(void* to, const void* from) {
@@ -314,6 +354,18 @@ print(budget(solve), budget(x.clone))
     run = on_cuda(written, "imports")
     assert (run.races, run.stdout) == ([], "unchecked kept\n")
     assert run.gaps == "copies and syncs inside cuSOLVER were not counted without CUPTI"
+
+
+def test_cupti_takes_over_after_the_first_call_into_cusolver(program, on_cuda):
+    written = program(START + """
+import contextlib
+for _ in range(100): x + x
+before = has_cupti()
+with contextlib.suppress(RuntimeError): torch.linalg.qr(x.view(16, 16))
+x + x
+print(before, has_cupti())
+""")  # fmt: skip
+    assert on_cuda(written, "auto").stdout == "False True\n"
 
 
 def test_torchvision_leaves_a_gap_only_where_nvjpeg_is_called(program, on_cuda, build_library):
