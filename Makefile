@@ -24,9 +24,9 @@ test: $(VENV)/.test-needs cpp build/sources/sarif
 # With `VENV=`, these two install nothing and measure the devguard of the python on PATH.
 bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/footprint.py
-	python benchmarks/overhead.py --no-alternatives --seconds 12
-	python benchmarks/overhead.py add item step --workers 3 --seconds 16
-	python benchmarks/diagnostics.py
+	python benchmarks/overhead.py --seconds 12 --beside 'idle hooks'
+	python benchmarks/overhead.py add item --workers 3 --seconds 8
+	python benchmarks/diagnostics.py --seconds 6
 	python benchmarks/memory_peaks.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py

@@ -45,14 +45,20 @@ def peak_of(name):
     return torch.cuda.max_memory_allocated()
 
 
+def start(name, simulated_gpus):
+    environment = os.environ | {"DEVGUARD_SIMULATE": simulated_gpus, "OMP_NUM_THREADS": "4"}
+    command = [sys.executable, __file__, name]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
+
+
 def time_to_explain():
     kept = [{"row": torch.zeros(128, device="cuda")} for _ in range(100_000)]
-    start = time.perf_counter()
+    began = time.perf_counter()
     try:
         torch.empty(1 << 42, device="cuda")
     except torch.OutOfMemoryError as error:
         assert f"kept in time_to_explain(): {len(kept)} tensors" in error.__notes__[0]
-    return time.perf_counter() - start
+    return time.perf_counter() - began
 
 
 def main():
@@ -60,15 +66,8 @@ def main():
     if sys.argv[1:]:
         print(peak_of(sys.argv[1]))
         return
-    for name in MODELS:
-        real, simulated = (
-            int(
-                subprocess.check_output(
-                    [sys.executable, __file__, name], env=os.environ | {"DEVGUARD_SIMULATE": gpus}
-                )
-            )
-            for gpus in "01"
-        )
+    for name, runs in {name: [start(name, gpus) for gpus in "01"] for name in MODELS}.items():
+        real, simulated = (int(run.communicate()[0]) for run in runs)
         print(f"{name}: {real / 1e6:.0f} MB, simulated {simulated / real - 1:+.1%}")
     print(f"out-of-memory with 100,000 live tensors: {time_to_explain():.2f} s")
 

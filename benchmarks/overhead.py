@@ -144,7 +144,11 @@ def parse_arguments():
     )
     parser.add_argument("--workers", type=int, default=5, help=f"for each of {COMPARED}")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
-    parser.add_argument("--no-alternatives", action="store_true")
+    others = [*PARTS, *ALTERNATIVES]
+    parser.add_argument(
+        "--beside", nargs="*", choices=others, default=others, help="further variants to time"
+    )
+    parser.add_argument("--no-alternatives", dest="beside", action="store_const", const=[])
     return parser.parse_args()
 
 
@@ -181,7 +185,7 @@ def main():
     libraries = [workloads.IMPORTS.get(name) for name in arguments.workloads]
     for library in ["torch._dynamo", *filter(None, libraries)]:
         importlib.import_module(library)
-    others = [] if arguments.no_alternatives else [*PARTS * 3, *ALTERNATIVES]
+    others = [variant for variant in [*PARTS * 3, *ALTERNATIVES] if variant in arguments.beside]
     if set(arguments.workloads) & set(workloads.ADAPTED):
         others += ["no adapters"] * arguments.workers
     # Workers that hold two large models each do not fit on an 80 GB card.
