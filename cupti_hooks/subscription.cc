@@ -18,6 +18,7 @@ namespace {
 constexpr uint32_t kFirstVersionToDetach = 24;
 
 CUpti_SubscriberHandle subscriber = nullptr;
+bool has_subscribed = false;
 DriverListener current_listener;
 std::array<std::atomic<bool>, 3> watched_groups;
 
@@ -70,6 +71,7 @@ absl::Status SubscribeToCupti(const DriverListener& listener, bool shared) {
   if (result != CUPTI_SUCCESS)
     return absl::UnavailableError(absl::StrCat("CUPTI refused with ", cupti->Describe(result)));
   subscriber = handle;
+  has_subscribed = true;
   return absl::OkStatus();
 }
 
@@ -86,6 +88,13 @@ void UnsubscribeFromCupti() {
   for (std::atomic<bool>& watched : watched_groups) watched = false;
   CUpti_SubscriberHandle handle = std::exchange(subscriber, nullptr);
   if (!has_detached.exchange(false)) LoadedCupti()->Unsubscribe(handle);
+}
+
+std::string UsedCuptiPath() {
+  Dl_info library{};
+  if (!has_subscribed || dladdr(reinterpret_cast<void*>(LoadedCupti()->Subscribe), &library) == 0)
+    return "";
+  return library.dli_fname;
 }
 
 void DetachCupti() {

@@ -3,6 +3,7 @@
 #ifndef DEVGUARD_CUPTI_HOOKS_SUBSCRIPTION_H_
 #define DEVGUARD_CUPTI_HOOKS_SUBSCRIPTION_H_
 
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,8 +22,12 @@ void WatchDriverCalls(CallGroup group, bool on);
 // Frees the slot for a tool that uses the same copy of CUPTI.
 void UnsubscribeFromCupti();
 
-// Also takes CUPTI out of the driver. Left there, it slows each launch once it has recorded, and
-// turns away a second copy such as Proton's. Before CUDA 12.6 this only frees the slot.
+// The copy that devguard has ever subscribed to, or nothing. The driver turns away every other copy
+// from then on, even after a detach.
+std::string UsedCuptiPath();
+
+// Also takes CUPTI out of the driver. Left there, it slows each launch once it has recorded.
+// Before CUDA 12.6 this only frees the slot.
 void DetachCupti();
 
 // A process with no CUDA context has no pinned memory or stream yet. This query creates no context.

@@ -30,7 +30,6 @@ struct SourceState {
   Source source = Source::kNone;
   bool has_profiled = false;
   bool timeline_is_due = false;
-  bool tool_has_own_copy = false;
   std::string profiler;      // That has CUPTI for now.
   std::string lasting_tool;  // That has it for good.
   std::string refusal;       // Of CUPTI, which is not asked again until something has changed.
@@ -114,11 +113,11 @@ std::string PrepareSlots() {
   return State().beyond_slots.empty() ? LibraryBeyondSlots() : State().beyond_slots;
 }
 
-// Detaching would undo what a tool has set up in this copy of CUPTI. It may also wait for the GPU,
-// which would spoil a capture.
+// Detaching would undo what another tool has set up. It may also wait for the GPU, which would
+// spoil a capture.
 bool MayDetachCupti() {
   const SourceState& state = State();
-  return state.profiler.empty() && (state.lasting_tool.empty() || state.tool_has_own_copy) &&
+  return state.profiler.empty() && state.lasting_tool.empty() &&
          !DriverObjects::Get().IsAnyCaptured();
 }
 
@@ -323,10 +322,9 @@ void TakeCuptiBack() {
   ChooseSourceContained();
 }
 
-void LeaveCuptiForGood(const std::string& tool, bool has_own_copy) {
+void LeaveCuptiForGood(const std::string& tool) {
   is_profiling = true;
   State().lasting_tool = tool;
-  State().tool_has_own_copy = has_own_copy;
   ChooseSourceContained();
 }
 

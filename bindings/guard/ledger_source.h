@@ -39,8 +39,8 @@ void LibraryHasStartedCuda(const std::string& library);
 // CUPTI is this profiler's until TakeCuptiBack().
 void YieldCupti(const std::string& profiler);
 void TakeCuptiBack();
-// For a tool that may keep CUPTI, or that has a second copy of it.
-void LeaveCuptiForGood(const std::string& tool, bool has_own_copy);
+// For a tool that may keep CUPTI.
+void LeaveCuptiForGood(const std::string& tool);
 
 }  // namespace devguard
 

@@ -7,6 +7,7 @@
 #include "bindings/guard/incident.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/transfer_feed.h"
+#include "cupti_hooks/subscription.h"
 #include "guard/import_slots/unseen_calls.h"
 
 namespace devguard {
@@ -118,7 +119,8 @@ void BindAdapters(py::module_& module) {
   module.def("note_library_beyond_slots", NoteLibraryBeyondSlots);
   module.def("yield_cupti", YieldCupti);
   module.def("take_cupti_back", TakeCuptiBack);
-  module.def("leave_cupti_for_good", LeaveCuptiForGood, py::arg("tool"), py::arg("has_own_copy"));
+  module.def("leave_cupti_for_good", LeaveCuptiForGood);
+  module.def("used_cupti_path", [] { return py::bytes(UsedCuptiPath()); });
   module.def("become_worker", [](const std::string& name, const std::string& gpu,
                                  py::handle task_name, py::handle on_finding) {
     Process role = Runtime::Get().role();

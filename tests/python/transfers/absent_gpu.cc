@@ -88,8 +88,7 @@ DOES_NOTHING(cuptiGetCallbackName)
 DOES_NOTHING(cuptiGetResultString)
 DOES_NOTHING(cuptiGetTimestamp)
 
-// The driver serves one copy of CUPTI. This is exported, so that all copies of this file share it.
-const void* attached_cupti = nullptr;
+int detachments = 0;  // Tests read it.
 
 CUptiResult cuptiGetVersion(uint32_t* version) {
   *version = CUPTI_API_VERSION;
@@ -97,7 +96,7 @@ CUptiResult cuptiGetVersion(uint32_t* version) {
 }
 
 CUptiResult cuptiFinalize() {
-  attached_cupti = nullptr;
+  ++detachments;
   return cuptiUnsubscribe(nullptr);
 }
 
@@ -109,9 +108,7 @@ CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle /*handle*/,
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc callback,
                            void* /*user*/) {
-  if (subscriber != nullptr || (attached_cupti != nullptr && attached_cupti != &subscriber))
-    return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
-  attached_cupti = &subscriber;
+  if (subscriber != nullptr) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
   subscriber = callback;
   Make(handle);
   return CUPTI_SUCCESS;

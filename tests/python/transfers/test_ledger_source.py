@@ -146,27 +146,34 @@ def test_steps_aside_before_a_tool_subscribes(program, on_cuda, tool):
     assert (run.stdout, run.transfers("# item")) == ("True False\n", ITEM)
 
 
-WINDOW = """
+@pytest.mark.skipif(REAL_GPU, reason="only the stand-in tells, and overhead.py times the real one")
+def test_cupti_is_detached_after_a_window_but_not_under_another_tool(program, on_cuda):
+    written = program(START + """
+detachments = ctypes.c_int.in_dll(cupti, "detachments")
 devguard.configure(timeline="trace.json", timeline_steps="0")
-before = has_cupti()
+print(has_cupti(), detachments.value)
 torch.ones(1, requires_grad=True).sum().backward()
-"""
-
-
-@pytest.mark.parametrize(
-    ("source", "leave"), [("cupti", PROTON), ("auto", WINDOW)], ids=["proton", "window"]
-)
-def test_cupti_is_detached_so_that_a_second_copy_can_start(program, on_cuda, source, leave):
-    written = program(f"""{START}
-import shutil
-before = has_cupti()
-{leave}
-second = ctypes.CDLL(shutil.copy(cupti._name, "./libcupti_second.so"))
-print(before, type(subscribe)(("cuptiSubscribe", second))(ctypes.byref(handle), idle, None))
+print(has_cupti(), detachments.value)
+devguard.configure(ledger_source="cupti")
+cupti.cuptiSubscribe
+print(has_cupti(), detachments.value)
 x[0].item()  # item
-""")
-    run = on_cuda(written, source)
-    assert (run.stdout, run.transfers("# item")) == ("True 0\n", ITEM)
+""")  # fmt: skip
+    run = on_cuda(written, "auto")
+    assert (run.stdout, run.transfers("# item")) == ("True 0\nFalse 1\nFalse 1\n", ITEM)
+
+
+@pytest.mark.parametrize(("source", "copies"), [("auto", 1), ("cupti", 0)])
+def test_proton_gets_the_copy_of_cupti_that_the_driver_serves(program, on_cuda, source, copies):
+    pytest.importorskip("triton", minversion="3.6")
+    written = program(START + """
+import contextlib, os, triton
+from triton._C.libproton import proton
+own = os.environ["TRITON_CUPTI_LIB_PATH"] = triton.knobs.proton.cupti_lib_dir
+with contextlib.suppress(RuntimeError): proton.finalize(proton.start("p", "shadow", "tree", "cupti", ""), "hatchet")
+print(len({l.split()[-1] for l in open("/proc/self/maps") if own in l}), os.environ["TRITON_CUPTI_LIB_PATH"] == own)
+""")  # fmt: skip
+    assert on_cuda(written, source).stdout == f"{copies} True\n"
 
 
 @pytest.mark.skipif(not REAL_GPU, reason="needs a GPU")

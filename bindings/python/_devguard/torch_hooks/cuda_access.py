@@ -24,7 +24,7 @@ def _preceded_by(notice: Callable[[], None], function: Callable[..., Any]) -> Ca
 def _on_ctypes_lookup(name: str) -> None:
     if name.startswith("cuptiSubscribe"):
         # torch's newer collector is one such tool.
-        _native.leave_cupti_for_good("a profiler written in Python", has_own_copy=False)
+        _native.leave_cupti_for_good("a profiler written in Python")
     elif _native.matters_to_ledger(name):
         _native.note_library_beyond_slots("ctypes")
 
@@ -52,9 +52,9 @@ def _watch_bindings(module_name: str) -> None:
 
 
 def _step_aside_for_proton() -> None:
-    proton = sys.modules["triton._C.libproton"].proton
-    notice = functools.partial(_native.leave_cupti_for_good, "Proton", has_own_copy=True)
-    proton.start = _preceded_by(notice, proton.start)
+    from _devguard.torch_hooks import proton
+
+    proton.step_aside()
 
 
 def watch() -> None:
