@@ -37,6 +37,8 @@ def top_finding(example, folder):
 
 def compare(example, folder):
     fixed, finding = folder / example.name, top_finding(example, folder)
+    if not finding.edits:
+        raise SystemExit(f"{example.name}: its top finding, {finding.rule}, has no edit to apply")
     fixed.write_text(_native.apply_edits(example.read_text(), finding.edits))
     timed(fixed)  # Loads its kernels.
     rounds = []

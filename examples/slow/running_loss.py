@@ -24,3 +24,4 @@ for _ in range(100):
     total += loss.item()
 torch.cuda.synchronize()
 seconds = time.perf_counter() - start
+mean_loss = total / 100
