@@ -20,6 +20,7 @@ struct DriverListener : EventSink {
   void (*capture_begins)();           // Only the ordering calls show which other streams join it.
   void (*lost_order)();               // The program orders its work in a way that is not modelled.
   void (*failed)(const char* cause);  // Must not throw.
+  void (*source_changed)();           // During this thread's call. Must not throw.
 };
 
 enum class CallGroup : uint8_t { kTransfers, kOrdering, kLaunches };

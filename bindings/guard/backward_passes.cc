@@ -46,6 +46,8 @@ BackwardPass* latest_pass = nullptr;
     RecallBlocks();
 }
 
+[[gnu::hot]] bool AnyPassIsRunning() { return latest_pass != nullptr; }
+
 PassReader::PassReader() : pass_(latest_pass) {
   if (pass_ != nullptr) ++pass_->readers;
 }

@@ -22,6 +22,7 @@ struct BackwardPass {
 
 void BeginPass(BackwardPass& pass);
 void EndPass(BackwardPass& pass);  // Waits for its readers.
+bool AnyPassIsRunning();
 
 // While it lives, the latest pass cannot return, so its caller's frames stand still.
 class PassReader {

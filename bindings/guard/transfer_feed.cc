@@ -49,6 +49,21 @@ void RecordCapturedCopy() {
     runtime.NoteGap(Part::kTransfers, "copies inside CUDA graphs are only counted with a timeline");
 }
 
+void RecordChangeOfSource() {
+  constexpr absl::string_view kReason =
+      "a thread's call may have gone uncounted while devguard took or gave up CUPTI";
+  Runtime& runtime = Runtime::Get();
+  if (!IsCounting(runtime)) return;
+  try {
+    runtime.NoteGap(Part::kTransfers, kReason);
+    // A loader's thread must not fail the very budget whose start has changed the source.
+    if (open_blocks > 0 && !CoveringBlocks().empty())
+      runtime.outages().Interrupt(Part::kTransfers, kReason);
+  } catch (const std::exception& failure) {
+    runtime.Fail(Part::kTransfers, failure.what());
+  }
+}
+
 }  // namespace
 
 const DriverListener& CudaListener() {
@@ -59,7 +74,8 @@ const DriverListener& CudaListener() {
       RecordCapturedCopy,
       WatchOrdering,
       [] { Runtime::Get().stream_order().Clear(); },
-      [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); }};
+      [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); },
+      RecordChangeOfSource};
   return kListener;
 }
 

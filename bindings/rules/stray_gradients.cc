@@ -179,7 +179,8 @@ PyObject* CheckedBackward(PyObject* original, PyObject* const* arguments, Py_ssi
 
 // The engine's run_backward(). It also lends the caller's line and scope to autograd's threads.
 [[gnu::hot]] PyObject* GuardBackward(const Call& call) {
-  step_counter.OnBackward();
+  // Reentrant checkpoints run passes inside the pass, and those begin no step.
+  if (!AnyPassIsRunning() || !torch.api.in_backward()) step_counter.OnBackward();
   if (Runtime::Get().options().timeline_steps) [[unlikely]]
     FollowTimelineSteps();
   if (!NotifyBeforeBackward(call)) [[unlikely]]

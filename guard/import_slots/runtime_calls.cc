@@ -20,7 +20,13 @@ template <typename Params>
 cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
                   const std::atomic<const DriverListener*>& group = transfer_listener) {
   const DriverListener* listener = group.load(std::memory_order_acquire);
-  if (listener == nullptr) return run();
+  if (listener == nullptr) {
+    const cudaError_t error = run();
+    // CUPTI saw this call begin, and may have been given up before it ended.
+    if (&group == &transfer_listener) listener = group.load(std::memory_order_acquire);
+    if (listener != nullptr) listener->source_changed();
+    return error;
+  }
   uint64_t scratch = 0;
   CUresult result = CUDA_SUCCESS;
   CUpti_CallbackData call{.callbackSite = CUPTI_API_ENTER,
@@ -30,8 +36,11 @@ cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
   if (get_context != nullptr) get_context(&call.context);
   OnDriverCall(id, call, *listener);
   const cudaError_t error = run();
-  // If CUPTI has taken over meanwhile, it may have reported this call.
-  if (group.load(std::memory_order_relaxed) == nullptr) return error;
+  // If CUPTI has taken over meanwhile, it may or may not have reported this call.
+  if (group.load(std::memory_order_relaxed) == nullptr) [[unlikely]] {
+    if (&group == &transfer_listener) listener->source_changed();
+    return error;
+  }
   result = error == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
   call.callbackSite = CUPTI_API_EXIT;
   // A thread's first call gives it a context.

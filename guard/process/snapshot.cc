@@ -125,7 +125,8 @@ Report Snapshot(const Bookmark* since) {
   const CostTable costs = Since(runtime.ledger().Snapshot(), since->costs);
   report.steps = step_counter.backward_passes() - since->steps;
   report.unavailable = runtime.gaps();
-  AppendTimelineWindow(report);
+  // A loader's worker, or the parent of the workers that train, has no steps to speak of.
+  if (!costs.empty() || !(IsWorker() || HasHeardFromWorkers())) AppendTimelineWindow(report);
   AppendAdvice(costs, report);
   report.transfers = TransfersByLine(costs, runtime.sites());
   if (since == &start) report.memory = memory_source();

@@ -133,6 +133,8 @@ void StopListeningToWorkers() {
 
 int64_t EndOfWorkerMessages() { return IsWorker() ? 0 : ChannelSize(); }
 
+bool HasHeardFromWorkers() { return EndOfWorkerMessages() > int64_t{sizeof(Announcements)}; }
+
 std::vector<std::string> WorkerMessages(int64_t since) {
   since = std::max<int64_t>(since, sizeof(Announcements));
   const int64_t size = EndOfWorkerMessages() - since;

@@ -16,6 +16,7 @@ namespace devguard {
 void OpenWorkerChannel();
 
 bool IsWorker();
+bool HasHeardFromWorkers();
 
 // Whether the parent is sure to get the message. It is not once it has ended or stopped listening.
 bool SendToParent(absl::string_view message);

@@ -31,7 +31,8 @@ constexpr DriverListener kListener = {
     [] { ++heard.captured_copies; },
     [] {},
     [] {},
-    [](const char* cause) { heard.failure = cause; }};
+    [](const char* cause) { heard.failure = cause; },
+    [] {}};
 
 auto Is(TransferKind kind, int64_t bytes, Memory memory = Memory::kDevice) {
   return testing::AllOf(testing::Field(&TransferEvent::kind, kind),

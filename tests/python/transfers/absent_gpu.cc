@@ -88,7 +88,9 @@ DOES_NOTHING(cuptiGetCallbackName)
 DOES_NOTHING(cuptiGetResultString)
 DOES_NOTHING(cuptiGetTimestamp)
 
-int detachments = 0;  // Tests read it.
+// Tests read the first, and set the second.
+int detachments = 0;
+void (*during_copy)() = nullptr;
 
 CUptiResult cuptiGetVersion(uint32_t* version) {
   *version = CUPTI_API_VERSION;
@@ -183,6 +185,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
+  if (during_copy != nullptr) during_copy();
   std::memmove(to, from, bytes);
   // The three calls' parameters have one layout.
   return Announce(

@@ -114,6 +114,24 @@ for source in ["cupti", "auto", "cupti", "imports"] * 2:
     assert run.transfers("# still") == {"h2d": (8, 8192)}
 
 
+@pytest.mark.skipif(REAL_GPU, reason="only the stand-in can hold a copy up")
+@pytest.mark.parametrize(("old", "new"), [("imports", "cupti"), ("cupti", "imports")])
+def test_a_call_during_which_the_source_changes_leaves_a_gap(program, on_cuda, old, new):
+    written = program(START + f"""
+import threading
+devguard.configure(ledger_source="{old}")
+@ctypes.CFUNCTYPE(None)
+def change_source():
+    other = threading.Thread(target=lambda: devguard.configure(ledger_source="{new}"))
+    other.start(); other.join()
+ctypes.c_void_p.in_dll(cupti, "during_copy").value = ctypes.cast(change_source, ctypes.c_void_p).value
+print(budget(x.clone), budget(x.clone))
+""")  # fmt: skip
+    run = on_cuda(written, "auto")
+    assert run.stdout == "unchecked kept\n"
+    assert "may have gone uncounted" in run.gaps
+
+
 def test_a_budget_takes_cupti_if_it_is_free(program, on_cuda):
     written = program(START + "print(has_cupti(), budget(x.clone), has_cupti())")
     assert on_cuda(written, "auto").stdout == "False kept True\n"

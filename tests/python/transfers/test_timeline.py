@@ -327,6 +327,39 @@ def test_a_later_window_adds_to_the_trace(program, later, steps):
     assert "cover only steps" not in run.stderr
 
 
+def test_a_loaders_workers_say_nothing_about_the_window(program):
+    run = program("""
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    for epoch in range(3):
+        for batch in torch.utils.data.DataLoader(range(4), 2, num_workers=1):
+            (weight * batch.cuda()).sum().backward()
+    """).launch(**ON, DEVGUARD_TIMELINE_STEPS="2-3")
+    assert run.stderr.count("timeline incomplete") == 1
+    assert "cover only steps 2 to 3" in run.stderr
+
+
+def test_the_parent_of_a_worker_that_trains_says_nothing_about_the_window(program):
+    run = program("""
+    def train():
+        weight = torch.ones(2).cuda().requires_grad_()
+        for _ in range(3): weight.sum().backward(); weight[0].item()
+    if __name__ == "__main__":
+        worker = torch.multiprocessing.get_context("spawn").Process(target=train)
+        worker.start(); worker.join()
+    """).launch(**ON, DEVGUARD_TIMELINE_STEPS="2-3")
+    assert run.stderr.count("timeline incomplete") == 1
+    assert "cover only steps 2 to 3" in run.stderr
+
+
+def test_a_pass_inside_another_begins_no_step(program):
+    nested = '__import__("torch.utils.checkpoint").utils.checkpoint.checkpoint(torch.sin, weight, use_reentrant=True)'
+    written = program(STEPS.replace("weight.sum()", f"{nested}.sum()"))
+    written.launch(**ON, DEVGUARD_TIMELINE_STEPS="3-4")
+    events, report = (read_report(written.path.with_name(name)) for name in ON.values())
+    uploads = on_line(events, written, "# upload", "copy_call")
+    assert ([event["args"]["bytes"] // 4 for event in uploads], report["steps"]) == ([3, 4], 6)
+
+
 def test_a_window_without_gpu_work_claims_no_steps(program, tmp_path):
     written = program("for _ in range(3): torch.ones(1, requires_grad=True).sum().backward()")
     run = written.launch(**ON, DEVGUARD_TIMELINE_STEPS="1-2")

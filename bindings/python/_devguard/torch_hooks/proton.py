@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from _devguard import _native
 
 _LIBRARY = "libcupti.so"
 _FOLDER_VARIABLE = "TRITON_CUPTI_LIB_PATH"
+_starting = threading.Lock()  # All threads share the variable.
 
 
 @contextlib.contextmanager
@@ -30,16 +32,17 @@ def _offered(cupti: str) -> Iterator[str]:
 
 
 def _start(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    _native.leave_cupti_for_good("Proton")
-    # The driver serves only the first copy of CUPTI that the process has used.
-    cupti = os.fsdecode(_native.used_cupti_path())
-    if not cupti:
-        return start(*args, **kwargs)
-    with _offered(cupti) as folder:
-        # Before Triton 3.6, the folder is the last argument.
-        if args and os.path.exists(f"{args[-1]}/{_LIBRARY}"):
-            args = (*args[:-1], folder)
-        return start(*args, **kwargs)
+    with _starting:
+        _native.leave_cupti_for_good("Proton")
+        # The driver serves only the first copy of CUPTI that the process has used.
+        cupti = os.fsdecode(_native.used_cupti_path())
+        if not cupti:
+            return start(*args, **kwargs)
+        with _offered(cupti) as folder:
+            # Before Triton 3.6, the folder is the last argument.
+            if args and os.path.exists(f"{args[-1]}/{_LIBRARY}"):
+                args = (*args[:-1], folder)
+            return start(*args, **kwargs)
 
 
 def step_aside() -> None:
