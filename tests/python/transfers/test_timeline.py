@@ -333,7 +333,7 @@ def test_a_loaders_workers_say_nothing_about_the_window(program):
     for epoch in range(3):
         for batch in torch.utils.data.DataLoader(range(4), 2, num_workers=1):
             (weight * batch.cuda()).sum().backward()
-    """).launch(**ON, DEVGUARD_TIMELINE_STEPS="2-3")
+    """).launch(**ON, DEVGUARD_TIMELINE_STEPS="2-3", DEVGUARD_SUMMARY="always")
     assert run.stderr.count("timeline incomplete") == 1
     assert "cover only steps 2 to 3" in run.stderr
 
@@ -346,7 +346,7 @@ def test_the_parent_of_a_worker_that_trains_says_nothing_about_the_window(progra
     if __name__ == "__main__":
         worker = torch.multiprocessing.get_context("spawn").Process(target=train)
         worker.start(); worker.join()
-    """).launch(**ON, DEVGUARD_TIMELINE_STEPS="2-3")
+    """).launch(**ON, DEVGUARD_TIMELINE_STEPS="2-3", DEVGUARD_SUMMARY="always")
     assert run.stderr.count("timeline incomplete") == 1
     assert "cover only steps 2 to 3" in run.stderr
 
