@@ -5,13 +5,12 @@ import bisect
 import functools
 import linecache
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from _devguard import _native
+from _devguard import _native, parsing
 from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
 from _devguard.analysis.objects import Frame, cached_by_identity
 
@@ -65,8 +64,7 @@ class Source:
         self.file = file
         self.lines = [line.rstrip("\r\n").encode(errors="replace") for line in lines]
         self.text = "".join(lines)
-        with warnings.catch_warnings(action="ignore"):
-            self.tree = ast.parse(self.text)
+        self.tree = parsing.parse(self.text)
         self.parents = {c: node for node in ast.walk(self.tree) for c in ast.iter_child_nodes(node)}
         self._on_line: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
         for node in self.parents:

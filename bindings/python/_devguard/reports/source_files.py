@@ -4,11 +4,10 @@ import ast
 import os
 import stat
 import tokenize
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 
-from _devguard import _native
+from _devguard import _native, parsing
 from _devguard.reports.content import Finding, Site
 
 MAX_FILE_BYTES = 1_000_000
@@ -29,9 +28,9 @@ def _read(file: str) -> tuple[str, ast.Module]:
             raise Unusable("it is not a regular file")
         if status.st_size > MAX_FILE_BYTES:
             raise Unusable(f"it is over the limit of {_native.format_bytes(MAX_FILE_BYTES)}")
-        with tokenize.open(file) as opened, warnings.catch_warnings(action="ignore"):
+        with tokenize.open(file) as opened:
             text = opened.read(MAX_FILE_BYTES)
-            return text, ast.parse(text)
+            return text, parsing.parse(text)
     except FileNotFoundError:
         raise Unusable("it is not on this machine") from None
     except OSError as error:
