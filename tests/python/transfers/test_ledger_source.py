@@ -178,7 +178,9 @@ print(has_cupti(), detachments.value)
 x[0].item()  # item
 """)  # fmt: skip
     run = on_cuda(written, "auto")
-    assert (run.stdout, run.transfers("# item")) == ("True 0\nFalse 1\nFalse 1\n", ITEM)
+    # An older CUPTI is not safe to attach again, so devguard only unsubscribes from it.
+    once = int(tuple(map(int, torch.version.cuda.split("."))) >= (12, 6))
+    assert (run.stdout, run.transfers("# item")) == (f"True 0\nFalse {once}\nFalse {once}\n", ITEM)
 
 
 @pytest.mark.parametrize(("source", "copies"), [("auto", 1), ("cupti", 0)])
