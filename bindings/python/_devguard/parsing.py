@@ -11,8 +11,9 @@ _IGNORE_OURS = ("ignore", None, Warning, re.compile(_FILE), 0)
 
 
 def parse(text: str) -> ast.Module:
-    # Not catch_warnings(): it silences every thread, and for good if two of them overlap in it.
-    # Not filterwarnings(): it makes Python forget which warnings it has shown.
+    # This filter matches only our own file name, so the program's warnings still get through.
+    # catch_warnings() would silence all threads, and for good if two of them used it at once.
+    # filterwarnings() would make Python repeat the warnings that it has already shown.
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE_OURS)
     try:

@@ -3,6 +3,7 @@
 MIX = "torch.ones(2).cuda() + torch.ones(2)"
 
 
+# Python prints a warning's source line too, so these programs write the message in two parts.
 def test_another_threads_warning_is_shown_while_the_source_is_parsed(program):
     run = program(f"""
         import sys, threading, warnings
