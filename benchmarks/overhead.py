@@ -125,7 +125,7 @@ def measure(reference, workers, name, seconds):
 
 
 def chosen_for(name, workers):
-    if name in workloads.LARGE:  # The GPU sets their pace, which is steady.
+    if name in workloads.GPU_BOUND:  # Their pace is steady, so fewer workers will do.
         others = {w.variant: w for w in workers if w.variant in ("timeline", *ALTERNATIVES)}
         workers = [*[w for w in workers if w.variant in COMPARED][:6], *others.values()]
     wanted = COMPARED + [*PARTS, *ALTERNATIVES] * (name in workloads.CORRECT)

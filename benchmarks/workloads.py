@@ -140,6 +140,7 @@ _SMALL = [work.__name__ for work in (add, item, step, tokens, tokens_from_gpu)]
 _MODELS = [work.__name__ for work in (resnet50, resnet50_small, gpt2, gpt2_generate)]
 CORRECT = _SMALL + _MODELS
 LARGE = [*_MODELS, "ddp_resnet50"]
+GPU_BOUND = [name for name in LARGE if name != "gpt2_generate"]
 IMPORTS = {
     "resnet50": "torchvision",
     "resnet50_small": "torchvision",
