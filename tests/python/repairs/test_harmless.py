@@ -103,5 +103,6 @@ def test_same_bits_and_no_finding(program, tmp_path, name):
 def test_an_interrupted_program_ends_with_sigint_also_after_advice(program):
     source = "for x in torch.ones(40).cuda(): print((x + 1).item())\nraise KeyboardInterrupt"
     run = program(source).launch(DEVGUARD_SUMMARY="always")
-    assert "sync-in-loop" in run.stderr
+    # On a real GPU this advice saves too little to be spelled out.
+    assert ("1 finding (advice)" if REAL_GPU else "sync-in-loop") in run.stderr
     assert run.returncode == -signal.SIGINT
