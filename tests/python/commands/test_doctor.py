@@ -14,7 +14,7 @@ from _devguard.doctor.machine import Gpu, Machine
 from _devguard.doctor.machine import read as read_machine
 from _devguard.doctor.packages import Environment
 from cuda_sites import JIT_LINKER, TORCH_SITE, merge, without_driver
-from support import COMMAND, REAL_GPU, launch, stack
+from support import COMMAND, IS_PREBUILT, REAL_GPU, launch, stack
 
 HOPPER = Machine("580.65.06", (13, 0), (Gpu("H100", (9, 0)),))
 
@@ -231,6 +231,7 @@ def test_cuda_home(doctor, tmp_path):
     assert warning["hint"] == f"export CUDA_HOME={toolkit.resolve()}"
 
 
+@pytest.mark.skipif(IS_PREBUILT, reason="the prebuilt hooks need no compiler")
 def test_no_compiler_is_a_fault_unless_the_hooks_are_compiled(doctor, tmp_path):
     (fault,) = checks(doctor(CXX="absent++", DEVGUARD_CACHE=tmp_path), status="fault")
     assert "CXX names absent++" in fault["message"]
