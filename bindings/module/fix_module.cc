@@ -22,9 +22,14 @@ void BindFix(py::module_& module) {
       .def_readonly("median", &Speedup::median)
       .def_readonly("lowest", &Speedup::lowest)
       .def_readonly("highest", &Speedup::highest)
-      .def_readonly("wins", &Speedup::wins)
-      .def_readonly("is_settled", &Speedup::is_settled);
+      .def_readonly("wins", &Speedup::wins);
   module.def("compare_times", CompareTimes);
+  py::class_<EditGains>(module, "EditGains")
+      .def_readonly("alone", &EditGains::alone)
+      .def_readonly("group", &EditGains::group)
+      .def_readonly("together", &EditGains::together)
+      .def_readonly("is_settled", &EditGains::is_settled);
+  module.def("measure_edits", MeasureEdits);
   module.def("count_agreeing", CountAgreeing);
   module.def("agree_in_other_pieces", AgreeInOtherPieces);
   module.def("is_users_file",

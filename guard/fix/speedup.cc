@@ -31,11 +31,34 @@ Speedup CompareTimes(const std::vector<double>& before, const std::vector<double
   double squares = 0;
   for (const double gain : gains) squares += (gain - mean) * (gain - mean);
   const double error = std::sqrt(squares / (count - 1) / count);
-  speedup.wins = mean >= kSmallestGain &&
-                 mean > kCriticalT[std::min(pairs, kMaxTimedPairs) - kMinTimedPairs] * error;
+  speedup.gains = mean >= kSmallestGain;
+  speedup.wins =
+      speedup.gains && mean > kCriticalT[std::min(pairs, kMaxTimedPairs) - kMinTimedPairs] * error;
   speedup.is_settled =
       speedup.wins || mean < std::max(error, kSmallestGain) || pairs >= kMaxTimedPairs;
   return speedup;
+}
+
+EditGains MeasureEdits(const std::vector<std::vector<double>>& times) {
+  EditGains edits;
+  if (times.empty()) return edits;
+  const size_t rounds = std::ranges::min(times, {}, &std::vector<double>::size).size();
+  // Speed-ups multiply, so the group needs no runs of its own.
+  std::vector<double> before(rounds, 1), after(rounds, 1);
+  for (size_t edit = 0; edit + 1 < times.size(); ++edit) {
+    const Speedup& alone = edits.alone.emplace_back(CompareTimes(times[edit], times[edit + 1]));
+    if (alone.wins || !alone.gains) continue;
+    edits.group.push_back(edit);
+    for (size_t round = 0; round < rounds; ++round) {
+      before[round] *= times[edit][round];
+      after[round] *= times[edit + 1][round];
+    }
+  }
+  edits.together = CompareTimes(before, after);
+  edits.is_settled =
+      edits.together.is_settled && std::ranges::all_of(edits.alone, &Speedup::is_settled);
+  if (!edits.together.wins) edits.group.clear();
+  return edits;
 }
 
 }  // namespace devguard

@@ -1,4 +1,4 @@
-// Whether an edit measurably speeds a program up.
+// Which edits measurably speed a program up.
 #ifndef DEVGUARD_GUARD_FIX_SPEEDUP_H_
 #define DEVGUARD_GUARD_FIX_SPEEDUP_H_
 
@@ -15,12 +15,24 @@ struct Speedup {
   double median = 1;
   double lowest = 1;
   double highest = 1;
+  bool gains = false;  // On average, though perhaps by chance.
   bool wins = false;
   bool is_settled = false;  // More runs are unlikely to change `wins`, or are not worth their time.
 };
 
 // The runs at one position were made close together, so they share the machine's drift.
 Speedup CompareTimes(const std::vector<double>& before, const std::vector<double>& after);
+
+struct EditGains {
+  std::vector<Speedup> alone;  // Of each edit.
+  // Small gains can each hide in the noise while their sum does not. These edits win only together.
+  std::vector<size_t> group;
+  Speedup together;
+  bool is_settled = false;
+};
+
+// Each row has the times of a version with one edit more than the row before it.
+EditGains MeasureEdits(const std::vector<std::vector<double>>& times);
 
 }  // namespace devguard
 

@@ -33,5 +33,35 @@ TEST(Speedup, ALossOrATinyGainIsSettledAtOnce) {
   }
 }
 
+TEST(EditGains, GainsThatHideInTheNoiseWinTogether) {
+  const EditGains edits = MeasureEdits({{1.20, 1.22, 1.19, 1.21, 1.20},
+                                        {1.21, 1.04, 1.14, 1.20, 1.09},
+                                        {1.00, 1.10, 1.15, 0.99, 1.08},
+                                        {1.01, 1.00, 0.99, 1.00, 1.01}});
+  for (const Speedup& alone : edits.alone) EXPECT_FALSE(alone.wins);
+  EXPECT_EQ(edits.group, (std::vector<size_t>{0, 1, 2}));
+  EXPECT_NEAR(edits.together.median, 1.19 / 0.99, 1e-9);
+  EXPECT_TRUE(edits.is_settled);
+}
+
+TEST(EditGains, TheGroupLeavesOutWinnersAndLosers) {
+  const EditGains edits = MeasureEdits({{8, 8, 8}, {4, 4, 4}, {5, 2, 3}, {2, 2, 2}, {3, 3, 3}});
+  EXPECT_TRUE(edits.alone[0].wins);
+  EXPECT_EQ(edits.group, (std::vector<size_t>{1, 2}));
+  EXPECT_NEAR(edits.together.median, 2, 1e-9);
+}
+
+TEST(EditGains, AWinnerCarriesNoDoubtfulEdit) {
+  EXPECT_TRUE(MeasureEdits({{8, 8, 8}, {4, 4, 4}, {5, 2, 3}}).group.empty());
+}
+
+TEST(EditGains, ADoubtfulGroupGetsMoreRuns) {
+  const EditGains edits = MeasureEdits({{4, 4, 4}, {8, 1, 3}, {2, 3.9, 2}});
+  for (const Speedup& alone : edits.alone) EXPECT_TRUE(alone.is_settled);
+  EXPECT_FALSE(edits.is_settled);
+  EXPECT_TRUE(edits.group.empty());
+  EXPECT_FALSE(MeasureEdits({{}, {}}).is_settled);
+}
+
 }  // namespace
 }  // namespace devguard

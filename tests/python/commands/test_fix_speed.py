@@ -34,6 +34,28 @@ def test_it_keeps_a_gain_and_gives_its_spread(program):
     assert "40 losses equal those of the original run" in run.stderr
 
 
+def test_it_keeps_gains_that_stand_out_from_the_noise_only_together(program):
+    source = PROGRAM.format(delay=0, more="state[torch.arange(8)]")
+    # The program sets its own clock. Its time is steady with no edit and with both, but not with one.
+    script = program(f"""
+import pathlib, time
+now = 0
+time.perf_counter = lambda: now
+{source}
+edits = pathlib.Path(__file__).read_text().count("(8, dev" + "ice=") + (not Categorical._validate_args)
+now = 4 - edits
+if edits == 1:
+    pathlib.Path("rounds").open("a").write("x")
+    now = [8, 1, 3][len(pathlib.Path("rounds").read_text()) % 3]
+""")
+    run = fix(script)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("2 such edits together give 2.00x (2.00 to 2.00)") == 2, run.stderr
+    assert "speed-up 2.00x" in run.stderr
+    assert "set_default_validate_args(False)" in run.stdout
+    assert "torch.arange(8, device=" in run.stdout
+
+
 def test_it_drops_an_edit_that_slows_the_program_down(program):
     more = "time.sleep(0.02 * (not Categorical._validate_args))"
     run = fix(program(PROGRAM.format(delay=0, more=more)))

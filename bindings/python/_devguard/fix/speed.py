@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -62,10 +61,19 @@ class SpeedSearch:
             return outcome
         # Each version has one edit more than the one before it.
         times = self._time([valid[:count] for count in range(len(valid) + 1)])
-        for candidate, pair in zip(valid, itertools.pairwise(times), strict=True):
-            speedup = _native.compare_times(*pair)
-            candidate.verdict = "no measurable gain, at " * (not speedup.wins) + describe(speedup)
-            outcome.kept += [candidate] * speedup.wins
+        gains = _native.measure_edits(times)
+        for index, (candidate, alone) in enumerate(zip(valid, gains.alone, strict=True)):
+            if alone.wins:
+                candidate.verdict = describe(alone)
+            elif index in gains.group:
+                candidate.verdict = (
+                    f"{describe(alone)} is within the noise, but {len(gains.group)} such edits "
+                    f"together give {describe(gains.together)}"
+                )
+            else:
+                candidate.verdict = f"no measurable gain, at {describe(alone)}"
+                continue
+            outcome.kept.append(candidate)
         kept = outcome.kept
         if not kept:
             return outcome
@@ -135,10 +143,10 @@ class SpeedSearch:
         return real_path(file), self._search.sources.original_line(run.version, file, line)
 
     def _time(self, choices: list[list[Candidate]]) -> list[list[float]]:
-        """Runs them in turn, forwards and backwards, until each pair of neighbours is settled."""
+        """Runs them in turn, forwards and backwards, until the gain of each is settled."""
         times: list[list[float]] = [[] for _ in choices]
         order = list(zip(choices, times, strict=True))
-        while not all(_native.compare_times(*p).is_settled for p in itertools.pairwise(times)):
+        while not _native.measure_edits(times).is_settled:
             for chosen, own in order:
                 count = f"{len(chosen) or 'no'} edit{'s' * (len(chosen) != 1)}"
                 run = self._search.run(self._version(chosen), f"timed, with {count}", "off")
