@@ -31,7 +31,7 @@ Speedup CompareTimes(const std::vector<double>& before, const std::vector<double
   double squares = 0;
   for (const double gain : gains) squares += (gain - mean) * (gain - mean);
   const double error = std::sqrt(squares / (count - 1) / count);
-  speedup.gains = mean >= kSmallestGain;
+  speedup.gains = mean >= kSmallestGain && speedup.median > 1;
   speedup.wins =
       speedup.gains && mean > kCriticalT[std::min(pairs, kMaxTimedPairs) - kMinTimedPairs] * error;
   speedup.is_settled =

@@ -15,7 +15,7 @@ struct Speedup {
   double median = 1;
   double lowest = 1;
   double highest = 1;
-  bool gains = false;  // On average, though perhaps by chance.
+  bool gains = false;  // In the mean and the median, though perhaps by chance.
   bool wins = false;
   bool is_settled = false;  // More runs are unlikely to change `wins`, or are not worth their time.
 };

@@ -55,6 +55,10 @@ TEST(EditGains, AWinnerCarriesNoDoubtfulEdit) {
   EXPECT_TRUE(MeasureEdits({{8, 8, 8}, {4, 4, 4}, {5, 2, 3}}).group.empty());
 }
 
+TEST(EditGains, OneLuckyRunDoesNotPutAnEditInTheGroup) {
+  EXPECT_TRUE(MeasureEdits({{10, 10, 10}, {10.5, 10.5, 8}, {9, 9, 9}}).group.empty());
+}
+
 TEST(EditGains, ADoubtfulGroupGetsMoreRuns) {
   const EditGains edits = MeasureEdits({{4, 4, 4}, {8, 1, 3}, {2, 3.9, 2}});
   for (const Speedup& alone : edits.alone) EXPECT_TRUE(alone.is_settled);

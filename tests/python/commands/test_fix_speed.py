@@ -1,5 +1,6 @@
 """`devguard fix --speed` keeps the advice that changes no result and measurably saves time."""
 
+from _devguard.fix import speed
 from support import COMMAND, launch
 
 # A sleep in a hook stands in for the time that a check costs, so that no machine's speed matters.
@@ -54,6 +55,32 @@ if edits == 1:
     assert "speed-up 2.00x" in run.stderr
     assert "set_default_validate_args(False)" in run.stdout
     assert "torch.arange(8, device=" in run.stdout
+
+
+def test_a_group_that_fails_in_the_end_leaves_the_clear_winner():
+    # A wins, B loses, and C and D win as a group. Without B, that gain is gone in the noise.
+    seconds = {"": [10] * 3, "A": [8] * 3, "AB": [9] * 3, "ABC": [9.5, 7.5, 8.5], "ABCD": [8] * 3}
+    seconds["ACD"] = [7, 11, 9]
+
+    class Recorded(speed.SpeedSearch):
+        def __init__(self):
+            self.outcome = speed.Outcome("", [speed.Candidate([name]) for name in "ABCD"])
+
+        def _version(self, chosen):
+            return "".join(one.findings[0] for one in chosen)
+
+        def _objection(self, chosen):
+            return ""
+
+        def _time(self, choices):
+            return [seconds[self._version(chosen)] for chosen in choices]
+
+    outcome = Recorded().improve()
+    assert (outcome.version, outcome.kept) == ("A", outcome.candidates[:1])
+    assert (
+        outcome.candidates[0].verdict == speed.describe(outcome.speedup) == "1.25x (1.25 to 1.25)"
+    )
+    assert outcome.candidates[3].verdict.startswith("no measurable gain in the end")
 
 
 def test_it_drops_an_edit_that_slows_the_program_down(program):

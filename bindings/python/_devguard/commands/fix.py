@@ -179,7 +179,7 @@ def _speed_up(search: Search, start: Run) -> tuple[Version, list[str]]:
 def _by_running(program: Program, write: bool, for_speed: bool) -> int:
     _say(
         f"this runs `{shlex.join(program.command)}` several times: 3 for one cause, at most "
-        f"{MAX_RUNS + 2}{', and up to 50 more for the advice' * for_speed}. "
+        f"{MAX_RUNS + 2}{', and up to 60 more for the advice' * for_speed}. "
         "Whatever the program writes, it writes each time."
     )
     sources = Sources()

@@ -62,9 +62,11 @@ class SpeedSearch:
         # Each version has one edit more than the one before it.
         times = self._time([valid[:count] for count in range(len(valid) + 1)])
         gains = _native.measure_edits(times)
+        winners, with_group = [], []
         for index, (candidate, alone) in enumerate(zip(valid, gains.alone, strict=True)):
             if alone.wins:
                 candidate.verdict = describe(alone)
+                winners.append(candidate)
             elif index in gains.group:
                 candidate.verdict = (
                     f"{describe(alone)} is within the noise, but {len(gains.group)} such edits "
@@ -73,22 +75,31 @@ class SpeedSearch:
             else:
                 candidate.verdict = f"no measurable gain, at {describe(alone)}"
                 continue
-            outcome.kept.append(candidate)
-        kept = outcome.kept
-        if not kept:
-            return outcome
-        objection = self._objection(kept) if kept != valid else ""
-        if not objection:
-            is_timed = kept == valid[: len(kept)]
-            before, after = (times[0], times[len(kept)]) if is_timed else self._time([[], kept])
-            outcome.speedup, outcome.pairs = _native.compare_times(before, after), len(before)
-            if outcome.speedup.wins:
-                outcome.version = self._version(kept)
-                return outcome
-            objection = f"no measurable gain in the end, at {describe(outcome.speedup)}"
-        while kept:
-            kept.pop().verdict = objection
+            with_group.append(candidate)
+        # A group that fails here must not take the clear winners with it.
+        if gains.group and (objection := self._keep(with_group, valid, times)):
+            for index in gains.group:
+                valid[index].verdict = objection
+        if winners and not outcome.kept and (objection := self._keep(winners, valid, times)):
+            for candidate in winners:
+                candidate.verdict = objection
         return outcome
+
+    def _keep(
+        self, chosen: list[Candidate], timed: list[Candidate], times: list[list[float]]
+    ) -> str:
+        """Makes these edits the outcome if they win as a whole, or says why not."""
+        if chosen != timed and (objection := self._objection(chosen)):
+            return objection
+        is_timed = chosen == timed[: len(chosen)]
+        before, after = (times[0], times[len(chosen)]) if is_timed else self._time([[], chosen])
+        speedup = _native.compare_times(before, after)
+        if not speedup.wins:
+            return f"no measurable gain in the end, at {describe(speedup)}"
+        outcome = self.outcome
+        outcome.kept, outcome.version = chosen, self._version(chosen)
+        outcome.speedup, outcome.pairs = speedup, len(before)
+        return ""
 
     def _version(self, chosen: list[Candidate]) -> Version:
         edits = [edit for one in chosen for finding in one.findings for edit in finding.edits]
