@@ -122,8 +122,10 @@ void OnFree(const ApiCall& call, const DriverListener& listener) {
 // A memset that is not Async still only waits if the host can see the memory.
 void OnMemset(const ApiCall& call, const DriverListener& listener) {
   listener.launch(call.correlationId);
-  const Memory memory = DriverObjects::Get().HostMemoryAt(FirstParameter(call));
-  if (memory == Memory::kPinned || memory == Memory::kManaged)
+  Memory memory = DriverObjects::Get().HostMemoryAt(FirstParameter(call));
+  // It cannot set pageable memory, so what the host can read was pinned unseen.
+  if (memory == Memory::kUnknownHost) memory = DriverObjects::Get().MemoryAt(FirstParameter(call));
+  if (memory != Memory::kDevice && memory != Memory::kPageable)
     ReportSync(listener, StreamOf(0, call), TransferEvent::kFence, true);
 }
 

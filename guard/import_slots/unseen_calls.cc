@@ -10,14 +10,25 @@
 namespace devguard {
 namespace {
 
-// How their names go on after "cuda" or "cu".
+// How their names go on after "cuda" or "cu". Setting a limit also waits, but is left out: Triton
+// imports that call, and every compiled program would then need CUPTI.
 constexpr absl::string_view kLedgerFunctions[] = {
-    "Memcpy",         "MemPrefetch",       "StreamSynchronize", "EventSynchronize",
-    "CtxSynchronize", "DeviceSynchronize", "ThreadSynchronize", "StreamQuery",
-    "EventQuery",     "StreamWaitEvent",   "LaunchHostFunc",    "StreamAddCallback",
-    "HostAlloc",      "MallocHost",        "MemHostAlloc",      "MemAllocHost",
-    "HostRegister",   "MemHostRegister",   "StreamWriteValue",  "StreamBeginCapture",
-    "Free",           "MemFree",           "HostUnregister",    "MemHostUnregister"};
+    // Copies.
+    "Memcpy", "MemPrefetch",
+    // Waits, and polls.
+    "StreamSynchronize", "EventSynchronize", "CtxSynchronize", "DeviceSynchronize",
+    "ThreadSynchronize", "StreamQuery", "EventQuery", "HostUnregister", "MemHostUnregister",
+    "ArrayDestroy", "MipmappedArrayDestroy",
+    // The order of work.
+    "EventRecord", "StreamWaitEvent", "CtxRecordEvent", "CtxWaitEvent", "GreenCtxRecordEvent",
+    "GreenCtxWaitEvent", "LaunchHostFunc", "StreamAddCallback", "StreamWriteValue",
+    "StreamBatchMemOp", "StreamBeginCapture", "StreamEndCapture",
+    // Pinned and managed memory.
+    "HostAlloc", "MallocHost", "MemHostAlloc", "MemAllocHost", "HostRegister", "MemHostRegister",
+    "MallocManaged", "MemAllocManaged"};
+
+// These may wait, but their Async forms never do.
+constexpr absl::string_view kBlockingFunctions[] = {"Free", "MemFree", "Memset"};
 
 constexpr absl::string_view kDriverSyncs[] = {"cuStreamSynchronize", "cuEventSynchronize",
                                               "cuCtxSynchronize"};
@@ -65,8 +76,10 @@ std::string FileName(absl::string_view path) {
 
 bool MattersToLedger(absl::string_view function) {
   if (absl::StartsWith(function, "nvjpeg")) return absl::c_linear_search(kJpegFunctions, function);
-  return (absl::ConsumePrefix(&function, "cuda") || absl::ConsumePrefix(&function, "cu")) &&
-         StartsWithAny(function, kLedgerFunctions) && !absl::StrContains(function, "FreeAsync");
+  if (!absl::ConsumePrefix(&function, "cuda") && !absl::ConsumePrefix(&function, "cu"))
+    return false;
+  return StartsWithAny(function, kLedgerFunctions) ||
+         (StartsWithAny(function, kBlockingFunctions) && !absl::StrContains(function, "Async"));
 }
 
 bool ComesWithCuda(absl::string_view path) {

@@ -107,6 +107,14 @@ TEST_F(DriverCalls, MemoryIsPinnedUntilItIsUnregisteredWhichIsAHiddenSync) {
   EXPECT_TRUE(heard.events[1].incidental);
 }
 
+TEST_F(DriverCalls, AMemsetWaitsForMemoryThatWasPinnedUnseen) {
+  DriverObjects::Get().MarkIncomplete();
+  Make(CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, &device_);
+  EXPECT_THAT(heard.events, IsEmpty());
+  Make(CUPTI_DRIVER_TRACE_CBID_cuMemsetD8_v2, &host_);
+  EXPECT_THAT(heard.events, ElementsAre(Is(TransferKind::kSync, 0)));
+}
+
 TEST_F(DriverCalls, FreeingNullWaitsForNothing) {
   const cuMemFree_v2_params free{0};
   Make(CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, &free);

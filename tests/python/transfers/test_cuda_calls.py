@@ -50,6 +50,21 @@ def test_a_call_counts_as_a_sync_exactly_if_it_blocks(program, name):
     assert (status, any(row.kind == "sync" for row in report.transfers)) == (0, blocked)
 
 
+def test_an_event_that_ctypes_records_is_a_wait_for_the_copy(program):
+    run = program("""
+        import ctypes
+        x, pinned, done = torch.ones(4).cuda(), torch.zeros(4).pin_memory(), torch.cuda.Event()
+        done.record()
+        record = ctypes.CDLL("libcuda.so.1").cuEventRecord
+        pinned.copy_(x, non_blocking=True)
+        assert record(ctypes.c_void_p(done.cuda_event), None) == 0
+        done.synchronize()
+        print(pinned.sum().item())
+        """).launch()
+    assert run.stdout == "4.0\n"
+    assert "async-race" not in run.stderr
+
+
 def test_a_batch_is_counted_copy_by_copy(program):
     written = program(START + """
 class Attributes(ctypes.Structure):

@@ -164,6 +164,15 @@ def test_a_function_that_ctypes_found_before_torch_is_noticed(program, on_cuda):
     assert on_cuda(written, "auto").stdout == "True\n"
 
 
+def test_a_memset_through_ctypes_needs_cupti_unless_it_is_async(program, on_cuda):
+    written = program(START + f"""
+for name in "cudaMemsetAsync", "cudaMemset":
+    ctypes.CDLL({RUNTIME!r})[name]
+    print(has_cupti())
+""")  # fmt: skip
+    assert on_cuda(written, "auto").stdout == "False\nTrue\n"
+
+
 def test_cusolver_may_wait_unseen(program, on_cuda):
     written = program(START + """
 import contextlib
