@@ -97,8 +97,14 @@ void OnCopy(const ApiCall& call, const DriverListener& listener) {
              call.correlationData);
 }
 
+// The replays of a graph are not followed, so an external event may stand for any earlier work.
+void LoseOrderIfExternal(uintptr_t event, const DriverListener& listener) {
+  if (DriverObjects::Get().IsExternalEvent(event)) listener.lost_order();
+}
+
 void OnEventSync(const ApiCall& call, const DriverListener& listener) {
   ReportSync(listener, EventOf(FirstParameter(call)), TransferEvent::kFence, false);
+  LoseOrderIfExternal(FirstParameter(call), listener);
 }
 
 template <bool kNamesContext>
@@ -167,15 +173,28 @@ void ReportOrder(const Fence& from, const Fence& to, const DriverListener& liste
 void OnRecord(const ApiCall& call, const DriverListener& listener) {
   const auto& record = ParamsOf<cuEventRecord_params>(call);
   ReportOrder(StreamOf(Number(record.hStream), call), EventOf(Number(record.hEvent)), listener);
+  LoseOrderIfExternal(Number(record.hEvent), listener);
+}
+
+void OnRecordWithFlags(const ApiCall& call, const DriverListener& listener) {
+  const auto& record = ParamsOf<cuEventRecordWithFlags_params>(call);
+  if ((record.flags & CU_EVENT_RECORD_EXTERNAL) != 0)
+    DriverObjects::Get().AddExternalEvent(Number(record.hEvent));
+  OnRecord(call, listener);
 }
 
 void OnStreamWait(const ApiCall& call, const DriverListener& listener) {
   const auto& wait = ParamsOf<cuStreamWaitEvent_params>(call);
+  if ((wait.Flags & CU_EVENT_WAIT_EXTERNAL) != 0)
+    DriverObjects::Get().AddExternalEvent(Number(wait.hEvent));
   ReportOrder(EventOf(Number(wait.hEvent)), StreamOf(Number(wait.hStream), call), listener);
+  LoseOrderIfExternal(Number(wait.hEvent), listener);
 }
 
 void OnEventReached(const ApiCall& call, const DriverListener& listener) {
-  if (Succeeded(call)) listener.reached(EventOf(FirstParameter(call)));
+  if (!Succeeded(call)) return;
+  listener.reached(EventOf(FirstParameter(call)));
+  LoseOrderIfExternal(FirstParameter(call), listener);
 }
 
 void OnStreamReached(const ApiCall& call, const DriverListener& listener) {
@@ -288,9 +307,8 @@ constexpr void WatchObjects(WatchTable& table) {
 
 constexpr void WatchOrder(WatchTable& table) {
   constexpr CallGroup kGroup = CallGroup::kOrdering;
-  constexpr Watch kRecord{OnRecord, Watch::kAtEntry, kGroup};
-  CALLS(cuEventRecord, _ptsz, kRecord);
-  CALLS(cuEventRecordWithFlags, _ptsz, kRecord);
+  CALLS(cuEventRecord, _ptsz, Watch{OnRecord, Watch::kAtEntry, kGroup});
+  CALLS(cuEventRecordWithFlags, _ptsz, Watch{OnRecordWithFlags, Watch::kAtEntry, kGroup});
   CALLS(cuStreamWaitEvent, _ptsz, Watch{OnStreamWait, Watch::kAtEntry, kGroup});
   CALL(cuEventQuery, Watch{OnEventReached, Watch::kAtExit, kGroup});
   CALLS(cuStreamQuery, _ptsz, Watch{OnStreamReached, Watch::kAtExit, kGroup});

@@ -12,6 +12,8 @@ void DriverObjects::Reset(bool complete) {
   streams_.clear();
   captures_.clear();
   capturing_ = false;
+  external_events_.clear();
+  has_external_events_ = false;
 }
 
 void DriverObjects::MarkIncomplete() {
@@ -83,6 +85,18 @@ bool DriverObjects::SpreadCapture(const Fence& from, const Fence& to) {
   const uintptr_t capture = member->second;
   captures_[to.handle] = capture;
   return true;
+}
+
+void DriverObjects::AddExternalEvent(uintptr_t event) {
+  const std::lock_guard lock(mutex_);
+  external_events_.insert(event);
+  has_external_events_ = true;
+}
+
+bool DriverObjects::IsExternalEvent(uintptr_t event) const {
+  if (!has_external_events_.load(std::memory_order_relaxed)) return false;
+  const std::lock_guard lock(mutex_);
+  return external_events_.contains(event);
 }
 
 bool DriverObjects::FindCapture(uintptr_t stream) const {

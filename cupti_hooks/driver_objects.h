@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "guard/abi/events.h"
 
 namespace devguard {
@@ -49,6 +50,10 @@ class DriverObjects {
   bool IsAnyCaptured() const { return capturing_.load(std::memory_order_relaxed); }
   bool IsCaptured(uintptr_t stream) const { return IsAnyCaptured() && FindCapture(stream); }
 
+  // An external event is one that a graph records or waits for each time it is replayed.
+  void AddExternalEvent(uintptr_t event);
+  bool IsExternalEvent(uintptr_t event) const;
+
  private:
   struct Range {
     uintptr_t end;
@@ -65,7 +70,9 @@ class DriverObjects {
   std::map<uintptr_t, Range> ranges_;  // By their first address.
   absl::flat_hash_map<uintptr_t, Fence> streams_;
   absl::flat_hash_map<uintptr_t, uintptr_t> captures_;  // To the stream that began the capture.
+  absl::flat_hash_set<uintptr_t> external_events_;
   std::atomic<bool> capturing_ = false;
+  std::atomic<bool> has_external_events_ = false;
   // Spares .item() the lock and the search, since it downloads to the same address each time.
   mutable std::atomic<uintptr_t> latest_pinned_ = kNoAddress;
 };

@@ -142,8 +142,9 @@ constexpr auto kStreamCreate = [](const auto& run, cudaStream_t* stream, unsigne
 };
 
 constexpr auto kEventRecord = [](const auto& run, cudaEvent_t event, cudaStream_t stream,
-                                 auto... /*flags*/) {
-  return RunAs(run, DRIVER(cuEventRecord), cuEventRecord_params{event, stream}, order_listener);
+                                 unsigned flags = 0) {
+  return RunAs(run, DRIVER(cuEventRecordWithFlags),
+               cuEventRecordWithFlags_params{event, stream, flags}, order_listener);
 };
 
 constexpr auto kStreamWaitEvent = [](const auto& run, cudaStream_t stream, cudaEvent_t event,

@@ -19,6 +19,7 @@ struct Heard {
   std::vector<std::pair<Fence, Fence>> orders;
   std::vector<Fence> reached;
   int captured_copies = 0;
+  int lost_orders = 0;
   std::string failure;
 } heard;
 
@@ -30,7 +31,7 @@ constexpr DriverListener kListener = {
     [](uint32_t /*correlation*/) {},
     [] { ++heard.captured_copies; },
     [] {},
-    [] {},
+    [] { ++heard.lost_orders; },
     [](const char* cause) { heard.failure = cause; },
     [] {}};
 
@@ -175,6 +176,28 @@ TEST_F(DriverCalls, AnEventFollowsItsStreamAndAWaitingStreamTheEvent) {
       heard.orders,
       ElementsAre(testing::Pair(testing::Field(&Fence::type, Fence::kBlockingStream), event),
                   testing::Pair(event, stream)));
+}
+
+TEST_F(DriverCalls, EachUseOfAnExternalEventLosesTheOrder) {
+  const auto losses_in_using_it = [&] {
+    heard = {};
+    const cuEventRecord_params record{event_, stream_};
+    const cuStreamWaitEvent_params wait{stream_, event_};
+    Make(CUPTI_DRIVER_TRACE_CBID_cuEventRecord, &record);
+    Make(CUPTI_DRIVER_TRACE_CBID_cuStreamWaitEvent, &wait);
+    Make(CUPTI_DRIVER_TRACE_CBID_cuEventQuery, &event_);
+    Make(CUPTI_DRIVER_TRACE_CBID_cuEventSynchronize, &event_);
+    return heard.lost_orders;
+  };
+  const cuEventRecordWithFlags_params record{event_, stream_, CU_EVENT_RECORD_EXTERNAL};
+  Make(CUPTI_DRIVER_TRACE_CBID_cuEventRecordWithFlags, &record);
+  EXPECT_EQ(losses_in_using_it(), 4);
+
+  event_ = reinterpret_cast<CUevent>(buffer_ + 32);
+  EXPECT_EQ(losses_in_using_it(), 0);
+  const cuStreamWaitEvent_params wait{stream_, event_, CU_EVENT_WAIT_EXTERNAL};
+  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamWaitEvent, &wait);
+  EXPECT_EQ(losses_in_using_it(), 4);
 }
 
 TEST_F(DriverCalls, OnlyAQueryThatSucceedsProvesAnything) {

@@ -53,6 +53,34 @@ pinned.sum()
     assert on_cuda(written, "imports").races == [written.line("# racy")]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", ["cupti", "imports"])
+def test_a_graph_that_waits_through_an_external_event_causes_no_race(program, on_cuda, source):
+    written = program(START + """
+side, done, ready = torch.cuda.Stream(), torch.cuda.Event(external=True), torch.cuda.Event(external=True)
+records, waits = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+ready.record()
+with torch.cuda.graph(records): x.add_(0); done.record()
+with torch.cuda.graph(waits): ready.wait(); x.add_(0)
+def through_record():
+    records.replay()
+    done.synchronize()
+def through_wait():
+    ready.record()
+    with torch.cuda.stream(side): waits.replay()
+    side.synchronize()
+for wait in through_record, through_wait:
+    pinned.zero_()
+    torch.cuda._sleep(100_000_000)
+    pinned.copy_(x, non_blocking=True)
+    wait()
+    assert pinned.sum() == 256
+pinned.copy_(x, non_blocking=True)  # racy
+pinned.sum()
+""")  # fmt: skip
+    assert on_cuda(written, source).races == [written.line("# racy")]
+
+
 @pytest.mark.parametrize("source", ["cupti", "auto"])
 def test_counting_goes_on_during_and_after_torch_profiler(program, on_cuda, source):
     written = program(START + """
