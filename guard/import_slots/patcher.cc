@@ -117,7 +117,7 @@ CudaUse PatchLibrary(const LoadedLibrary& library, bool is_new) {
   // devguard's own code names the driver's functions too.
   if (!is_new || ComesWithCuda(library.path()) || library.Contains(&is_forked_child)) return {};
   if (!use.beyond_slots && !IsPartOfTorch(library.path()))
-    use.beyond_slots = use.keeps_address || FindsCudaItself(library, use.any);
+    use.beyond_slots = use.keeps_address || FindsCudaItself(library);
   use.any |= use.beyond_slots;
   return use;
 }

@@ -22,7 +22,7 @@ constexpr absl::string_view kLedgerFunctions[] = {
     // The order of work.
     "EventRecord", "StreamWaitEvent", "CtxRecordEvent", "CtxWaitEvent", "GreenCtxRecordEvent",
     "GreenCtxWaitEvent", "LaunchHostFunc", "StreamAddCallback", "StreamWriteValue",
-    "StreamBatchMemOp", "StreamBeginCapture", "StreamEndCapture",
+    "StreamBatchMemOp", "StreamCreate", "StreamBeginCapture", "StreamEndCapture",
     // Pinned and managed memory.
     "HostAlloc", "MallocHost", "MemHostAlloc", "MemAllocHost", "HostRegister", "MemHostRegister",
     "MallocManaged", "MemAllocManaged"};
@@ -30,10 +30,9 @@ constexpr absl::string_view kLedgerFunctions[] = {
 // These may wait, but their Async forms never do.
 constexpr absl::string_view kBlockingFunctions[] = {"Free", "MemFree", "Memset"};
 
-constexpr absl::string_view kDriverSyncs[] = {"cuStreamSynchronize", "cuEventSynchronize",
-                                              "cuCtxSynchronize"};
-constexpr absl::string_view kRuntimeSyncs[] = {"cudaStreamSynchronize", "cudaEventSynchronize",
-                                               "cudaDeviceSynchronize"};
+constexpr absl::string_view kSyncs[] = {"cuStreamSynchronize",  "cuEventSynchronize",
+                                        "cuCtxSynchronize",     "cudaStreamSynchronize",
+                                        "cudaEventSynchronize", "cudaDeviceSynchronize"};
 
 // Each image passes through one of these.
 constexpr absl::string_view kJpegFunctions[] = {"nvjpegDecode",
@@ -91,14 +90,17 @@ bool ComesWithCuda(absl::string_view path) {
 
 bool IsPartOfTorch(absl::string_view path) { return StartsWithAny(FileName(path), kPartsOfTorch); }
 
-bool FindsCudaItself(const LoadedLibrary& library, bool imports_runtime) {
+bool FindsCudaItself(const LoadedLibrary& library) {
   // Cython compresses the names of the functions that a module takes from cuda.bindings.
   if (library.HasConstant("cuda.bindings.cy")) return true;
   if (!library.HasConstant("Synchronize")) return false;
-  const auto names = [&](absl::string_view function) { return library.HasConstant(function); };
-  // A library that imports the runtime's functions may also name them in its error messages.
-  return std::ranges::any_of(kDriverSyncs, names) ||
-         (!imports_runtime && std::ranges::any_of(kRuntimeSyncs, names));
+  return std::ranges::any_of(kSyncs, [&](absl::string_view function) {
+    // A library that imports a function may also name it in an error message.
+    bool imported = false;
+    library.ForEachImport(
+        [&](const Import& import) { imported |= absl::StartsWith(import.name, function); });
+    return !imported && library.HasConstant(function);
+  });
 }
 
 }  // namespace devguard

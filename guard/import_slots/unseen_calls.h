@@ -18,7 +18,7 @@ bool ComesWithCuda(absl::string_view path);
 bool IsPartOfTorch(absl::string_view path);
 
 // Whether it has a runtime of its own, or looks up CUDA's functions by name.
-bool FindsCudaItself(const LoadedLibrary& library, bool imports_runtime);
+bool FindsCudaItself(const LoadedLibrary& library);
 
 }  // namespace devguard
 

@@ -43,13 +43,13 @@ def watch(on_failure: "Callable[[OSError], None]") -> None:
     @functools.wraps(look_up)
     def look_up_noting(self: object, name_or_ordinal: object) -> object:
         function = look_up(self, name_or_ordinal)
-        if (
-            not is_finalizing()
-            and isinstance(name_or_ordinal, str)
-            and name_or_ordinal[:2] in ("cu", "nv")
-        ):
+        if is_finalizing():
+            return function
+        name = name_or_ordinal
+        name = name.decode("latin-1") if isinstance(name, bytes) else str(name)
+        if name.startswith(("cu", "nv")):
             for listener in lookup_listeners:
-                listener(name_or_ordinal)
+                listener(name)
         return function
 
     library.__init__, library.__getitem__ = load, look_up_noting

@@ -9,7 +9,7 @@ TEST(MattersToLedger, CallsThatCopyWaitOrOrderWorkDo) {
   for (const char* function :
        {"cudaMemcpyAsync", "cudaMemset", "cuMemsetD2D8_v2_ptds", "cuMemFree_v2", "cuArrayDestroy",
         "cudaEventRecordWithFlags", "cuGreenCtxWaitEvent", "cuStreamBatchMemOp_v2",
-        "cudaStreamEndCapture", "cuMemAllocManaged"})
+        "cuStreamCreate", "cudaStreamEndCapture", "cuMemAllocManaged"})
     EXPECT_TRUE(MattersToLedger(function)) << function;
 }
 

@@ -166,7 +166,7 @@ def test_a_function_that_ctypes_found_before_torch_is_noticed(program, on_cuda):
 
 def test_a_memset_through_ctypes_needs_cupti_unless_it_is_async(program, on_cuda):
     written = program(START + f"""
-for name in "cudaMemsetAsync", "cudaMemset":
+for name in "cudaMemsetAsync", b"cudaMemset":
     ctypes.CDLL({RUNTIME!r})[name]
     print(has_cupti())
 """)  # fmt: skip
@@ -225,6 +225,7 @@ cudaError_t (*kept)();
 """
 FREES = 'extern "C" [[gnu::weak]] int cuMemFree_v2(long);\nint drop() { return cuMemFree_v2(0); }'
 FINDS = '#include <dlfcn.h>\nvoid* find() { return dlsym(nullptr, "cudaDeviceSynchronize"); }'
+MIXED = f"#include <cuda_runtime_api.h>\n{FINDS}\nint record() {{ return cudaEventRecord(0); }}"
 CFFI = 'import cffi; cffi.FFI().cdef("int cudaStreamSynchronize(void*);")'
 RUNTIME = f"libcudart.so.{(torch.version.cuda or '').partition('.')[0]}"
 # How each library's name ends in the report, and code that starts to use it.
@@ -239,6 +240,7 @@ BEYOND_SLOTS = {
     "kept.so": lambda build: load(build("kept.so", KEPT)),
     "frees.so": lambda build: load(build("frees.so", FREES, links=None)),
     "finds.so": lambda build: load(build("finds.so", FINDS, links=None)),
+    "mixed.so": lambda build: load(build("mixed.so", MIXED)),
     "cffi": lambda build: pytest.importorskip("cffi") and CFFI,
     "ctypes": lambda build: f"ctypes.CDLL({RUNTIME!r}).cudaStreamSynchronize",
     "cuda.bindings": lambda build: pytest.importorskip("cuda.bindings") and BINDINGS,
