@@ -6,6 +6,7 @@
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/ledger_source.h"
+#include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
 #include "cupti_hooks/subscription.h"
 #include "guard/import_slots/unseen_calls.h"
