@@ -238,7 +238,7 @@ def _positive(flags: dict[str, str], name: str, kind: type, default: float) -> f
     )
 
 
-def main(flags: dict[str, str], command: list[str]) -> int:
+def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
     """`flags` has those of FLAGS, without their dashes."""
     if ("from" in flags) == bool(command):
         raise OptionError(

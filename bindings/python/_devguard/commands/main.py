@@ -67,9 +67,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _split_flags(
     words: list[str], switches: Container[str] = ()
-) -> tuple[dict[str, str], list[str]]:
+) -> tuple[list[tuple[str, str]], list[str]]:
     # Not argparse: the option table judges the names, and the program's own flags stay untouched.
-    flags = {}
+    flags = []
     while words and words[0].startswith("--") and words[0] != "--":
         name, equals, value = words.pop(0)[2:].partition("=")
         if name in switches:
@@ -78,7 +78,7 @@ def _split_flags(
             equals = "="
         if not equals and not words:
             raise OptionError(f"devguard: --{name} needs a value.")
-        flags[name] = value if equals else words.pop(0)
+        flags.append((name, value if equals else words.pop(0)))
     return flags, words
 
 
@@ -94,16 +94,20 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _fix(words: list[str]) -> int:
-    flags, words = _split_flags(words, switches=["write", "speed"])
+    switches = [flag[2:] for flag, value, _ in fix_command.FLAGS if not value]
+    given, words = _split_flags(words, switches)
+    writable = [value for name, value in given if name == "writable"]
+    flags = dict(given)
     own = {flag[2:]: flags.pop(flag[2:]) for flag, _, _ in fix_command.FLAGS if flag[2:] in flags}
     if reserved := flags.keys() & fix_command.RESERVED_OPTIONS:
         raise OptionError(f"devguard: fix sets --{min(reserved)} itself.")
     _export(flags)
-    return fix_command.main(own, _command(words))
+    return fix_command.main(own, writable, _command(words))
 
 
 def _run(words: list[str]) -> int:
-    flags, words = _split_flags(words)
+    given, words = _split_flags(words)
+    flags = dict(given)
     html = flags.pop("html", None)
     _export(flags)
     if not (command := _command(words)):
