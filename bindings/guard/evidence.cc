@@ -45,36 +45,35 @@ struct Reader {
   static void Read(py::handle object, Entry& value) {
     FIELD(kind), FIELD(excerpt), FIELD(name), FIELD(device), FIELD(values), FIELD(replaced),
         FIELD(call);
-    FIELD(holder), FIELD(line), FIELD(leads), FIELD(safe);
+    FIELD(holder), FIELD(line), FIELD(leads);
   }
   static void Read(py::handle object, StrayEvidence& value) {
-    FIELD(entries), FIELD(torch), FIELD(description);
+    FIELD(entries), FIELD(torch), FIELD(description), FIELD(is_training);
     FIELD(statement), FIELD(before), FIELD(operand), FIELD(holder), FIELD(name), FIELD(reference);
     FIELD(anchor), FIELD(device), FIELD(nn), FIELD(assignment), FIELD(placed), FIELD(discarded);
   }
   static void Read(py::handle object, CallEvidence& value) {
     FIELD(statement), FIELD(call), FIELD(earlier), FIELD(literal), FIELD(literal_piece),
-        FIELD(default_device);
+        FIELD(default_device), FIELD(calls_torch);
   }
   static void Read(py::handle object, CopyEvidence& value) {
     FIELD(statement), FIELD(call), FIELD(receiver_call), FIELD(rebound);
   }
   static void Read(py::handle object, Accumulator& value) {
-    FIELD(name), FIELD(readers), FIELD(is_float), FIELD(is_scaled), FIELD(is_certain);
+    FIELD(name), FIELD(readers), FIELD(is_float), FIELD(is_scaled);
   }
   static void Read(py::handle object, SyncEvidence& value) {
-    FIELD(use), FIELD(whole), FIELD(tensor), FIELD(mask), FIELD(accumulator), FIELD(iterated),
-        FIELD(mask_is_parameter);
+    FIELD(use), FIELD(whole), FIELD(tensor), FIELD(mask), FIELD(accumulator), FIELD(iterated);
   }
   static void Read(py::handle object, LibraryEvidence& value) {
     FIELD(constructor), FIELD(named_call), FIELD(after_imports), FIELD(imports_torch),
-        FIELD(before), FIELD(has_causal_mask), FIELD(spare_name), FIELD(catches_value_error);
+        FIELD(before), FIELD(has_causal_mask), FIELD(spare_name);
   }
   static void Read(py::handle object, UploadEvidence& value) {
     FIELD(depends_on_step), FIELD(hoist_name), FIELD(only_read), FIELD(rebindable),
         FIELD(assignment);
     FIELD(cause), FIELD(chained), FIELD(feeds_only_upload), FIELD(way_back),
-        FIELD(only_views_between), FIELD(may_be_cast), FIELD(loader);
+        FIELD(only_views_between), FIELD(loader);
   }
   static void Read(py::handle object, IndexEvidence& value) {
     FIELD(name), FIELD(device), FIELD(is_reused), FIELD(before), FIELD(arange);
@@ -100,7 +99,6 @@ struct Reader {
   }
   static void Read(py::handle object, Explanation& value) {
     FIELD(source), FIELD(message), FIELD(hint), FIELD(edit);
-    if (value.edit) value.edit->safe = object.attr("safe").cast<bool>();
   }
   static void Read(py::handle object, HostValue& value) {
     FIELD(whole), FIELD(tensor), FIELD(sequence), FIELD(detach), FIELD(dtype);

@@ -31,6 +31,7 @@ bool StartBuildTimer(Call& call) {
 }
 
 // A CPU tensor or a numpy array of positions. A mask makes the host wait wherever it lives.
+// An array of 16-bit positions does not count, since it could not index as a tensor.
 [[gnu::noinline]] bool IsHostIndex(PyObject* index) {
   if (IsTensor(index)) {
     const Place place = PlaceOf(index);
@@ -40,7 +41,7 @@ bool StartBuildTimer(Call& call) {
   if (!IsNumpyArray(index)) return false;
   Py_buffer view;
   if (PyObject_GetBuffer(index, &view, PyBUF_STRIDES) != 0) return PyErr_Clear(), false;
-  const bool has_positions = view.itemsize > 1 && view.ndim > 0;
+  const bool has_positions = view.itemsize > 2 && view.ndim > 0;
   PyBuffer_Release(&view);
   return has_positions;
 }

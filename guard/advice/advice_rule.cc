@@ -18,13 +18,12 @@ namespace devguard {
   });
 }
 
-Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text, bool safe) {
-  return {excerpt.With(piece, text), excerpt.Replace().Safe(safe)};
+Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text) {
+  return {excerpt.With(piece, text), excerpt.Replace()};
 }
 
-Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value,
-               bool safe) {
-  return Rewrite(call.excerpt, call.whole, call.Spell(keyword, value), safe);
+Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value) {
+  return Rewrite(call.excerpt, call.whole, call.Spell(keyword, value));
 }
 
 int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns) {

@@ -87,11 +87,13 @@ struct Remedy {
   std::vector<Fix> fixes;  // They go together, and each has an edit. None if no cure is known.
 };
 
+// No advice is safe. It edits code that works, and a run does not show what other callers, later
+// steps or a machine without a GPU need from that code.
+
 // Replaces one piece of the user's code with `text`.
-Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text, bool safe);
+Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text);
 // Sets a keyword argument of the call.
-Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value,
-               bool safe);
+Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value);
 
 // The saving of a cure that removes host work as well as the stall.
 int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns);

@@ -24,12 +24,8 @@ std::optional<Remedy> CureHostRange(const AdviceEvidence& evidence) {
   // numpy's arange takes the same positional arguments.
   const std::string arguments =
       range.Spell("device", evidence.index->device).substr(range.callee.end - range.whole.begin);
-  // But torch refuses a start beyond the end, for which numpy gives an empty range.
-  const bool may_be_reversed = range.arguments.size() > 1 &&
-                               range.excerpt.Text(range.arguments[0]) != "0" &&
-                               !range.excerpt.Text(range.callee).starts_with(evidence.torch + ".");
-  remedy.fixes = {Rewrite(range.excerpt, range.whole,
-                          absl::StrCat(evidence.torch, ".arange", arguments), !may_be_reversed)};
+  remedy.fixes = {
+      Rewrite(range.excerpt, range.whole, absl::StrCat(evidence.torch, ".arange", arguments))};
   return remedy;
 }
 
@@ -46,7 +42,7 @@ std::optional<Remedy> CureBuiltOnHost(const Habit& habit) {
     return remedy;
   const bool chained = evidence.call && upload.chained;
   remedy.fixes = {Rewrite(factory->excerpt, chained ? evidence.call->whole : factory->whole,
-                          factory->Spell("device", factory->device), true)};
+                          factory->Spell("device", factory->device))};
   return remedy;
 }
 

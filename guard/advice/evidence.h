@@ -35,7 +35,6 @@ struct Accumulator {
   std::vector<Excerpt> readers;  // It has to become numbers again before each of these.
   bool is_float = false;         // The source shows that the total is a float.
   bool is_scaled = false;        // The value goes through arithmetic before it is added.
-  bool is_certain = true;  // The value is evidently a tensor, and what scales it a plain number.
 };
 
 struct SyncEvidence {
@@ -44,8 +43,7 @@ struct SyncEvidence {
   Piece tensor;
   Piece mask;
   std::optional<Accumulator> accumulator;
-  Piece iterated;                  // Within the loop's header.
-  bool mask_is_parameter = false;  // Another caller may pass positions instead.
+  Piece iterated;  // Within the loop's header.
 };
 
 // The places at which a library's behaviour can be changed.
@@ -57,8 +55,7 @@ struct LibraryEvidence {
   std::optional<Excerpt>
       before;                    // The outermost statement around the call that keeps its receiver.
   bool has_causal_mask = false;  // An argument comes from generate_square_subsequent_mask().
-  bool catches_value_error = false;
-  std::string spare_name;  // A variable name that the file does not use.
+  std::string spare_name;        // A variable name that the file does not use.
 };
 
 // How downloaded data gets to an upload.
@@ -79,7 +76,6 @@ struct UploadEvidence {
   bool feeds_only_upload = false;   // Nothing else uses what `cause` has made.
   WayBack way_back = WayBack::kUnseen;
   bool only_views_between = false;   // Without the two copies, the result would be an alias.
-  bool may_be_cast = false;          // The program casts something, perhaps the receiver's module.
   std::optional<SourceCall> loader;  // The DataLoader whose batch is uploaded.
 };
 

@@ -23,12 +23,12 @@ std::optional<Remedy> CurePageable(const Habit& habit) {
     return Remedy{slow};
   if (const auto& loader = habit.evidence.upload.loader) {
     return Remedy{slow + "\nHave the loader pin them.",
-                  {SetKeyword(*loader, "pin_memory", "True", true)}};
+                  {SetKeyword(*loader, "pin_memory", "True")}};
   }
   std::string move = call->Spell("non_blocking", "True");
   move.insert(call->callee.end - call->callee.begin - call->function.size(), "pin_memory().");
   return Remedy{slow + "\nPinning is a copy too, so it gains most where the data is made.",
-                {Rewrite(call->excerpt, call->whole, move, true)}};
+                {Rewrite(call->excerpt, call->whole, move)}};
 }
 
 }  // namespace

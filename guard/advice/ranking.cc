@@ -66,8 +66,6 @@ Explanation Explain(Diagnosis diagnosis) {
   explanation.hint = fixes.front().hint;
   explanation.edit = fixes.front().edit;
   explanation.further_fixes.assign(fixes.begin() + 1, fixes.end());
-  if (!std::ranges::all_of(fixes, [](const Fix& fix) { return fix.edit && fix.edit->safe; }))
-    explanation.message += "\nThis edit could change the result. `devguard fix --speed` checks it.";
   return explanation;
 }
 

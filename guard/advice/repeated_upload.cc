@@ -108,7 +108,7 @@ Remedy CureHostIndex(const IndexEvidence& index, const std::string& torch) {
   if (index.before && !torch.empty()) {
     remedy.fixes = {{absl::StrFormat("%1$s = %2$s.as_tensor(%1$s, device=%3$s)", index.name, torch,
                                      index.device),
-                     index.before->InsertBefore().Safe()}};
+                     index.before->InsertBefore()}};
   }
   return remedy;
 }
@@ -134,21 +134,20 @@ std::optional<Remedy> CureRepeatedUpload(const Habit& habit) {
         {{absl::StrFormat("%s.register_buffer(\"%s\", %s, persistent=False)",
                           assignment->target.substr(0, dot), assignment->target.substr(dot + 1),
                           assignment->excerpt.Text(assignment->value)),
-          assignment->excerpt.Replace().Safe(upload.only_read && !upload.may_be_cast)}}};
+          assignment->excerpt.Replace()}}};
   }
   const auto& call = evidence.call;
   const std::string move = call ? call->excerpt.Text(call->whole) : "";
   if (call && upload.rebindable && call->receiver) {
     return Remedy{message + "\nKeep the copy. Moving it again then costs nothing.",
                   {{absl::StrCat(call->excerpt.Text(*call->receiver), " = ", move),
-                    call->excerpt.InsertBefore().Safe(upload.only_read)}}};
+                    call->excerpt.InsertBefore()}}};
   }
   if (!call || !evidence.loop || upload.hoist_name.empty())
     return Remedy{message + " Upload them once, and keep the copy."};
-  return Remedy{
-      message + " Upload them once, before the loop.",
-      {{absl::StrCat(upload.hoist_name, " = ", move), evidence.loop->InsertBefore().Safe()},
-       Rewrite(call->excerpt, call->whole, upload.hoist_name, upload.only_read)}};
+  return Remedy{message + " Upload them once, before the loop.",
+                {{absl::StrCat(upload.hoist_name, " = ", move), evidence.loop->InsertBefore()},
+                 Rewrite(call->excerpt, call->whole, upload.hoist_name)}};
 }
 
 }  // namespace

@@ -76,10 +76,10 @@ std::optional<Remedy> CureRoundTrip(const Habit& habit) {
                              " and comes straight back. Do the work in between on the GPU.")};
   const auto& fetch = upload.cause;
   if (upload.way_back == WayBack::kChain && fetch && fetch->receiver)
-    remedy.fixes = {Rewrite(fetch->excerpt, fetch->whole,
-                            fetch->excerpt.Receiver(*fetch->receiver) +
-                                (upload.only_views_between && !upload.only_read ? ".clone()" : ""),
-                            true)};
+    remedy.fixes = {
+        Rewrite(fetch->excerpt, fetch->whole,
+                fetch->excerpt.Receiver(*fetch->receiver) +
+                    (upload.only_views_between && !upload.only_read ? ".clone()" : ""))};
   return remedy;
 }
 

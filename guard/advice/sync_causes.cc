@@ -20,9 +20,9 @@ bool IsOneOf(absl::string_view name, absl::string_view names) {
 
 // A keyword that the user has set, or that may hide in **kwargs, is left alone.
 Fixes AddKeyword(const std::optional<SourceCall>& call, const std::string& keyword,
-                 const std::string& value, bool safe = true) {
+                 const std::string& value) {
   if (!call || !call->Keyword(keyword).empty() || !call->Keyword("**").empty()) return {};
-  return {SetKeyword(*call, keyword, value, safe)};
+  return {SetKeyword(*call, keyword, value)};
 }
 
 // One line reaches every distribution, also those that others make inside themselves.
@@ -34,7 +34,7 @@ Fixes SkipDistributionChecks(const AdviceEvidence& evidence) {
   if (!library.after_imports) return {};
   return {{absl::StrCat(library.imports_torch ? "" : "import torch\n",
                         "torch.distributions.Distribution.set_default_validate_args(False)"),
-           library.after_imports->InsertBefore().Safe(!library.catches_value_error)}};
+           library.after_imports->InsertBefore()}};
 }
 
 Fixes SampleByReparameterizing(const AdviceEvidence& evidence) {
@@ -45,7 +45,7 @@ Fixes SampleByReparameterizing(const AdviceEvidence& evidence) {
     return {};
   std::string text = call->excerpt.Text(call->whole);
   text.insert(call->callee.end - call->whole.begin - call->function.size(), "r");
-  return {Rewrite(call->excerpt, call->whole, text + ".detach()", true)};
+  return {Rewrite(call->excerpt, call->whole, text + ".detach()")};
 }
 
 Fixes DeclareCausalMask(const AdviceEvidence& evidence) {
@@ -69,23 +69,21 @@ Fixes MoveStepCountersBack(const AdviceEvidence& evidence) {
   return {{absl::StrFormat("for %1$s in %2$s.state.values():\n"
                            "    %1$s[\"step\"] = %1$s[\"step\"].cpu()",
                            library.spare_name, call->excerpt.Receiver(*call->receiver)),
-           library.before->InsertBefore().Safe()}};
+           library.before->InsertBefore()}};
 }
 
-// A fused optimizer rounds differently.
 Fixes FuseOptimizer(const AdviceEvidence& evidence) {
   const auto& optimizer = evidence.library.named_call;
   if (!optimizer || !optimizer->Keyword("foreach").empty()) return {};
-  return AddKeyword(optimizer, "fused", "True", /*safe=*/false);
+  return AddKeyword(optimizer, "fused", "True");
 }
 
-// The program may catch the error for a singular matrix, which the _ex function does not raise.
 Fixes SkipLinearAlgebraCheck(const AdviceEvidence& evidence) {
   const SourceCall& call = *evidence.call;
   if (!absl::EndsWith(call.excerpt.Text(call.callee), "linalg." + call.function)) return {};
   std::string text = call.excerpt.Text(call.whole);
   text.insert(call.callee.end - call.whole.begin, "_ex");
-  return {Rewrite(call.excerpt, call.whole, text + "[0]", false)};
+  return {Rewrite(call.excerpt, call.whole, text + "[0]")};
 }
 
 Fixes SkipLossFilter(const AdviceEvidence& evidence) {
@@ -114,8 +112,9 @@ constexpr SyncCause kCauses[] = {
      .cure = SkipDistributionChecks},
     {.file = "/torch/distributions/normal.py",
      .functions = "sample",
-     .message = "Normal.sample() makes the host wait while it checks that no deviation is "
-                "negative.\nrsample() draws the same numbers without that.",
+     .message =
+         "Normal.sample() makes the host wait while it checks that no deviation is "
+         "negative.\nrsample() does not, but gives the wider type of the mean and the deviation.",
      .cure = SampleByReparameterizing},
     {.file = "/torch/nn/modules/transformer.py",
      .functions = "_detect_is_causal_mask",
@@ -159,7 +158,7 @@ constexpr SyncCause kCauses[] = {
      .text = "torch.isnan(",
      .message =
          "Trainer makes the host wait on every step, to keep losses that are NaN out of its log.\n"
-         "With logging_nan_inf_filter=False it trains the same, and does not.",
+         "With logging_nan_inf_filter=False it does not, but NaN can then reach eval_loss too.",
      .cure = SkipLossFilter,
      .named_calls = "TrainingArguments Seq2SeqTrainingArguments"},
     {.file = "/accelerate/utils/operations.py",

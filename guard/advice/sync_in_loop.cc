@@ -55,10 +55,9 @@ bool OnlyForwards(const Site& inside) {
 
 std::vector<Fix> KeepOnGpu(const AdviceEvidence& evidence, const std::string& tensor,
                            const std::string& conversion) {
-  std::vector<Fix> fixes = {Rewrite(*evidence.statement, evidence.sync.whole, tensor,
-                                    evidence.sync.accumulator->is_certain)};
+  std::vector<Fix> fixes = {Rewrite(*evidence.statement, evidence.sync.whole, tensor)};
   for (const Excerpt& reader : evidence.sync.accumulator->readers)
-    fixes.push_back({conversion, reader.InsertBefore().Safe()});
+    fixes.push_back({conversion, reader.InsertBefore()});
   return fixes;
 }
 
@@ -89,8 +88,7 @@ Remedy CureMask(const Habit& habit) {
   const Excerpt& line = *evidence.statement;
   remedy.fixes = {Rewrite(line, sync.whole,
                           absl::StrFormat("%s.where(%s, %s, 0)", evidence.torch,
-                                          line.Text(sync.mask), line.Text(sync.tensor)),
-                          !sync.mask_is_parameter)};
+                                          line.Text(sync.mask), line.Text(sync.tensor)))};
   return remedy;
 }
 
@@ -130,13 +128,12 @@ std::optional<Remedy> CureByUse(const Habit& habit) {
     case Use::kElement:
       return Remedy{
           one_by_one,
-          {{absl::StrFormat("%1$s = %1$s.cpu()", tensor), evidence.loop->InsertBefore().Safe()}}};
+          {{absl::StrFormat("%1$s = %1$s.cpu()", tensor), evidence.loop->InsertBefore()}}};
     case Use::kLoopVariable:
       return Remedy{one_by_one,
                     {Rewrite(*evidence.loop, sync.iterated,
-                             evidence.loop->Receiver(sync.iterated) + ".cpu()", true)}};
+                             evidence.loop->Receiver(sync.iterated) + ".cpu()")}};
     case Use::kIdleWait:
-      // A timer in another file may still count on it.
       return Remedy{idle, {{"pass  # was: " + line.Text(sync.whole), line.Replace()}}};
     case Use::kDoubtfulWait:
       return Remedy{idle + " Only a timer or a second stream needs this."};

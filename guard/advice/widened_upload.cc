@@ -37,12 +37,14 @@ std::optional<Remedy> CureWidened(const Habit& habit) {
   const UploadEvidence& upload = habit.evidence.upload;
   const auto& cast = upload.cause;
   if (!cast || !cast->receiver || cast->device.empty() || !upload.feeds_only_upload) return remedy;
+  // These casts also choose the device, and would bring the data back.
+  if (cast->function == "type" || cast->function == "type_as") return remedy;
   const Excerpt& line = cast->excerpt;
   const std::string moved = absl::StrCat(line.Receiver(*cast->receiver), ".to(", cast->device, ")");
   const std::string rest = line.Text({cast->callee.end - cast->function.size(), cast->whole.end});
   const auto& call = habit.evidence.call;
   remedy.fixes = {Rewrite(line, call && upload.chained ? call->whole : cast->whole,
-                          absl::StrCat(moved, ".", rest), true)};
+                          absl::StrCat(moved, ".", rest))};
   return remedy;
 }
 

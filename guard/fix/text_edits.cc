@@ -51,8 +51,7 @@ TextEdit Difference(const Edit& place, int line, const std::string& before,
           line,
           static_cast<int>(before.size() - tail),
           after.substr(head, after.size() - head - tail),
-          before,
-          place.safe};
+          before};
 }
 
 // A hint lacks the indentation of its first line.
@@ -62,11 +61,11 @@ Patch EditsOf(const Fix& fix, const std::vector<std::string>& lines) {
   const std::string margin = lines.front().substr(0, lines.front().find_first_not_of(" \t\f"));
   const std::string indented = margin + absl::StrReplaceAll(fix.hint, {{"\n", "\n" + margin}});
   if (place.insert)
-    return {{place.file, place.line, 0, place.line, 0, indented + "\n", lines.front(), place.safe}};
+    return {{place.file, place.line, 0, place.line, 0, indented + "\n", lines.front()}};
   const std::vector<std::string> hint = absl::StrSplit(fix.hint, '\n');
   if (hint.size() != lines.size())
     return {{place.file, place.line, 0, place.last_line, static_cast<int>(lines.back().size()),
-             indented, lines.front(), place.safe}};
+             indented, lines.front()}};
   Patch patch;
   for (size_t i = 0; i < lines.size(); ++i) {
     // Blank lines and those inside a string may be indented less.
@@ -89,7 +88,10 @@ std::string PlaceOfEdit(const TextEdit& edit) {
 
 void DeriveEdits(Rule rule, const Site& site, LineReader read, Explanation& explanation) {
   const auto edits_of = [&](const Fix& fix) {
-    return fix.edit ? EditsOf(fix, read(*fix.edit)) : Patch{};
+    if (!fix.edit) return Patch{};
+    Patch patch = EditsOf(fix, read(*fix.edit));
+    for (TextEdit& edit : patch) edit.safe = edit.proved = fix.edit->safe;
+    return patch;
   };
   explanation.edits = edits_of({explanation.hint, explanation.edit});
   if (explanation.edit && explanation.edits.empty()) {

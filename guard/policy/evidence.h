@@ -107,7 +107,6 @@ struct Entry {
   Holder holder = Holder::kVariable;
   int line = 0;        // Where `name` gets its value.
   bool leads = false;  // The program's own moves are here, so it beats a factory further back.
-  bool safe = false;
 };
 
 struct StrayEvidence {
@@ -125,6 +124,8 @@ struct StrayEvidence {
   std::optional<SourceCall> placed;            // The call that chose its device.
   std::optional<SourceCall> discarded;         // A move whose result was thrown away.
   std::vector<Entry> entries;                  // The best first.
+  // The layers in a plain container are in training mode, and are getting gradients.
+  bool is_training = false;
   std::string torch;  // How the site's file spells torch. Empty if it cannot.
 };
 
@@ -136,6 +137,7 @@ struct CallEvidence {
   std::optional<Excerpt> literal;     // The latest statement with the string that was asked for,
   Piece literal_piece;                // and that string.
   std::optional<SourceCall> default_device;  // The call that made a GPU the default device.
+  bool calls_torch = false;  // `call` takes its function from the module torch, and runs no Python.
 };
 
 // For an expression that copies a tensor.

@@ -25,12 +25,22 @@ std::string FormatFix(const std::string& hint, const std::optional<Edit>& edit) 
   return Indented("  ", fix);
 }
 
+// A hint that has no place in a file, such as a command, is no edit.
+bool HasUnsafeEdit(const Explanation& explanation) {
+  return (explanation.edit || !explanation.edits.empty()) && !IsSafe(explanation.edits);
+}
+
 template <typename T>
 void Append(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 
 }  // namespace
+
+bool IsSafe(const Patch& patch) {
+  return !patch.empty() &&
+         absl::c_all_of(patch, [](const TextEdit& edit) { return edit.safe && edit.proved; });
+}
 
 bool AddStray(Explanation& first, const Explanation& second) {
   const auto is_second = [&](const Fix& fix) { return fix.hint == second.hint; };
@@ -66,9 +76,16 @@ void Finding::AddOccurrences(const Finding& other) {
     Accumulate(this->*time, other.*time);
 }
 
+std::string FormatBriefFix(const Explanation& explanation) {
+  if (explanation.hint.empty()) return "";
+  return absl::StrCat(HasUnsafeEdit(explanation) ? "Fix (unsafe): " : "Fix: ", explanation.hint);
+}
+
 std::string FormatFixes(const Explanation& explanation) {
   std::string fixes = FormatFix(explanation.hint, explanation.edit);
   for (const Fix& fix : explanation.further_fixes) fixes += FormatFix(fix.hint, fix.edit);
+  if (!fixes.empty() && HasUnsafeEdit(explanation))
+    fixes += Indented("  ", "This edit is unsafe: it could change the result.");
   return fixes;
 }
 

@@ -24,11 +24,11 @@ struct Edit {
   int line = 0;
   int last_line = 0;
   bool insert = false;
-  // Whether the cure is right by its kind. One that is not might lose a write or change a result,
-  // so only a comparison of results can vouch for it.
   bool safe = false;
 
-  Edit Safe(bool is_safe = true) const { return {file, line, last_line, insert, is_safe}; }
+  // Only for an edit that is proved to keep the program's results: for every caller of the line, on
+  // later steps, and on a machine without a GPU. Give the proof in a comment.
+  Edit Safe() const { return {file, line, last_line, insert, true}; }
 };
 
 struct Fix {
@@ -45,9 +45,14 @@ struct TextEdit {
   int end_column = 0;
   std::string text;
   std::string source;  // The whole first line as it was, which shows whether the file has changed.
+  // Ask IsSafe(). Older reports have `safe` on edits that nothing proved, and they lack `proved`.
   bool safe = false;
+  bool proved = false;
 };
 using Patch = std::vector<TextEdit>;
+
+// Whether there are edits, and each of them is proved safe.
+bool IsSafe(const Patch& patch);
 
 struct Explanation {
   std::string source;        // The statement at the site, if its file can be read.
@@ -104,7 +109,10 @@ struct Finding {
   std::vector<Witness> witnesses;
 };
 
-// Each on a new line. Empty if no cure is known.
+// Only the first hint, without its place. Empty if no cure is known.
+std::string FormatBriefFix(const Explanation& explanation);
+
+// Each on a new line, followed by a warning if they are unsafe. Empty if no cure is known.
 std::string FormatFixes(const Explanation& explanation);
 
 // The text of a warning, or of a note on an exception.

@@ -21,7 +21,7 @@ FIELDS_OF(Edit) { FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert); }
 FIELDS_OF(Fix) { FIELD(hint), FIELD(edit); }
 FIELDS_OF(TextEdit) {
   FIELD(file), FIELD(line), FIELD(column), FIELD(end_line), FIELD(end_column), FIELD(text),
-      FIELD(source), FIELD(safe);
+      FIELD(source), FIELD(safe), FIELD(proved);
 }
 FIELDS_OF(Gap) { FIELD(part), FIELD(reason); }
 FIELDS_OF(Witness) { FIELD(process), FIELD(rank), FIELD(gpu), FIELD(task), FIELD(count); }

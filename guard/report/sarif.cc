@@ -115,10 +115,10 @@ Sarif SarifFix(const Patch& patch, const Repository& repository) {
 
 Sarif SarifResult(const Finding& finding, const Repository& repository) {
   const Explanation& explanation = finding.explanation;
+  const std::string fix = FormatBriefFix(explanation);
   // Brackets would make a link, and braces a placeholder.
   const std::string text =
-      absl::StrReplaceAll(absl::StrCat(explanation.message,
-                                       explanation.hint.empty() ? "" : "\nFix: ", explanation.hint),
+      absl::StrReplaceAll(absl::StrCat(explanation.message, fix.empty() ? "" : "\n", fix),
                           {{"\\", "\\\\"}, {"[", "\\["}, {"]", "\\]"}, {"{", "{{"}, {"}", "}}"}});
   Sarif result = {
       {"ruleId", RuleName(finding.rule)},
@@ -130,7 +130,8 @@ Sarif SarifResult(const Finding& finding, const Repository& repository) {
       {"occurrenceCount", std::max<int64_t>(finding.count, 1)}};
   if (explanation.origin)
     result["relatedLocations"] = Sarif::array({SarifLocation(*explanation.origin, repository)});
-  if (!explanation.edits.empty())
+  // A viewer applies these with one click.
+  if (IsSafe(explanation.edits))
     result["fixes"] = Sarif::array({SarifFix(explanation.edits, repository)});
   return result;
 }

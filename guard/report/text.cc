@@ -54,12 +54,12 @@ void AppendFaults(const Report& report, const std::vector<Cause>& causes, size_t
     if (IsWordedAtExit(finding.rule) || ++faults > max_rows) continue;
     // A library that catches and rewords the error drops the note, so the summary may be the only
     // place where the user sees it.
-    const std::string& hint = finding.explanation.hint;
-    const bool show_hint = leads[i] && finding.action != Action::kMigrated && !hint.empty() &&
-                           hint.find('\n') == std::string::npos;
+    const std::string fix = FormatBriefFix(finding.explanation);
+    const bool show_fix =
+        leads[i] && finding.action != Action::kMigrated && fix.find('\n') == std::string::npos;
     rows.push_back({FileAndLine(finding.site.file, finding.site.line), RuleName(finding.rule),
                     absl::StrCat(ActionName(finding.action), " ", Plural(finding.count, "time")),
-                    DescribeWitnesses(finding, report), show_hint ? "Fix: " + hint : ""});
+                    DescribeWitnesses(finding, report), show_fix ? fix : ""});
     if (rows.back()[3].empty()) rows.back().erase(rows.back().begin() + 3);
     if (finding.explanation.known) rows.back()[2] += ", in the baseline";
   }

@@ -21,11 +21,14 @@ Explanation ExplainRace(RaceKind race, const Site& access, const CopyEvidence& c
                               before_access->file == copy.statement->file &&
                               before_access->line == copy.statement->line;
   if (before_access && !same_statement) {
-    explanation.edit = before_access->InsertBefore().Safe();
+    explanation.edit = before_access->InsertBefore();
   } else if (copy.call && !copy.call->Keyword("non_blocking").empty()) {
     explanation.hint =
         copy.call->excerpt.With(copy.call->whole, copy.call->Spell("non_blocking", "False"));
-    explanation.edit = copy.call->excerpt.Replace().Safe();
+    // A blocking copy gives the same data, and only adds a wait. A graph cannot capture one, but
+    // neither can it capture the host's access in the same statement.
+    const Edit edit = copy.call->excerpt.Replace();
+    explanation.edit = same_statement && !race.from_stream ? edit.Safe() : edit;
   }
   return explanation;
 }

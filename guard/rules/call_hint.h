@@ -2,6 +2,7 @@
 #ifndef DEVGUARD_GUARD_RULES_CALL_HINT_H_
 #define DEVGUARD_GUARD_RULES_CALL_HINT_H_
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -29,30 +30,30 @@ class CallHint {
     if (!call || call->arguments.empty()) return *this;
     absl::StrAppend(&explanation_.message,
                     "\nThe library expects the CPU to be the default device.");
-    return Rewrite(call->excerpt, call->arguments.front(), "\"cpu\"", /*safe=*/false);
+    return Rewrite(call->excerpt, call->arguments.front(), "\"cpu\"");
   }
 
   // f(..., device=d) becomes f(...).to(d).
-  CallHint& MoveResult(bool applies = true) {
+  CallHint& MoveResult(bool applies, bool safe = false) {
     const auto& call = evidence_.call;
     if (!applies || !call || call->Keyword("device").empty()) return *this;
     return Rewrite(call->excerpt, call->whole,
-                   absl::StrCat(call->Spell("device", ""), ".to(", call->Keyword("device"), ")"));
+                   absl::StrCat(call->Spell("device", ""), ".to(", call->Keyword("device"), ")"),
+                   safe);
   }
 
-  // x.method(...) becomes x.
+  // x.method(...) becomes x, unless the call may also cast it.
   CallHint& DropMethod(const std::string& method) {
     const auto& call = evidence_.call;
     if (!call || call->function != method || !call->receiver) return *this;
+    if (std::ranges::count(call->keywords, "") > 1 || !call->Keyword("dtype").empty()) return *this;
     return Rewrite(call->excerpt, call->whole, call->excerpt.Receiver(*call->receiver));
   }
 
   CallHint& SetEarlier(const std::string& keyword, const std::string& value, size_t position) {
     const auto& call = evidence_.earlier;
     if (!call) return *this;
-    // An assigned weight is a new object, which an optimizer may not hold.
-    return Rewrite(call->excerpt, call->whole, call->Spell(keyword, value, position),
-                   keyword != "assign");
+    return Rewrite(call->excerpt, call->whole, call->Spell(keyword, value, position));
   }
 
   CallHint& ReplaceLiteral(const std::string& text) {
@@ -67,8 +68,8 @@ class CallHint {
 
  private:
   CallHint& Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text,
-                    bool safe = true) {
-    Fix fix{excerpt.With(piece, text), excerpt.Replace().Safe(safe)};
+                    bool safe = false) {
+    Fix fix{excerpt.With(piece, text), safe ? excerpt.Replace().Safe() : excerpt.Replace()};
     if (explanation_.edit) {
       explanation_.lesser_fixes.push_back(std::move(fix));
     } else {

@@ -21,9 +21,11 @@ Explanation ExplainCpuArgument(const CallFault& fault, const CallEvidence& evide
           .SetEarlier("device", wanted, 0)
           .Done();
     case CallFault::kLegacyConstructor:
+      // Where torch accepts the device, .to() does nothing. Elsewhere it makes the copy that the
+      // call has asked for.
       return CallHint(evidence, "torch.Tensor() and its typed forms can only make CPU tensors.",
                       "torch.tensor() takes a device.")
-          .MoveResult()
+          .MoveResult(/*applies=*/true, /*safe=*/evidence.calls_torch)
           .Done();
     default:
       return CallHint(evidence,

@@ -49,7 +49,7 @@ Explanation ExplainHostRead(const TensorFacts& tensor, const History& history,
     fixed.text = fixed.With(evidence.values[i].whole, Converted(fixed, evidence.values[i]));
   }
   explanation.hint = fixed.text;
-  explanation.edit = fixed.Replace().Safe();
+  explanation.edit = fixed.Replace();
   return explanation;
 }
 

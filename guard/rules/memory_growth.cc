@@ -98,7 +98,7 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
     const Excerpt& statement = *evidence.statement;
     explanation.hint =
         statement.With(*evidence.tensor, statement.Receiver(*evidence.tensor) + ".detach()");
-    explanation.edit = statement.Replace().Safe(!evidence.may_be_differentiated);
+    explanation.edit = statement.Replace();
   } else {
     message +=
         "\nIf no backward pass needs that graph, detach what is kept, or compute it under "

@@ -79,9 +79,11 @@ MaybeCure KeepDiscardedMove(const Case& c) {
   return Cure{absl::StrFormat("was not moved at %s: .%s() returns a copy, which was thrown away",
                               FileAndLine(excerpt.file, excerpt.line), call->function),
               excerpt.With(call->whole, absl::StrCat(variable, " = ", excerpt.Text(call->whole))),
-              excerpt.Replace().Safe(!c.stray.operand.written)};
+              excerpt.Replace()};
 }
 
+// A program may hide layers on purpose, as it does a frozen teacher. Registering them would change
+// their mode and the checkpoint's keys, so that is only offered for layers that are training.
 MaybeCure RegisterContainer(const Case& c) {
   constexpr std::pair<Holder, const char*> kContainers[] = {
       {Holder::kPlainList, "ModuleList"},
@@ -94,13 +96,16 @@ MaybeCure RegisterContainer(const Case& c) {
         absl::StrCat("sits in a plain ", absl::EndsWith(container, "List") ? "list" : "dict",
                      ", which .to() and .parameters() do not see");
     const auto& assignment = c.evidence.assignment;
+    if (!c.evidence.is_training)
+      return Cure{
+          absl::StrCat(cause, ".\nIf it is meant to be trained and saved, use an nn.", container)};
     if (!assignment) return Cure{absl::StrCat(cause, ".\nWrap that in an nn.", container)};
     const Excerpt& excerpt = assignment->excerpt;
     return Cure{
         cause,
         excerpt.With(assignment->value, absl::StrFormat("%s.%s(%s)", c.evidence.nn, container,
                                                         excerpt.Text(assignment->value))),
-        excerpt.Replace().Safe()};
+        excerpt.Replace()};
   }
   return std::nullopt;
 }
@@ -110,15 +115,15 @@ MaybeCure RegisterNestedContainers(const Case& c) {
   if (holder != Holder::kListOfLists && holder != Holder::kNestedContainer) return std::nullopt;
   const std::string cause =
       "sits in nested plain containers, which .to() and .parameters() do not see.\n"
-      "Each level has to be an nn.ModuleList or an nn.ModuleDict";
+      "To be trained and saved, each level has to be an nn.ModuleList or an nn.ModuleDict";
   const auto& assignment = c.evidence.assignment;
-  if (holder != Holder::kListOfLists || !assignment) return Cure{cause};
+  if (holder != Holder::kListOfLists || !assignment || !c.evidence.is_training) return Cure{cause};
   const Excerpt& excerpt = assignment->excerpt;
   return Cure{cause,
               excerpt.With(assignment->value,
                            absl::StrFormat("%1$s.ModuleList(map(%1$s.ModuleList, %2$s))",
                                            c.evidence.nn, excerpt.Text(assignment->value))),
-              excerpt.Replace().Safe()};
+              excerpt.Replace()};
 }
 
 // Moving it would keep the stale value.
@@ -151,7 +156,7 @@ MaybeCure RegisterBuffer(const Case& c) {
                                                      assignment->target.substr(dot + 1),
                                                      excerpt.Text({begin, end}),
                                                      kPersistent ? "" : ", persistent=False")),
-              excerpt.Replace().Safe()};
+              excerpt.Replace()};
 }
 
 constexpr char kModuleLeftBehind[] = "belongs to a module that was left there";
@@ -166,7 +171,7 @@ MaybeCure MoveModuleWhereBuilt(const Case& c) {
   return Cure{kModuleLeftBehind,
               excerpt.With(assignment->value,
                            excerpt.Receiver(assignment->value) + c.Move(assignment->device)),
-              excerpt.Replace().Safe()};
+              excerpt.Replace()};
 }
 
 MaybeCure MoveModule(const Case& c) {
@@ -174,7 +179,7 @@ MaybeCure MoveModule(const Case& c) {
   const std::string& module = c.evidence.reference;
   if (module.empty() || !c.evidence.before) return Cure{kModuleLeftBehind};
   return Cure{kModuleLeftBehind, module + c.Move(c.evidence.device),
-              c.evidence.before->InsertBefore().Safe()};
+              c.evidence.before->InsertBefore()};
 }
 
 MaybeCure ReplaceLegacyCast(const Case& c) {
@@ -189,7 +194,7 @@ MaybeCure ReplaceLegacyCast(const Case& c) {
     return Cure{absl::StrFormat("left the GPU because %s is a CPU type", type),
                 excerpt.With(call->whole,
                              absl::StrCat(excerpt.Receiver(*call->receiver), ".", method, "()")),
-                excerpt.Replace().Safe()};
+                excerpt.Replace()};
   }
   return std::nullopt;
 }
@@ -221,7 +226,7 @@ MaybeCure PlaceFactory(const Case& c) {
   }
   return Cure{absl::StrFormat("comes from a call of %s() with %s device", call->function,
                               call->Keyword("device").empty() ? "no" : "the wrong"),
-              call->excerpt.With(call->whole, placed), call->excerpt.Replace().Safe()};
+              call->excerpt.With(call->whole, placed), call->excerpt.Replace()};
 }
 
 // `parameter = parameter.to(...)` would make a non-leaf that the optimizer does not hold.
@@ -250,6 +255,12 @@ std::string Rebinding(const std::string& name, Holder holder, const std::string&
           "%1$s = {k: v%2$s if hasattr(v, \"to\") else v for k, v in %1$s.items()}", name, move);
     case Holder::kTensorDict:
       return absl::StrFormat("%1$s = {k: t%2$s for k, t in %1$s.items()}", name, move);
+    case Holder::kPlainList:
+      return absl::StrFormat("%1$s = [m%2$s for m in %1$s]", name, move);
+    case Holder::kPlainDict:
+      return absl::StrFormat("%1$s = {k: m%2$s for k, m in %1$s.items()}", name, move);
+    case Holder::kListOfLists:
+      return absl::StrFormat("%1$s = [[m%2$s for m in row] for row in %1$s]", name, move);
     default:
       return "";
   }
@@ -273,8 +284,8 @@ Cure MoveAtEntry(const Case& c, const Entry& entry) {
       made_there
           ? "is never moved"
           : absl::StrFormat("goes back to %s at %s, which is never moved", entry.name, place);
-  const Edit replace = excerpt.Replace().Safe(entry.safe);
-  const Edit insert = excerpt.InsertBefore().Safe(entry.safe);
+  const Edit replace = excerpt.Replace();
+  const Edit insert = excerpt.InsertBefore();
   if (entry.kind == Entry::kVariable)
     return {cause, Rebinding(entry.name, entry.holder, move), insert};
   if (entry.kind == Entry::kStaleCache)
@@ -309,7 +320,7 @@ MaybeCure MoveOperand(const Case& c) {
   if (!statement || !operand || c.stray.operand.written) return std::nullopt;
   return Cure{"",
               statement->With(*operand, statement->Receiver(*operand) + c.Move(c.evidence.device)),
-              statement->Replace().Safe()};
+              statement->Replace()};
 }
 
 // Loading puts each state tensor on its parameter's device.
@@ -322,7 +333,7 @@ MaybeCure ReloadOptimizer(const Case& c) {
     return Cure{cause + ".\nLoading its own state_dict() into the optimizer moves that state"};
   return Cure{cause,
               absl::StrFormat("%1$s.load_state_dict(%1$s.state_dict())", c.evidence.reference),
-              before->InsertBefore().Safe()};
+              before->InsertBefore()};
 }
 
 // For a stray that the site cannot name, such as a gradient.
@@ -334,15 +345,24 @@ MaybeCure MoveAtOrigin(const Case& c) {
       call->excerpt.Replace()};
 }
 
+// What sits in a plain container can be registered with its module, or moved where it is.
+std::vector<Cure> CureContainer(const Case& c) {
+  MaybeCure registering = RegisterContainer(c);
+  if (!registering) registering = RegisterNestedContainers(c);
+  if (!registering) return {};
+  const Holder holder = c.evidence.holder;
+  const bool is_parameter = holder == Holder::kParameterList || holder == Holder::kParameterDict;
+  MaybeCure moving = is_parameter ? MoveOperand(c) : MoveVariable(c);
+  if (!moving || c.to_host()) return {*registering};
+  if (c.evidence.is_training) return {*registering, *moving};
+  moving->cause = registering->cause;
+  return {*moving};
+}
+
 // For state that a module or an optimizer holds.
-constexpr MaybeCure (*kStateCures[])(const Case&) = {RecomputeAttribute,
-                                                     RegisterContainer,
-                                                     RegisterNestedContainers,
-                                                     RegisterBuffer<false>,
-                                                     RegisterBuffer<true>,
-                                                     MoveModuleWhereBuilt,
-                                                     MoveModule,
-                                                     ReloadOptimizer};
+constexpr MaybeCure (*kStateCures[])(const Case&) = {RecomputeAttribute,   RegisterBuffer<false>,
+                                                     RegisterBuffer<true>, MoveModuleWhereBuilt,
+                                                     MoveModule,           ReloadOptimizer};
 
 bool IsPlainData(Holder holder) {
   return holder <= Holder::kTensorDict || holder == Holder::kLooseParameter ||
@@ -358,6 +378,7 @@ std::vector<Cure> FindCures(const Case& c) {
       cures.push_back(*std::move(cure));
   };
   add(KeepDiscardedMove(c));
+  for (const Cure& cure : CureContainer(c)) add(cure);
   for (const auto cure : kStateCures) add(cure(c));
   // Moving one tensor of a layer would keep that layer from training.
   if (!IsPlainData(c.evidence.holder)) return cures;
@@ -440,7 +461,7 @@ Explanation ExplainArrayOperand(const TensorFacts& tensor, const StrayEvidence& 
     if (evidence.operand && !evidence.torch.empty()) {
       explanation.hint =
           statement->With(*evidence.operand, on_device(statement->Text(*evidence.operand)));
-      explanation.edit = statement->Replace().Safe();
+      explanation.edit = statement->Replace();
     }
   }
   return explanation;

@@ -249,6 +249,28 @@ mask = nn.Transformer.generate_square_subsequent_mask(40, device=device)
 mask[:, :3] = 0
 for x in data: encoder(data, mask=mask)  # slow
 """),
+    "cast that also chooses the cpu": ("widened-upload", """
+for frame in torch.randint(256, (40, 64, 64), dtype=torch.uint8):
+    frame.type(torch.FloatTensor).to(device)  # slow
+"""),
+    "round trip that closes the gaps for a view": ("round-trip", "for x in data: data[:, :3].cpu().view(-1).to(device)  # slow"),
+    "constant moved like a tensor with a device's name": ("built-on-host", """
+gpu_batch = torch.ones(8, device=device)
+for x in data: torch.ones(8).to(gpu_batch)  # slow
+"""),
+    "weights that a later step changes": ("repeated-upload", """
+weights = [1.0, 1.0]
+for step, x in enumerate(data):
+    if step == 60:
+        weights[1] = 5.0
+    x[:2] * torch.tensor(weights).to(device)  # slow
+"""),
+    "elements that the loop changes": ("sync-in-loop", """
+values = data[:, 0].float()
+for value in values:
+    print(value.item())  # slow
+    values.mul_(0.9)
+"""),
     "download": ("pageable-copy", "for x in data: x.repeat(32_000).cpu()  # slow"),
 }  # fmt: skip
 QUIET = {
@@ -310,6 +332,7 @@ for _ in data:
     loss.backward()
 """,
     "copy into a buffer": "host = torch.zeros(8)\nfor x in data: host.copy_(x * 2)",
+    "index of a type that no tensor index has": "rows = np.arange(9, dtype=np.int16)\nfor _ in data: data[rows]",
     "fresh index": "for _ in data: data[np.random.permutation(40)].sum()",
     "moving a large model": "for _ in data: nn.Linear(600, 600, bias=False).to(device)",
     "fresh batch": "for _ in range(50): torch.randn(8, 4).to(device).sum()",

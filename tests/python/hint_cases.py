@@ -56,6 +56,31 @@ CASES = {
         "self.w = nn.ParameterList([nn.Parameter(torch.ones(3))])",
         "Net.w[0]",
     ),
+    "layers in eval mode": (
+        NET.format(member="self.judge = [nn.Linear(3, 1).eval()]", result="self.judge[0](x)"),
+        "self.judge = [m.to(x.device) for m in self.judge]",
+        "If it is meant to be trained and saved, use an nn.ModuleList",
+    ),
+    "frozen layers in a dict": (
+        NET.format(
+            member='self.by = {"a": nn.Linear(3, 1).requires_grad_(False)}',
+            result='self.by["a"](x)',
+        ),
+        "self.by = {k: m.to(x.device) for k, m in self.by.items()}",
+        "plain dict",
+    ),
+    "nested layers without gradients": (
+        NET.format(
+            member="self.rows = [[nn.Linear(3, 1)]]", result="torch.no_grad()(self.rows[0][0])(x)"
+        ),
+        "self.rows = [[m.to(x.device) for m in row] for row in self.rows]",
+        "nested plain containers",
+    ),
+    "frozen parameters in a list": (
+        NET.format(member="self.w = [nn.Parameter(torch.ones(3), False)]", result="x * self.w[0]"),
+        "return x * self.w[0].to(x.device)",
+        "Net.w[0]",
+    ),
     "factory in forward": (
         NET.format(member="pass", result="x + torch.arange(3)"),
         "return x + torch.arange(3, device=x.device)",

@@ -35,7 +35,8 @@ def sample(folder):
     def edit(line, old, new, safe):
         column = LINES[line - 1].index(old)
         where = {"line": line, "column": column, "end_line": line, "end_column": column + len(old)}
-        return {"file": file, "text": new, "source": LINES[line - 1], "safe": safe} | where
+        marks = {"safe": safe, "proved": safe}
+        return {"file": file, "text": new, "source": LINES[line - 1]} | where | marks
 
     def finding(rule, line, message, edits=(), **more):
         fields = {"rule": rule, "action": "observed", "site": site(line), "count": 100}

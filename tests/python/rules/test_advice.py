@@ -19,7 +19,7 @@ def test_the_hint_cures_it_and_keeps_the_result(program, name):
     assert finding.count == (80 if name == "index used twice" else 40)
     assert finding.site.line == slow.line("# slow")
     assert finding.hint == hint or finding.hint.startswith(hint + "  #")
-    assert all(edit.safe for edit in finding.edits) == (name != "synchronize")
+    assert {edit.safe for edit in finding.edits} == {False}
     assert slow.warnings == []
     fixed = slow.with_edits([finding])
     after = fixed.run()["result"]
@@ -62,23 +62,6 @@ def test_a_round_trip_that_is_written_to_stays_a_copy(program):
         f"{START}for x in data:\n    y = x.cpu().to(device)\n    y += 1\nresult = data.sum().item()"
     )
     assert slow.run()["result"] == slow.with_edits([slow.finding]).run()["result"]
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "total, weights = 0.0, np.ones(2)\nfor x in data:\n    total += x.sum().item() * weights\nprint(total)",
-        "total = 0.0\nfor x in data:\n    if len(x) > 99:\n        total = total + x.sum()\n    else:\n        total += x.sum().item()\nprint(total)",
-        "def pick(x, where):\n    return x[where].sum()\nfor x in data: pick(x, x > 0)",
-        "for x in data:\n    try: torch.distributions.Exponential(x.exp())\n    except ValueError: pass",
-        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n        self.table = torch.randn(8)\n"
-        "    def forward(self, x):\n        return x + self.table.to(x.device)\nnet = Net().cuda().half()\nfor x in data: net(x)",
-    ],
-)
-def test_an_edit_that_the_source_casts_doubt_on_is_unsafe(program, source):
-    slow = program(START + source)
-    slow.run()
-    assert not all(edit.safe for edit in slow.finding.edits)
 
 
 def test_a_printed_tensor_counts_as_logging(program):

@@ -138,7 +138,7 @@ def test_cudf_is_repaired_and_the_hints_cure_it(tmp_path):
         "column = pyarrow.array(rows.to_arrow())",
         "items = list(rows.to_pandas())",
     ]
-    assert all(finding["edits"][0]["safe"] for finding in findings)
+    assert not any(finding["edits"][0]["safe"] for finding in findings)
     refused = broken.launch(DEVGUARD_MODE="strict", **site)
     assert refused.returncode != 0 and findings[0]["hint"] in refused.stderr
     cured = functools.reduce(lambda text, f: text.replace(f["source"], f["hint"]), findings, CUDF)

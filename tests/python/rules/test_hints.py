@@ -21,6 +21,9 @@ def test_hint_cures_the_cause(program, case):
         broken.run()
     assert broken.finding.hint == hint
     assert message in broken.finding.message
+    patches = [broken.finding.edits, *broken.finding.alternatives]
+    marks = {edit.safe for patch in patches for edit in patch}
+    assert marks == {case == "legacy constructor with a device"}
 
     fixed = broken.with_hint(broken.finding)
     with devguard.strict():
@@ -38,6 +41,7 @@ def test_warning_reads_as_documented(program, monkeypatch):
         "  x is on cuda:0, but Net.pe (float32[3]) is on cpu.\n"
         '  It was made at train.py:6 and is a plain attribute, so .to("cuda") left it behind.\n'
         '  Fix, train.py:6:  self.register_buffer("pe", torch.ones(3), persistent=False)\n'
+        "  This edit is unsafe: it could change the result.\n"
         "  Migrated to cuda:0. Repeats are counted, not printed."
     ]
     assert (broken.finding.origin.line, broken.finding.origin.function) == (6, "__init__")

@@ -164,9 +164,9 @@ def test_the_fix_removes_the_syncs_and_keeps_the_result(program, name):
     assert findings
     assert all(f.rule == "sync-in-loop" and words in f.message and f.edits for f in findings)
     fixed = slow.with_edits(findings)
-    is_safe = all(edit.safe for finding in findings for edit in finding.edits)
-    assert is_safe == (name not in ("gradient scaler", "linear algebra"))
-    assert fixed.run()["result"] == pytest.approx(before, rel=1e-6 if is_safe else 1e-4)
+    assert not any(edit.safe for finding in findings for edit in finding.edits)
+    rounds = name in ("gradient scaler", "linear algebra")
+    assert fixed.run()["result"] == pytest.approx(before, rel=1e-4 if rounds else 1e-6)
     assert fixed.findings == []
     assert syncs_of(fixed) <= syncs_of(slow) - 35
 

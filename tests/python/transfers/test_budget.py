@@ -25,6 +25,7 @@ def test_an_excess_names_the_lines_with_their_advice(program):
         "  train.py:6 in <module>: 40 syncs",
         "    Fix, train.py:6:  total += x.sum().detach().double()",
         "    Fix, before train.py:7:  total = float(total)",
+        "    This edit is unsafe: it could change the result.",
         "  train.py:4 in <module>: 1 sync",
     ]
 

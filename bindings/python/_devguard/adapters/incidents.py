@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from _devguard import _native
@@ -21,7 +21,6 @@ class Hint:
     hint: str
     edit: "Edit | None" = None
     source: str = ""
-    safe: bool = False  # As in guard/policy/findings.h.
 
 
 Explain = Callable[["Statement | None"], Hint]
@@ -66,7 +65,7 @@ def converted(message: str, value: object, pattern: str) -> Explain:
             for node in [*statement.operands(), *statement.expressions()]:
                 stored = type(getattr(node, "ctx", None)).__name__ == "Store"
                 if not stored and evaluate(node, statement.frame) is value:
-                    return replace(rewritten(message, statement, node, pattern), safe=True)
+                    return rewritten(message, statement, node, pattern)
             # A temporary has no name, but it is the only argument that is not a variable's value.
             arguments = statement.operands()[1:]
             if len(arguments) == 1 and type(statement.focus).__name__ == "Call":

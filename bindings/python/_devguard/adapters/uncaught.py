@@ -6,7 +6,6 @@ their frames. Only their text can tell them apart from other errors.
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -44,7 +43,7 @@ def _legacy_constructor(statement: Statement | None) -> incidents.Hint:
         return incidents.Hint(message, "")
     text = statement.excerpt.text.encode()[argument.begin : argument.end].decode()
     cured = f"{text if argument.primary else f'({text})'}.{cast}()"
-    return replace(incidents.replaced(message, statement, call, cured), safe=True)
+    return incidents.replaced(message, statement, call, cured)
 
 
 def _cupy_for_host_code(statement: Statement | None) -> incidents.Hint:

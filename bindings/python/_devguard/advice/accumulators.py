@@ -1,7 +1,6 @@
 """Whether a running total or a list can hold tensors, and where it has to become numbers again."""
 
 import ast
-import re
 
 from _devguard.advice.evidence import Accumulator
 from _devguard.analysis import variables
@@ -9,8 +8,6 @@ from _devguard.analysis.definitions import statement_around
 from _devguard.analysis.source import Source, Statement, function_name
 
 MAX_READERS = 3
-
-_COUNTS = re.compile(r"size|steps|count|num_|len|accum|^(bs|n|b)$", re.I)
 
 
 def _is_number(node: ast.AST | None, kind: type = object) -> bool:
@@ -31,44 +28,6 @@ def _first_of_their_blocks(
         ):
             kept.append(reader)
     return kept
-
-
-def _is_python_number(source: Source, node: ast.expr, hops: int = 3) -> bool:
-    """As a batch's size is. An array or a tensor would change what the total becomes."""
-    match node:
-        case ast.Call():
-            return function_name(node) in ("len", "size", "numel", "int", "float", "item")
-        case ast.Subscript(value=ast.Attribute(attr="shape")):
-            return True
-        case ast.BinOp(left=left, right=right):
-            return all(_is_python_number(source, side, hops) for side in (left, right))
-        case ast.Name() | ast.Attribute():
-            value = variables.only_value(source, node) if hops else None
-            if value is not None:
-                return _is_python_number(source, value, hops - 1)
-            return bool(_COUNTS.search(ast.unparse(node)))
-    return _is_number(node)
-
-
-def _is_certain(source: Source, adding: ast.AugAssign, read: ast.expr) -> bool:
-    operations = [n for n in source.ancestors(read) if isinstance(n, ast.BinOp)]
-    others = [
-        side
-        for n in operations
-        for side in (n.left, n.right)
-        if not variables.is_within(source, read, side)
-    ]
-    # float() also takes a plain number, which has no .detach().
-    match read:
-        case ast.Call(ast.Name("float"), [ast.Call(ast.Name())]):
-            return False
-        case ast.Call(ast.Name("float"), [ast.Name(name)]):
-            if any(
-                _is_number(variables.value_of(source, b))
-                for b in variables.bindings(source, name, adding)
-            ):
-                return False
-    return all(_is_python_number(source, other) for other in others)
 
 
 def _loops_around(source: Source, node: ast.AST) -> set[ast.AST]:
@@ -114,7 +73,6 @@ def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accu
     uses = variables.all_uses(source, name, adding) or []
     if source.find("binding", "float"):
         return None
-    # What another statement of the loop adds may be anything, so the edit is then not certain.
     others = [
         use
         for use in uses
@@ -165,13 +123,7 @@ def running_total(source: Source, adding: ast.AugAssign, read: ast.expr) -> Accu
         )
     )
     excerpts = [Statement(source, reader).excerpt for reader in readers]
-    return Accumulator(
-        name,
-        excerpts,
-        is_float,
-        adding.value is not read,
-        not others and _is_certain(source, adding, read),
-    )
+    return Accumulator(name, excerpts, is_float, adding.value is not read)
 
 
 def collection(source: Source, items: ast.expr) -> Accumulator | None:

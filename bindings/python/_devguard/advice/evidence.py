@@ -27,7 +27,6 @@ class Accumulator:
     readers: list[Excerpt]
     is_float: bool = False
     is_scaled: bool = False
-    is_certain: bool = True
 
 
 @dataclass
@@ -38,7 +37,6 @@ class SyncEvidence:
     mask: Piece = NO_PIECE
     accumulator: Accumulator | None = None
     iterated: Piece = NO_PIECE
-    mask_is_parameter: bool = False
 
 
 @dataclass
@@ -50,7 +48,6 @@ class LibraryEvidence:
     before: Excerpt | None = None
     has_causal_mask: bool = False
     spare_name: str = ""
-    catches_value_error: bool = False
 
 
 class WayBack(enum.IntEnum):
@@ -71,7 +68,6 @@ class UploadEvidence:
     feeds_only_upload: bool = False
     way_back: WayBack = WayBack.UNSEEN
     only_views_between: bool = False
-    may_be_cast: bool = False
     loader: SourceCall | None = None
 
 

@@ -60,7 +60,7 @@ def _is_causal_mask(source: Source, node: ast.expr, hops: int = MAX_HOPS) -> boo
     if isinstance(node, ast.Call):
         return ast.unparse(node.func).endswith(".generate_square_subsequent_mask")
     value = variables.only_value(source, node) if hops else None
-    if value is not None and variables.is_changed_in_place(source, node):
+    if value is not None and variables.is_changed_in_place(source, node, source.tree):
         return False
     return value is not None and _is_causal_mask(source, value, hops - 1)
 
@@ -69,8 +69,6 @@ def collect(statement: Statement, names: list[str]) -> LibraryEvidence:
     source, call = statement.source, statement.focus
     evidence = LibraryEvidence(spare_name=variables.spare_name(source, "parameter_state"))
     evidence.after_imports, evidence.imports_torch = _after_imports(source, call)
-    handlers = (n.type for n in source.parents if isinstance(n, ast.ExceptHandler) and n.type)
-    evidence.catches_value_error = any("ValueError" in ast.unparse(kind) for kind in handlers)
     named = [found for name in names for found in source.find("call", name)]
     if len(named) == 1:
         evidence.named_call = Statement(source, named[0]).call()

@@ -11,7 +11,6 @@ from _devguard.analysis.source import (
     Statement,
     bound_inside,
     function_name,
-    is_path,
     root_name,
 )
 
@@ -163,21 +162,16 @@ def _one_by_one(statement: Statement, element: ast.expr) -> SyncEvidence | None:
                 return SyncEvidence(Use.ELEMENT, tensor=statement.piece(whole))
         case ast.Name(id=name), ast.For(target=ast.Name(id=target), iter=whole) as start:
             uses = [use for use in variables.names_in(start) if use.id == name]
-            if name == target and len(uses) == 2 and _is_tensor(source, whole):
+            # A list of tensors has no .cpu(), and a copy would miss the loop's writes.
+            if (
+                name == target
+                and len(uses) == 2
+                and variables.is_made_as_tensor(source, whole)
+                and not variables.is_changed_in_place(source, whole, start)
+            ):
                 iterated = Statement(source, start).piece(whole)
                 return SyncEvidence(Use.LOOP_VARIABLE, iterated=iterated)
     return None
-
-
-def _is_tensor(source: Source, path: ast.expr) -> bool:
-    """A list of tensors has no .cpu(), so the source has to show that it is none."""
-    value = variables.only_value(source, path) if is_path(path) else None
-    if isinstance(value, ast.Subscript):
-        return isinstance(value.slice, ast.Tuple)
-    makers = ("to", "cuda", "argmax", "flatten", "view", "reshape", "squeeze", "long", "float")
-    return isinstance(value, ast.Call) and (
-        function_name(value) in makers or any(k.arg == "device" for k in value.keywords)
-    )
 
 
 def _wait(statement: Statement) -> SyncEvidence:
@@ -196,10 +190,7 @@ def _selection(statement: Statement, selected: ast.Subscript) -> SyncEvidence:
     is_sum = isinstance(summing, ast.Call) and variables.receiver_of(summing) is selected
     is_sum = is_sum and ast.unparse(summing).endswith(".sum()")
     whole, tensor, mask = map(statement.piece, (selected, selected.value, selected.slice))
-    evidence = SyncEvidence(Use.MASKED_SUM if is_sum else Use.MASKED, whole, tensor, mask)
-    bound = variables.bindings(statement.source, root_name(selected.slice), selected)
-    evidence.mask_is_parameter = any(isinstance(binding, ast.arg) for binding in bound)
-    return evidence
+    return SyncEvidence(Use.MASKED_SUM if is_sum else Use.MASKED, whole, tensor, mask)
 
 
 def _accumulation(statement: Statement, read: ast.Call, tensor: ast.expr) -> SyncEvidence:

@@ -2,12 +2,11 @@
 
 import ast
 import re
-import sys
 
 from _devguard.advice.evidence import UploadEvidence, WayBack
 from _devguard.analysis import variables
 from _devguard.analysis.evidence import SourceAssignment, SourceCall
-from _devguard.analysis.source import Source, Statement, function_name, is_path, load, root_name
+from _devguard.analysis.source import Source, Statement, function_name, is_path, root_name
 
 MAX_HOPS = 4
 
@@ -24,7 +23,6 @@ _PORTABLE_METHODS = {
     *("flatten", "flip", "permute", "reshape", "squeeze", "t", "transpose", "unsqueeze", "view"),
 }
 _MAKERS = re.compile(r"tensor|as_tensor|from_numpy|\w*Tensor|array|asarray|to|cuda")
-_CASTS = re.compile(r"\.(half|bfloat16|double)\(\)|\.to\([^)]*(float16|half|dtype)|-true[\"']")
 _NAMES_DEVICE = re.compile(r"device|\bdev\b|gpu|cuda|rank", re.I)
 
 
@@ -43,6 +41,8 @@ def _device_at(statement: Statement, cause: Statement) -> str:
     text = ast.get_source_segment(source.text, argument) or ""
     # The argument of .to() may also be a tensor or a dtype.
     if not _NAMES_DEVICE.search(text) or cause.source is not source:
+        return ""
+    if variables.is_made_as_tensor(source, argument):
         return ""
     is_bound = source.scope(cause.node) is source.scope(move) and all(
         binding.lineno < cause.line
@@ -71,26 +71,12 @@ def _next_in_flow(source: Source, node: ast.AST) -> ast.AST | None:
     return parent if isinstance(parent, ast.UnaryOp) else None
 
 
-def _feeds_only(source: Source, cause: ast.AST, move: ast.AST) -> bool:
-    node: ast.AST | None = cause
-    while node is not None and node is not move:
-        node = _next_in_flow(source, node)
-    return node is move
-
-
-def _only_views(source: Source, cause: ast.AST, move: ast.AST) -> bool:
-    node: ast.AST | None = cause
-    while (node := node and _next_in_flow(source, node)) is not move:
-        if isinstance(node, ast.BinOp) or (
-            isinstance(node, ast.Call) and function_name(node) in _COMPUTING
-        ):
-            return False
-    return True
-
-
-def _may_be_cast(source: Source) -> bool:
-    main = load(getattr(sys.modules.get("__main__"), "__file__", None) or "")
-    return any(_CASTS.search(file.text) for file in (source, main) if file)
+def _flow(source: Source, cause: ast.AST, move: ast.AST) -> list[ast.AST]:
+    """The expressions that take the value in turn, up to the move or as far as they are known."""
+    steps = [cause]
+    while steps[-1] is not move and (step := _next_in_flow(source, steps[-1])):
+        steps.append(step)
+    return steps
 
 
 def _derives(source: Source, node: ast.AST, download: ast.AST, hops: int = MAX_HOPS) -> bool:
@@ -120,10 +106,16 @@ def _describe_cause(statement: Statement, cause: Statement, evidence: UploadEvid
         evidence.chained = len(move.args) + len(plain) <= 1
     if cause.source is not source:
         return
-    evidence.feeds_only_upload = _feeds_only(source, cause.focus, move)
-    if evidence.feeds_only_upload and ast.unparse(cause.focus).endswith((".cpu()", ".to('cpu')")):
+    steps = _flow(source, cause.focus, move)
+    evidence.feeds_only_upload = steps[-1] is move
+    called = {function_name(step) for step in steps if isinstance(step, ast.Call)}
+    is_download = ast.unparse(cause.focus).endswith((".cpu()", ".to('cpu')"))
+    # view() may need the gapless layout that the download has given the data.
+    if evidence.feeds_only_upload and is_download and "view" not in called:
         evidence.way_back = WayBack.CHAIN
-        evidence.only_views_between = _only_views(source, cause.focus, move)
+        evidence.only_views_between = _COMPUTING.isdisjoint(called) and not any(
+            isinstance(step, ast.BinOp) for step in steps
+        )
     elif _derives(source, move, cause.focus):
         evidence.way_back = WayBack.NUMERIC
 
@@ -179,9 +171,11 @@ def _can_hoist(source: Source, call: ast.AST, loop: variables.Loop) -> bool:
     if not all(_MAKERS.fullmatch(name) or name in _PORTABLE_METHODS for name in calls):
         return False
     names = variables.names_in(call)
+    paths = [node for node in ast.walk(call) if isinstance(node, ast.Name | ast.Attribute)]
     is_literal = all(n.id in _NUMERIC_MODULES or _NAMES_DEVICE.search(n.id) for n in names)
     return (
         not any(variables.is_bound_within(source, name.id, loop) for name in names)
+        and not any(variables.is_changed_in_place(source, path, loop) for path in paths)
         and (is_literal or not variables.is_condition_between(source, call, loop))
         and Statement(source, loop).starts_line
     )
@@ -231,7 +225,6 @@ def collect(statement: Statement, cause: Statement | None) -> UploadEvidence:
         evidence.hoist_name = _hoist_name(source, move)
     if (receiver is not None and _device_argument(move)) or ast.unparse(move).endswith(".cuda()"):
         evidence.assignment = _constructor_assignment(source, receiver) if receiver else None
-        evidence.may_be_cast = evidence.assignment is not None and _may_be_cast(source)
         # Only a variable of the loop's own scope can be rebound, and only if nothing else uses it.
         uses = (
             variables.all_uses(source, receiver.id, move)

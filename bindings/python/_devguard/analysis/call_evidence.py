@@ -2,9 +2,11 @@
 
 import bisect
 
+import torch
+
 from _devguard.analysis import definitions, source
 from _devguard.analysis.evidence import CallEvidence
-from _devguard.analysis.objects import Frame
+from _devguard.analysis.objects import Frame, evaluate
 from _devguard.analysis.source import Statement
 
 
@@ -28,6 +30,8 @@ def collect(frames: list[Frame], site: int, function: str, literal: str) -> Call
     evidence = CallEvidence()
     if statement := source.statement_of(frames[site]):
         evidence.statement, evidence.call = statement.excerpt, statement.call()
+        if site == 0 and (method := source.method_call(statement.focus)):
+            evidence.calls_torch = evaluate(method[0], frames[0]) is torch
     if site > 0 and (default := _earlier(frames, "call", "set_default_device")):
         is_gpu = "cuda" in default.excerpt.text
         evidence.default_device = default.call() if is_gpu else None

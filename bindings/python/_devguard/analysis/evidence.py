@@ -85,7 +85,6 @@ class Entry:
     call: SourceCall | None = None
     holder: Holder = Holder.VARIABLE
     leads: bool = False
-    safe: bool = False
 
 
 @dataclass
@@ -104,6 +103,7 @@ class StrayEvidence:
     placed: SourceCall | None = None
     discarded: SourceCall | None = None
     entries: list[Entry] = field(default_factory=list)
+    is_training: bool = False
     torch: str = ""
 
 
@@ -115,6 +115,7 @@ class CallEvidence:
     literal: Excerpt | None = None
     literal_piece: Piece = NO_PIECE
     default_device: SourceCall | None = None
+    calls_torch: bool = False
 
 
 @dataclass

@@ -22,7 +22,7 @@ from _devguard.analysis.objects import (
     is_module,
     name_in,
 )
-from _devguard.analysis.ownership import Member, Owner, state_of
+from _devguard.analysis.ownership import Member, Owner, contents, state_of
 from _devguard.analysis.source import Statement, is_path
 
 MAX_STATEMENTS_SEARCHED = 10  # For the initialization of a module, after it is built.
@@ -72,7 +72,7 @@ class OwnerReader:
         if owner.hidden_by:
             self._find_attribute_assignment(*owner.hidden_by)
             if owner.holder != Holder.PLAIN_ATTRIBUTE:
-                evidence.reference = f"self.{owner.hidden_by[1]}"
+                self._read_container(owner, *owner.hidden_by)
             elif evidence.assignment is None and not self.is_direct:
                 # A library's class has no line to edit, so the attribute is set from outside.
                 self._find_reference(owner.member)
@@ -83,6 +83,19 @@ class OwnerReader:
             left = [sum(t.is_cpu for t in state_of(m.module)) for m in (member, root)]
             self._find_reference(root if left[0] < left[1] else member)
             self._find_construction(member, placed)
+
+    def _read_container(self, owner: Owner, holder: nn.Module, name: str) -> None:
+        evidence = self.evidence
+        layers = [item for _, item in contents(fields(holder)[name]) if is_module(item)]
+        state = [owner.tensor, *(tensor for layer in layers for tensor in state_of(layer))]
+        evidence.is_training = (
+            torch.is_grad_enabled()
+            and any(tensor.requires_grad for tensor in state)
+            and all(fields(module).get("training") for module in [holder, *layers])
+        )
+        if owner.member.module is not holder:
+            self._find_reference(next(m for m in owner.member.lineage() if m.module is holder))
+            evidence.reference += f".{name}" if evidence.before else ""
 
     def _references(self, member: Member) -> Iterator[tuple[Frame, str]]:
         """Each way in which a user's frame can name the module, from the outermost frame in."""

@@ -247,7 +247,7 @@ class Tracer:
         statement = definitions.statement_around(file, binding)
         if isinstance(statement, ast.For | ast.AsyncFor):
             own = self._rebinding(scope, statement.body[0], binding, value)
-            return [replace(entry, leads=True, safe=True) for entry in own]
+            return [replace(entry, leads=True) for entry in own]
         after = definitions.neighbour(file, statement, 1)
         expression = definitions.assigned_value(file, binding)
         if expression is None:
@@ -282,11 +282,7 @@ class Tracer:
         goes_on = acts_as_tensor or not reuses_name
         earlier = self._expression(scope, expression, value) if goes_on else []
         # A write to a moved view would no longer reach its base.
-        own = [
-            replace(e, safe=is_new)
-            for e in self._values(scope, expression, name)
-            if is_new or not written
-        ]
+        own = self._values(scope, expression, name) if is_new or not written else []
         nearby = [definitions.neighbour(file, statement, step) for step in (-1, 0, 1)]
         is_where_moves_are = any(
             isinstance(n, ast.Assign) and definitions.has_move(n) for n in nearby
@@ -310,7 +306,7 @@ class Tracer:
             earlier = self._expression(caller, argument, given, at_use=True)
             can_move = is_whole and shape_of(value) == Holder.VARIABLE and not written
             own = self._values(caller, argument, ast.unparse(argument)) if can_move else []
-            return earlier + [replace(entry, safe=True) for entry in own]
+            return earlier + own
         body = function.body[ast.get_docstring(function) is not None :]
         return self._rebinding(scope, body[0], parameter, value) if body else []
 

@@ -5,7 +5,7 @@ import itertools
 import re
 
 from _devguard.analysis.definitions import block_of, statement_around
-from _devguard.analysis.source import Function, Source, Statement, method_call
+from _devguard.analysis.source import Function, Source, Statement, function_name, method_call
 
 Loop = ast.For | ast.AsyncFor | ast.While
 
@@ -145,10 +145,21 @@ def is_occasional(source: Source, node: ast.AST, outer: ast.AST) -> bool:
     )
 
 
-def is_changed_in_place(source: Source, path: ast.expr) -> bool:
-    """Anywhere in the file, by an assignment to its elements or a method such as fill_()."""
+def is_made_as_tensor(source: Source, path: ast.expr) -> bool:
+    """Whether its only assignment shows that it is a tensor."""
+    value = only_value(source, path)
+    if isinstance(value, ast.Subscript):
+        return isinstance(value.slice, ast.Tuple)
+    makers = ("to", "cuda", "argmax", "flatten", "view", "reshape", "squeeze", "long", "float")
+    return isinstance(value, ast.Call) and (
+        function_name(value) in makers or any(k.arg == "device" for k in value.keywords)
+    )
+
+
+def is_changed_in_place(source: Source, path: ast.expr, within: ast.AST) -> bool:
+    """By an assignment to its elements, or by a method such as fill_()."""
     text = ast.unparse(path)
-    for use in (n for n in source.parents if type(n) is type(path) and ast.unparse(n) == text):
+    for use in (n for n in ast.walk(within) if type(n) is type(path) and ast.unparse(n) == text):
         while isinstance(parent := source.parents[use], ast.Subscript) and parent.value is use:
             use = parent
         is_store = isinstance(use, ast.Subscript) and isinstance(use.ctx, ast.Store)

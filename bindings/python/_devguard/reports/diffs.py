@@ -24,7 +24,7 @@ class Hunk:
     file: str  # Empty for a hint that has no place in a file, such as a command.
     line: int
     rows: list[Row]
-    safe: bool | None = None  # Unknown for a hint without exact edits.
+    safe: bool | None = None  # None for a hint that is no edit.
     inserts: bool = False
 
 
@@ -57,6 +57,11 @@ def _rows(first: int, old: list[str], new: list[str]) -> list[Row]:
     return rows + [Row("", first + i, old[i]) for i in range(len(removed), len(old))]
 
 
+def _are_safe(edits: list[TextEdit]) -> bool:
+    """As IsSafe() in guard/policy/findings.h."""
+    return bool(edits) and all(edit.safe and edit.proved for edit in edits)
+
+
 def _exact(edits: list[TextEdit], source: SourceFile | None) -> Hunk:
     """Raises ValueError if the edits do not fit. Without its file, only one line is known."""
     first, last = edits[0].line, max(edit.end_line for edit in edits)
@@ -72,7 +77,7 @@ def _exact(edits: list[TextEdit], source: SourceFile | None) -> Hunk:
     new = _native.apply_edits("\n".join(old) + "\n", moved).split("\n")[:-1]
     rows = _rows(first, old, new)
     inserts = all(row.sign != "-" for row in rows)
-    return Hunk(edits[0].file, first, rows, all(edit.safe for edit in edits), inserts)
+    return Hunk(edits[0].file, first, rows, _are_safe(edits), inserts)
 
 
 def _overlapping(edits: list[TextEdit]) -> list[list[TextEdit]]:
@@ -92,7 +97,7 @@ def _of_hint(finding: Finding, fix: Fix) -> Hunk:
     old = finding.source.split("\n") if finding.source and not edit.insert else []
     at_site = edit.file == site.file and edit.line <= site.line <= edit.last_line
     quoted = at_site and len(old) == edit.last_line - edit.line + 1
-    safe = all(edit.safe for edit in finding.edits) if finding.edits else None
+    safe = _are_safe(finding.edits)
     return Hunk(
         edit.file, edit.line, _rows(edit.line, old if quoted else [], new), safe, edit.insert
     )

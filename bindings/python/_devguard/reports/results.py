@@ -115,6 +115,11 @@ class Transfer:
     inside: tuple[LibraryLine, ...] = ()
 
 
+def _text_edit(proved: bool, safe: bool, **place: Any) -> TextEdit:
+    """Older reports call edits safe that nothing has proved."""
+    return TextEdit(**place, safe=safe and proved)
+
+
 def _typed(row: dict[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {"site": Site, "origin": Site, "inside": Site, "edit": Edit}
     typed = {k: nested[k](**value) if k in nested and value else value for k, value in row.items()}
@@ -122,7 +127,7 @@ def _typed(row: dict[str, Any]) -> dict[str, Any]:
         typed["witnesses"] = [Witness(**witness) for witness in typed["witnesses"]]
         typed["further_fixes"] = [Fix(**_typed(fix)) for fix in typed["further_fixes"]]
         patches = [typed["edits"], *typed["alternatives"]]
-        typed["edits"], *typed["alternatives"] = ([TextEdit(**e) for e in p] for p in patches)
+        typed["edits"], *typed["alternatives"] = ([_text_edit(**e) for e in p] for p in patches)
     return typed
 
 
