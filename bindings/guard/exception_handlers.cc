@@ -22,19 +22,18 @@ struct Fate {
   }
 
   bool may_end = false;
-  bool is_fallback = false;  // See Handling::further_out.
+  bool carries_on = false;
+  bool user_carries_on = false;  // In code that is the user's, whoever has called it.
   bool expected = false;
   py::object comparison;
   Classes escapes;
-  bool names_error = false;
 };
 
 // What the innermost handler around one instruction does. See handlers.py.
 struct Step {
   int with_depth;
   bool may_end;
-  bool is_fallback;
-  bool names_error;
+  bool carries_on;
   std::vector<std::pair<int, py::object>> raises;  // At which offset, or -1 for out of the frame.
 };
 
@@ -48,7 +47,7 @@ std::shared_ptr<const Step> StepAt(const Frame& frame, int offset, PyObject* typ
   const py::object answer = python.handler_step(ToPython(frame), offset, py::handle(type));
   auto step = std::make_shared<const Step>(
       Step{answer.attr("with_depth").cast<int>(), answer.attr("may_end").cast<bool>(),
-           answer.attr("is_fallback").cast<bool>(), answer.attr("names_error").cast<bool>(),
+           answer.attr("carries_on").cast<bool>(),
            answer.attr("raises").cast<decltype(Step::raises)>()});
   if (answer.attr("constant").cast<bool>() && known->try_emplace(key, step).second) {
     Py_INCREF(frame.code());  // The key's addresses must not be reused.
@@ -100,38 +99,39 @@ class Flight {
       const auto [offset, raised] = raises[i];
       const Step& step = *steps_.emplace_back(StepAt(frame, offset, raised));
       fate.may_end |= step.may_end;
-      fate.names_error |= step.names_error;
-      fate.is_fallback |= step.is_fallback && frame.kind() == CodeKind::kUser;
+      fate.carries_on |= step.carries_on;
+      fate.user_carries_on |= step.carries_on && frame.kind() == CodeKind::kUser;
       if (step.with_depth < 0) {
         for (const auto& [next, next_type] : step.raises) raise(next, next_type.ptr());
         continue;
       }
-      const Classes passed = ThroughManager(frame.ContextManager(step.with_depth), raised,
-                                            frame.kind() == CodeKind::kUser, fate);
+      const Classes passed = ThroughManager(frame.ContextManager(step.with_depth), raised, fate);
       for (PyObject* next_type : passed) raise(step.raises.front().first, next_type);
     }
   }
 
+  PyObject* type() const { return type_; }
+
  private:
   // Returns the classes that come out, and adds the rest to `fate`.
-  Classes ThroughManager(py::handle exit, PyObject* type, bool in_user_code, Fate& fate) {
+  Classes ThroughManager(py::handle exit, PyObject* type, Fate& fate) {
     const Manager kind = exit ? KindOfManager(exit) : Manager::kPassesOn;
     switch (kind) {
       case Manager::kPassesOn:
         break;
       case Manager::kUsersUnreadable:
-        fate.is_fallback |= in_user_code;
+        fate.user_carries_on = true;
         [[fallthrough]];
       case Manager::kUnreadable:
-        fate.may_end = true;
+        fate.may_end = fate.carries_on = true;
         break;
       case Manager::kGenerator:
         return ThroughGenerator(exit.attr("gen"), type, fate);
       case Manager::kExitStack:
-        return ThroughExitStack(exit, type, in_user_code, fate);
+        return ThroughExitStack(exit, type, fate);
       case Manager::kSuppress:
       case Manager::kAssertion:
-        if (ThroughCatcher(exit, kind == Manager::kAssertion, type, in_user_code, fate)) return {};
+        if (ThroughCatcher(exit, kind == Manager::kAssertion, type, fate)) return {};
     }
     return {type};
   }
@@ -146,7 +146,7 @@ class Flight {
     return std::exchange(fate.escapes, std::move(outer));
   }
 
-  Classes ThroughExitStack(py::handle stack, PyObject* type, bool in_user_code, Fate& fate) {
+  Classes ThroughExitStack(py::handle stack, PyObject* type, Fate& fate) {
     Classes classes = {type};
     const py::list callbacks(stack.attr("_exit_callbacks"));
     for (size_t i = callbacks.size(); i-- > 0;) {
@@ -155,7 +155,7 @@ class Flight {
           PyMethod_Check(callback.ptr()) ? PyMethod_GET_SELF(callback.ptr()) : callback.ptr();
       Fate passed;
       for (PyObject* raised : classes) {
-        for (PyObject* next : ThroughManager(exit, raised, in_user_code, fate)) passed.Escape(next);
+        for (PyObject* next : ThroughManager(exit, raised, fate)) passed.Escape(next);
       }
       classes = passed.escapes;
     }
@@ -163,15 +163,14 @@ class Flight {
   }
 
   // Returns whether it ends the error.
-  bool ThroughCatcher(py::handle catcher, bool is_assertion, PyObject* type, bool in_user_code,
-                      Fate& fate) const {
+  bool ThroughCatcher(py::handle catcher, bool is_assertion, PyObject* type, Fate& fate) const {
     const InsideGuard inside;
     const py::handle error = error_ != nullptr && type == type_ ? error_->value() : Py_None;
-    const auto [catches, narrowly, text_fits, pattern] =
-        python.catcher(catcher, py::handle(type), error);
+    const auto [catches, text_fits, pattern] = python.catcher(catcher, py::handle(type), error);
     if (!catches) return false;
     fate.may_end = true;
-    fate.is_fallback |= is_assertion ? text_fits : narrowly && in_user_code;
+    fate.carries_on |= text_fits;
+    fate.user_carries_on |= is_assertion && text_fits;
     fate.expected |= is_assertion;
     if (!pattern.is_none()) fate.comparison = pattern;
     return true;
@@ -199,25 +198,56 @@ bool DoctestExpects(const Frame& frame) {
   return python.doctest_expects(ToPython(frame));
 }
 
+// The outermost of a chain of coroutines is a task's.
+bool IsTask(const Stack& stack, size_t position) {
+  const auto has_flags = [&](size_t i, int flags) {
+    return i < stack.frames.size() &&
+           (reinterpret_cast<PyCodeObject*>(stack.frames[i].code())->co_flags & flags) != 0;
+  };
+  return has_flags(position, CO_COROUTINE) &&
+         !has_flags(position + 1, CO_COROUTINE | CO_ITERABLE_COROUTINE | CO_ASYNC_GENERATOR);
+}
+
+bool UserCarriesOn(const Frame& frame, const Fate& fate) {
+  return fate.user_carries_on || (fate.carries_on && frame.kind() == CodeKind::kUser);
+}
+
+// A library or a task that has caught the error may raise it again: in the user's frames from
+// `first` on, or in code that waits for this job.
+void FollowKept(const Stack& stack, size_t first, bool by_task, Flight& flight,
+                Handling& handling) {
+  for (size_t i = first; i < stack.frames.size() && !handling.further_out; ++i) {
+    if (stack.frames[i].kind() != CodeKind::kUser) continue;
+    Fate fate;
+    flight.ThroughFrame(stack.frames[i], flight.type(), fate);
+    handling.further_out = UserCarriesOn(stack.frames[i], fate);
+  }
+  if (handling.further_out) return;
+  const InsideGuard inside;
+  handling.ends_job = by_task || python.is_worker();
+  handling.further_out = handling.ends_job && python.awaiter_may_handle(flight.type());
+}
+
 // Returns whether the error may leave the outermost of the frames.
 bool Follow(const Stack& stack, size_t near, Flight& flight, Classes& classes, Handling& handling) {
-  for (size_t i = 0; i < stack.frames.size(); ++i) {
+  bool is_kept = false;
+  for (size_t i = 0; i < stack.frames.size() && !classes.empty(); ++i) {
     const Frame& frame = stack.frames[i];
-    if (!frame.has_handlers()) continue;
     Fate fate;
     for (PyObject* type : classes) flight.ThroughFrame(frame, type, fate);
-    if (fate.may_end && DoctestExpects(frame)) fate = {true, true, true, py::bool_(true)};
+    if (fate.may_end && DoctestExpects(frame)) fate = {true, true, true, true, py::bool_(true)};
     handling.may_end |= fate.may_end;
     handling.expected |= fate.expected;
     if (fate.comparison) handling.comparison = fate.comparison;
     if (i < near) handling.at_site |= fate.may_end;
-    if (i >= near) handling.further_out |= fate.is_fallback;
-    if (i >= near && frame.kind() == CodeKind::kUser)
-      handling.ignored_further_out |= fate.may_end && !fate.names_error;
+    if (i >= near) handling.further_out |= UserCarriesOn(frame, fate);
     classes = fate.escapes;
-    if (classes.empty()) return false;
+    if (is_kept || handling.at_site || handling.further_out) continue;
+    const bool by_task = !classes.empty() && IsTask(stack, i);
+    is_kept = by_task || (fate.may_end && frame.kind() != CodeKind::kUser);
+    if (is_kept) FollowKept(stack, i + 1, by_task, flight, handling);
   }
-  return true;
+  return !classes.empty();
 }
 
 }  // namespace

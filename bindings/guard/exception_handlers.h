@@ -16,11 +16,10 @@ struct Handling {
   bool may_end = false;  // Some handler on the stack may, whoever it belongs to.
   // A handler up to and including the site may end it. One that cannot be read counts.
   bool at_site = false;
-  // Beyond the site, a test asks for it, or the user's code catches it by a class narrower than
-  // Exception and never raises again.
+  // Beyond the site, a handler of the user's can carry on after it.
   bool further_out = false;
-  // Beyond the site, a handler of the user's may end it without looking at it.
-  bool ignored_further_out = false;
+  // It ends a task, or a worker's job, so any code may fetch it later.
+  bool ends_job = false;
   bool expected = false;  // A test asks for it, with pytest.raises, assertRaises or doctest.
   // What that test compares the text with: a pattern, True for all of it, or null for nothing.
   py::object comparison;

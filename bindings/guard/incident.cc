@@ -82,9 +82,10 @@ void Incident::Judge(PyObject* error_type, const Error* error, ExpressionId expr
   situation_.mode = scope_.mode();
   if (error_type != nullptr) handling_ = FindHandling(stack_, error_type, error);
   situation_.handled = handling_.at_site;
-  // Programs find out which devices exist by trying them, often under a bare `except`.
+  // Programs find out which devices exist by trying them, often in a pool of workers.
   situation_.handled_further_out =
-      handling_.further_out || (rule_ == Rule::kMissingDevice && handling_.ignored_further_out);
+      handling_.further_out || (rule_ == Rule::kMissingDevice && handling_.ends_job);
+  situation_.expected = handling_.expected;
   if (situation_.mode == Mode::kStrict && !situation_.handled) {
     const auto source = [expression] {
       return CollectCopyEvidence(expression).statement.value_or(Excerpt{}).text;
@@ -251,9 +252,13 @@ void Incident::AddNote(const Error& error, const std::string& note) const {
 PyObject* Incident::Raise(const Error& error, Explainer explain) {
   if (!decision_.annotate) return error.Restore();
   const std::pair key(rule_, stack_.expression);
-  if (const auto known = HandledNotes().find(key);
-      !decision_.record && known != HandledNotes().end()) {
+  const bool is_fallback = situation_.mode != Mode::kStrict && situation_.handled_further_out;
+  const bool is_told =
+      !decision_.record ||
+      (is_fallback && Runtime::Get().findings().Contains(Key(*decision_.record), expression_));
+  if (const auto known = HandledNotes().find(key); is_told && known != HandledNotes().end()) {
     AddNote(error, std::string(known->second));
+    if (decision_.record) Store(*decision_.record, 0);
     return error.Restore();
   }
 
@@ -262,10 +267,8 @@ PyObject* Incident::Raise(const Error& error, Explainer explain) {
   explanation_->outcome = WhyNotMigrated(situation_);
   const std::string note = FormatFinding(rule_, site(), *explanation_);
   AddNote(error, note);
-  if (!decision_.record) {
-    HandledNotes()[key] = note;
-    return error.Restore();
-  }
+  if (!decision_.record || is_fallback) HandledNotes()[key] = note;
+  if (!decision_.record) return error.Restore();
   Store(*decision_.record, 0);
   if (situation_.mode == Mode::kStrict && !handling_.expected) CountStrictFailure(note);
   return error.Restore();

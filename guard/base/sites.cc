@@ -12,9 +12,9 @@ namespace devguard {
 namespace {
 
 // Pseudo files that hold what a person typed. Others, such as "<frozen os>", are generated.
-constexpr const char* kTypedCode[] = {"<string>",      "<stdin",         "<console>",
-                                      "<python-input", "<ipython-input", "<doctest",
-                                      "<dynamic-code>"};
+constexpr const char* kTypedCode[] = {
+    "<string>", "<stdin",         "<console>", "<python-input", "<ipython-input",
+    "<doctest", "<dynamic-code>", "<timed ",   "<magic-timeit", "<timeit-src>"};
 constexpr const char* kLibraryMarks[] = {"/site-packages/", "/dist-packages/"};
 constexpr char kInductorCache[] = "/torchinductor_";
 

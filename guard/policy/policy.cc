@@ -24,16 +24,17 @@ const char* ActionName(Action action) {
 Decision Decide(const Situation& situation) {
   if (situation.mode == Mode::kOff) return {};
   const bool possible = situation.mode == Mode::kMigrate && situation.obstacle == Obstacle::kNone;
-  // A handler further out only prevents a repair. If none was due, the fault is recorded as usual.
-  const bool left_alone = situation.handled || (possible && situation.handled_further_out);
-  const bool repair = possible && !left_alone;
+  const bool repair = possible && !situation.handled && !situation.handled_further_out;
+  // A handler at the site was written for this call. One further out may hide a real fault.
+  const bool is_meant =
+      situation.handled || (possible && situation.handled_further_out && situation.expected);
   Decision decision;
   decision.repair = repair;
   if (situation.suppressed) return decision;
   decision.annotate = !repair;
   if (repair) {
     decision.record = Action::kMigrated;
-  } else if (!left_alone) {
+  } else if (!is_meant) {
     decision.record = situation.mode == Mode::kObserve ? Action::kObserved : Action::kRaised;
   }
   return decision;
@@ -114,8 +115,9 @@ std::string WhyNotMigrated(const Situation& situation) {
   if (!obstructed && !situation.handled && !situation.handled_further_out) return "";
   return absl::StrCat(
       situation.obstacle == Obstacle::kRetryFailedAfterMove ? "Moved, but " : "Not migrated: ",
-      obstructed ? Reason(situation.obstacle)
-                 : "an except clause or a with block around it may handle the error",
+      obstructed
+          ? Reason(situation.obstacle)
+          : "an except clause, a with block or code that waits for this job may handle the error",
       ".");
 }
 

@@ -52,7 +52,8 @@ struct Situation {
   bool handled = false;     // The program catches the error between the call and its own line.
   bool suppressed = false;  // By the option or by an allow() scope.
   Obstacle obstacle = Obstacle::kNone;
-  bool handled_further_out = false;  // A caller of that line has a fallback for this very error.
+  bool handled_further_out = false;  // A caller of that line can carry on after the error.
+  bool expected = false;             // That caller is a test which asks for the error.
 };
 
 struct Decision {

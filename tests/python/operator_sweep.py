@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import devguard
+from runners import as_test_runner
 
 SAMPLES_SEARCHED = 40
 
@@ -78,6 +79,7 @@ def migrations():
     )
 
 
+@as_test_runner
 def judge(function, call, stray, with_grad, expected):
     refused = []
 

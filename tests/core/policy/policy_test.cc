@@ -20,7 +20,8 @@ TEST(Decide, CoversEveryMode) {
   } cases[] = {
       {{Mode::kMigrate}, true, false, Action::kMigrated},
       {{.mode = Mode::kMigrate, .handled = true}, false, true, {}},
-      {{.mode = Mode::kMigrate, .handled_further_out = true}, false, true, {}},
+      {{.mode = Mode::kMigrate, .handled_further_out = true}, false, true, Action::kRaised},
+      {{.mode = Mode::kMigrate, .handled_further_out = true, .expected = true}, false, true, {}},
       {{.mode = Mode::kStrict, .handled_further_out = true}, false, true, Action::kRaised},
       {{.mode = Mode::kMigrate, .suppressed = true}, true, false, {}},
       {{.mode = Mode::kMigrate, .obstacle = Obstacle::kCapturing}, false, true, Action::kRaised},

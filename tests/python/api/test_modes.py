@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import devguard
+from runners import as_test_runner
 from support import notes
 
 MIX = "y = torch.ones(2).cuda() + torch.ones(2)"
@@ -18,11 +19,12 @@ def mix():
     return torch.ones(2).cuda() + torch.ones(2)
 
 
+@as_test_runner
 def outcome(function):
     try:
         with warnings.catch_warnings(action="ignore"):
             function()
-    except Exception:  # A narrower class would be a fallback, and stop the repair.
+    except Exception:
         return "raised"
     return "repaired"
 

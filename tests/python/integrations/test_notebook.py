@@ -7,6 +7,8 @@ from support import REAL_GPU, ROOT
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
+MAGICS = ["%%time", "%%timeit -n 1 -r 1", "%%capture --no-display", "%%prun -q"]
+
 
 def execute(notebook, folder, monkeypatch):
     monkeypatch.setenv("DEVGUARD_SIMULATE", str(int(not REAL_GPU)))
@@ -88,6 +90,11 @@ def cells(tmp_path_factory):
         "swallowed": "%%devguard strict\ndef read(): x.numpy()\ntry: read()\nexcept Exception: pass",
         "misspelt": "%%devguard strcit\nprint('ran')",
         "where": "print(devguard.where(x))\ndevguard.where(x)",
+        **{
+            magic: f"{magic}\ntotal = (x + torch.ones(2)).sum().item()\nassert total == 4"
+            for magic in MAGICS
+        },
+        "%time": "%time (x + torch.ones(2)).sum().item()",
         "two strays": "a = torch.ones(2)\nb = torch.ones(2)\ny = x + a + b\ndevguard.report()",
     }
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -114,6 +121,12 @@ def test_the_magic_can_be_strict_for_one_cell(cells):
     assert cells["swallowed"][-1].ename == "DeviceError"
     assert "Copied to the host" in seen(cells["after strict"])
     assert shown(cells["clean"], "text/plain")[-1] == "2.0"
+
+
+@pytest.mark.parametrize("magic", [*MAGICS, "%time"])
+def test_code_under_ipythons_magics_is_repaired(cells, magic):
+    assert "error" not in [output.output_type for output in cells[magic]]
+    assert "mixed-devices at" in seen(cells[magic])
 
 
 def test_the_magic_refuses_a_bad_argument(cells):

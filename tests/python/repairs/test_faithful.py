@@ -143,27 +143,6 @@ def test_checkpointing_replays_the_random_numbers_of_any_gpu(program):
     assert run.returncode == 0, run.stderr
 
 
-def test_a_probe_for_gpus_finds_only_those_that_exist(program):
-    names = program("""
-        def touch(index): torch.zeros(1, device=f"cuda:{index}")
-        usable = 0
-        for index in range(40):
-            try: touch(index)
-            except Exception: break
-            usable += 1
-        """).run()
-    assert names["usable"] == torch.cuda.device_count()
-
-
-def test_a_job_runner_that_reports_errors_still_gets_a_gpu(program):
-    names = program("""
-        def job(): return torch.zeros(1, device="cuda:63")
-        try: result = job()
-        except Exception as error: result = error
-        """).run()
-    assert names["result"].is_cuda
-
-
 def test_a_fault_under_a_running_decorator_is_explained(program):
     broken = program("""
         def run(function): return function()

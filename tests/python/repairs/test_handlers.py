@@ -46,16 +46,46 @@ NOT_HANDLED = {
     "except* of another type": "try: FAULT\nexcept* KeyError: pass",
     "translated to another type": "try:\n    try: FAULT\n    except RuntimeError: raise KeyError\nexcept RuntimeError: pass",
     "manager that cleans up": "@contextlib.contextmanager\ndef timed():\n    try: yield\n    finally: a.sum()\nwith timed(): FAULT",
-    "job runner": "def inner(): FAULT\ntry: inner()\nexcept Exception: pass",
-    "out-of-memory handler": "def inner(): FAULT\ntry: inner()\nexcept RuntimeError as e:\n    if 'memory' not in str(e): raise",
+    "caller that fails": "def inner(): FAULT\ntry: inner()\nexcept Exception as e:\n    print(e)\n    sys.exit(1)",
+    "caller that raises SystemExit": "def inner(): FAULT\ntry: inner()\nexcept Exception: raise SystemExit('no')",
+    "caller that ends as if uncaught": "def inner(): FAULT\ntry: inner(); return\nexcept Exception: sys.excepthook(*sys.exc_info())\nsys.exit()",
+    "pool": "with ThreadPoolExecutor() as pool: pool.submit(lambda: FAULT).result()",
+    "pool with another handler": "try: ThreadPoolExecutor().submit(lambda: FAULT).result()\nexcept KeyError: pass",
+    "task": "async def job(): FAULT\nasyncio.run(job())",
 }
+# In each, inner() has the fault.
+FURTHER_OUT = {
+    "narrow": "try: inner()\nexcept RuntimeError: pass",
+    "broad": "try: inner()\nexcept Exception as error: print(error)",
+    "bare": "try: inner()\nexcept: pass",
+    "raises only sometimes": "try: inner()\nexcept Exception as e:\n    if 'device' not in str(e): raise",
+    "finally that returns": "try: inner()\nfinally: return",
+    "suppress": "with contextlib.suppress(Exception): inner()",
+    "manager as a decorator": "@contextlib.contextmanager\ndef quiet():\n    try: yield\n    except Exception: pass\nquiet()(inner)()",
+    "exit with success": "def run():\n    try: inner()\n    except Exception: sys.exit(0)\nwith pytest.raises(SystemExit): run()",
+    "SystemExit with success": "def run():\n    try: inner()\n    except Exception: raise SystemExit\nwith pytest.raises(SystemExit): run()",
+    "shows it and goes on": "try: inner()\nexcept Exception: sys.excepthook(*sys.exc_info())",
+    "around a future": "try: ThreadPoolExecutor().submit(inner).result()\nexcept Exception: pass",
+    "later, around a future": "with ThreadPoolExecutor() as pool: future = pool.submit(inner)\ntry: future.result()\nexcept RuntimeError: pass",
+    "around an event loop": "async def job(): inner()\ntry: asyncio.run(job())\nexcept Exception: pass",
+    "around a task": "async def job(): inner()\nasync def wait():\n    try: await asyncio.create_task(job())\n    except Exception: pass\nasyncio.run(wait())",
+    "around a task's thread": "async def wait():\n    try: await asyncio.to_thread(inner)\n    except Exception: pass\nasyncio.run(wait())",
+}
+PROBES = {
+    "caller": "try: probe()\nexcept Exception as error: found = error",
+    "future": "found = ThreadPoolExecutor().submit(probe).exception()",
+    "task": "async def job(): probe()\nasync def ask(): return await asyncio.gather(job(), return_exceptions=True)\n(found,) = asyncio.run(ask())",
+}
+IMPORTS = (
+    "import asyncio, builtins, contextlib, pytest, sys, unittest\n"
+    "from concurrent.futures import ThreadPoolExecutor\n"
+)
 
 
 def write(program, body):
     body = textwrap.indent(body.replace("FAULT", "results.append(a + b)"), "    ")
     return program(
-        "import builtins, contextlib, pytest, unittest\n"
-        f"def main(a, b):\n{body}\n"
+        f"{IMPORTS}def main(a, b):\n{body}\n"
         "results = []\n"
         "for _ in range(2): main(torch.ones(2).cuda(), torch.ones(2))"
     )
@@ -77,9 +107,27 @@ def test_other_errors_are_repaired(program, case):
     assert broken.finding.count == 2
 
 
-def test_a_fallback_further_out_runs_and_strict_mode_reports_it(program):
-    working = write(program, "def inner(): FAULT\ntry: inner()\nexcept RuntimeError: pass")
+@pytest.mark.parametrize("case", FURTHER_OUT)
+def test_a_handler_further_out_runs_and_the_fault_is_reported(program, case):
+    working = write(program, f"def inner(): FAULT\n{FURTHER_OUT[case]}")
+    assert working.run()["results"] == []
+    assert (working.finding.action, working.finding.count) == ("raised", 2)
+
+
+@pytest.mark.parametrize("case", PROBES)
+def test_a_probe_finds_no_absent_gpu(program, case):
+    probing = program(f"{IMPORTS}def probe(): torch.zeros(1, device='cuda:63')\n{PROBES[case]}")
+    assert isinstance(probing.run()["found"], RuntimeError)
+    assert probing.finding.rule == "missing-device"
+
+
+def test_a_test_that_asks_for_the_error_gets_no_finding(program):
+    working = write(program, "def inner(): FAULT\nwith pytest.raises(RuntimeError): inner()")
     assert (working.run()["results"], working.findings) == ([], [])
+
+
+def test_strict_mode_reports_what_a_handler_further_out_swallows(program):
+    working = write(program, "def inner(): FAULT\ntry: inner()\nexcept RuntimeError: pass")
     with pytest.raises(devguard.DeviceError, match="mixed-devices"), devguard.strict():
         working.run()
 

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from runners import as_test_runner
 from support import notes
 
 # Each makes or changes `{c}` from 4x4 tensors. None depends on where a tensor lives.
@@ -61,12 +62,13 @@ def working_programs(program, seed):
     raise AssertionError("the generator makes no working program")
 
 
+@as_test_runner
 def outcome(program, seed):
     source, devices, expected = working_programs(program, seed)
     broken = program(source, f"train{seed}.py")
     try:
         result = broken.run(devices=devices)["result"]
-    except Exception as error:  # A narrower class would be a fallback, and stop the repair.
+    except Exception as error:
         assert "Not migrated" in notes(error), (source, devices)
         return "refused"
     torch.testing.assert_close(result, expected, check_device=False, msg=f"{devices}\n{source}")

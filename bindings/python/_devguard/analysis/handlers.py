@@ -1,6 +1,7 @@
 """Works out from bytecode what would happen to an exception. Source may not be there to read."""
 
 import bisect
+import builtins
 import contextlib
 import dis
 import enum
@@ -18,6 +19,8 @@ OUT_OF_FRAME = -1
 _PASS_ON = {"RERAISE", "END_ASYNC_FOR", "CLEANUP_THROW"}
 _ALWAYS_JUMP = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _FILLER = {"EXTENDED_ARG", "NOP", "NOT_TAKEN"}
+_CALL_PARTS = {"PUSH_NULL", "PRECALL", "CALL"}
+_EXITS = [sys.exit, os._exit, *(vars(builtins).get(name, sys.exit) for name in ("exit", "quit"))]
 
 # The class of an exception. None stands for one that could not be worked out.
 Raised = type | None
@@ -26,7 +29,8 @@ Raised = type | None
 class _Code:
     def __init__(self, code: CodeType) -> None:
         bytecode: Any = dis.Bytecode(code)
-        self._table = bytecode.exception_entries
+        self.table = bytecode.exception_entries
+        self.carries_on_after: dict[type, bool] = {}
         self.instructions: list[dis.Instruction] = []
         self.index_at: dict[int, int] = {}
         for instruction in bytecode:
@@ -37,9 +41,13 @@ class _Code:
             self.index_at[i.argval] for i in self.instructions if i.opcode in dis.hasjrel
         }
 
+    def index_before(self, offset: int) -> int:
+        """Of the instruction that this offset lies in. A frame's may point into its caches."""
+        return bisect.bisect(self.instructions, offset, key=lambda i: i.offset) - 1
+
     def handler_of(self, offset: int) -> Any:
-        index = bisect.bisect(self._table, offset, key=lambda entry: entry.start) - 1
-        return self._table[index] if index >= 0 and offset < self._table[index].end else None
+        index = bisect.bisect(self.table, offset, key=lambda entry: entry.start) - 1
+        return self.table[index] if index >= 0 and offset < self.table[index].end else None
 
     def surrounds(self, handler: Any, offset: int) -> bool:
         """Whether the instruction lies inside that handler's `try` or `with`."""
@@ -66,20 +74,13 @@ def _matches(classes: object, raised: Raised) -> bool:
     )
 
 
-def _is_narrow(classes: object) -> bool:
-    if type(classes) is tuple:
-        return all(map(_is_narrow, classes))
-    return classes is not Exception and classes is not BaseException
-
-
 @dataclass
 class Step:
     """What the innermost handler around one instruction does with an exception."""
 
     with_depth: int = -1  # For a `with` block: where its manager is on the frame's stack.
-    may_end: bool = False
-    is_fallback: bool = False  # It names a class narrower than Exception, and never raises.
-    names_error: bool = False  # Its clause has `as`, so it probably reports what went wrong.
+    may_end: bool = False  # It swallows the exception, or exits.
+    carries_on: bool = False  # The program may then go on, or end with success.
     raises: list[tuple[int, Raised]] = field(default_factory=list)  # With the offset.
     constant: bool = True  # The answer holds for every run of this code.
 
@@ -92,29 +93,41 @@ class _Walk:
         self.code = _read(frame.code)
         self.instructions = self.code.instructions
         self.step = Step()
-        self._narrow = False
 
     def run(self, start: int) -> Step:
-        pending, seen = [start], set()
+        # A path that passes the error to sys.excepthook and then exits treats it as uncaught.
+        pending, seen = [(start, False)], set()
         while pending:
-            if (index := pending.pop()) not in seen:
-                seen.add(index)
-                pending += self._successors(index)
-        self.step.is_fallback = self._narrow and self.step.may_end and not self.step.raises
+            if (state := pending.pop()) not in seen:
+                seen.add(state)
+                index, is_uncaught = state
+                is_uncaught |= self._calls(index, sys.excepthook, sys.__excepthook__)
+                pending += [(after, is_uncaught) for after in self._successors(index, is_uncaught)]
         return self.step
 
-    def _successors(self, index: int) -> list[int]:
+    def _end(self, carries_on: bool) -> list[int]:
+        self.step.may_end = True
+        self.step.carries_on |= carries_on
+        return []
+
+    def _successors(self, index: int, is_uncaught: bool) -> list[int]:
         instruction = self.instructions[index]
         name = instruction.opname
         # Clean-up code also pops the exception, but then raises it again.
-        popped = name == "POP_EXCEPT" and self.instructions[index + 1].opname != "RERAISE"
-        if popped or name in ("RETURN_VALUE", "RETURN_CONST"):
-            self.step.may_end = True
-            return []
+        if name == "POP_EXCEPT" and self.instructions[index + 1].opname != "RERAISE":
+            self._end(carries_on=not is_uncaught)
+            return [index + 1] if is_uncaught else []
+        is_retry = is_uncaught and index == self.code.index_before(self.frame.offset)
+        if is_retry or name in ("RETURN_VALUE", "RETURN_CONST"):
+            return self._end(carries_on=True)
+        if self._calls(index, *_EXITS):
+            return self._end(carries_on=not is_uncaught and not self._has_failing_status(index))
         if name in _PASS_ON or name == "RAISE_VARARGS":
             raised = self.raised if name in _PASS_ON or not instruction.arg else self._new(index)
-            if raised is not AssertionError:  # A handler that checks the error expects it.
-                self.step.raises.append((instruction.offset, raised))
+            is_exit = raised is SystemExit and raised is not self.raised
+            if is_exit and not is_uncaught and not self._has_failing_status(index):
+                return self._end(carries_on=True)
+            self.step.raises.append((instruction.offset, raised))
             return []
         if name in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
             return self._enter_clause(index)
@@ -141,12 +154,9 @@ class _Walk:
         jump = self._next_jump(index)
         if not _matches(classes, self.raised):
             return [self._target(jump)]
-        self._narrow = _is_narrow(classes)
-        self.step.names_error = self.instructions[jump + 1].opname.startswith("STORE_")
         if self.instructions[index].opname == "CHECK_EXC_MATCH":
             return [jump + 1]
-        self.step.may_end = True
-        return []
+        return self._end(carries_on=True)
 
     def _value(self, index: int) -> tuple[object, int]:
         """The value of the expression that ends at `index`, and the index before its start."""
@@ -169,26 +179,42 @@ class _Walk:
             return self.frame.variable(argument), index - 1
         return MISSING, index
 
+    def _operands(self, index: int) -> list[dis.Instruction]:
+        """What a call or a `raise` evaluates first. Empty if the code keeps no columns."""
+        span: Any = self.instructions[index].positions
+        start = index
+        while None not in span and start and _within(self.instructions[start - 1].positions, span):
+            start -= 1
+        return [i for i in self.instructions[start:index] if i.opname not in _CALL_PARTS]
+
+    def _split_call(self, index: int) -> tuple[object, list[dis.Instruction]]:
+        """The value of the dotted name that a call or a `raise` starts with, and what follows."""
+        parts = self._operands(index)
+        if not parts or parts[0].opname not in ("LOAD_GLOBAL", "LOAD_NAME"):
+            return MISSING, []
+        value = self.frame.variable(parts.pop(0).argval)
+        while parts and parts[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            value = attribute(value, parts.pop(0).argval)
+        return value, parts
+
+    def _calls(self, index: int, *functions: object) -> bool:
+        if self.instructions[index].opname not in ("CALL", "CALL_FUNCTION_EX"):
+            return False
+        callee = self._split_call(index)[0]
+        return any(callee is function for function in functions)
+
+    def _has_failing_status(self, index: int) -> bool:
+        """Whether the argument of an exit is a literal that stands for failure."""
+        arguments = self._split_call(index)[1]
+        is_literal = len(arguments) == 1 and arguments[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+        return is_literal and bool(arguments[0].argval)
+
     def _new(self, index: int) -> Raised:
         """The class that the `raise` statement at `index` raises."""
-        span: Any = self.instructions[index].positions
-        if None in span:
-            return None
-        start = index
-        while _within(self.instructions[start - 1].positions, span):
-            start -= 1
-        parts = [i for i in self.instructions[start:index] if i.opname != "PUSH_NULL"]
-        if any("AssertionError" in i.argrepr or "ASSERTION" in i.opname for i in parts):
-            return AssertionError
-        if len(parts) == 1 and parts[0].argval == self._caught_as(start):
+        parts = self._operands(index)
+        if len(parts) == 1 and parts[0].argval == self._caught_as(index):
             return self.raised
-        if not parts or parts[0].opname not in ("LOAD_GLOBAL", "LOAD_NAME"):
-            return None
-        value = self.frame.variable(parts[0].argval)
-        for part in parts[1:]:
-            if part.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-                break
-            value = attribute(value, part.argval)
+        value: Any = self._split_call(index)[0]
         return value if issubclass(type(value), type) and issubclass(value, BaseException) else None
 
     def _caught_as(self, index: int) -> object:
@@ -221,6 +247,15 @@ def step(frame: Frame, offset: int, raised: Raised) -> Step:
     # A `with` block inside a handler has not been entered yet, so it has no manager to look at.
     depth = handler.depth if code.surrounds(handler, frame.offset) else -1
     return Step(depth, raises=[(code.instructions[index].offset, raised)])
+
+
+def carries_on_anywhere(code: CodeType, globals: dict[str, Any], raised: type) -> bool:
+    """Whether any `except` clause of this code can carry on after such an exception."""
+    read = _read(code)
+    if raised not in read.carries_on_after:
+        frames = (Frame(code, entry.start, globals, {}, is_user=True) for entry in read.table)
+        read.carries_on_after[raised] = any(step(f, f.offset, raised).carries_on for f in frames)
+    return read.carries_on_after[raised]
 
 
 class Manager(enum.IntEnum):
@@ -291,15 +326,15 @@ def _full_text(error: BaseException, *notes: str) -> str:
 
 def catcher(
     manager: object, raised: Raised, error: BaseException | None
-) -> tuple[bool, bool, bool, object]:
-    """Whether suppress, pytest.raises or assertRaises catches the class, whether it names a narrow
-    one, whether the error's text fits its pattern, and that pattern."""
+) -> tuple[bool, bool, object]:
+    """Whether suppress, pytest.raises or assertRaises catches the class, whether the error's text
+    fits its pattern, and that pattern."""
     names = next(_CATCHERS[c.__name__] for c in type(manager).__mro__ if c.__name__ in _CATCHERS)
     classes, pattern = (getattr(manager, name, None) for name in names)
     if classes == () and not isinstance(manager, contextlib.suppress):
         classes = BaseException  # pytest.raises(match=...) names none.
     fits = pattern is None or error is None or re.search(pattern, _full_text(error)) is not None
-    return _matches(classes, raised), _is_narrow(classes), fits, pattern
+    return _matches(classes, raised), fits, pattern
 
 
 def doctest_expects(frame: Frame) -> bool:

@@ -61,11 +61,25 @@ def manager_kind(manager: object) -> tuple[int, bytes]:
 
 def catcher(
     manager: object, error_type: Any, error: BaseException | None
-) -> tuple[bool, bool, bool, object]:
+) -> tuple[bool, bool, object]:
     """Whether and how suppress() or a test's assertion catches the error."""
     from _devguard.analysis import handlers
 
     return handlers.catcher(manager, error_type, error)
+
+
+def is_worker() -> bool:
+    """Whether another thread or process may ask how this one has fared."""
+    from _devguard.analysis import awaiters
+
+    return awaiters.is_worker()
+
+
+def awaiter_may_handle(error_type: Any) -> bool:
+    """Whether the user's code in another thread or task has a handler for the error."""
+    from _devguard.analysis import awaiters
+
+    return awaiters.may_handle(error_type)
 
 
 def doctest_expects(frame: Frame) -> bool:
@@ -262,6 +276,12 @@ def is_one_of_several_ranks() -> bool:
     from _devguard.torch_hooks import loading
 
     return loading.is_one_of_several_ranks()
+
+
+def mask_keys(paths: list[str]) -> list[str]:
+    from _devguard.analysis import keys
+
+    return keys.masked(paths)
 
 
 def visible_gpus() -> list[str]:
