@@ -4,6 +4,7 @@
 
 #include "bindings/guard/containment.h"
 #include "bindings/guard/origin_lookup.h"
+#include "bindings/guard/torch_internals.h"
 #include "guard/transfers/step_counter.h"
 
 namespace devguard {
@@ -61,6 +62,8 @@ void StartSamplingMemory() {
 
 void SampleMemory(const TrackedMemory& tracked, bool is_last) {
   Sampling& sampling = Sampling::Get();
+  // cudaMallocAsync's figures come from calls to CUDA, which a capture may forbid.
+  if (!tracked.gpus.empty() && !is_last && !sampling.is_forked && IsCapturingGraph()) return;
   sampling.gpus.insert(tracked.gpus.begin(), tracked.gpus.end());
   MemorySample sample{RunSeconds(), step_counter.backward_passes()};
   int64_t peak_bytes = 0;

@@ -19,6 +19,7 @@ constexpr size_t kHoldersNamed = 6;
 constexpr int64_t kOwnOverhead = 1'500'000'000;
 
 enum class Shortage : uint8_t {
+  kUnknownSize,
   kTooLarge,
   kFragmentation,
   kOtherProcess,
@@ -39,6 +40,7 @@ int64_t OutsideTorch(const GpuFill& fill) {
 }
 
 Shortage ShortageOf(int64_t wanted, const GpuFill& fill) {
+  if (wanted == 0) return Shortage::kUnknownSize;
   if (wanted > fill.allowed) return Shortage::kTooLarge;
   // The allocator rounds a request up, so a few spare megabytes are no fragmentation.
   const int64_t cached = fill.reserved - fill.allocated;
@@ -60,6 +62,9 @@ std::string DescribeShortage(Shortage shortage, const FailedAllocation& failed,
       absl::StrCat("the ", FormatBytes(fill.allowed),
                    fill.allowed < fill.total ? " that this process may use of " : " of ", gpu);
   switch (shortage) {
+    case Shortage::kUnknownSize:
+      return absl::StrCat("torch does not say how much it needs. Live data takes ",
+                          FormatBytes(fill.allocated), " of ", limit, ".");
     case Shortage::kTooLarge:
       return absl::StrCat(wanted, " in one piece, which is more than ", limit, ".");
     case Shortage::kFragmentation:
@@ -175,11 +180,32 @@ std::string CureForLiveData(const FailedAllocation& failed, const std::vector<Me
                       " on the CPU, make it smaller, or delete it once it has been used.");
 }
 
+absl::StatusOr<int64_t> ParseRequest(absl::string_view size) {
+  return ParseBytes(absl::StrReplaceAll(size, {{"bytes", ""}}));
+}
+
+// `text` is what follows "Allocation on device ". Before torch 2.10 the GPU's number is written as
+// one raw byte, which for GPU 0 ends the message.
+std::optional<FailedAllocation> ParseMallocAsyncFailure(absl::string_view text) {
+  const size_t end = text.find(" would exceed allowed memory");
+  if (end == absl::string_view::npos)
+    return text.empty() || text[0] == '\n' ? std::optional(FailedAllocation{}) : std::nullopt;
+  FailedAllocation failed;
+  if (!absl::SimpleAtoi(text.substr(0, end), &failed.gpu))
+    failed.gpu = static_cast<uint8_t>(text[0]);
+  const absl::string_view line = Between(text, "\nRequested", "\n");
+  failed.bytes = ParseRequest(Between(line, ": ", "\n")).value_or(0);
+  return failed;
+}
+
 }  // namespace
 
 std::optional<FailedAllocation> ParseOutOfMemory(absl::string_view text) {
-  const absl::string_view size = Between(text, "CUDA out of memory. Tried to allocate ", ". GPU ");
-  const absl::StatusOr<int64_t> bytes = ParseBytes(absl::StrReplaceAll(size, {{"bytes", ""}}));
+  constexpr absl::string_view kMallocAsync = "Allocation on device ";
+  if (const size_t at = text.find(kMallocAsync); at != absl::string_view::npos)
+    return ParseMallocAsyncFailure(text.substr(at + kMallocAsync.size()));
+  const absl::StatusOr<int64_t> bytes =
+      ParseRequest(Between(text, "CUDA out of memory. Tried to allocate ", ". GPU "));
   int gpu = 0;
   if (!bytes.ok() || !absl::SimpleAtoi(Between(text, ". GPU ", " "), &gpu)) return std::nullopt;
   return FailedAllocation{gpu, *bytes};
@@ -207,15 +233,16 @@ Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fi
   if (shortage == Shortage::kFragmentation && !evidence.expands_segments)
     explanation.hint = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
   // Every full GPU has some fragmentation, which must not hide a cure for the rest.
-  if (shortage == Shortage::kLiveData ||
-      (shortage == Shortage::kFragmentation && fill.allocated > fill.allowed / 3 * 2)) {
+  const bool is_unclear =
+      shortage == Shortage::kFragmentation || shortage == Shortage::kUnknownSize;
+  if (shortage == Shortage::kLiveData || (is_unclear && fill.allocated > fill.allowed / 3 * 2)) {
     // What has no known origin might be the real cause.
     const int64_t known = std::accumulate(kinds.begin(), kinds.end(), int64_t{0});
     if (fill.allocated - known <= std::max(known, failed.bytes))
       cure = CureForLiveData(failed, shares, kinds, survey, evidence, explanation);
   } else if (shortage == Shortage::kTooLarge) {
     cure = "Check the shapes on this line for a broadcast that was not meant, or work in pieces.";
-  } else if (shortage != Shortage::kFragmentation) {
+  } else if (!is_unclear) {
     cure = "nvidia-smi lists the processes on each GPU, and CUDA_VISIBLE_DEVICES chooses another.";
   }
   if (!cure.empty()) absl::StrAppend(&message, "\n", cure);

@@ -11,9 +11,9 @@ namespace devguard {
 
 struct FailedAllocation {
   int gpu = 0;
-  int64_t bytes = 0;
+  int64_t bytes = 0;  // 0 if torch does not say.
 };
-// Nothing for a text that is not that of torch's CUDA allocator.
+// Nothing for a text that is not that of one of torch's CUDA allocators.
 std::optional<FailedAllocation> ParseOutOfMemory(absl::string_view text);
 
 // In bytes.
@@ -37,7 +37,7 @@ struct FullGpuEvidence {
   std::string evaluated_module;       // In eval mode, with no backward pass in sight.
   std::optional<Excerpt> evaluation;  // The statement that is calling it.
   std::string torch;                  // How that file spells torch.
-  bool expands_segments = false;
+  bool expands_segments = false;      // Also with cudaMallocAsync, whose pool always does.
 };
 
 Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill,

@@ -60,6 +60,21 @@ TEST(OutOfMemory, ReadsTheSizeAndTheGpuFromTheError) {
   EXPECT_FALSE(ParseOutOfMemory("MPS backend out of memory"));
 }
 
+TEST(OutOfMemory, ReadsEachFormOfTheErrorOfCudaMallocAsync) {
+  const auto read = [](const std::string& text) {
+    const FailedAllocation failed =
+        ParseOutOfMemory("Allocation on device " + text).value_or(FailedAllocation{-1});
+    return std::pair(failed.gpu, failed.bytes);
+  };
+  const std::string rest =
+      " would exceed allowed memory. (out of memory)\nCurrently allocated     : 3.00 GiB\n"
+      "Requested               : 2.00 MiB\nDevice limit            : 8.00 GiB";
+  EXPECT_EQ(read("3" + rest), std::pair(3, int64_t{2} << 20));
+  EXPECT_EQ(read("\x01" + rest), std::pair(1, int64_t{2} << 20));
+  EXPECT_EQ(read(""), std::pair(0, int64_t{0}));
+  EXPECT_EQ(read("failed").first, -1);
+}
+
 TEST(OutOfMemory, TellsItsCausesApart) {
   const auto said = [](int64_t allocated, int64_t reserved, std::optional<int64_t> others) {
     constexpr int64_t kGigabyte = 1000 * kMegabyte;

@@ -118,6 +118,8 @@ def _add_evaluation(frames: list[Frame], site: int, evidence: FullGpuEvidence) -
 def collect(frames: list[Frame], site: int) -> FullGpuEvidence:
     evidence = FullGpuEvidence(source.statement_text(frames, site))
     settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
-    evidence.expands_segments = any("expandable_segments:True" in text for text in settings)
+    evidence.expands_segments = any(
+        "expandable_segments:True" in text or "cudaMallocAsync" in text for text in settings
+    )
     _add_evaluation(frames, site, evidence)
     return evidence

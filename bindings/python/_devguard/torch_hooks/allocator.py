@@ -27,7 +27,12 @@ def usage(gpu: int) -> tuple[int, int, int]:
 def capacity(gpu: int) -> tuple[int, int, int]:
     """The bytes that are free, that exist, and that this process may use."""
     free, total = _cuda.mem_get_info(gpu)
-    return free, total, int(total * _cuda.get_per_process_memory_fraction(gpu))
+    try:
+        # Without a limit, cudaMallocAsync gives a huge fraction.
+        fraction = min(_cuda.get_per_process_memory_fraction(gpu), 1)
+    except RuntimeError:
+        fraction = 1  # A pluggable allocator does not say.
+    return free, total, int(total * fraction)
 
 
 def other_processes(gpu: int) -> int | None:

@@ -55,11 +55,21 @@ def _allocated(gpu: int, moment: str) -> int:
     return int(_originals[_READERS[0]](gpu)["allocated_bytes"]["all"][moment])
 
 
+def _keeps_statistics() -> bool:
+    """A pluggable allocator does not. It can be plugged in until CUDA starts."""
+    try:
+        for gpu in _gpus()[:1]:
+            _allocated(gpu, "current")
+    except RuntimeError:
+        return False
+    return True
+
+
 class PeakWatch:
     def __init__(self) -> None:
         self._start: dict[int, int] = {}
         self._rise = 0
-        for gpu in _gpus():
+        for gpu in _gpus() if _keeps_statistics() else ():
             self._start[gpu] = _allocated(gpu, "current")
             if _allocated(gpu, "peak") > self._start[gpu]:
                 hidden = _read(_READERS[0], gpu)
@@ -71,8 +81,10 @@ class PeakWatch:
         for gpu in _gpus():
             self._rise = max(self._rise, _allocated(gpu, "peak") - self._start.get(gpu, 0))
 
-    def stop(self) -> int:
-        """How far any one GPU has risen above its level at the start."""
+    def stop(self) -> int | None:
+        """How far any one GPU has risen above its level at the start. None if that is unknown."""
         _open.remove(self)
+        if not _keeps_statistics():
+            return None
         self.catch_up()
         return self._rise
