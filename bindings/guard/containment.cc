@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "bindings/guard/scopes.h"
+#include "guard/base/paths.h"
 
 namespace devguard {
 namespace {
@@ -54,6 +55,17 @@ bool IsInterruption(const Error& error) {
 
 namespace {
 
+// Without the error's text, which may quote the program's data.
+std::string TypeAndPlaceOf(const Error& error) {
+  std::string text = reinterpret_cast<PyTypeObject*>(error.type())->tp_name;
+  if (!error.passed_through_python()) return text;
+  py::handle innermost = error.traceback();
+  while (!innermost.attr("tb_next").is_none()) innermost = innermost.attr("tb_next");
+  const py::object file = innermost.attr("tb_frame").attr("f_code").attr("co_filename");
+  return absl::StrCat(text, " at ",
+                      FileAndLine(Utf8(file), innermost.attr("tb_lineno").cast<int>()));
+}
+
 // Returns why `work` has failed, which may be empty, or nothing if it has finished.
 [[gnu::hot]] std::optional<std::string> RunCatching(absl::FunctionRef<void()> work) {
   try {
@@ -70,7 +82,7 @@ namespace {
       throw Interruption(*cause);
     // Running out of stack or memory is no lasting fault of devguard's.
     if (error.Is(PyExc_RecursionError) || error.Is(PyExc_MemoryError)) return "";
-    return absl::StrCat("internal error: ", failure.what());
+    return absl::StrCat("internal error: ", TypeAndPlaceOf(error));
   } catch (const std::exception& failure) {
     return absl::StrCat("internal error: ", failure.what());
   }

@@ -227,6 +227,14 @@ class HolderSearch {
   absl::flat_hash_map<PyObject*, int64_t> terms_;
 };
 
+// Holders stay apart even if their names become the same, since each grows by itself.
+void MaskKeys(std::vector<MemoryHolder>& holders) {
+  std::vector<std::string> paths(holders.size());
+  std::ranges::transform(holders, paths.begin(), &MemoryHolder::path);
+  paths = python.mask_keys(paths);
+  for (size_t i = 0; i < holders.size(); ++i) holders[i].path = paths.at(i);
+}
+
 }  // namespace
 
 FoundHolders FindHolders(py::handle frames, int64_t block_bytes) {
@@ -242,7 +250,9 @@ FoundHolders FindHolders(py::handle frames, int64_t block_bytes) {
   search.Search(own);
   search.Search(beneath);
   if (search.HasMissedMuch()) search.Search(python.memory_roots(frames, 2));
-  return search.Finish();
+  FoundHolders found = search.Finish();
+  MaskKeys(found.survey.holders);
+  return found;
 }
 
 py::list AllFrames(const Stack& stack) {

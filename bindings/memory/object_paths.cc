@@ -15,16 +15,24 @@ bool IsInstance(PyObject* object, py::handle type) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
-// Empty unless the key is a short line of text.
-std::string KeyOf(py::handle dict, py::handle value) {
+struct DictKey {
+  std::string text;  // Empty unless the key is a line of text that needs no escapes.
+  // Python interns the names in source code. Others were made at run time.
+  bool is_identifier = false;
+};
+
+DictKey KeyOf(py::handle dict, py::handle value) {
   PyObject* key = nullptr;
   PyObject* item = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &key, &item) != 0;) {
     if (item != value.ptr() || !PyUnicode_CheckExact(key) || !PyUnicode_IS_ASCII(key)) continue;
     const std::string text = PyUnicode_AsUTF8(key);
-    return std::ranges::all_of(text, absl::ascii_isprint) ? text : "";
+    if (!std::ranges::all_of(text, absl::ascii_isprint) ||
+        text.find_first_of("'\\") != std::string::npos)
+      return {};
+    return {text, PyUnicode_CHECK_INTERNED(key) != 0 && PyUnicode_IsIdentifier(key) != 0};
   }
-  return "";
+  return {};
 }
 
 }  // namespace
@@ -103,7 +111,7 @@ int ObjectPaths::StepIntoDict(int from, py::handle dict, py::handle child, bool 
   const ObjectPath& outer = paths_[from];
   const bool is_small =
       PyDict_GET_SIZE(dict.ptr()) <= (is_attributes ? kMaxAttributes : kMaxNamedKeys);
-  const std::string key = is_small ? KeyOf(dict, child) : "";
+  const auto [key, is_identifier] = is_small ? KeyOf(dict, child) : DictKey{};
   if (key.empty() || outer.holder.path.size() + key.size() > kMaxNameLength)
     return Closed(from, MemoryKind::kTensors);
   ObjectPath inner = outer;
@@ -115,9 +123,13 @@ int ObjectPaths::StepIntoDict(int from, py::handle dict, py::handle child, bool 
   inner.is_attributes = false;
   inner.object = py::reinterpret_borrow<py::object>(child);
   if (is_attributes) inner.owner = outer.object;
-  absl::StrAppend(&inner.holder.path, !is_attributes                ? absl::StrCat("['", key, "']")
-                                      : absl::ascii_isdigit(key[0]) ? absl::StrCat("[", key, "]")
-                                                                    : "." + key);
+  if (is_attributes && is_identifier) {
+    absl::StrAppend(&inner.holder.path, ".", key);
+  } else {
+    const bool is_position = is_attributes && std::ranges::all_of(key, absl::ascii_isdigit);
+    const char* quote = is_position ? "" : "'";
+    absl::StrAppend(&inner.holder.path, "[", quote, key, quote, "]");
+  }
   return Open(std::move(inner));
 }
 

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, field
 
-from _devguard.analysis import source
+from _devguard.analysis import keys, source
 from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
 from _devguard.analysis.objects import Frame, evaluate, is_tensor, members, name_in, same_memory
 
@@ -33,7 +33,7 @@ def _name_of(values: object, statement: source.Statement, frame: Frame) -> str:
             return ast.unparse(node)
         for key, member in members(found).items():
             if _has_same_elements(member, values):
-                return f"{ast.unparse(node)}[{key!r}]"
+                return keys.masked([f"{ast.unparse(node)}[{key!r}]"])[0]
     return name_in(values, frame.variables())
 
 

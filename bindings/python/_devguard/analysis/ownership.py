@@ -85,7 +85,7 @@ def state_of(module: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
 
 
 def _step(parent: nn.Module, name: str) -> str:
-    if name.isidentifier() and not issubclass(type(parent), nn.ModuleDict):
+    if name.isidentifier() and not issubclass(type(parent), nn.ModuleDict | nn.ParameterDict):
         return f".{name}"
     return f"[{name}]" if name.isdigit() else f"[{name!r}]"
 

@@ -18,6 +18,7 @@ from _devguard.analysis.evidence import (
     SourceCall,
     StrayEvidence,
 )
+from _devguard.analysis.keys import masked
 from _devguard.analysis.objects import (
     Frame,
     describe,
@@ -269,6 +270,12 @@ class _Collector:
         )
 
 
+def _hide_keys(evidence: StrayEvidence) -> None:
+    evidence.name, reference = masked([evidence.name, evidence.reference])
+    if reference != evidence.reference:  # A hint would have to spell the key.
+        evidence.reference, evidence.before = "", None
+
+
 def collect(
     frames: list[Frame],
     site: int,
@@ -303,4 +310,5 @@ def collect(
         collector.move_where_stored(made)
     collector.evidence.placed = collector.call(placed)
     collector.evidence.discarded = collector.call(_users(source.statement_at(discarded_at)))
+    _hide_keys(collector.evidence)
     return collector.evidence

@@ -1,4 +1,4 @@
-"""The user's files, with each line's cost and causes beside it."""
+"""The user's lines around each cost and cause. The rest of a file stays off the page."""
 
 import contextlib
 import io
@@ -11,7 +11,6 @@ from _devguard.reports.cards import Card
 from _devguard.reports.costs import Line
 from _devguard.reports.source_files import SourceFile, SourceFiles
 
-WHOLE_FILE_LINES = 80
 CONTEXT_LINES = 4
 MAX_LINE_CHARACTERS = 400
 
@@ -62,8 +61,7 @@ def _highlight(source: SourceFile, rows: dict[int, Row]) -> None:
 
 
 def _listing(number: int, file: str, source: SourceFile, marked: dict[int, Row]) -> Listing:
-    length = len(source.lines)
-    reach = length if length <= WHOLE_FILE_LINES else CONTEXT_LINES
+    length, reach = len(source.lines), CONTEXT_LINES
     shown = {n for at in marked for n in range(max(at - reach, 1), min(at + reach, length) + 1)}
     rows, previous = {}, 0
     for line in sorted(shown):
