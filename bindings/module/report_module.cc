@@ -7,7 +7,10 @@
 #include "bindings/guard/observers.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
+#include "guard/base/printable.h"
+#include "guard/base/replace_file.h"
 #include "guard/process/finish.h"
+#include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
 #include "guard/process/snapshot.h"
 #include "guard/report/grouping.h"
@@ -49,13 +52,36 @@ py::list CausesForPage(const Report& report) {
   return rows;
 }
 
+void BindOutputFiles(py::module_& module) {
+  module.def("set_start_folder", SetStartFolder);
+  module.def("output_patterns", [](const Options& options) {
+    return py::make_tuple(Text(options.report), Text(options.timeline));
+  });
+  module.def("check_output", [](const std::string& kind, const std::string& path) {
+    Check(CheckOutputFile(Value(ParseOutputKind(kind)), path));
+  });
+  module.def("write_output",
+             [](const std::string& kind, const std::string& path, const std::string& text) {
+               Check(WriteOutputFile(Value(ParseOutputKind(kind)), path, text));
+             });
+  module.def("replace_file", [](const std::string& path, const std::string& content) {
+    if (const int error = ReplaceFile(path, content); error != 0) {
+      errno = error;
+      Checked(PyErr_SetFromErrnoWithFilename(PyExc_OSError, path.c_str()));
+    }
+  });
+  module.def("printable", [](const std::string& text) { return py::bytes(Printable(text)); });
+}
+
 }  // namespace
 
 void BindReports(py::module_& module) {
+  BindOutputFiles(module);
   py::class_<Bookmark>(module, "Bookmark").def(py::init(&Bookmark::Now));
   py::class_<Report>(module, "Report")
       .def("json", [](const Report& report) { return ToJson(report); })
-      .def("text", [](const Report& report) { return Text(ToText(report, Detail::kFull)); })
+      .def("text",
+           [](const Report& report) { return Text(Printable(ToText(report, Detail::kFull))); })
       .def("sarif", ToSarif)
       .def("baseline", ToBaseline)
       .def("without_expected",

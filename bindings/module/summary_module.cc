@@ -4,6 +4,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "bindings/guard/evidence.h"
+#include "guard/base/printable.h"
 #include "guard/process/runtime.h"
 #include "guard/process/snapshot.h"
 #include "guard/process/worker_reports.h"
@@ -55,7 +56,7 @@ void BindSummaries(py::module_& module) {
                           [&](const Finding& finding) { return IsShownIn(text, finding); });
   });
   module.def("summarize", [](const Report& report, const std::string& shown) {
-    return Text(Summarize(report, shown));
+    return Text(Printable(Summarize(report, shown)));
   });
 }
 

@@ -5,6 +5,10 @@
 
 #include <atomic>
 #include <cstdio>
+#include <new>
+
+#include "absl/strings/str_cat.h"
+#include "guard/base/printable.h"
 
 namespace devguard {
 namespace {
@@ -16,8 +20,11 @@ std::atomic<bool> started_without_stderr = false;
 void PrintLine(absl::string_view text, absl::string_view more) noexcept {
   // Python opens every file with close-on-exec. An inherited or redirected stream never has it.
   if (started_without_stderr || fcntl(STDERR_FILENO, F_GETFD) != 0) return;
-  std::fprintf(stderr, "%.*s%.*s\n", static_cast<int>(text.size()), text.data(),
-               static_cast<int>(more.size()), more.data());
+  try {
+    std::fputs(Printable(absl::StrCat(text, more, "\n")).c_str(), stderr);
+  } catch (const std::bad_alloc&) {
+    std::fputs("devguard: out of memory\n", stderr);
+  }
 }
 
 void NoteClosedStderr() { started_without_stderr = true; }

@@ -3,6 +3,7 @@
 #ifndef DEVGUARD_GUARD_BASE_OPTIONS_H_
 #define DEVGUARD_GUARD_BASE_OPTIONS_H_
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -58,6 +59,8 @@ struct Options {
   std::vector<Suppression> suppress;
   std::string baseline;
   std::string cache;
+  // How relative paths were resolved, as variables for child processes. See AnchorOutputs.
+  std::map<std::string, std::string> anchors;
 };
 
 struct OptionRow {

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "guard/base/console.h"
 #include "guard/base/format.h"
+#include "guard/base/replace_file.h"
 #include "guard/process/node_ranks.h"
 #include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
@@ -32,8 +33,7 @@ void Save(const Report& report) {
   // Idle workers would leave a file each.
   const bool idle = report.findings.empty() && report.transfers.empty();
   if (idle && BelongsToAncestor(kReportOutput)) return;
-  const absl::Status status =
-      WriteReportFile(OutputPath(kReportOutput, pattern), ToJson(report) + "\n");
+  const absl::Status status = WriteOutput(kReportOutput, pattern, ToJson(report) + "\n");
   if (!status.ok()) runtime.Fail(Part::kReportFile, status.message());
   saved_with = &runtime.options();
 }
@@ -84,11 +84,12 @@ void SaveFinding(const Finding& finding) {
   Runtime& runtime = Runtime::Get();
   const Options& options = runtime.options();
   if (options.report.empty() || !runtime.Works(Part::kReportFile)) return;
+  const std::string path = OutputPath(kReportOutput, options.report);
+  if (IsStreamPath(path)) return;  // It cannot be rewritten, so it only gets the last report.
   const size_t count = runtime.findings().size();
   const bool is_next = saved_findings.exchange(count) + 1 == count && saved_with == &options;
   if (!is_next || std::has_single_bit(count) ||
-      !AppendFinding(OutputPath(kReportOutput, options.report),
-                     ToJson(ReportOn(finding).findings[0])))
+      !AppendFinding(path, ToJson(ReportOn(finding).findings[0])))
     Save(Snapshot());
 }
 

@@ -15,7 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "guard/base/environment.h"
-#include "guard/report/file.h"
+#include "guard/base/replace_file.h"
 
 namespace devguard {
 namespace {
@@ -59,7 +59,7 @@ bool Claim(const Job& job, absl::string_view name) {
 std::string FindJob() {
   if (std::string inherited = EnvironmentVariable(kJobVariable); !inherited.empty())
     return inherited;
-  if (LocalRanks() < 2 || EnvironmentVariable("LOCAL_RANK").empty()) return "";
+  if (LocalRanks() < 2 || EnvironmentVariable("RANK").empty()) return "";
   // Only under torchrun are the ranks known to be children of one launcher. The folder's name
   // includes the launcher's start time, because its pid may be reused.
   if (EnvironmentVariable("TORCHELASTIC_RUN_ID").empty()) return "";
@@ -84,16 +84,22 @@ bool FirstOnNode(absl::string_view announcement) {
 std::vector<std::string> PostToJob(absl::string_view topic, absl::string_view text) {
   const std::optional<Job> job = OpenJob();
   if (!job || job->owner != getpid()) return {};
-  const auto path = [&](const auto& rank) {
-    return absl::StrCat(job->folder, "/", topic, "-", rank);
-  };
-  if (!WriteReportFile(path(EnvironmentVariable("LOCAL_RANK")), text).ok())
+  // Not by LOCAL_RANK, which torchrun --virtual-local-rank sets to 0 for every rank.
+  const std::string folder = absl::StrCat(job->folder, "/", topic, "-by-rank");
+  mkdir(folder.c_str(), 0700);
+  if (ReplaceFile(absl::StrCat(folder, "/", EnvironmentVariable("RANK")), text) != 0)
     return {absl::StrCat(text)};
-  std::vector<std::string> texts;
-  for (int rank = 0; rank < LocalRanks(); ++rank) {
-    if (texts.emplace_back(ReadWhole(path(rank))).empty()) return {};
+  std::map<int, std::string> posted;
+  std::error_code ignored;
+  for (const auto& file : std::filesystem::directory_iterator(folder, ignored)) {
+    if (int rank = 0; absl::SimpleAtoi(file.path().filename().string(), &rank))
+      posted[rank] = file.path();
   }
-  return Claim(*job, topic) ? texts : std::vector<std::string>{};
+  if (std::ssize(posted) < LocalRanks() || !Claim(*job, topic)) return {};
+  std::vector<std::string> texts;
+  texts.reserve(posted.size());
+  for (const auto& [rank, file] : posted) texts.push_back(ReadWhole(file));
+  return texts;
 }
 
 std::optional<Report> LeaveJob(const Report& report) {
@@ -103,8 +109,7 @@ std::optional<Report> LeaveJob(const Report& report) {
   if (job->owner != getpid()) {
     // A rank's child may end at any time, so it leaves its report for the last rank.
     if (!report.findings.empty())
-      WriteReportFile(absl::StrCat(job->folder, "/child-", getpid(), ".json"), ToJson(report))
-          .IgnoreError();
+      ReplaceFile(absl::StrCat(job->folder, "/child-", getpid(), ".json"), ToJson(report));
     return std::nullopt;
   }
   std::vector<std::string> texts = PostToJob("report", ToJson(report));

@@ -3,16 +3,14 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
 #include <filesystem>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "guard/base/printable.h"
+#include "guard/base/replace_file.h"
 
 namespace devguard {
 namespace {
@@ -28,29 +26,6 @@ std::string Expand(absl::string_view pattern, absl::string_view pid, absl::strin
 std::string SharedName(absl::string_view pattern, const ProcessIdentity& process) {
   return Expand(pattern, "%p", process.rank);
 }
-
-absl::Status Unwritable(const std::string& path, int error, const char* option = "report") {
-  return absl::FailedPreconditionError(
-      absl::StrCat("cannot write the ", option, " to ", path, ": ", std::strerror(error), ". Set '",
-                   option, "' to a file in a folder that exists and that you can write to."));
-}
-
-// Returns errno, or 0.
-int WriteWhole(const std::string& path, absl::string_view text) {
-  std::FILE* file = std::fopen(path.c_str(), "we");
-  if (file == nullptr) return errno;
-  const int error = std::fwrite(text.data(), 1, text.size(), file) == text.size() ? 0 : errno;
-  return std::fclose(file) == 0 ? error : errno;
-}
-
-// Links, devices and pipes, such as /dev/stderr, are written through and never replaced.
-bool Replaceable(const std::string& path) {
-  std::error_code ignored;
-  const fs::file_status status = fs::symlink_status(path, ignored);
-  return !fs::exists(status) || fs::is_regular_file(status);
-}
-
-std::string Draft(const std::string& path) { return absl::StrCat(path, ".", getpid(), ".tmp"); }
 
 }  // namespace
 
@@ -69,37 +44,15 @@ std::string ClaimReport(absl::string_view pattern, const ProcessIdentity& proces
 std::string ReportPath(absl::string_view pattern, const ProcessIdentity& process) {
   fs::path path = Expand(pattern, absl::StrCat(process.pid), process.rank);
   const bool has_pid = path.string() != SharedName(pattern, process);
-  if (!has_pid && ClaimedByAncestor(pattern, process) && Replaceable(path)) {
+  if (!has_pid && ClaimedByAncestor(pattern, process) && !IsStreamPath(path)) {
     path.replace_extension(absl::StrCat(".", process.pid, path.extension().string()));
   }
   return path;
 }
 
-absl::Status CheckWritable(const std::string& path, const char* option) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return Unwritable(path, EISDIR, option);
-  if (fs::exists(path, ignored) && access(path.c_str(), W_OK) != 0)
-    return Unwritable(path, errno, option);
-  if (!Replaceable(path)) return absl::OkStatus();
-  const int error = WriteWhole(Draft(path), "");
-  fs::remove(Draft(path), ignored);
-  return error == 0 ? absl::OkStatus() : Unwritable(path, error, option);
-}
-
-absl::Status WriteReportFile(const std::string& path, absl::string_view text) {
-  const std::string target = Replaceable(path) ? Draft(path) : path;
-  int error = WriteWhole(target, text);
-  if (target != path) {
-    if (error == 0 && std::rename(target.c_str(), path.c_str()) != 0) error = errno;
-    if (error != 0) unlink(target.c_str());
-  }
-  return error == 0 ? absl::OkStatus() : Unwritable(path, error);
-}
-
 bool AppendFinding(const std::string& path, absl::string_view finding) {
   constexpr absl::string_view kEnd = "\n ]\n}\n";
-  if (!Replaceable(path)) return true;
-  const std::string text = absl::StrCat(",\n  ", finding, kEnd);
+  const std::string text = absl::StrCat(",\n  ", PrintableJson(finding), kEnd);
   std::string end(kEnd.size(), ' ');
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return false;

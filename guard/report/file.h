@@ -1,10 +1,9 @@
-// Which file a process's report goes to, and writing it.
+// Which file a process's report goes to, and adding to it.
 #ifndef DEVGUARD_GUARD_REPORT_FILE_H_
 #define DEVGUARD_GUARD_REPORT_FILE_H_
 
 #include <string>
 
-#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 
 namespace devguard {
@@ -24,14 +23,8 @@ bool ClaimedByAncestor(absl::string_view pattern, const ProcessIdentity& process
 
 std::string ReportPath(absl::string_view pattern, const ProcessIdentity& process);
 
-absl::Status CheckWritable(const std::string& path, const char* option);
-
-// A regular file is replaced in one step, so that a reader never sees half a report.
-absl::Status WriteReportFile(const std::string& path, absl::string_view text);
-
 // Adds to the findings of a saved report, with one write that leaves the JSON complete. Returns
-// false if the file has to be written anew. Links, devices and pipes wait for the next whole
-// report.
+// false if the file has to be written anew.
 bool AppendFinding(const std::string& path, absl::string_view finding);
 
 }  // namespace devguard

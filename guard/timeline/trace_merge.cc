@@ -62,7 +62,7 @@ absl::StatusOr<std::vector<std::string>> MergeTraces(const std::vector<std::stri
         event["ts"] =
             std::round((event["ts"].get<double>() + static_cast<double>(epoch - start)) * 1000) /
             1000;
-      merged << std::exchange(separator, ",\n") << event;
+      merged << std::exchange(separator, ",\n") << event.dump(-1, ' ', /*ensure_ascii=*/true);
     }
   }
   if (!(merged << "\n]\n" << std::flush))

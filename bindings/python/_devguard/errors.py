@@ -6,16 +6,27 @@ import sys
 import warnings
 from types import FrameType, TracebackType
 
-from _devguard import paths
+from _devguard import _native, paths
 
 
-class DeviceError(RuntimeError):
+def printable(text: str) -> str:
+    """Without the control characters that source lines and names may hold."""
+    masked = _native.printable(text.encode(errors="surrogatepass"))
+    return masked.decode(errors="surrogatepass")
+
+
+class _PrintableError(Exception):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class DeviceError(_PrintableError, RuntimeError):
     """A fault for which the framework has no exception of its own."""
 
     __module__ = "devguard"
 
 
-class OptionError(ValueError):
+class OptionError(_PrintableError, ValueError):
     """An unknown option, or a value that cannot work."""
 
     __module__ = "devguard"
@@ -30,7 +41,7 @@ class DeviceWarning(UserWarning):
 def print_line(text: object) -> None:
     # With stderr closed, print() would fall back on the program's stdout.
     if sys.stderr is not None:
-        print(text, file=sys.stderr, flush=True)
+        print(printable(str(text)), file=sys.stderr, flush=True)
 
 
 @functools.cache
@@ -57,7 +68,7 @@ def warn(text: str, file: str, line: int) -> None:
     if "_DEVGUARD_PROBE" in os.environ:
         return
     _show_findings_bare()
-    warnings.warn_explicit(text, DeviceWarning, file, line)
+    warnings.warn_explicit(printable(text), DeviceWarning, file, line)
 
 
 def _is_signal_handler(frame: FrameType) -> bool:

@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 import trace_processor
 from support import COMMAND, REAL_GPU, launch, read_report
@@ -31,9 +32,9 @@ dist.destroy_process_group()
 """
 
 
-def torchrun(written, *options, ranks=2, **variables):
+def torchrun(written, *options, ranks=2, flags=(), **variables):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    launcher += ["--standalone", "--local-addr=127.0.0.1", written.path.name]
+    launcher += ["--standalone", "--local-addr=127.0.0.1", *flags, written.path.name]
     folder = written.path.parent
     (folder / "tmp").mkdir(exist_ok=True)
     variables |= {"DEVGUARD_SIMULATE": 0 if REAL_GPU else 2, "GLOO_SOCKET_IFNAME": "lo"}
@@ -111,3 +112,14 @@ def test_nccl_with_one_rank(program):
         assert (run.returncode, run.stderr.count("1 finding")) == (0, 1), run.stderr
     else:
         assert "simulated GPU cannot run NCCL" in run.stderr
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torchrun lacks the flag")
+def test_ranks_that_all_have_local_rank_zero_still_meet(program, tmp_path):
+    written = program("torch.ones(2).cuda() + torch.ones(2)")
+    run = torchrun(
+        written, flags=["--virtual-local-rank"], CUDA_VISIBLE_DEVICES=f"0,{int(not REAL_GPU)}"
+    )
+    assert "devguard: 1 finding" in run.stderr
+    assert "On all 2: rank 0 (1 time), rank 1 (1 time)." in run.stderr
+    assert not list(tmp_path.glob("tmp/devguard*"))

@@ -1,9 +1,11 @@
 """What `memory()` returns."""
 
+import os
 import sys
 from dataclasses import dataclass
 
 from _devguard import _native
+from _devguard.errors import printable
 from _devguard.reports.results import Site
 
 MAX_ROWS_SHOWN = 20
@@ -26,20 +28,25 @@ class Memory:
     """Live GPU memory. It prints as a table, and shows as HTML in a notebook."""
 
     rows: list[Holding]  # The largest first.
-    allocated: int  # These two are torch's own figures, summed over the GPUs.
-    reserved: int
+    # These two are torch's own figures, summed over the GPUs. A pluggable allocator has none.
+    allocated: int | None
+    reserved: int | None
     is_complete: bool  # False if the search for holders ran out of time.
 
     def _heading(self) -> str:
         size = _native.format_bytes
-        text = f"{size(self.allocated)} allocated on the GPU, {size(self.reserved)} reserved"
+        if self.allocated is None or self.reserved is None:
+            live = sum(row.bytes for row in self.rows)
+            text = f"{size(live)} in live tensors. The allocator keeps no statistics"
+        else:
+            text = f"{size(self.allocated)} allocated on the GPU, {size(self.reserved)} reserved"
         return text + ". The search for holders ran out of time" * (not self.is_complete)
 
     def _table(self) -> list[list[str]]:
         size, short = _native.format_bytes, _native.Report.short_path
         table = [["bytes", "tensors", "line", "holder", "kind", "device"]]
         for row in self.rows[:MAX_ROWS_SHOWN]:
-            line = f"{short(row.site.file.encode())}:{row.site.line}" if row.site else "-"
+            line = f"{short(os.fsencode(row.site.file))}:{row.site.line}" if row.site else "-"
             table.append(
                 [size(row.bytes), str(row.tensors), line, row.holder or "-", row.kind, row.device]
             )
@@ -49,9 +56,8 @@ class Memory:
                 [size(sum(row.bytes for row in rest)), count, "", f"{len(rest)} more", "", ""]
             )
         # Workspaces of cuBLAS, and the rounding of each block.
-        if (
-            untraced := self.allocated - sum(row.bytes for row in self.rows)
-        ) > self.allocated / 100:
+        allocated = self.allocated or 0
+        if (untraced := allocated - sum(row.bytes for row in self.rows)) > allocated / 100:
             table.append([size(untraced), "", "", "", "rounding or no known origin", ""])
         return table if table[1:] else []
 
@@ -59,7 +65,7 @@ class Memory:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n  ".join([f"devguard: {self._heading()}", *lines])
+        return printable("\n  ".join([f"devguard: {self._heading()}", *lines]))
 
     def _repr_html_(self) -> str:
         from _devguard.reports import page
@@ -77,8 +83,11 @@ def memory() -> Memory:
         Holding(Site(*site) if site else None, holder, kind, f"cuda:{gpu}", size, tensors)
         for site, holder, kind, gpu, size, tensors in found
     ]
+    rows.sort(key=lambda row: -row.bytes)
     gpus = range(torch.cuda.device_count())
-    allocated, reserved = (
-        sum(map(count, gpus)) for count in (torch.cuda.memory_allocated, torch.cuda.memory_reserved)
-    )
-    return Memory(sorted(rows, key=lambda row: -row.bytes), allocated, reserved, is_complete)
+    try:
+        allocated = sum(map(torch.cuda.memory_allocated, gpus))
+        reserved = sum(map(torch.cuda.memory_reserved, gpus))
+    except RuntimeError:
+        return Memory(rows, None, None, is_complete)
+    return Memory(rows, allocated, reserved, is_complete)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from _devguard import _native
+from _devguard.errors import printable
 from _devguard.reports.results import Site
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Location:
         for move in self.moves:
             note = ", result thrown away" if move.discarded else ""
             lines.append(f"  {move.source} -> {move.target} at {move.site}{note}")
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
 
 def where(tensor: "torch.Tensor") -> Location:

@@ -10,9 +10,9 @@ from _devguard import _native, paths
 from _devguard.commands import fix as fix_command
 from _devguard.commands import report as report_command
 from _devguard.commands import run as run_command
-from _devguard.config import compiler, settings
+from _devguard.config import compiler, output_owner, settings
 from _devguard.doctor import command as doctor_command
-from _devguard.errors import OptionError
+from _devguard.errors import OptionError, print_line
 from _devguard.startup import torch_parts
 
 LIBRARY = Path(paths.PRELOAD_LIBRARY)
@@ -86,7 +86,7 @@ def _export(flags: dict[str, str]) -> None:
     given = [(f"--{name}", name, value) for name, value in flags.items()]
     for _, name, value in given:
         os.environ[settings.PREFIX + name.strip().upper().replace("-", "_")] = value
-    settings.resolve([*given, *settings.ambient()])
+    output_owner.pass_on_anchors(settings.resolve([*given, *settings.ambient()]))
 
 
 def _command(words: list[str]) -> list[str]:
@@ -121,12 +121,13 @@ def _build() -> int:
         libraries = torch_parts.find(compiler.PARTS, options.cache, retry=True)
     except ImportError as error:
         raise compiler.BuildError(f"{error}. Install torch first.") from None
-    print(f"devguard: ready in {libraries['torch'].parent}", file=sys.stderr)
+    print_line(f"devguard: ready in {libraries['torch'].parent}")
     return 0
 
 
 def main() -> int:
     words = sys.argv[1:]
+    output_owner.forget_anchors()
     try:
         if words[:1] in (["run"], ["fix"]) and words[1:2] not in (["-h"], ["--help"]):
             return _run(words[1:]) if words[0] == "run" else _fix(words[1:])
@@ -138,10 +139,10 @@ def main() -> int:
         if arguments.command == "report":
             return report_command.main(arguments)
     except OptionError as error:
-        print(error, file=sys.stderr)
+        print_line(error)
         return 2
     except compiler.BuildError as error:
-        print(f"devguard: {error}", file=sys.stderr)
+        print_line(f"devguard: {error}")
         return 1
     print(LIBRARY)
     return 0

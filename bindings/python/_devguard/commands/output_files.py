@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from _devguard import _native
 from _devguard.config import settings
 
 
@@ -16,9 +17,8 @@ def pattern_in(folder: str, name: str) -> str:
 
 def pattern_of(option: str) -> str:
     """The name that the user has set, made absolute. Empty if there is none."""
-    given = [value for _, name, value in settings.ambient() if name.strip().lower() == option]
-    pattern = str(given[-1]) if given else ""
-    return pattern if not pattern or os.path.isabs(pattern) else pattern_in(os.getcwd(), pattern)
+    report, timeline = _native.output_patterns(settings.resolve(settings.ambient()))
+    return {"report": report, "timeline": timeline}[option]
 
 
 def _translate(pattern: str, escape: Callable[[str], str], pid: str, rank: str) -> str:

@@ -3,21 +3,27 @@
 import argparse
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from _devguard import _native
 from _devguard.config.settings import read_json_text
+from _devguard.errors import OptionError, print_line, printable
+from _devguard.reports import files as output
 from _devguard.reports.results import Report
 
 MAX_REPORT_BYTES = 64_000_000
-# Escape sequences in a file name or a source line must not reach the terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_KINDS = {"html": "page", "json": "report"}  # The other flags are named after their kind.
+
+
+def _merged_json(report: Report) -> str:
+    return json.dumps({"merged": True} | json.loads(report.to_json()), indent=1, ensure_ascii=False)
+
+
 _WRITERS: dict[str, tuple[str, Callable[[Report], str]]] = {
     "html": ("one page that works offline", Report.to_html),
-    "json": ("the merged report", Report.to_json),
+    "json": ("the merged report", _merged_json),
     "sarif": ("the findings as SARIF", lambda report: report.native.sarif(os.getcwdb())),
 }
 
@@ -53,12 +59,8 @@ def _merge_traces(reports: dict[Path, _native.Report], output: Path) -> bool:
     return not complaints
 
 
-def printable(text: str) -> str:
-    return _CONTROLS.sub("\ufffd", text)
-
-
 def complain(text: str) -> None:
-    print("devguard:", printable(text), file=sys.stderr)
+    print_line(f"devguard: {text}")
 
 
 def read_reports(files: Iterable[Path]) -> dict[Path, _native.Report]:
@@ -72,15 +74,36 @@ def read_reports(files: Iterable[Path]) -> dict[Path, _native.Report]:
     return reports
 
 
+def _is_a_runs_report(path: Path) -> bool:
+    """As the first name of `--json rank*.json` is. An earlier merge may be replaced."""
+    try:
+        content = json.loads(read_json_text(path, MAX_REPORT_BYTES)) if path.is_file() else {}
+        is_merged = content.get("merged") or len(content.get("processes", ())) > 1
+        return "findings" in content and not is_merged
+    except (OSError, ValueError, AttributeError, TypeError, RecursionError):
+        return False
+
+
+def _check_outputs(outputs: dict[str, Path], inputs: Iterable[Path]) -> None:
+    for name, path in outputs.items():
+        if path.is_file() and any(file.exists() and file.samefile(path) for file in inputs):
+            raise OptionError(
+                f"devguard: --{name} would overwrite {path}, which is one of the reports."
+            )
+    output.check({_KINDS.get(name, name): path for name, path in outputs.items()})
+    if "json" in outputs and _is_a_runs_report(outputs["json"]):
+        raise OptionError(
+            f"devguard: --json would overwrite {outputs['json']}, which is the report of a run. "
+            "Give the merged report a name of its own."
+        )
+
+
 def main(arguments: argparse.Namespace) -> int:
     # A file that is named twice counts once.
     files = {os.path.realpath(path): path for path in arguments.files}
     names = [*_WRITERS, "baseline", "timeline"]
     outputs = {name: path for name in names if (path := getattr(arguments, name))}
-    for name, path in outputs.items():
-        if os.path.realpath(path) in files:
-            complain(f"--{name} would overwrite {path}, which is one of the reports.")
-            return 2
+    _check_outputs(outputs, arguments.files)
     reports = read_reports(files.values())
     if not reports:
         return 1
@@ -90,9 +113,9 @@ def main(arguments: argparse.Namespace) -> int:
         root = os.fsencode(path.resolve().parent)
         text = _WRITERS[name][1](merged) if name in _WRITERS else merged.native.baseline(root)
         try:
-            path.write_text(text + "\n", "utf-8", "replace")
-        except OSError as error:
-            complain(f"cannot write {path}: {error.strerror}.")
+            output.write(_KINDS.get(name, name), path, text)
+        except OptionError as error:
+            print_line(error)
             return 1
     if not any(
         os.path.realpath(path) == os.path.realpath("/dev/stdout") for path in outputs.values()

@@ -2,10 +2,10 @@
 
 import os
 import signal
-import sys
 
 from _devguard import paths
 from _devguard.config import preload
+from _devguard.errors import print_line
 
 
 def main(command: list[str], html: str | None) -> int:
@@ -21,5 +21,5 @@ def main(command: list[str], html: str | None) -> int:
         # The program takes over this process, and with it the signals and the exit status.
         os.execvp(command[0], command)
     except OSError as error:
-        print(f"devguard: cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
+        print_line(f"devguard: cannot run {command[0]}: {error.strerror}.")
         return 127 if isinstance(error, FileNotFoundError) else 126

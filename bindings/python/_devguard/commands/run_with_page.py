@@ -9,9 +9,10 @@ from pathlib import Path
 
 from _devguard import _native
 from _devguard.commands import child, output_files
-from _devguard.commands.report import complain, read_reports
+from _devguard.commands.report import read_reports
 from _devguard.config import settings
-from _devguard.errors import OptionError
+from _devguard.errors import OptionError, print_line
+from _devguard.reports import files as output
 from _devguard.reports.results import Report
 
 _NO_REPORT = (
@@ -20,32 +21,16 @@ _NO_REPORT = (
 )
 
 
-def _check_writable(page: Path) -> None:
-    """Leaves an older page as it is, in case the program cannot be started."""
-    try:
-        if not page.exists():
-            with tempfile.TemporaryFile(dir=page.resolve().parent):
-                pass
-        elif not page.is_fifo():  # Its reader would take the test for the page.
-            os.close(os.open(page, os.O_WRONLY))
-    except (OSError, RuntimeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise OptionError(f"devguard: cannot write the page to {page}: {reason}.") from None
-
-
 def _check(html: str) -> None:
     if not html:
         raise OptionError("devguard: --html needs the name of a file.")
-    # As in `devguard run --html train.py data`, where the page's name was forgotten.
-    if html.endswith(".py"):
-        raise OptionError(f"devguard: --html takes the page's name, but {html} is a Python file.")
     for option in "report", "timeline":
         if output_files.covers(output_files.pattern_of(option), os.path.abspath(html)):
             raise OptionError(f"devguard: --html and '{option}' name the same file.")
     report = output_files.pattern_of("report")
     if os.path.exists(report) and not os.path.isfile(report):
         raise OptionError(f"devguard: --html reads the report back, but {report} is not a file.")
-    _check_writable(Path(html))
+    output.check({"page": Path(html)})
 
 
 def _merge(files: list[Path], status: int) -> Report:
@@ -73,13 +58,13 @@ def _merge(files: list[Path], status: int) -> Report:
 
 def _write(report: Report, page: Path) -> bool:
     try:
-        page.write_text(report.to_html() + "\n", "utf-8", "replace")
-    except OSError as error:
-        outcome, written = f"cannot write the page to {page}: {error.strerror}.", False
+        output.write("page", page, report.to_html())
+    except OptionError as error:
+        outcome, written = str(error), False
     else:
-        outcome, written = f"the page is in {page}", True
+        outcome, written = f"devguard: the page is in {page}", True
     with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
-        complain(outcome)
+        print_line(outcome)
     return written
 
 

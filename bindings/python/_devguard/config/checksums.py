@@ -21,6 +21,7 @@ def is_intact(library: Path) -> bool:
 
 
 def publish(draft: Path, library: Path) -> None:
+    draft.chmod(draft.stat().st_mode & 0o755)  # One that others can write to would not be loaded.
     with draft.open("r+b") as file:
         # The loader ignores what follows the library, and one rename publishes both.
         file.write(_checksum(library, file.read()))

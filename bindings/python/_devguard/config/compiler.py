@@ -9,11 +9,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from _devguard import paths
-from _devguard.config import checksums
+from _devguard.config import checksums, trust
 from _devguard.errors import print_line
 
 PARTS = ("torch", "simulator")  # Folders of guard/.
@@ -31,10 +32,14 @@ class CompileError(BuildError):
     """The compiler has run, and refused the source."""
 
 
+def _is_usable(library: Path) -> bool:
+    return trust.accepts(library) and checksums.is_intact(library)
+
+
 def build(parts: Sequence[str], cache: str) -> dict[str, Path]:
     """Return the cached library for each part, compiling what is missing."""
     libraries = {part: cached_path(part, cache) for part in parts}
-    if all(map(checksums.is_intact, libraries.values())):
+    if all(map(_is_usable, libraries.values())):
         return libraries
     compiler = find_compiler()
     damaged = any(os.path.exists(p) and not checksums.is_intact(p) for p in libraries.values())
@@ -45,9 +50,7 @@ def build(parts: Sequence[str], cache: str) -> dict[str, Path]:
     )
     print_line(f"devguard: compiling for torch {sys.modules['torch'].__version__}. {why}")
     with locked(libraries[parts[0]].parent):
-        _compile(
-            compiler, {p: path for p, path in libraries.items() if not checksums.is_intact(path)}
-        )
+        _compile(compiler, {p: path for p, path in libraries.items() if not _is_usable(path)})
     return libraries
 
 
@@ -55,7 +58,8 @@ def build(parts: Sequence[str], cache: str) -> dict[str, Path]:
 def locked(folder: Path) -> Iterator[None]:
     """Lets one process at a time write to a folder of the cache."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        for each in (folder.parent, folder):
+            each.mkdir(0o755, parents=True, exist_ok=True)  # Whatever the umask, as trust requires.
         # The kernel drops this lock when its holder is killed.
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -68,8 +72,14 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def cache_root(cache: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(cache or os.path.join(home, "devguard"))).absolute()
+    """The first of the possible folders that no other user can put a library in."""
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "devguard")
+    for name in (cache or default, default, None):
+        folder = name or os.path.join(tempfile.gettempdir(), f"devguard-cache-{os.geteuid()}")
+        root = Path(os.path.expanduser(folder)).absolute()
+        if trust.accepts(root) and all(map(trust.accepts, root.glob("torch-*"))):
+            return root
+    raise BuildError("other users can write to the cache. Set DEVGUARD_CACHE to a private folder.")
 
 
 def cached_path(part: str, cache: str) -> Path:

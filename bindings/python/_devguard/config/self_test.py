@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from _devguard import _native, paths, torch_versions
-from _devguard.config import compiler
+from _devguard.config import compiler, trust
 from _devguard.errors import print_line
 
 _PROGRAM = Path(paths.PACKAGE, "startup/self_test_program.py")
@@ -56,7 +56,8 @@ def latest_record(release: str, cache: str) -> Path | None:
 
 def _verdict_in(record: Path) -> str:
     with contextlib.suppress(OSError):
-        if (verdict := record.read_text(errors="replace")) in (_PASSED, *_FAILURES):
+        verdict = record.read_text(errors="replace")
+        if verdict in (_PASSED, *_FAILURES) and trust.accepts(record):
             return verdict
     return ""
 
@@ -78,6 +79,7 @@ def _test_once(version: str, cache: str, record: Path, retry: bool) -> None:
         if retry or not _verdict_in(record):  # Another process may have been quicker.
             log, draft = record.with_suffix(".log"), record.with_suffix(".tmp")
             draft.write_text(_run(version, libraries, log) if libraries else "uncompiled")
+            draft.chmod(0o644)
             draft.replace(record)
 
 

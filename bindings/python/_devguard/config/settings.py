@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
 
-from _devguard import _native
+from _devguard import START_FOLDER, _native
+from _devguard.config import output_owner, trust
 from _devguard.errors import OptionError
 
 PREFIX = "DEVGUARD_"
+# Holds the file whose settings an ancestor has used, for a child that starts outside the project.
+_PROJECT = "_DEVGUARD_ANCHOR_PROJECT"
 MAX_FILE_BYTES = 1_000_000
 MAX_BASELINE_BYTES = 16_000_000
 
@@ -40,18 +43,12 @@ def _mentions_devguard(file: BufferedReader) -> bool:
     return False
 
 
-def _from_file() -> Iterator[Setting]:
-    try:
-        here = Path.cwd()
-    except FileNotFoundError:
-        return
-    candidates = (folder / "pyproject.toml" for folder in (here, *here.parents))
-    path = next((file for file in candidates if os.path.isfile(file)), None)
-    if path is None or not os.access(path, os.R_OK):
+def _from_file(path: Path) -> Iterator[Setting]:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return
     with path.open("rb") as file:
         # Other tools' broken or huge settings are no reason to stop a program.
-        if not _mentions_devguard(file):
+        if not _mentions_devguard(file) or not trust.accepts(path):
             return
         file.seek(0)
         content = file.read(MAX_FILE_BYTES + 1)
@@ -76,6 +73,16 @@ def _from_file() -> Iterator[Setting]:
             yield str(path), name, path.parent / value if is_baseline else value
 
 
+def _from_project() -> list[Setting]:
+    folders = [Path(START_FOLDER), *Path(START_FOLDER).parents] if START_FOLDER else []
+    nearest = next(filter(os.path.isfile, (f / "pyproject.toml" for f in folders)), None)
+    for path in filter(None, [nearest, os.environ.get(_PROJECT)]):
+        if found := list(_from_file(Path(path))):
+            os.environ[_PROJECT] = str(path)
+            return found
+    return []
+
+
 def _from_environment() -> Iterator[Setting]:
     for variable, value in os.environ.items():
         if variable.upper().startswith(PREFIX):
@@ -84,7 +91,7 @@ def _from_environment() -> Iterator[Setting]:
 
 def ambient() -> list[Setting]:
     """The settings that need no code, weakest first."""
-    return [*_from_file(), *_from_environment()]
+    return [*_from_project(), *_from_environment()]
 
 
 def read_json_text(path: Path, limit: int) -> str:
@@ -96,8 +103,9 @@ def read_json_text(path: Path, limit: int) -> str:
 
 
 def load_baseline(file: str) -> None:
+    path = Path(file if file and trust.accepts(Path(file)) else os.devnull)
     try:
-        text = read_json_text(Path(file or os.devnull), MAX_BASELINE_BYTES)
+        text = read_json_text(path, MAX_BASELINE_BYTES)
         _native.load_baseline(text, os.fsencode(Path(file).resolve().parent))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
@@ -106,7 +114,7 @@ def load_baseline(file: str) -> None:
 
 def resolve(settings: Iterable[Setting]) -> _native.Options:
     """The options in force with these on top. Nothing changes until they are applied."""
-    options = _native.Options()
+    options = output_owner.options_in_force()
     try:
         for source, name, value in settings:
             where = f"{source}: "

@@ -4,6 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from _devguard.errors import print_line, printable
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
@@ -28,9 +30,9 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         environment = Environment.at(site) if site else Environment.current()
     except OSError as error:
-        print(f"devguard: cannot read --site {site}: {error.strerror}.", file=sys.stderr)
+        print_line(f"devguard: cannot read --site {site}: {error.strerror}.")
         return 2
     result = verdict.examine(environment, own=not site, with_probe=arguments.probe)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    print(result.to_json() if arguments.json else result)
+    print(result.to_json() if arguments.json else printable(str(result)))
     return int(result.count("fault") > 0)

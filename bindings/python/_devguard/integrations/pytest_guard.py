@@ -12,8 +12,10 @@ import pytest
 from _devguard import _native, import_watch, paths, torch_internals
 from _devguard.adapters import uncaught
 from _devguard.api import scopes
-from _devguard.errors import DeviceError, OptionError
+from _devguard.config import trust
+from _devguard.errors import DeviceError, OptionError, print_line
 from _devguard.integrations.pytest_items import wants_report
+from _devguard.reports import files as output
 from _devguard.startup import arming
 
 _LIMITS = ("syncs", "bytes", "copies", "memory")
@@ -89,10 +91,12 @@ class Guard:
 
     def _setting(self, name: str) -> str:
         flag = getattr(self._config.known_args_namespace, f"devguard_{name}")
-        if flag or name == "simulate":
-            return str(flag or self._config.getini("devguard_simulate"))
-        ini = self._config.getini(f"devguard_{name}")
-        return str(self._config.rootpath / ini) if ini else ""
+        if flag:
+            return str(flag)
+        ini, file = str(self._config.getini(f"devguard_{name}")), self._config.inipath
+        if not ini or (file and not trust.accepts(file)):
+            return ""
+        return ini if name == "simulate" else str(self._config.rootpath / ini)
 
     def _path(self, name: str) -> Path | None:
         return self._config.invocation_params.dir / path if (path := self._setting(name)) else None
@@ -101,17 +105,17 @@ class Guard:
     def _updating(self) -> bool:
         return bool(self._config.known_args_namespace.devguard_update_baseline)
 
+    def _outputs(self) -> dict[str, Path]:
+        kinds = ["report", "sarif", *["baseline"] * self._updating]
+        return {kind: path for kind in kinds if (path := self._path(kind))}
+
     def guard_every_test(self) -> None:
         self._every_test = True
         baseline = self._path("baseline")
         if self._updating and baseline is None:
             raise pytest.UsageError("--devguard-update-baseline needs --devguard-baseline FILE.")
-        for path in filter(
-            None, [self._path("sarif"), self._path("report"), baseline if self._updating else None]
-        ):
-            if not os.access(path.parent, os.W_OK) or path.is_dir():
-                raise pytest.UsageError(f"devguard: cannot write {path}.")
         try:
+            output.check(self._outputs())
             arming.start()
             simulate = self._setting("simulate") or arming.settings_in_force.get("simulate", "auto")
             known = {"baseline": baseline} if baseline and not self._updating else {}
@@ -155,21 +159,21 @@ class Guard:
             self._guarding = False
             arming.configure(**before)
 
-    def _phase(self) -> Generator[None, None, None]:
-        try:
-            yield
-        except Exception as error:
-            if reason := _unsupported(error):
-                pytest.skip(reason)
-            if arming.has_started():
-                uncaught.annotate(error)
-            raise
-        finally:
-            swallowed = _native.take_strict_failures() if self._guarding else []
-        if swallowed:
+    def _judge(self, error: BaseException | None) -> None:
+        """Raises the skip or the failure that replaces the outcome of a phase or a subtest."""
+        swallowed = _native.take_strict_failures() if self._guarding else []
+        unsupported = _unsupported(error)
+        looks_harmless = error is None or unsupported or isinstance(error, pytest.skip.Exception)
+        if swallowed and looks_harmless:
             pytest.fail(
                 "\n".join(["A handler swallowed this device fault.", *swallowed]), pytrace=False
             )
+        if unsupported:
+            pytest.skip(unsupported)
+        if isinstance(error, Exception) and arming.has_started():
+            uncaught.annotate(error)
+            if self._guarding:
+                _native.take_strict_failures()  # This error is not one that was swallowed.
 
     def _fail_if_blind(self) -> None:
         is_strict = self._guarding and _native.current_mode() == "strict"
@@ -188,18 +192,23 @@ class Guard:
             self._outside_tests += _native.take_strict_failures()
             self._restore.enter_context(self._options(marks))
             self._bookmark = _native.Bookmark()
-        return (yield from self._phase())
+        return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         limits = {name: value for name, value in (_marks(item) or {}).items() if name in _LIMITS}
         with scopes.budget(**limits) if limits else contextlib.nullcontext():
-            yield from self._phase()
+            yield
         self._fail_if_blind()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
-        return (yield from self._phase())
+    # The errors of a TestCase or a subtest are recorded and never raised, so they first show here.
+    # This runs after pytest has fetched them, and before it makes the report.
+    @pytest.hookimpl(specname="pytest_runtest_makereport")
+    def pytest_runtest_makereport_outcome(self, call: pytest.CallInfo[None]) -> None:
+        try:
+            self._judge(call.excinfo.value if call.excinfo else None)
+        except (pytest.fail.Exception, pytest.skip.Exception):
+            call.excinfo = pytest.ExceptionInfo.from_current()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -235,9 +244,13 @@ class Guard:
             and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         ):
             texts["baseline"] = found.baseline(os.fsencode(baseline.parent.resolve()))
-        for name, text in texts.items():
-            if path := self._path(name):
-                path.write_text(text + "\n", "utf-8")
+        for kind, path in self._outputs().items():
+            try:
+                if kind in texts:
+                    output.write(kind, path, texts[kind])
+            except OptionError as error:
+                print_line(error)
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
 
 _FAILED = pytest.StashKey[bool]()

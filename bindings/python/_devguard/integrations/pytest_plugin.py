@@ -50,9 +50,18 @@ def _guard(config: pytest.Config) -> Guard:
     return guard
 
 
+def _accept_number_of_gpus(config: pytest.Config, parser: pytest.Parser) -> None:
+    """[tool.pytest] has TOML's own types, and before pytest 9.2 an option can only have one."""
+    try:
+        config.getini("devguard_simulate")
+    except (TypeError, pytest.UsageError):
+        parser.addini("devguard_simulate", _SETTINGS["simulate"][1], type="int")
+
+
 # Before any conftest.py, which may ask whether there is a GPU.
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser) -> None:
+    _accept_number_of_gpus(early_config, parser)
     flags = vars(early_config.known_args_namespace)
     given = any(value for name, value in flags.items() if name.startswith("devguard"))
     if given or early_config.getini("devguard"):
