@@ -6,6 +6,21 @@
 #include "guard/fix/text_edits.h"
 
 namespace devguard {
+namespace {
+
+// Python has them as tuples, which a run can pickle.
+std::vector<Sample> SamplesOf(const py::list& tuples) {
+  using Fields = std::tuple<int64_t, double, double, std::optional<uint32_t>, std::string>;
+  std::vector<Sample> samples;
+  samples.reserve(tuples.size());
+  for (const py::handle tuple : tuples) {
+    auto [size, precision, last_digit, checksum, elements] = tuple.cast<Fields>();
+    samples.push_back({size, precision, last_digit, checksum, std::move(elements)});
+  }
+  return samples;
+}
+
+}  // namespace
 
 void BindFix(py::module_& module) {
   module.def("apply_edits", [](const std::string& text, const py::list& edits) {
@@ -30,8 +45,18 @@ void BindFix(py::module_& module) {
       .def_readonly("together", &EditGains::together)
       .def_readonly("is_settled", &EditGains::is_settled);
   module.def("measure_edits", MeasureEdits);
-  module.def("count_agreeing", CountAgreeing);
-  module.def("agree_in_other_pieces", AgreeInOtherPieces);
+  module.def("sample_positions", SamplePositions);
+  py::class_<Mismatch>(module, "Mismatch")
+      .def_readonly("index", &Mismatch::index)
+      .def_readonly("position", &Mismatch::position)
+      .def_readonly("expected", &Mismatch::expected)
+      .def_readonly("found", &Mismatch::found);
+  module.def("find_mismatch", [](const py::list& expected, const py::list& found, double leeway) {
+    return FindMismatch(SamplesOf(expected), SamplesOf(found), leeway);
+  });
+  module.def("agree_in_other_pieces", [](const py::list& a, const py::list& b) {
+    return AgreeInOtherPieces(SamplesOf(a), SamplesOf(b));
+  });
   module.def("is_users_file",
              [](const std::string& file) { return KindOfFile(file) == CodeKind::kUser; });
 }

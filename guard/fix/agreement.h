@@ -2,22 +2,42 @@
 #ifndef DEVGUARD_GUARD_FIX_AGREEMENT_H_
 #define DEVGUARD_GUARD_FIX_AGREEMENT_H_
 
-#include <array>
 #include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 namespace devguard {
 
-// Stands for a loss or an array: its size, its sum, the sum of its magnitudes, and a sum that
-// weights each element by its position, so that a change of order shows.
-using Digest = std::array<double, 4>;
+// A number, or the elements of an array in row-major order.
+struct Sample {
+  int64_t size = 0;
+  // The relative error that rounding can explain. Zero for integers, which must be equal.
+  double precision = 0;
+  double last_digit = 0;             // What the last digit of a printed number is worth.
+  std::optional<uint32_t> checksum;  // Of all elements, if they were cheap to get.
+  // Each is an int64 or a double. Either all of them, or those at the first SamplePositions().
+  std::string elements;
+};
 
-// How many leading values agree, up to the rounding that differs between a CPU and a GPU.
-size_t CountAgreeing(const std::vector<Digest>& a, const std::vector<Digest>& b);
+// Distinct positions that spread evenly, also over the rows and columns of a matrix.
+std::vector<int64_t> SamplePositions(int64_t size, int64_t count);
 
-// For runs that read the same data in a different number of pieces. One may read a stack instead of
-// its rows. Or it reads some values again, as numpy does with tensors but not with arrays.
-bool AgreeInOtherPieces(const std::vector<Digest>& a, const std::vector<Digest>& b);
+struct Mismatch {
+  size_t index = 0;       // Of the sample.
+  int64_t position = -1;  // Of the element, if one is to blame.
+  std::string expected;   // Both are empty if only the checksums differ.
+  std::string found;
+};
+
+// The first difference among the samples that both have. `leeway` scales what rounding may explain.
+std::optional<Mismatch> FindMismatch(const std::vector<Sample>& expected,
+                                     const std::vector<Sample>& found, double leeway = 1);
+
+// For runs that read the same data in other pieces. One may read a stack instead of its rows. Or it
+// reads everything twice, as numpy does with a list of tensors.
+bool AgreeInOtherPieces(const std::vector<Sample>& a, const std::vector<Sample>& b);
 
 }  // namespace devguard
 

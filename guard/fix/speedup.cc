@@ -9,8 +9,9 @@ namespace {
 
 // A smaller gain is not worth an edit.
 constexpr double kSmallestGain = 0.01;
-// Student's t for a one-sided error of 2.5%, from kMinTimedPairs to kMaxTimedPairs.
-constexpr double kCriticalT[] = {4.303, 3.182, 2.776};
+// Student's t for a one-sided error of 1%, from kMinTimedPairs to kMaxTimedPairs. Each further pair
+// gives an idle edit another chance, and these three chances add up to less than 2.5%.
+constexpr double kCriticalT[] = {6.965, 4.541, 3.747};
 static_assert(std::size(kCriticalT) == kMaxTimedPairs - kMinTimedPairs + 1);
 
 }  // namespace

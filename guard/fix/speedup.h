@@ -26,6 +26,7 @@ Speedup CompareTimes(const std::vector<double>& before, const std::vector<double
 struct EditGains {
   std::vector<Speedup> alone;  // Of each edit.
   // Small gains can each hide in the noise while their sum does not. These edits win only together.
+  // They were picked for their luck in these runs, so it takes new runs to confirm that.
   std::vector<size_t> group;
   Speedup together;
   bool is_settled = false;

@@ -43,6 +43,7 @@ struct Origin {
   std::shared_ptr<const std::vector<Move>> moves;
   std::shared_ptr<KnownValues> values;  // Of GPU memory. See guard/asserts.
   Lineage lineage;
+  uint32_t edit_marks = 0;  // Under `devguard fix`. See bindings/rules/value_log.cc.
   bool moved_leaf = false;  // `made` is a differentiable move of a leaf.
   int8_t absent_gpu = -1;   // The ordinal that the program asked for, if another stood in for it.
   // Of CPU memory. See bindings/repair/host_copies.h.

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
+
 namespace devguard {
 namespace {
 
@@ -31,6 +33,25 @@ TEST(Speedup, ALossOrATinyGainIsSettledAtOnce) {
     EXPECT_TRUE(speedup.is_settled);
     EXPECT_FALSE(speedup.wins);
   }
+}
+
+TEST(Speedup, AnIdleEditWinsAtNoneOfItsChancesMoreOftenThanPromised) {
+  constexpr int kTrials = 20000;
+  std::mt19937 random(0);
+  std::lognormal_distribution<double> seconds(0, 0.2);
+  int wins = 0;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    std::vector<double> before, after;
+    bool has_won = false;
+    while (!has_won && before.size() < kMaxTimedPairs) {
+      before.push_back(seconds(random));
+      after.push_back(seconds(random));
+      has_won = CompareTimes(before, after).wins;
+    }
+    wins += has_won ? 1 : 0;
+  }
+  EXPECT_LT(wins, 0.025 * kTrials);
+  EXPECT_GT(wins, 0.015 * kTrials);
 }
 
 TEST(EditGains, GainsThatHideInTheNoiseWinTogether) {

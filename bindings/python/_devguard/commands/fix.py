@@ -12,19 +12,21 @@ from _devguard import _native
 from _devguard.commands.report import MAX_REPORT_BYTES, printable
 from _devguard.config.settings import read_json_text
 from _devguard.errors import OptionError
-from _devguard.fix import speed
-from _devguard.fix.reference import Reference
+from _devguard.fix import speed, wording
+from _devguard.fix.protocol import Setup
 from _devguard.fix.runs import Program, Run
-from _devguard.fix.search import MAX_RUNS, Search, by_cause
-from _devguard.fix.sources import Sources, Version
-from _devguard.reports.results import Finding, Report, TextEdit
+from _devguard.fix.sandbox import Sandbox
+from _devguard.fix.search import Search, by_cause
+from _devguard.fix.sources import Sources, Version, root_of
+from _devguard.fix.trials import Trials, name_of
+from _devguard.reports.results import Report, TextEdit
 
 DEFAULT_TIMEOUT_SECONDS = 600
 OUTPUT_LINES_SHOWN = 12
 # It sets these itself for each run.
 RESERVED_OPTIONS = ["mode", "report", "summary"]
 FLAGS = [
-    ("--write", "", "apply the verified edits"),
+    ("--write", "", "apply the patch"),
     (
         "--speed",
         "",
@@ -32,7 +34,9 @@ FLAGS = [
     ),
     ("--steps", "N", "end each run after N optimizer steps"),
     ("--timeout", "SECONDS", f"the limit for one run. Default: {DEFAULT_TIMEOUT_SECONDS}."),
-    ("--from", "REPORT", "take the edits from a saved report, and run nothing"),
+    ("--writable", "PATH", "let the program really write below this path. May be repeated."),
+    ("--from", "REPORT", "take the safe edits from a saved report, and run nothing"),
+    ("--unsafe", "", "with --from, also take the edits that could change the result"),
 ]
 
 NO_FAULT_LEFT, FAULTS_LEFT, CANNOT_TELL = range(3)
@@ -46,31 +50,6 @@ def _say(text: str) -> None:
     print("devguard:", printable(text), file=sys.stderr, flush=True)
 
 
-def _count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
-
-
-def _listed(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
-
-
-def _place(file: str, line: int) -> str:
-    return f"{os.path.relpath(file) if os.path.isabs(file) else file}:{line}"
-
-
-def _describe_causes(findings: list[Finding]) -> str:
-    causes = by_cause(findings)
-    lines = [f"{_count(len(causes), 'cause')}, {_count(len(findings), 'finding')}"]
-    for cause in causes:
-        first, place = cause[0], cause[0].edit or cause[0].site
-        sites = [_place(f.site.file, f.site.line) for f in cause]
-        text = " ".join(first.message.splitlines())
-        lines.append(f"  {_place(place.file, place.line)}  {text} It fails at {_listed(sites)}.")
-        if first.hint and not first.edits:
-            lines.append(textwrap.indent(first.hint, "    "))
-    return "\n".join(lines)
-
-
 def _hand_over(sources: Sources, version: Version, write: bool) -> None:
     sys.stdout.buffer.write(sources.diff(version))
     sys.stdout.flush()
@@ -79,34 +58,41 @@ def _hand_over(sources: Sources, version: Version, write: bool) -> None:
             sources.write(version)
         except (OSError, ValueError) as error:
             raise _CannotTell(f"nothing was written: {error}.") from None
-        _say(f"wrote {_listed([os.path.relpath(path) for path in version])}.")
+        _say(f"wrote {wording.listed([os.path.relpath(path) for path in version])}.")
+    elif (root := os.path.relpath(root_of(version))) != ".":
+        _say(
+            "the patch changes a file outside this folder, so apply it with "
+            f"`git -C {shlex.quote(root)} apply`, or use --write."
+        )
 
 
-def _from_report(path: Path, write: bool) -> int:
+def _from_report(path: Path, write: bool, takes_unsafe: bool) -> int:
     try:
         report = Report(_native.read_report(read_json_text(path, MAX_REPORT_BYTES)))
     except (OSError, ValueError) as error:
         raise _CannotTell(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     faults = [f for f in report.findings if f.severity != "advice" and not f.known]
-    _say(_describe_causes(faults) if faults else "the report has no device faults.")
-    sources, left = Sources(), 0
+    _say(wording.causes(faults) if faults else "the report has no device faults.")
+    sources, left = Sources(), []
     edits: list[TextEdit] = []
-    for first, *_ in by_cause(faults):
+    for cause in by_cause(faults):
+        first = cause[0]
         try:
             if not first.edits:
                 raise ValueError("the report has no edit for it")
             sources.patched({}, [*edits, *first.edits])
+            if not takes_unsafe and not all(edit.safe for f in cause for edit in f.edits):
+                raise ValueError("its edit could change the result. --unsafe takes it anyway")
             edits += first.edits
         except ValueError as reason:
-            left += 1
-            _say(f"left {_place(first.site.file, first.site.line)}: {reason}.")
+            left.append(f"left {wording.place(first.site.file, first.site.line)}: {reason}.")
     _hand_over(sources, sources.patched({}, edits), write)
     if edits:
-        unsafe = sorted({_place(edit.file, edit.line) for edit in edits if not edit.safe})
-        warning = (
-            f" Check {_listed(unsafe)}, where an edit might change the result." if unsafe else ""
-        )
+        unsafe = sorted({wording.place(edit.file, edit.line) for edit in edits if not edit.safe})
+        warning = f" Check {wording.listed(unsafe)}: it could change the result." if unsafe else ""
         _say(f"this patch is untested, because nothing was run.{warning}")
+    for line in left:
+        _say(line)
     return FAULTS_LEFT if left else NO_FAULT_LEFT
 
 
@@ -125,104 +111,63 @@ def _check_first_run(run: Run, program: Program) -> None:
         raise _CannotTell("the program has loaded no GPU library in a Python that devguard guards.")
 
 
-def _what_was_compared(reference: Reference, patched: Run) -> str:
-    losses, reads = reference.counts[0], min(reference.counts[1], len(patched.reads))
-    parts = [_count(losses, "loss", "losses")] * (losses > 0) + [_count(reads, "host value")] * (
-        reads > 0
-    )
-    verb = "equals that" if losses + reads == 1 else "equal those"
-    equal = f"{_listed(parts)} {verb} of the {reference.name} run" if parts else ""
-    if not reference.is_repeatable:
-        doubt = "two runs of the same code differ"
-    elif not reference.run.completed:
-        doubt = "the program stopped before the patch"
-    else:
-        return equal or "there were no losses or host values to compare"
-    return (
-        f"{equal}. Later results were not compared, because {doubt}"
-        if equal
-        else f"results were not compared, because {doubt}"
-    )
+def _first_run(trials: Trials) -> Run:
+    first = trials.run({}, "as it is, with repairs", Setup())
+    _check_first_run(first, trials.program)
+    if first.faults and any(log.has_compiled for log in first.logs):
+        # A repair breaks the graph and a cure does not, so the two round and draw differently.
+        trials.program.is_eager = True
+        eager = trials.run({}, "without torch.compile, whose results cannot be compared", Setup())
+        if eager.faults and eager.completed >= first.completed:
+            return eager
+        trials.program.is_eager = False
+    return first
 
 
-def _speed_up(search: Search, start: Run) -> tuple[Version, list[str]]:
-    """The fastest version that could be verified, and what there is to say about it."""
-    searching = speed.SpeedSearch(search, start)
+def _speed_up(trials: Trials, start: Run) -> tuple[Version, list[str]]:
+    """The fastest version that has kept the results, and what there is to say about it."""
+    searching = speed.SpeedSearch(trials, start)
     if not searching.outcome.candidates:
         return start.version, ["no advice has an edit, so there is nothing to time."]
     try:
         outcome = searching.improve()
     except speed.TimingError as reason:
         return start.version, [f"no advice is applied, because {reason}"]
-    remarks = []
-    for candidate in outcome.candidates:
-        first = candidate.findings[0]
-        _, file, line = search.line_of(start, first)
-        decision = "kept" if candidate in outcome.kept else "dropped"
-        remarks.append(
-            f"{decision} the edit for {first.rule} at {_place(file, line)}: {candidate.verdict}."
-        )
-    if not (outcome.kept and outcome.speedup and outcome.compared):
-        return start.version, [*remarks, "no edit made the program measurably faster."]
-    device = (
-        "the simulated GPU, which says little about a real one" if start.simulated else "the GPU"
-    )
-    begin = "the first optimizer step" if outcome.timed_from_step else "`import torch`"
-    return outcome.version, [
-        *remarks,
-        f"speed-up {speed.describe(outcome.speedup)} on {device}: the median and range of "
-        f"{outcome.pairs} alternating pairs of runs, timed from {begin} to the end.",
-        f"with these edits, {_what_was_compared(*outcome.compared)}.",
-    ]
+    return outcome.version, wording.speed_outcome(trials, start, outcome)
 
 
 def _by_running(program: Program, write: bool, for_speed: bool) -> int:
-    _say(
-        f"this runs `{shlex.join(program.command)}` several times: 3 for one cause, at most "
-        f"{MAX_RUNS + 2}{', and up to 60 more for the advice' * for_speed}. "
-        "Whatever the program writes, it writes each time."
-    )
-    sources = Sources()
-    search = Search(program, sources, _say)
-    try:
-        first = search.run({}, "as it is, with repairs")
-    except OSError as error:
-        raise _CannotTell(f"cannot run {program.command[0]}: {error.strerror}.") from None
-    _check_first_run(first, program)
-    device = "the simulated GPU" if first.simulated else "the GPU"
-    if not first.faults:
-        _say("no device faults.")
-        if for_speed:
-            version, remarks = _speed_up(search, first)
-            _hand_over(sources, version, write)
-            for remark in remarks:
-                _say(remark)
-        return NO_FAULT_LEFT
-    _say(_describe_causes(first.faults))
-
-    reference = Reference(
-        first, lambda: search.run({}, "as it is again, to see whether it repeats")
-    )
-    best = search.improve(first, reference)
-    strict = None if best.faults else search.run(best.version, "patched, in strict mode", "strict")
-    passes = strict is not None and strict.completed and not strict.faults
-    version, remarks = best.version, []
-    if for_speed:
-        untried = version, ["the advice is only tried once no fault is left."]
-        version, remarks = _speed_up(search, best) if passes else untried
-    _hand_over(sources, version, write)
-    for finding, *_ in by_cause(best.faults):
-        _, file, line = search.line_of(best, finding)
-        reason = search.reasons[search.key_of(best, finding)]
-        _say(f"left {finding.rule} at {_place(file, line)}: {reason}.")
-    if strict and not passes:
-        _say(f"no fault is left, but strict mode fails: {strict.last_line}")
-    if best.version:
-        cured = "strict mode passes" if passes else "each edit removes its fault"
-        _say(f"verified on {device}: {cured}, and {_what_was_compared(reference, best)}.")
-    for remark in remarks:
-        _say(remark)
-    return NO_FAULT_LEFT if passes else FAULTS_LEFT
+    trials = Trials(program, Sources(), _say)
+    first = _first_run(trials)
+    _say(wording.causes(first.faults) if first.faults else "no device faults.")
+    search = Search(trials, trials.reference(first, "repaired"))
+    best = search.improve()
+    if not first.completed:
+        best.comparison.gaps["the program stopped at a fault"]["the later results"] = None
+    left = [
+        wording.left(
+            finding,
+            name_of(trials.line_of(best.run, finding)),
+            search.reasons[search.key_of(best.run, finding)],
+        )
+        for finding, *_ in by_cause(best.run.faults)
+    ]
+    version, remarks = best.run.version, wording.held_draws(trials, best.run)
+    if version and not left:
+        strict = trials.run(version, "patched, in strict mode", Setup("strict"))
+        if not strict.completed or strict.faults:
+            left.append(f"no fault is left, but strict mode fails: {strict.last_line}")
+    if version:
+        remarks.append(wording.verdict(best, passes_strict_mode=not left))
+    if for_speed and left:
+        remarks.append("the advice is only tried once no fault is left.")
+    elif for_speed:
+        version, about_speed = _speed_up(trials, best.run)
+        remarks += about_speed
+    _hand_over(trials.sources, version, write)
+    for line in (*remarks, *left):
+        _say(line)
+    return FAULTS_LEFT if left else NO_FAULT_LEFT
 
 
 def _positive(flags: dict[str, str], name: str, kind: type, default: float) -> float:
@@ -246,6 +191,10 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
         )
     if "from" in flags and "speed" in flags:
         raise OptionError("devguard: --speed has to run the program, which --from does not.")
+    if "unsafe" in flags and "from" not in flags:
+        raise OptionError("devguard: --unsafe goes with --from. A run proves unsafe edits itself.")
+    if "" in writable:
+        raise OptionError("devguard: --writable needs a path.")
     steps = int(_positive(flags, "steps", int, 0))
     timeout = _positive(flags, "timeout", float, DEFAULT_TIMEOUT_SECONDS)
     # The program has a session of its own, so these would not reach it.
@@ -253,8 +202,15 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
         signal.signal(number, signal.default_int_handler)
     try:
         if "from" in flags:
-            return _from_report(Path(flags["from"]), "write" in flags)
-        return _by_running(Program(command, steps, timeout), "write" in flags, "speed" in flags)
+            return _from_report(Path(flags["from"]), "write" in flags, "unsafe" in flags)
+        with Sandbox(command, timeout, [*map(Path, writable)]) as sandbox:
+            # The command is not shown, because its arguments may hold a token.
+            opening = "this runs the program several times, each on a private copy of your files."
+            _say(" ".join([opening, *sandbox.caveats]))
+            return _by_running(Program(sandbox, steps, timeout), "write" in flags, "speed" in flags)
+    except OSError as error:
+        _say(f"cannot run {command[0] if command else 'fix'}: {error.strerror}.")
+        return CANNOT_TELL
     except _CannotTell as reason:
         _say(str(reason))
         return CANNOT_TELL

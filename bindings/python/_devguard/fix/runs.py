@@ -1,150 +1,134 @@
-"""Runs the program on a patched version of its files, which is never written among them."""
+"""Runs the program on a patched version of its files, and collects what the run has shown."""
 
 import contextlib
+import dataclasses
 import json
 import os
-import signal
-import subprocess
-import tempfile
+import pickle
+import shutil
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from _devguard import _native, paths
 from _devguard.config import preload
+from _devguard.fix.protocol import Log, Place, Setup
+from _devguard.fix.sandbox import Execution, Sandbox
 from _devguard.fix.sources import Version
 from _devguard.reports.results import Finding, Report
 
 OUTPUT_KEPT_BYTES = 4000
 
-Digests = list[list[float]]
+
+def _end_of(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - OUTPUT_KEPT_BYTES, 0))
+        return file.read().decode(errors="replace").strip()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     version: Version
-    status: int | None  # None if it passed the time limit.
-    output: str  # The end of it.
+    setup: Setup
+    execution: Execution
     faults: list[Finding]
-    losses: Digests
-    reads: Digests
-    draws: Digests  # Where the CPU's random stream ended, in each process.
+    advice: list[Finding]
+    logs: list[Log]
+    lines_run: set[Place]  # Among the watched ones.
     guarded: bool  # False if no process has loaded a GPU library under the guard.
     simulated: bool
-    advice: list[Finding]
-    places: list[tuple[str, int]]  # The file and line of each read.
+    was_cut_short: bool  # By the time limit of a run without a GPU.
     seconds: float | None  # Of a timed run.
     timed_from_step: bool  # Otherwise from `import torch`.
+
+    @property
+    def status(self) -> int | None:
+        return self.execution.status
 
     @property
     def completed(self) -> bool:
         return self.status == 0
 
     @property
+    def output(self) -> str:
+        """The end of it."""
+        return "\n".join(map(_end_of, (self.execution.stdout, self.execution.stderr))).strip()
+
+    @property
     def last_line(self) -> str:
-        return (self.output.strip().splitlines() or [f"status {self.status}"])[-1]
+        return (self.output.splitlines() or [f"status {self.status}"])[-1]
 
     @property
     def stopped_at_fault(self) -> bool:
         return bool(self.status) and any(fault.action == "raised" for fault in self.faults)
 
-
-def _lay_out(version: Version, folder: Path) -> None:
-    """As guard/preload/overlay.cc reads it."""
-    (folder / "stems").mkdir(parents=True)
-    for path, content in version.items():
-        copy = folder / "files" / path.relative_to(path.anchor)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(content)
-        (folder / "stems" / (path.name.partition(".")[0] or "_")).touch()
+    @property
+    def draws(self) -> dict[int, bytes]:
+        """For each rank, those of the process that has drawn most."""
+        return {log.rank: log.draws for log in sorted(self.logs, key=lambda log: len(log.draws))}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program:
-    command: list[str]
+    sandbox: Sandbox
     steps: int
     timeout: float
+    is_eager: bool = False  # torch.compile does nothing, except in strict and timed runs.
 
-    def run(self, version: Version, mode: str) -> Run:
-        """With the mode off it is timed, and logs no values."""
-        with tempfile.TemporaryDirectory(prefix="devguard-fix-") as name:
-            folder = Path(name)
-            _lay_out(version, folder / "overlay")
-            environment = (
-                {"PYTHONHASHSEED": "0"}
-                | dict(os.environ)
-                | {
-                    "DEVGUARD_MODE": mode,
-                    "DEVGUARD_REPORT": str(folder / "report-%p.json"),
-                    "DEVGUARD_SUMMARY": "never",
-                    "_DEVGUARD_OVERLAY": str(folder / "overlay"),
-                    "_DEVGUARD_PROBE": json.dumps(
-                        {"folder": name, "steps": self.steps, "timed": mode == "off"}
-                    ),
-                }
-            )
-            for library in paths.PRELOAD_LIBRARY, paths.OVERLAY_LIBRARY:
-                preload.add(library, environment)
-            with open(folder / "output", "w+b") as output:
-                status = self._wait(environment, output.fileno())
-                output.seek(max(os.fstat(output.fileno()).st_size - OUTPUT_KEPT_BYTES, 0))
-                text = output.read().decode(errors="replace")
-            return _collect(folder, version, status, text)
-
-    def _wait(self, environment: dict[str, str], output: int) -> int | None:
-        process = subprocess.Popen(
-            self.command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            return process.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            # Also its workers, which would keep the GPU.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    def run(self, version: Version, setup: Setup) -> Run:
+        folder = self.sandbox.new_folder()
+        setup = dataclasses.replace(setup, steps=self.steps, folder=str(folder))
+        (folder / "setup").write_bytes(pickle.dumps(setup))
+        environment = {
+            "PYTHONHASHSEED": "0",
+            **os.environ,
+            "DEVGUARD_MODE": setup.mode,
+            "DEVGUARD_REPORT": str(folder / "report-%p.json"),
+            "DEVGUARD_SUMMARY": "never",
+            "_DEVGUARD_PROBE": str(folder / "setup"),
+        }
+        if setup.without_gpu:
+            environment |= {"CUDA_VISIBLE_DEVICES": "", "DEVGUARD_SIMULATE": "0"}
+        if self.is_eager and setup.mode != "strict" and not setup.is_timed:
+            environment["TORCHDYNAMO_DISABLE"] = "1"
+        preload.add(paths.PRELOAD_LIBRARY, environment)
+        run = _collect(version, setup, self.sandbox.run(version, environment))
+        shutil.rmtree(folder)
+        # Its checkpoints may be large.
+        weakref.finalize(run, run.execution.discard).atexit = False
+        return run
 
 
-def _collect(folder: Path, version: Version, status: int | None, output: str) -> Run:
-    reports = []
-    logs: list[Any] = []
-    times: list[Any] = []
+def _collect(version: Version, setup: Setup, execution: Execution) -> Run:
+    folder = Path(setup.folder)
+    reports, logs, times = [], [], []
     # A process that was killed may have left half a file.
-    for path in sorted(folder.glob("report-*.json")):
-        with contextlib.suppress(ValueError):
-            reports.append(_native.read_report(path.read_text()))
-    for pattern, contents in ("values-*.json", logs), ("time-*.json", times):
-        for path in sorted(folder.glob(pattern)):
-            with contextlib.suppress(ValueError):
-                contents.append(json.loads(path.read_text()))
+    for path in sorted(folder.iterdir()):
+        with contextlib.suppress(ValueError, EOFError, pickle.UnpicklingError):
+            if path.match("report-*.json"):
+                reports.append(_native.read_report(path.read_text()))
+            elif path.match("values-*"):
+                logs.append(pickle.loads(path.read_bytes()))
+            elif path.match("time-*.json"):
+                times.append(json.loads(path.read_text()))
+    (folder / "lines").touch()
+    lines = [
+        text.rpartition(":") for text in os.fsdecode((folder / "lines").read_bytes()).split("\0")
+    ]
     report = Report(_native.merge_reports(reports))
-    faults = [f for f in report.findings if f.severity != "advice" and not f.known]
-    losses, reads, draws = (
-        [digest for log in logs for digest in log[kind]] for kind in ("losses", "reads", "draws")
-    )
-    simulated = json.loads(report.to_json())["simulated"]
-    guarded = bool(reports or logs)
-    advice = [f for f in report.findings if f.severity == "advice"]
-    places = [(file, line) for log in logs for file, line in log["places"]]
     # The slowest process that has trained, and not the launcher that has waited for it.
     has_stepped, seconds = max(times, default=(False, None))
-    values = losses, reads, draws
     return Run(
         version,
-        status,
-        output,
-        faults,
-        *values,
-        guarded,
-        simulated,
-        advice,
-        places,
-        seconds,
-        has_stepped,
+        setup,
+        execution,
+        faults=[f for f in report.findings if f.severity != "advice" and not f.known],
+        advice=[f for f in report.findings if f.severity == "advice"],
+        logs=logs,
+        lines_run={(file, int(line)) for file, _, line in lines[:-1]},
+        guarded=bool(reports or logs),
+        simulated=json.loads(report.to_json())["simulated"],
+        was_cut_short=(folder / "cut").exists(),
+        seconds=seconds,
+        timed_from_step=has_stepped,
     )

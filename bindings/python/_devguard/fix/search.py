@@ -1,16 +1,17 @@
 """Tries patches one cause at a time, as `cargo fix` does: apply, run again, drop what fails."""
 
-import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from _devguard.fix.reference import Reference
-from _devguard.fix.runs import Program, Run
-from _devguard.fix.sources import Sources, Version, real_path
+from _devguard.fix.protocol import Place
+from _devguard.fix.reference import Comparison, Reference
+from _devguard.fix.runs import Run
+from _devguard.fix.sources import real_path
+from _devguard.fix.trials import MAX_CURES_AT_ONCE, Cure, Trial, Trials, name_of
 from _devguard.reports.results import Finding, TextEdit
 
-MAX_RUNS = 30
+MAX_RUNS = 40  # No further edit is tried after this many.
 MAX_PATCHES_OF_CAUSE = 5
 # A cure may uncover or make another fault. This many in a row are cured before it is judged.
 MAX_FOLLOW_UPS = 2
@@ -18,7 +19,10 @@ MAX_FOLLOW_UPS = 2
 MIN_CAUSES_AT_ONCE = 4
 
 Patch = Sequence[TextEdit]
-Line = tuple[str, str, int]  # The rule, the file, and the line before any patch.
+Line = tuple[str, Place]  # The rule, and the line before any patch.
+
+_NO_EDIT = "no edit is known that cures it"
+_NO_PROGRESS = "with the edit, the program has no fewer faults"
 
 
 def by_cause(findings: list[Finding]) -> list[list[Finding]]:
@@ -41,25 +45,13 @@ def _patches(finding: Finding) -> list[Patch]:
 
 @dataclass
 class Search:
-    program: Program
-    sources: Sources
-    progress: Callable[[str], None]
-    runs: int = 0
+    trials: Trials
+    reference: Reference
     # For each cause that is left, why its first patch was dropped.
     reasons: dict[object, str] = field(default_factory=dict)
 
-    def run(self, version: Version, purpose: str, mode: str = "migrate") -> Run:
-        self.runs += 1
-        self.progress(f"run {self.runs}: {purpose}")
-        return self.program.run(version, mode)
-
     def line_of(self, run: Run, finding: Finding) -> Line:
-        site = finding.site
-        return (
-            finding.rule,
-            str(real_path(site.file)),
-            self.sources.original_line(run.version, site.file, site.line),
-        )
+        return finding.rule, self.trials.line_of(run, finding)
 
     def key_of(self, run: Run, finding: Finding) -> object:
         """Names a cause in a way that holds while other patches move its lines."""
@@ -67,90 +59,79 @@ class Search:
             (finding.edits[0].file, finding.hint) if finding.edits else self.line_of(run, finding)
         )
 
-    def improve(self, run: Run, reference: Reference) -> Run:
-        """The run of the best version that could be verified."""
-        tried_at_once = False
+    def improve(self) -> Trial:
+        """The best version that has passed its trial."""
+        best, tried_at_once = Trial(self.reference.run, Comparison()), False
         while True:
+            run = best.run
             causes = [c for c in by_cause(run.faults) if self.key_of(run, c[0]) not in self.reasons]
             if not causes:
-                return run
+                return best
             # Only after a first cure, which often takes other findings with it.
             if run.version and len(causes) >= MIN_CAUSES_AT_ONCE and not tried_at_once:
                 tried_at_once = True
-                trial = self._attempt(run, [e for c in causes for e in c[0].edits], reference)
-                if isinstance(trial, Run) and self._is_progress(run, trial, []):
-                    run = trial
+                cures = [Cure(cause[0].edits, cause) for cause in causes if cause[0].edits]
+                outcome = self._attempt(run, cures[:MAX_CURES_AT_ONCE])
+                if isinstance(outcome, Trial) and self._objection(run, outcome, []):
                     continue
-            outcome = self._cure(run, causes[0], reference, MAX_FOLLOW_UPS)
-            if isinstance(outcome, Run):
-                run = outcome
             else:
-                self.reasons[self.key_of(run, causes[0][0])] = outcome
+                outcome = self._cure(run, causes[0], MAX_FOLLOW_UPS)
+                if isinstance(outcome, str):
+                    self.reasons[self.key_of(run, causes[0][0])] = outcome
+            if isinstance(outcome, Trial):
+                best = outcome
+                # Now that the program gets further, later edits have something to be compared with.
+                if not self.reference.run.completed:
+                    self.reference = self.trials.reference(best.run, self.reference.name)
 
-    def _cure(
-        self, run: Run, cause: list[Finding], reference: Reference, follow_ups: int
-    ) -> Run | str:
+    def _cure(self, run: Run, cause: list[Finding], follow_ups: int) -> Trial | str:
         # A patch that several findings ask for is nearer to their cause.
         support = Counter(place for f in run.faults for place in {*map(_place, _patches(f))})
         patches = sorted(_patches(cause[0]), key=lambda patch: -support[_place(patch)])
-        # One finding may show that the usual cure is in doubt, as a write to a host copy does.
-        doubtful = any(
-            f.action == "raised" and not any(e.safe for p in _patches(f) for e in p) for f in cause
-        )
         reasons, detours = [], []
         for patch in patches[:MAX_PATCHES_OF_CAUSE]:
-            runs = self.runs
-            trial = self._attempt(run, patch, reference, doubtful)
-            if isinstance(trial, Run) and self._is_progress(run, trial, cause):
-                return trial
-            if isinstance(trial, Run) and self.key_of(run, cause[0]) not in self._keys(trial):
-                detours.append(trial)
-            reasons.append(
-                trial
-                if isinstance(trial, str)
-                else "with the edit, the program has no fewer faults"
-            )
-            if self.runs > runs:
-                self.progress(f"  not kept: {reasons[-1]}")
+            runs = self.trials.runs
+            trial = self._attempt(run, [Cure(patch, cause)])
+            reason = trial if isinstance(trial, str) else self._objection(run, trial, cause)
+            if isinstance(trial, Trial):
+                if not reason:
+                    return trial
+                if reason == _NO_PROGRESS and self.key_of(run, cause[0]) not in self._keys(
+                    trial.run
+                ):
+                    detours.append(trial)
+            reasons.append(reason)
+            if self.trials.runs > runs:
+                self.trials.progress(f"  not kept: {reason}")
         for trial in detours[:1] if follow_ups else ():
             while new := [
-                c for c in by_cause(trial.faults) if self.key_of(trial, c[0]) not in self._keys(run)
+                c
+                for c in by_cause(trial.run.faults)
+                if self.key_of(trial.run, c[0]) not in self._keys(run)
             ]:
-                if isinstance(outcome := self._cure(trial, new[0], reference, follow_ups - 1), str):
+                if isinstance(outcome := self._cure(trial.run, new[0], follow_ups - 1), str):
                     break
                 trial = outcome
-            if self._is_progress(run, trial, cause):
+            if not self._objection(run, trial, cause):
                 return trial
-        return reasons[0] if reasons else "no edit is known that cures it"
+        return reasons[0] if reasons else _NO_EDIT
 
     def _keys(self, run: Run) -> set[object]:
         return {self.key_of(run, finding) for finding in run.faults}
 
-    def _attempt(
-        self, run: Run, patch: Patch, reference: Reference, doubtful: bool = False
-    ) -> Run | str:
-        """The patched run, or why it does not count."""
-        unproved = "the edit might change the result, and the repaired run cannot rule that out"
-        needs_proof = doubtful or not all(edit.safe for edit in patch)
-        if self.runs >= MAX_RUNS:
+    def _attempt(self, run: Run, cures: list[Cure]) -> Trial | str:
+        if self.trials.runs >= MAX_RUNS:
             return f"the limit of {MAX_RUNS} runs was reached"
-        if not patch:
-            return "no edit is known that cures it"
-        if needs_proof and not reference.can_vouch:
-            return unproved
-        try:
-            version = self.sources.patched(run.version, patch)
-        except ValueError as error:
-            return str(error)
-        line = self.sources.original_line(run.version, patch[0].file, patch[0].line)
-        trial = self.run(version, f"with an edit at {os.path.relpath(patch[0].file)}:{line}")
-        if trial.status is None:
-            return f"with the edit, the program runs for more than {self.program.timeout:g} s"
-        if not trial.completed and not trial.stopped_at_fault:
-            return f"with the edit, the program fails: {trial.last_line}"
-        if difference := reference.difference(trial):
-            return f"with the edit, {difference}"
-        return unproved if needs_proof and not reference.can_vouch else trial
+        if not cures:
+            return _NO_EDIT
+        first = cures[0].edits[0]
+        place = self.trials.sources.original(run.version, (str(real_path(first.file)), first.line))
+        return self.trials.attempt(run, cures, self.reference, f"with an edit at {name_of(place)}")
+
+    def _objection(self, before: Run, trial: Trial, cause: list[Finding]) -> str:
+        if not self._is_progress(before, trial.run, cause):
+            return _NO_PROGRESS
+        return self.trials.needs_gpu(trial)
 
     def _counts(self, run: Run) -> Counter[Line]:
         counts: Counter[Line] = Counter()

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from _devguard import _native
+from _devguard.fix.protocol import Place
 from _devguard.reports.results import TextEdit
 
 Version = dict[Path, bytes]  # The files that differ from what is on disk.
@@ -22,6 +23,11 @@ Version = dict[Path, bytes]  # The files that differ from what is on disk.
 
 def real_path(file: str) -> Path:
     return Path(file).resolve()
+
+
+def root_of(version: Version) -> Path:
+    """The folder that a diff names its files from. Neither git nor patch follows `..`."""
+    return Path(os.path.commonpath([Path.cwd(), *(path.parent for path in version)]))
 
 
 def _encoding(content: bytes) -> str:
@@ -38,11 +44,22 @@ def _uninterrupted() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def _copy_ownership(path: Path, copy: str) -> None:
+    status = path.stat()
+    if (own := os.stat(copy)).st_uid != status.st_uid or own.st_gid != status.st_gid:
+        try:
+            os.chown(copy, status.st_uid, status.st_gid)
+        except PermissionError:
+            raise ValueError(f"{os.path.relpath(path)} would lose its owner") from None
+    shutil.copystat(path, copy)  # With its access control list.
+    os.utime(copy)
+
+
 class Sources:
     def __init__(self) -> None:
         self._originals: Version = {}
 
-    def original(self, path: Path) -> bytes:
+    def content(self, path: Path) -> bytes:
         if path not in self._originals:
             self._originals[path] = path.read_bytes()
         return self._originals[path]
@@ -53,7 +70,7 @@ class Sources:
         for path in dict.fromkeys(real_path(edit.file) for edit in edits):
             own = [edit for edit in edits if real_path(edit.file) == path]
             try:
-                content = version[path] if path in version else self.original(path)
+                content = version[path] if path in version else self.content(path)
                 encoding = _encoding(content)
                 result[path] = _native.apply_edits(content.decode(encoding), own).encode(encoding)
                 with warnings.catch_warnings(action="ignore"):
@@ -63,23 +80,40 @@ class Sources:
                 raise ValueError(f"{os.path.relpath(path)} cannot be edited: {reason}") from None
         return result
 
-    def original_line(self, version: Version, file: str, line: int) -> int:
-        """An inserted line counts as the one that it stands before."""
-        if (path := real_path(file)) not in version:
-            return line
-        for _, start, end, new_start, new_end in _changes(self.original(path), version[path]):
+    def original(self, version: Version, place: Place) -> Place:
+        """The line before any patch. An inserted line counts as the one that it stands before."""
+        file, line = place
+        if (path := Path(file)) not in version:
+            return place
+        for _, start, end, new_start, new_end in _changes(self.content(path), version[path]):
             if new_start < line <= new_end:
-                return max(end - (new_end - line), start + 1)
-        return line
+                return file, max(end - (new_end - line), start + 1)
+        return place
+
+    def current(self, version: Version, originals: set[Place]) -> frozenset[Place]:
+        """The lines that these have become."""
+        places = {place for place in originals if Path(place[0]) not in version}
+        for path, content in version.items():
+            lines = ((str(path), line) for line in range(1, len(content.splitlines()) + 1))
+            places |= {place for place in lines if self.original(version, place) in originals}
+        return frozenset(places)
+
+    def changed(self, before: Version, after: Version) -> frozenset[Place]:
+        """The lines of `after` that are new."""
+        return frozenset(
+            (str(path), line + 1)
+            for path, content in after.items()
+            for kind, _, _, start, end in _changes(before.get(path, self.content(path)), content)
+            if kind != "equal"
+            for line in range(start, end)
+        )
 
     def diff(self, version: Version) -> bytes:
-        parts = []
+        parts, root = [], root_of(version)
         for path, content in sorted(version.items()):
-            # git takes a tab as the end of a name with spaces.
-            name = os.fsencode(os.path.relpath(path)) + b"\t" * (" " in os.path.relpath(path))
-            before, after = (
-                io.BytesIO(text).readlines() for text in (self.original(path), content)
-            )
+            name = os.fsencode(path.relative_to(root))
+            name += b"\t" * (b" " in name)  # git takes a tab as the end of a name with spaces.
+            before, after = (io.BytesIO(text).readlines() for text in (self.content(path), content))
             for line in difflib.diff_bytes(
                 difflib.unified_diff, before, after, b"a/" + name, b"b/" + name
             ):
@@ -101,9 +135,9 @@ class Sources:
                     file.write(content)
                     file.flush()
                     os.fsync(descriptor)
-                shutil.copymode(path, ready[path])
+                _copy_ownership(path, ready[path])
             for path in version:
-                if path.read_bytes() != self.original(path):
+                if path.read_bytes() != self.content(path):
                     raise ValueError(f"{os.path.relpath(path)} has changed since it was read")
             for path, temporary in ready.items():
                 os.replace(temporary, path)

@@ -1,16 +1,14 @@
 """Tries the edits that advice offers, and keeps those that change no result and save time."""
 
-import dataclasses
-import functools
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from _devguard import _native
-from _devguard.fix.reference import Reference
+from _devguard.fix.protocol import Setup
 from _devguard.fix.runs import Run
-from _devguard.fix.search import Search, by_cause
-from _devguard.fix.sources import Version, real_path
+from _devguard.fix.search import by_cause
+from _devguard.fix.sources import Version
+from _devguard.fix.trials import Cure, Trial, Trials
 from _devguard.reports.results import Finding
 
 # Each one adds a run to every round of timing.
@@ -35,7 +33,7 @@ class Outcome:
     speedup: _native.Speedup | None = None
     pairs: int = 0
     timed_from_step: bool = False
-    compared: tuple[Reference, Run] | None = None
+    trial: Trial | None = None  # Of the edits that were compared last.
 
 
 def describe(speedup: _native.Speedup) -> str:
@@ -43,11 +41,9 @@ def describe(speedup: _native.Speedup) -> str:
 
 
 class SpeedSearch:
-    def __init__(self, search: Search, start: Run) -> None:
-        self._search, self._start = search, start
-        self._repeat: Callable[[], Run] = functools.cache(
-            lambda: search.run(start.version, "without advice again, to see whether it repeats")
-        )
+    def __init__(self, trials: Trials, start: Run) -> None:
+        self._trials, self._start = trials, start
+        self._reference = trials.reference(start, "original")
         about_time = [advice for advice in start.advice if advice.rule != "memory-growth"]
         causes = [cause for cause in by_cause(about_time) if cause[0].edits]
         causes.sort(key=lambda cause: -sum(finding.lost_seconds or 0 for finding in cause))
@@ -62,28 +58,34 @@ class SpeedSearch:
         # Each version has one edit more than the one before it.
         times = self._time([valid[:count] for count in range(len(valid) + 1)])
         gains = _native.measure_edits(times)
-        winners, with_group = [], []
-        for index, (candidate, alone) in enumerate(zip(valid, gains.alone, strict=True)):
-            if alone.wins:
-                candidate.verdict = describe(alone)
-                winners.append(candidate)
-            elif index in gains.group:
-                candidate.verdict = (
-                    f"{describe(alone)} is within the noise, but {len(gains.group)} such edits "
-                    f"together give {describe(gains.together)}"
-                )
-            else:
-                candidate.verdict = f"no measurable gain, at {describe(alone)}"
-                continue
-            with_group.append(candidate)
-        # A group that fails here must not take the clear winners with it.
-        if gains.group and (objection := self._keep(with_group, valid, times)):
-            for index in gains.group:
-                valid[index].verdict = objection
+        winners = [one for one, alone in zip(valid, gains.alone, strict=True) if alone.wins]
+        for candidate, alone in zip(valid, gains.alone, strict=True):
+            candidate.verdict = "no measurable gain, at " * (not alone.wins) + describe(alone)
+        if gains.group:
+            self._try_group({valid[i]: gains.alone[i] for i in gains.group}, winners, valid, times)
         if winners and not outcome.kept and (objection := self._keep(winners, valid, times)):
             for candidate in winners:
                 candidate.verdict = objection
         return outcome
+
+    def _try_group(
+        self,
+        group: dict[Candidate, _native.Speedup],
+        winners: list[Candidate],
+        valid: list[Candidate],
+        times: list[list[float]],
+    ) -> None:
+        chosen = [one for one in valid if one in group or one in winners]
+        # They were picked for how they did in the earlier runs, so only new runs can test them.
+        together = _native.compare_times(*self._time([winners, chosen]))
+        objection = f"no measurable gain, also not in a group, at {describe(together)}"
+        if together.wins:
+            objection = self._keep(chosen, valid, times)
+        for candidate, alone in group.items():
+            candidate.verdict = objection or (
+                f"{describe(alone)} is within the noise, but {len(group)} such edits "
+                f"together give {describe(together)}"
+            )
 
     def _keep(
         self, chosen: list[Candidate], timed: list[Candidate], times: list[list[float]]
@@ -103,7 +105,7 @@ class SpeedSearch:
 
     def _version(self, chosen: list[Candidate]) -> Version:
         edits = [edit for one in chosen for finding in one.findings for edit in finding.edits]
-        return self._search.sources.patched(self._start.version, edits)
+        return self._trials.sources.patched(self._start.version, edits)
 
     def _keeping_results(self, candidates: list[Candidate]) -> list[Candidate]:
         if len(candidates) > 1 and not self._objection(candidates):
@@ -116,42 +118,19 @@ class SpeedSearch:
 
     def _objection(self, chosen: list[Candidate]) -> str:
         """Why these edits may not be kept, or nothing."""
-        try:
-            version = self._version(chosen)
-        except ValueError as error:
-            return str(error)
-        edits = [edit for one in chosen for finding in one.findings for edit in finding.edits]
-        edited = {self._line(self._start, edit.file, edit.line) for edit in edits}
-
-        def comparable(run: Run) -> Run:
-            """Without the reads of the edited lines, which are meant to go."""
-            line_of = functools.cache(lambda place: self._line(run, *place))
-            pairs = zip(run.reads, run.places, strict=True)
-            return dataclasses.replace(
-                run, reads=[r for r, at in pairs if line_of(at) not in edited]
-            )
-
-        first = edits[-1]
-        which = (
-            f"{len(chosen)} edits" if chosen[1:] else f"an edit in {os.path.relpath(first.file)}"
-        )
-        trial = self._search.run(version, f"with {which}, to compare the results")
-        if not trial.completed:
-            return f"with the edit, the program fails: {trial.last_line}"
-        if trial.faults:
-            return f"with the edit, the program has a {trial.faults[0].rule} fault"
-        reference = Reference(
-            comparable(self._start), lambda: comparable(self._repeat()), "original"
-        )
-        if difference := reference.difference(comparable(trial)):
-            return f"with the edit, {difference}"
-        if not reference.can_vouch and not all(edit.safe for edit in edits):
-            return "the edit might change the result, and the original run cannot rule that out"
-        self.outcome.compared = reference, comparable(trial)
+        cures = [Cure([e for f in one.findings for e in f.edits], one.findings) for one in chosen]
+        file = os.path.relpath(cures[0].edits[0].file)
+        which = f"{len(chosen)} edits" if chosen[1:] else f"an edit in {file}"
+        purpose = f"with {which}, to compare the results"
+        trial = self._trials.attempt(self._start, cures, self._reference, purpose)
+        if isinstance(trial, str):
+            return trial
+        if trial.run.faults:
+            return f"with the edit, the program has a {trial.run.faults[0].rule} fault"
+        if objection := self._trials.needs_gpu(trial):
+            return objection
+        self.outcome.trial = trial
         return ""
-
-    def _line(self, run: Run, file: str, line: int) -> tuple[object, int]:
-        return real_path(file), self._search.sources.original_line(run.version, file, line)
 
     def _time(self, choices: list[list[Candidate]]) -> list[list[float]]:
         """Runs them in turn, forwards and backwards, until the gain of each is settled."""
@@ -160,7 +139,8 @@ class SpeedSearch:
         while not _native.measure_edits(times).is_settled:
             for chosen, own in order:
                 count = f"{len(chosen) or 'no'} edit{'s' * (len(chosen) != 1)}"
-                run = self._search.run(self._version(chosen), f"timed, with {count}", "off")
+                setup = Setup("off", is_timed=True)
+                run = self._trials.run(self._version(chosen), f"timed, with {count}", setup)
                 if not run.completed or run.seconds is None:
                     raise TimingError(f"a timed run has failed: {run.last_line}")
                 own.append(run.seconds)

@@ -1,9 +1,6 @@
-#include <gtest/gtest.h>
-
-#include <cmath>
-
-#include "guard/fix/agreement.h"
 #include "guard/fix/text_edits.h"
+
+#include <gtest/gtest.h>
 
 namespace devguard {
 namespace {
@@ -34,19 +31,6 @@ TEST(TextEdits, RefuseOverlapsAndOtherText) {
   EXPECT_FALSE(ApplyEdits("", patch).ok());
   patch.push_back(PatchFor("y = xqz", "y = xyz").front());
   EXPECT_FALSE(ApplyEdits("y = xyz\n", patch).ok());
-}
-
-TEST(Agreement, AllowsRoundingAndNothingMore) {
-  const std::vector<Digest> repaired = {{1, NAN, NAN, 0}, {1, 0.5, 0.5, 0}, {2, 3, 3, 1}};
-  EXPECT_EQ(CountAgreeing(repaired, {{1, NAN, NAN, 0}, {1, 0.50001, 0.50001, 0}, {2, 3, 3, 1}}), 3);
-  EXPECT_EQ(CountAgreeing(repaired, {{1, NAN, NAN, 0}, {1, 0.51, 0.51, 0}}), 1);
-  EXPECT_EQ(CountAgreeing(repaired, {{1, NAN, NAN, 0}, {1, 0.5, 0.5, 0}, {2, 3, 3, 2}}), 2);
-  EXPECT_TRUE(AgreeInOtherPieces({{1, 1, 1, 0}, {1, 2, 2, 0}}, {{2, 3, 3, 1}}));
-  const Digest one = {1, 1, 1, 0};
-  const Digest two = {1, 2, 2, 0};
-  EXPECT_TRUE(AgreeInOtherPieces({one, two}, {one, one, two}));
-  EXPECT_FALSE(AgreeInOtherPieces({two, one}, {one, one, two}));
-  EXPECT_FALSE(AgreeInOtherPieces({}, {one}));
 }
 
 }  // namespace

@@ -1,0 +1,145 @@
+"""Runs the program with a patch, and judges by what the run shows whether the patch may stay."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from _devguard.fix.distortion import distorted
+from _devguard.fix.protocol import Place, Setup
+from _devguard.fix.reference import Comparison, Reference
+from _devguard.fix.runs import Program, Run
+from _devguard.fix.sources import Sources, Version, real_path
+from _devguard.reports.results import Finding, TextEdit
+
+MAX_CURES_AT_ONCE = 32  # Each takes one bit of a mark.
+
+UNPROVED = "the edit might change the result, and "
+
+
+@dataclass(frozen=True)
+class Cure:
+    edits: Sequence[TextEdit]
+    findings: Sequence[Finding]
+
+    @property
+    def needs_proof(self) -> bool:
+        return not all(edit.safe for edit in self.edits)
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: Run
+    comparison: Comparison
+
+
+def name_of(place: Place) -> str:
+    return f"{os.path.relpath(place[0])}:{place[1]}"
+
+
+class Trials:
+    def __init__(self, program: Program, sources: Sources, progress: Callable[[str], None]) -> None:
+        self.program, self.sources, self.progress = program, sources, progress
+        self.runs = 0
+        self._fault_lines: set[Place] = set()  # As they were numbered at first.
+        self._original_runs_without_gpu = functools.cache(
+            lambda: self._run_without_gpu({}, "as it is").completed
+        )
+
+    def run(self, version: Version, purpose: str, setup: Setup) -> Run:
+        self.runs += 1
+        self.progress(f"run {self.runs}: {purpose}")
+        return self.program.run(version, setup)
+
+    def reference(self, run: Run, name: str) -> Reference:
+        again = dataclasses.replace(run.setup, skews_meters=True, watched=frozenset(), marks={})
+        purpose = f"the {name} program again, to see what repeats"
+        return Reference(run, self.sources, lambda: self.run(run.version, purpose, again), name)
+
+    def line_of(self, run: Run, finding: Finding) -> Place:
+        """As it was numbered before any patch."""
+        site = str(real_path(finding.site.file)), finding.site.line
+        return self.sources.original(run.version, site)
+
+    def attempt(
+        self, base: Run, cures: Sequence[Cure], reference: Reference, purpose: str
+    ) -> Trial | str:
+        """The patched run, or why the patch may not stay."""
+        if any(cure.needs_proof for cure in cures) and not reference.run.completed:
+            return UNPROVED + "the program stops before the patch, so no run can rule that out"
+        try:
+            version = self._patched(base, cures)
+            without_each = [self._patched(base, [c for c in cures if c is not x]) for x in cures]
+        except ValueError as error:
+            return str(error)
+        marks: dict[Place, int] = {}
+        for bit, (cure, before) in enumerate(zip(cures, without_each, strict=True)):
+            sites = self.sources.current(version, {self.line_of(base, f) for f in cure.findings})
+            for place in sites | self.sources.changed(before, version):
+                marks[place] = marks.get(place, 0) | 1 << bit
+        self._fault_lines |= {self.line_of(base, fault) for fault in base.faults}
+        watched = self.sources.current(version, self._fault_lines)
+        edited = self.sources.changed({}, version)
+        setup = Setup(watched=watched, edited=edited, marks=marks, draws=reference.run.draws)
+        run = self.run(version, purpose, setup)
+        if run.status is None:
+            return f"with the edit, the program runs for more than {self.program.timeout:g} s"
+        if not run.completed and not run.stopped_at_fault:
+            return f"with the edit, the program fails: {run.last_line}"
+        if run.completed and (skipped := self._unreached(run)):
+            return f"with the edit, {name_of(skipped[0])} no longer runs, so its fault may remain"
+        patched = {self.sources.original(version, place) for place in edited | marks.keys()}
+        comparison = reference.compare(run, patched | self._fault_lines)
+        if comparison.difference:
+            return f"with the edit, {comparison.difference}"
+        for bit, (cure, before) in enumerate(zip(cures, without_each, strict=True)):
+            is_proved = not cure.needs_proof or comparison.proved >> bit & 1
+            if not is_proved and not self._results_follow(before, run, reference):
+                return UNPROVED + "no result that could be compared depends on it"
+        return Trial(run, comparison)
+
+    def _patched(self, base: Run, cures: Sequence[Cure]) -> Version:
+        return self.sources.patched(base.version, [edit for cure in cures for edit in cure.edits])
+
+    def _unreached(self, run: Run) -> list[Place]:
+        """The watched lines that have not run, as they were numbered at first."""
+        watched, reached = (
+            {self.sources.original(run.version, place) for place in places}
+            for places in (run.setup.watched, run.lines_run)
+        )
+        return sorted(watched - reached)
+
+    def _results_follow(self, before: Version, run: Run, reference: Reference) -> bool:
+        """Whether the results change if the edit gives other numbers.
+
+        The marks only follow torch's tensors, and not a number on the host or a CuPy array.
+        """
+        version, changed = dict(run.version), self.sources.changed(before, run.version)
+        for path, content in run.version.items():
+            if lines := {line for file, line in changed if file == str(path)}:
+                version[path] = distorted(
+                    before.get(path, self.sources.content(path)), content, lines
+                )
+        if version == run.version:
+            return False
+        purpose = "with other numbers from that edit, to see whether the results depend on it"
+        return reference.has_changed(run, self.run(version, purpose, run.setup))
+
+    def _run_without_gpu(self, version: Version, name: str) -> Run:
+        watched = self.sources.current(version, self._fault_lines)
+        watched |= self.sources.changed({}, version)
+        setup = Setup("off", without_gpu=True, watched=watched)
+        return self.run(version, f"{name}, for a few steps without a GPU", setup)
+
+    def needs_gpu(self, trial: Trial) -> str:
+        """Why the patch breaks a program that ran without a GPU, or nothing."""
+        if not self._original_runs_without_gpu():
+            return ""
+        run = self._run_without_gpu(trial.run.version, "patched")
+        if not run.completed:
+            return f"with the edit, the program no longer runs without a GPU: {run.last_line}"
+        if run.was_cut_short and (unreached := self._unreached(run)):
+            reason = "the CPU did not get that far in time"
+            trial.comparison.gaps[reason][f"{name_of(unreached[0])} without a GPU"] = None
+        return ""
