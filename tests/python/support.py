@@ -60,6 +60,10 @@ def launch(command, cwd, preload=False, **variables):
     )
 
 
+def fix(folder, *words):
+    return launch([*COMMAND, "fix", *words], folder)
+
+
 def stack(name, importable=False):
     """A set of real packages from .ci/fetch_stacks."""
     folder = ROOT / "build/stacks" / name / "site-packages"

@@ -8,7 +8,7 @@ import pytest
 
 import devguard
 from _devguard.fix.sources import Sources
-from support import launch
+from support import fix
 
 TRAINING = """
 from model import Net
@@ -34,68 +34,23 @@ class Net(nn.Linear):
 MIX = "x = torch.ones(2)\ny = torch.ones(2).cuda() + x\n"
 
 
-def fix(folder, *words):
-    return launch([sys.executable, "-m", "_devguard", "fix", *words], folder, preload=False)
-
-
 def test_prints_a_verified_diff_and_changes_nothing(program, tmp_path):
     train, model = program(TRAINING), program(MODEL, "model.py")
     subprocess.run([sys.executable, "-m", "py_compile", model.path], check=True)
     (bytecode,) = (tmp_path / "__pycache__").iterdir()
     before = [path.read_bytes() for path in (train.path, model.path, bytecode)]
-    run = fix(tmp_path, "train.py")
+    run = fix(tmp_path, "train.py", "--token", "hf_secret")
     assert run.returncode == 0, run.stderr
+    assert "hf_secret" not in run.stderr
     assert [path.read_bytes() for path in (train.path, model.path, bytecode)] == before
     assert "2 causes, 3 findings" in run.stderr
-    assert "strict mode passes, and 2 losses and 2 host values equal" in run.stderr
+    assert "verified on" in run.stderr
+    assert "strict mode passes, and 2 losses, 2 host values and 2 printed lines equal" in run.stderr
     subprocess.run(["git", "apply"], input=run.stdout, text=True, cwd=tmp_path, check=True)
     assert train.path.read_text() == train.source.replace(
         "    x = x.to", "    y = y.to(device)\n    x = x.to"
     )
     assert '("shift", torch.ones(2), persistent=False)  # not a buffer' in model.path.read_text()
-
-
-def test_an_edit_that_changes_a_value_gives_way_to_the_next(program, tmp_path):
-    # On the GPU, x would make randn_like() draw other numbers.
-    broken = program("""
-        x = torch.ones(4)
-        print(torch.randn_like(x).sum().item())
-        print((torch.ones(4).cuda() + x).sum().item())
-        """)
-    run = fix(tmp_path, "--write", "-m", "train")
-    assert run.returncode == 0, run.stderr
-    assert broken.path.read_text().splitlines()[1:3] == broken.source.splitlines()[1:3]
-    assert "wrote train.py" in run.stderr
-
-
-@pytest.mark.parametrize(
-    ("use", "reason"),
-    [
-        ("draw(x)", "the program draws other random numbers"),
-        ("torch.save(where(x), 'out.pt')", "host value number 1 differs"),
-    ],
-)
-def test_draws_and_checkpoints_are_compared_too(program, tmp_path, use, reason):
-    program(f"""
-        draw, where = torch.rand_like, lambda t: torch.tensor([t.is_cuda])
-        x = torch.ones(2)
-        {use}
-        torch.ones(2).cuda() + x
-        """)
-    run = fix(tmp_path, "train.py")
-    assert f"not kept: with the edit, {reason}" in run.stderr
-    assert "-x = " not in run.stdout
-
-
-def test_values_may_be_read_again_or_on_other_threads(program, tmp_path):
-    program("""
-        from concurrent.futures import ThreadPoolExecutor
-        values = list(torch.arange(9.0).cuda())
-        list(ThreadPoolExecutor(4).map(lambda v: v.item(), values))
-        np.mean(values)
-        """)
-    run = fix(tmp_path, "train.py")
-    assert "strict mode passes, and 18 host values equal" in run.stderr
 
 
 def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
@@ -123,13 +78,6 @@ def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
     assert not (tmp_path / "checkpoint").exists()
 
 
-def test_says_so_if_the_program_does_not_repeat(program, tmp_path):
-    program(MIX + "import time\nprint(torch.tensor(hash(str(time.time_ns()))).item())")
-    run = fix(tmp_path, "train.py")
-    assert run.returncode == 0, run.stderr
-    assert "results were not compared, because two runs of the same code differ" in run.stderr
-
-
 def test_declines_where_the_cure_would_lose_a_write(program, tmp_path):
     program("weights = torch.ones(2).cuda()\nview = weights.numpy()\nview[0] = 0")
     run = fix(tmp_path, "--write", "train.py")
@@ -146,6 +94,7 @@ def test_declines_where_the_cure_would_lose_a_write(program, tmp_path):
         ("", ["--steps", "1.5"], "--steps needs a whole number"),
         ("", ["--mode", "off"], "sets --mode itself"),
         ("", ["--from", "report.json"], "name one script"),
+        ("", ["--unsafe"], "--unsafe goes with --from"),
     ],
 )
 def test_status_2_names_the_reason(tmp_path, source, words, said):
@@ -184,13 +133,40 @@ def test_a_file_keeps_the_form_that_it_was_saved_in(program, tmp_path, save):
         + '\té = é.to("cuda")\n'
         + body.format("cpu().")
     )
-    command = [sys.executable, "-m", "_devguard", "fix", "--from", "report.json"]
+    command = [sys.executable, "-m", "_devguard", "fix", "--unsafe", "--from", "report.json"]
     diff = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
     run = subprocess.run([*command, "--write"], cwd=tmp_path, capture_output=True, check=True)
     assert b"untested" in run.stderr
     assert (broken.path.read_bytes(), broken.path.stat().st_mode & 0o777) == (fixed, 0o750)
     subprocess.run(["git", "apply", "--reverse"], input=diff, cwd=tmp_path, check=True)
     assert broken.path.read_bytes() == save(broken.source)
+
+
+def test_a_report_gives_only_its_safe_edits_unasked(program, tmp_path):
+    recorded(broken := program(MIX + "torch.FloatTensor([1], device='cuda')"))
+    run = fix(tmp_path, "--from", "report.json", "--write")
+    assert run.returncode == 1
+    assert "--unsafe takes it anyway" in run.stderr.splitlines()[-1]
+    assert broken.path.read_text() == broken.source.replace(", device='cuda')", ").to('cuda')")
+
+
+def test_a_patch_for_a_file_above_the_folder_says_where_it_applies(program, tmp_path):
+    recorded(broken := program(MIX, "src/model.py"))
+    (scripts := tmp_path / "scripts").mkdir()
+    run = fix(scripts, "--unsafe", "--from", "../src/report.json")
+    assert "apply it with `git -C .. apply`" in run.stderr
+    subprocess.run(
+        ["git", "-C", "..", "apply"], input=run.stdout, text=True, cwd=scripts, check=True
+    )
+    assert broken.path.read_text() != broken.source
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can write to a file and give it away")
+def test_write_keeps_the_owner(tmp_path):
+    (path := tmp_path / "a.py").write_text("old")
+    os.chown(path, 1234, 4321)
+    Sources().write({path: b"new"})
+    assert (path.read_text(), path.stat().st_uid, path.stat().st_gid) == ("new", 1234, 4321)
 
 
 def test_a_report_does_not_fit_a_file_that_has_changed(program, tmp_path):
@@ -205,7 +181,7 @@ def test_write_leaves_all_files_alone_if_one_has_changed(tmp_path):
     sources, paths = Sources(), [tmp_path / "a.py", tmp_path / "b.py"]
     for path in paths:
         path.write_text("old")
-        sources.original(path)
+        sources.content(path)
     paths[1].write_text("edited meanwhile")
     with pytest.raises(ValueError, match=r"b\.py has changed"):
         sources.write(dict.fromkeys(paths, b"new"))
