@@ -58,6 +58,7 @@ namespace devguard {
   ROW(survey_state, py::object(py::handle frames, std::vector<py::handle> strays))                \
   ROW(optimizer_state_copies, py::object(py::handle frames, py::handle lists))                    \
   ROW(is_derived, bool(py::handle tensor))                                                        \
+  ROW(named_tensors, std::vector<py::object>(py::handle frame))                                   \
   ROW(may_recompute, bool())                                                                      \
   ROW(save_gpu_random_state, void())                                                              \
   /* What torch only offers in Python. */                                                         \

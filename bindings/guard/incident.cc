@@ -37,13 +37,6 @@ std::optional<Site> LibraryFrame(const Stack& stack) {
   return std::nullopt;
 }
 
-void MarkUnsafe(Explanation& explanation) {
-  for (TextEdit& edit : explanation.edits) edit.safe = false;
-  for (Patch& patch : explanation.alternatives) {
-    for (TextEdit& edit : patch) edit.safe = false;
-  }
-}
-
 // A program that handles the error may raise it a million times, and must not slow down.
 absl::flat_hash_map<std::pair<Rule, ExpressionId>, std::string>& HandledNotes() {
   static auto* const notes = new absl::flat_hash_map<std::pair<Rule, ExpressionId>, std::string>;
@@ -263,7 +256,6 @@ PyObject* Incident::Raise(const Error& error, Explainer explain) {
   }
 
   if (!explanation_) Explain(explain);
-  if (!LeavesCureSafe(situation_.obstacle)) MarkUnsafe(*explanation_);
   explanation_->outcome = WhyNotMigrated(situation_);
   const std::string note = FormatFinding(rule_, site(), *explanation_);
   AddNote(error, note);

@@ -22,8 +22,8 @@ struct OpenBlock {
   Limits limits;
   std::optional<Bookmark> start;
   std::optional<int64_t> memory_limit;
-  py::object peak_watch;  // See torch_hooks/peaks.py.
-  int64_t peak_bytes = 0;
+  py::object peak_watch;              // See torch_hooks/peaks.py.
+  std::optional<int64_t> peak_bytes;  // Empty if the allocator keeps no statistics.
   MemoryByOrigin memory_at_start;
 };
 
@@ -49,11 +49,16 @@ OpenBlock Budgeting(std::optional<int64_t> syncs, std::optional<int64_t> copies,
 }
 
 std::string MemoryFailure(const OpenBlock& open) {
-  if (!open.memory_limit || open.peak_bytes <= *open.memory_limit) return "";
+  if (!open.memory_limit) return "";
+  if (!open.peak_bytes) {
+    return "devguard: the memory budget cannot be checked, because the allocator keeps no "
+           "statistics. A pluggable allocator, such as RMM's, has none.";
+  }
+  if (*open.peak_bytes <= *open.memory_limit) return "";
   MemoryByOrigin gained = LiveTrackedMemory().origins;
   for (const auto& [expression, live] : open.memory_at_start)
     gained[expression].Add({-live.bytes, -live.tensors});
-  return DescribeMemoryExcess(open.peak_bytes, *open.memory_limit,
+  return DescribeMemoryExcess(*open.peak_bytes, *open.memory_limit,
                               MemoryByLine(gained, Runtime::Get().sites()));
 }
 
@@ -101,7 +106,8 @@ void BindScopes(py::module_& module) {
            [](OpenBlock& open) {
              if (open.block->kind != ScopeBlock::kAllow) CatchUpWithLibraries();
              LeaveBlock(open.block);
-             if (open.peak_watch) open.peak_bytes = open.peak_watch.attr("stop")().cast<int64_t>();
+             if (open.peak_watch)
+               open.peak_bytes = open.peak_watch.attr("stop")().cast<std::optional<int64_t>>();
            })
       .def("is_in_force",
            [](const OpenBlock& open) {

@@ -89,8 +89,23 @@ const char* Reason(Obstacle obstacle) {
       return "the two are meant to share memory, and devguard cannot see every write to this "
              "tensor, to pass it on to a copy";
     case Obstacle::kSharedHostCopy:
-      return "the program keeps the result of .cpu() on this parameter. On the CPU that is no "
-             "copy, so training would change it too";
+      return "the program keeps the result of .cpu() or its like on this tensor. On the CPU that "
+             "is no copy, so a write would change it too";
+    case Obstacle::kSharedState:
+      return "this parameter or buffer shares its memory with another tensor, and moving its "
+             "module would part them. Move the module, or, to keep them shared, move that tensor";
+    case Obstacle::kNamedView:
+      return "it is a view of a larger tensor. Move the view to leave that tensor as it is, or "
+             "move the whole tensor to write to it";
+    case Obstacle::kDrawnOnHost:
+      return "this lazy module has drawn its first weights on the CPU, and would have drawn others "
+             "on the GPU";
+    case Obstacle::kTracedWrite:
+      return "the traced graph would update the running statistics in a step of its own, which "
+             "checkpointing may skip";
+    case Obstacle::kWiderResult:
+      return "the result needs a wider type. numpy would make a new tensor, and torch would write "
+             "to this one";
     case Obstacle::kRetryFailed:
       return "the call also failed with its arguments moved";
     case Obstacle::kRetryFailedAfterMove:
@@ -98,15 +113,6 @@ const char* Reason(Obstacle obstacle) {
              "stays on the GPU";
   }
   return "";
-}
-
-bool LeavesCureSafe(Obstacle obstacle) {
-  constexpr Obstacle kHarmless[] = {Obstacle::kNone,         Obstacle::kCutsGradient,
-                                    Obstacle::kNoHostType,   Obstacle::kLeftOutOfOptimizer,
-                                    Obstacle::kUnrepeatable, Obstacle::kDistributed,
-                                    Obstacle::kNoRepair,     Obstacle::kWatched,
-                                    Obstacle::kRandomDrawn,  Obstacle::kSharedHostCopy};
-  return std::find(std::begin(kHarmless), std::end(kHarmless), obstacle) != std::end(kHarmless);
 }
 
 std::string WhyNotMigrated(const Situation& situation) {

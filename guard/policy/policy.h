@@ -40,12 +40,13 @@ enum class Obstacle : uint8_t {
   kUnknownOwner,
   kUnseenWrites,
   kSharedHostCopy,
+  kSharedState,
+  kNamedView,
+  kDrawnOnHost,
+  kTracedWrite,
+  kWiderResult,
   kRetryFailedAfterMove,
 };
-
-// Whether the usual cure is still right where this has stopped a repair. Elsewhere it would make
-// the same unfaithful copy that devguard has refused to make.
-bool LeavesCureSafe(Obstacle obstacle);
 
 struct Situation {
   Mode mode = Mode::kMigrate;

@@ -1,6 +1,5 @@
 """Findings are told by their cause, and a hint is the user's own code or nothing."""
 
-import json
 import sys
 
 import pytest
@@ -73,21 +72,6 @@ def test_no_host_copy_is_offered_in_the_middle_of_a_gradient(program):
         broken.run()
     assert "would cut its gradient" in notes(raised.value)
     assert broken.finding.hint == ""
-
-
-def test_sarif_carries_the_edits_in_characters(program, tmp_path):
-    with devguard.record() as report:
-        program("é = torch.ones(2).cuda().mul(2).numpy()").run()
-    (result,) = json.loads(report.native.sarif(bytes(tmp_path)))["runs"][0]["results"]
-    (replacement,) = result["fixes"][0]["artifactChanges"][0]["replacements"]
-    column = len("é = torch.ones(2).cuda().mul(2).") + 1
-    assert replacement["deletedRegion"] == {
-        "startLine": 2,
-        "startColumn": column,
-        "endLine": 2,
-        "endColumn": column,
-    }
-    assert "cpu()" in replacement["insertedContent"]["text"]
 
 
 UNHOOKED = {

@@ -28,13 +28,13 @@ def device_error() -> type[Exception]:
 
 def watch_torch(torch: ModuleType) -> None:
     """Hooks what torch does in Python."""
-    from _devguard.analysis import derived, objects, optimizers
+    from _devguard.analysis import derived, lazy_modules, objects, optimizers
     from _devguard.torch_hooks import allocator, dynamo, loading, recomputation
 
     objects.use_torch(torch)
     allocator.use_torch(torch)
-    for watch in loading.watch, derived.watch, dynamo.watch, recomputation.watch, optimizers.watch:
-        watch()
+    for module in loading, derived, dynamo, recomputation, optimizers, lazy_modules:
+        module.watch()
 
 
 def make_frame(
@@ -250,6 +250,17 @@ def is_derived(tensor: Tensor) -> bool:
     from _devguard.analysis import derived
 
     return derived.is_derived(tensor)
+
+
+def named_tensors(frame: Frame) -> list[Tensor]:
+    """The tensors that the running statement reaches by a name, as `batch` in `batch[0] += x`."""
+    from _devguard.analysis import objects, source
+
+    statement = source.statement_of(frame)
+    values = (
+        [objects.evaluate(node, frame) for node in statement.expressions()] if statement else []
+    )
+    return list(filter(objects.is_tensor, values))
 
 
 def may_recompute() -> bool:
