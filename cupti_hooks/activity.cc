@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "cupti_hooks/library.h"
+#include "guard/abi/locks.h"
 #include "guard/base/clock.h"
 
 namespace devguard {
@@ -21,7 +21,7 @@ constexpr CUpti_ActivityKind kActivities[] = {
     CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL};
 
 struct Buffers {
-  std::mutex mutex;
+  Mutex mutex;
   std::map<uint8_t*, int64_t> lent;  // Those that CUPTI has, and since when.
   std::vector<uint8_t*> spare;       // Their pages are already mapped.
 };

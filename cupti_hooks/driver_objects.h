@@ -6,11 +6,11 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <mutex>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "guard/abi/events.h"
+#include "guard/abi/locks.h"
 
 namespace devguard {
 
@@ -65,7 +65,7 @@ class DriverObjects {
   Memory FindHostMemory(uintptr_t address) const;
   bool FindCapture(uintptr_t stream) const;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   bool complete_ = true;
   std::map<uintptr_t, Range> ranges_;  // By their first address.
   absl::flat_hash_map<uintptr_t, Fence> streams_;

@@ -4,12 +4,12 @@
 
 #include <array>
 #include <atomic>
-#include <mutex>
 #include <shared_mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "cupti_hooks/library.h"
+#include "guard/abi/locks.h"
 
 namespace devguard {
 namespace {
@@ -24,7 +24,8 @@ std::array<std::atomic<bool>, 3> watched_groups;
 
 std::atomic<bool> is_detaching = false;
 std::atomic<bool> has_detached = false;
-std::shared_mutex detach_mutex;  // Keeps a late thread from finalizing the next tool's CUPTI.
+// Keeps a late thread from finalizing the next tool's CUPTI.
+Turn<std::shared_mutex> detach_mutex;
 
 // While other threads use CUDA, NVIDIA allows cuptiFinalize only at the end of their calls.
 [[gnu::cold, gnu::noinline]] void FinalizeAfter(const CUpti_CallbackData& call) {

@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <filesystem>
-#include <mutex>
 
 #include "bindings/cpython/position_cache.h"
 #include "guard/base/threads.h"
@@ -15,6 +14,7 @@
 // Last, because CPython's internal headers define short macros.
 // clang-format off
 #include "bindings/cpython/frame_layout.h"
+#include "guard/abi/locks.h"
 #include <opcode.h>
 // clang-format on
 
@@ -45,7 +45,7 @@ struct CodeInfo {
 };
 
 struct Registry {
-  std::mutex mutex;
+  Mutex mutex;
   CodeLayout layout;
   absl::flat_hash_map<PyCodeObject*, CodeInfo> codes;
   destructor free_code = nullptr;
@@ -196,8 +196,6 @@ void StartWatchingFrames(CodeLayout layout) {
     main_thread = __builtin_thread_pointer();
   }
   pthread_atfork(nullptr, nullptr, ForgetMainThread);
-  const auto unlock = [] { registry->mutex.unlock(); };
-  pthread_atfork([] { registry->mutex.lock(); }, unlock, unlock);
 }
 
 void ForgetMainThread() { main_thread = nullptr; }

@@ -7,6 +7,7 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/cpython/python_error.h"
 #include "bindings/guard/tensors.h"
+#include "guard/abi/locks.h"
 
 namespace devguard {
 namespace {
@@ -55,16 +56,12 @@ struct Shared {
     ScopeBlocks blocks;
   };
 
-  std::mutex mutex;
+  Mutex mutex;
   ScopeBlocks in_generators;
   std::vector<Loan> loans;
 
   static Shared& Get() {
-    static auto* const shared = [] {
-      const auto unlock = [] { Get().mutex.unlock(); };
-      pthread_atfork([] { Get().mutex.lock(); }, unlock, unlock);
-      return new Shared;
-    }();
+    static auto* const shared = new Shared;
     return *shared;
   }
 

@@ -2,10 +2,10 @@
 
 #include <filesystem>
 #include <map>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "guard/abi/locks.h"
 
 namespace devguard {
 namespace {
@@ -15,7 +15,7 @@ std::map<std::string, std::string>& FileNames() {
   return *names;
 }
 
-std::mutex file_names_mutex;
+Mutex file_names_mutex;
 
 }  // namespace
 

@@ -5,12 +5,12 @@
 #include <array>
 #include <cstdint>
 #include <deque>
-#include <mutex>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "guard/abi/locks.h"
 
 namespace devguard {
 
@@ -71,11 +71,8 @@ class SiteTable {
   // Null for any other expression.
   const Site* InsideOf(ExpressionId id) const;
 
-  // Held across fork(), because a child keeps the ids that its parent handed out.
-  std::mutex& mutex() const { return mutex_; }
-
  private:
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::deque<Site> sites_;
   std::deque<Expression> expressions_;
   absl::flat_hash_map<std::tuple<std::string, int, std::string>, SiteId> site_ids_;

@@ -24,6 +24,16 @@ inline bool IdleWrapperOwns([[maybe_unused]] c10::StorageImpl& storage) {
 #endif
 }
 
+// Whether the storage's destructor, which the last weak reference runs, may have a Python object to
+// free. That is so before 2.10, if there has ever been one.
+inline bool MayOutliveInPython([[maybe_unused]] c10::StorageImpl& storage) {
+#if DEVGUARD_TORCH_SINCE(10)
+  return false;
+#else
+  return storage.pyobj_slot()->_unchecked_untagged_pyobj() != nullptr;
+#endif
+}
+
 // Before 2.9 the figures are only in libc10_cuda, which a CPU build lacks.
 inline constexpr bool kHasAllocatorStats = DEVGUARD_TORCH_SINCE(9);
 

@@ -4,10 +4,10 @@
 
 #include <atomic>
 #include <filesystem>
-#include <mutex>
 #include <set>
 
 #include "absl/strings/match.h"
+#include "guard/abi/locks.h"
 #include "guard/import_slots/loaded_library.h"
 #include "guard/import_slots/runtime_calls.h"
 #include "guard/import_slots/unseen_calls.h"
@@ -16,7 +16,7 @@ namespace devguard {
 namespace {
 
 struct Patched {
-  std::mutex mutex;
+  Mutex mutex;
   LoadCounts counts;
   std::set<std::pair<uintptr_t, std::string>> libraries;
   std::string beyond_slots;
@@ -25,7 +25,7 @@ struct Patched {
 std::atomic<UnseenCall> unseen_call = +[](const char* /*library*/, bool /*recur*/) {};
 std::atomic<bool> is_forked_child = false;
 
-// A forked child cannot use CUDA, and another thread may have held a lock that a wrapper takes.
+// A forked child cannot use CUDA.
 Patched& ThePatched() {
   static auto* const patched = [] {
     pthread_atfork(nullptr, nullptr, [] {

@@ -21,14 +21,12 @@ const char* PartName(Part part) {
 }  // namespace
 
 Runtime::Runtime() {
-  pthread_atfork([] { Get().sites_.mutex().lock(); }, [] { Get().sites_.mutex().unlock(); },
-                 [] {
-                   Runtime& runtime = Get();
-                   runtime.sites_.mutex().unlock();
-                   auto* run = new Run(runtime.sites_);
-                   run->parent = runtime.run_;
-                   runtime.run_ = run;
-                 });
+  pthread_atfork(nullptr, nullptr, [] {
+    Runtime& runtime = Get();
+    auto* run = new Run(runtime.sites_);
+    run->parent = runtime.run_;
+    runtime.run_ = run;
+  });
 }
 
 void Runtime::SetOptions(const Options& options) {

@@ -4,7 +4,6 @@
 #define DEVGUARD_GUARD_REPORT_BASELINE_H_
 
 #include <map>
-#include <mutex>
 #include <string>
 #include <tuple>
 

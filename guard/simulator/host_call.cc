@@ -1,8 +1,8 @@
 #include "guard/simulator/host_call.h"
 
-#include <mutex>
 #include <utility>
 
+#include "guard/abi/locks.h"
 #include "guard/simulator/accounts.h"
 #include "guard/simulator/device.h"
 #include "guard/simulator/generator.h"
@@ -155,9 +155,9 @@ class HostCall {
 // A stream runs one kernel at a time, so two threads' updates of one tensor both arrive. Other
 // operators may need the GIL or wait for another process, and must not hold the rest up.
 std::unique_lock<std::recursive_mutex> TakeTurn(const c10::FunctionSchema& schema) {
-  static auto* const mutex = new std::recursive_mutex;
+  static auto* const mutex = new Turn<std::recursive_mutex>;
   if (!schema.is_mutable() || !schema.name().starts_with("aten::")) return {};
-  return std::unique_lock(*mutex);
+  return std::unique_lock<std::recursive_mutex>(*mutex);
 }
 
 }  // namespace

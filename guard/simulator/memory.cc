@@ -2,11 +2,10 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
-#include <pthread.h>
 
 #include <map>
-#include <mutex>
 
+#include "guard/abi/locks.h"
 #include "guard/simulator/accounts.h"
 #include "guard/simulator/ordinals.h"
 
@@ -70,18 +69,13 @@ class PinnedMemory final : public HostBackedAllocator {
   }
 
  private:
-  PinnedMemory() {
-    const auto unlock = [] { Get().mutex_.unlock(); };
-    pthread_atfork([] { Get().mutex_.lock(); }, unlock, unlock);
-  }
-
   static void Free(void* data) {
     const std::lock_guard lock(Get().mutex_);
     Get().blocks_.erase(reinterpret_cast<uintptr_t>(data));
     c10::free_cpu(data);
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<uintptr_t, size_t> blocks_;
 };
 

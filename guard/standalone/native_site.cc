@@ -16,6 +16,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "guard/abi/locks.h"
 
 extern "C" _Unwind_Reason_Code __gxx_personality_v0(  // NOLINT(bugprone-reserved-identifier)
     int version, _Unwind_Action actions, _Unwind_Exception_Class kind, _Unwind_Exception* exception,
@@ -136,12 +137,16 @@ NativeSite Resolve(const std::vector<NativeFrame>& frames) {
 }  // namespace
 
 NativeSite FindNativeSite() {
-  static std::mutex mutex;
+  static auto* const mutex = new Mutex;
   static auto* const known = new std::map<std::vector<NativeFrame>, NativeSite>;
   const std::vector<NativeFrame> frames = ProgramFrames();
-  const std::lock_guard lock(mutex);
-  const auto found = known->find(frames);
-  return found != known->end() ? found->second : (*known)[frames] = Resolve(frames);
+  {
+    const std::lock_guard lock(*mutex);
+    if (const auto found = known->find(frames); found != known->end()) return found->second;
+  }
+  NativeSite site = Resolve(frames);  // It may fork, to run addr2line.
+  const std::lock_guard lock(*mutex);
+  return (*known)[frames] = std::move(site);
 }
 
 }  // namespace devguard

@@ -4,10 +4,10 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "guard/abi/locks.h"
 #include "guard/base/rule_table.h"
 #include "guard/transfers/costs.h"
 
@@ -32,7 +32,7 @@ struct ScopeBlock {
   // It has ended where its own context was out of reach, so every context has to pass over it.
   std::atomic<bool> abandoned = false;
   std::vector<std::string> raised;  // Strict findings. Guarded by the GIL.
-  std::mutex mutex;                 // Of `spent`.
+  Mutex mutex;                      // Of `spent`.
   CostTable spent;
 };
 

@@ -3,12 +3,11 @@
 import contextlib
 import importlib
 import json
-import threading
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from _devguard import _native, errors
+from _devguard import _native, errors, locks
 from _devguard.config import install_source
 from _devguard.errors import DeviceError
 from _devguard.integrations import dask_worker
@@ -17,6 +16,7 @@ from _devguard.startup import arming
 
 FORWARDED = ("mode", "simulate", "suppress", "user_code")
 FETCH_TIMEOUT = 10
+_lock = locks.Lock()  # Of what the workers have sent.
 
 _Choice = tuple[str, str, str, list[str]]  # The worker, its host, its GPU, and those that it sees.
 
@@ -54,7 +54,6 @@ def _shares_a_gpu(choices: Collection[_Choice]) -> bool:
 class _Cluster:
     def __init__(self, client: Any) -> None:
         self.client = client
-        self._lock = threading.Lock()
         self._reports: dict[str, dict[str, Any]] = {}
         self._faults: dict[str, dict[object, Any]] = {}  # Some may be newer than the report.
         self._choices: dict[str, _Choice] = {}  # By the worker's address.
@@ -69,7 +68,7 @@ class _Cluster:
                 self._compare_gpus(await self.client.scheduler.ncores())
 
     def _first(self, key: object) -> bool:
-        with self._lock:
+        with _lock.held():
             new = key not in self._said
             self._said.add(key)
         return new
@@ -83,7 +82,7 @@ class _Cluster:
         if message["process"] == dask_worker.identity():
             return  # A worker that runs in this process is already in this process's report.
         content = json.loads(message["report"])
-        with self._lock:
+        with _lock.held():
             latest = self._reports.get(message["process"], content)
             self._reports[message["process"]] = max(latest, content, key=lambda r: r["run_seconds"])
             faults = (finding for finding in content["findings"] if finding["severity"] != "advice")
@@ -138,7 +137,7 @@ class _Cluster:
             self._compare_gpus(self.client.nthreads())
         gaps = {"schema": 1, "findings": [], "transfers": [], "unavailable": self._gaps}
         contents = [gaps]
-        with self._lock:
+        with _lock.held():
             for process, content in self._reports.items():
                 findings = self._faults[process] | _by_place(content["findings"])
                 contents.append(content | {"findings": list(findings.values())})

@@ -5,15 +5,14 @@ import functools
 import os
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from _devguard import _native
+from _devguard import _native, locks
 
 _LIBRARY = "libcupti.so"
 _FOLDER_VARIABLE = "TRITON_CUPTI_LIB_PATH"
-_starting = threading.Lock()  # All threads share the variable.
+_starting = locks.Lock()  # All threads share the variable.
 
 
 @contextlib.contextmanager
@@ -32,7 +31,7 @@ def _offered(cupti: str) -> Iterator[str]:
 
 
 def _start(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _starting:
+    with _starting.held():
         _native.leave_cupti_for_good("Proton")
         # The driver serves only the first copy of CUPTI that the process has used.
         cupti = os.fsdecode(_native.used_cupti_path())
