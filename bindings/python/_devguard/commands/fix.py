@@ -9,9 +9,9 @@ import textwrap
 from pathlib import Path
 
 from _devguard import _native
-from _devguard.commands.report import MAX_REPORT_BYTES, printable
+from _devguard.commands.report import MAX_REPORT_BYTES
 from _devguard.config.settings import read_json_text
-from _devguard.errors import OptionError
+from _devguard.errors import OptionError, print_line
 from _devguard.fix import speed, wording
 from _devguard.fix.protocol import Setup
 from _devguard.fix.runs import Program, Run
@@ -47,11 +47,12 @@ class _CannotTell(Exception):
 
 
 def _say(text: str) -> None:
-    print("devguard:", printable(text), file=sys.stderr, flush=True)
+    print_line(f"devguard: {text}")
 
 
 def _hand_over(sources: Sources, version: Version, write: bool) -> None:
-    sys.stdout.buffer.write(sources.diff(version))
+    diff = sources.diff(version)
+    sys.stdout.buffer.write(_native.printable(diff) if sys.stdout.isatty() else diff)
     sys.stdout.flush()
     if write and version:
         try:
@@ -205,7 +206,8 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
             return _from_report(Path(flags["from"]), "write" in flags, "unsafe" in flags)
         with Sandbox(command, timeout, [*map(Path, writable)]) as sandbox:
             # The command is not shown, because its arguments may hold a token.
-            opening = "this runs the program several times, each on a private copy of your files."
+            opening = "this runs the program several times, each on a private copy of your files"
+            opening += ", except below the writable paths." if writable else "."
             _say(" ".join([opening, *sandbox.caveats]))
             return _by_running(Program(sandbox, steps, timeout), "write" in flags, "speed" in flags)
     except OSError as error:

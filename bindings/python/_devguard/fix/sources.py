@@ -5,9 +5,7 @@ import difflib
 import functools
 import io
 import os
-import shutil
 import signal
-import tempfile
 import tokenize
 import warnings
 from collections.abc import Iterator, Sequence
@@ -42,17 +40,6 @@ def _uninterrupted() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _copy_ownership(path: Path, copy: str) -> None:
-    status = path.stat()
-    if (own := os.stat(copy)).st_uid != status.st_uid or own.st_gid != status.st_gid:
-        try:
-            os.chown(copy, status.st_uid, status.st_gid)
-        except PermissionError:
-            raise ValueError(f"{os.path.relpath(path)} would lose its owner") from None
-    shutil.copystat(path, copy)  # With its access control list.
-    os.utime(copy)
 
 
 class Sources:
@@ -124,23 +111,16 @@ class Sources:
 
     def write(self, version: Version) -> None:
         """Replaces all of the files or none. Raises OSError or ValueError with the reason."""
-        with _uninterrupted(), contextlib.ExitStack() as clean_up:
-            ready = {}
+        for path in version:
+            if not os.access(path, os.W_OK):
+                raise ValueError(f"{os.path.relpath(path)} is read-only")
+            if path.read_bytes() != self.content(path):
+                raise ValueError(f"{os.path.relpath(path)} has changed since it was read")
+        with _uninterrupted(), contextlib.ExitStack() as undo:
             for path, content in version.items():
-                if not os.access(path, os.W_OK):
-                    raise ValueError(f"{os.path.relpath(path)} is read-only")
-                descriptor, ready[path] = tempfile.mkstemp(dir=path.parent, prefix=".devguard-")
-                clean_up.callback(Path(ready[path]).unlink, missing_ok=True)
-                with open(descriptor, "wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(descriptor)
-                _copy_ownership(path, ready[path])
-            for path in version:
-                if path.read_bytes() != self.content(path):
-                    raise ValueError(f"{os.path.relpath(path)} has changed since it was read")
-            for path, temporary in ready.items():
-                os.replace(temporary, path)
+                _native.replace_file(os.fsencode(path), content)
+                undo.callback(_native.replace_file, os.fsencode(path), self.content(path))
+            undo.pop_all()
 
 
 @functools.lru_cache(maxsize=16)
