@@ -124,7 +124,7 @@ struct StrayEvidence {
   std::optional<SourceCall> placed;            // The call that chose its device.
   std::optional<SourceCall> discarded;         // A move whose result was thrown away.
   std::vector<Entry> entries;                  // The best first.
-  // The layers in a plain container are in training mode, and are getting gradients.
+  // The layers in a plain container are in training mode, and neither frozen nor under no_grad().
   bool is_training = false;
   std::string torch;  // How the site's file spells torch. Empty if it cannot.
 };

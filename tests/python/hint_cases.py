@@ -76,6 +76,30 @@ CASES = {
         "self.rows = [[m.to(x.device) for m in row] for row in self.rows]",
         "nested plain containers",
     ),
+    "hidden layers of a model that its caller moves": (
+        """
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(3, 3)
+                self.judge = [nn.Linear(3, 1).eval()]
+            def forward(self, x):
+                return self.judge[0](x)
+        def fit(net):
+            net.cuda()
+            net(torch.ones(3).cuda())
+        model = Net()
+        fit(model)
+        """,
+        "net.judge = [m.to(next(net.parameters()).device) for m in net.judge]",
+        "plain list",
+    ),
+    "layers without weights": (
+        NET.format(
+            member="self.norms = [nn.BatchNorm1d(3, affine=False)]", result="self.norms[0](x)"
+        ),
+        "self.norms = nn.ModuleList([nn.BatchNorm1d(3, affine=False)])",
+        "plain list",
+    ),
     "frozen parameters in a list": (
         NET.format(member="self.w = [nn.Parameter(torch.ones(3), False)]", result="x * self.w[0]"),
         "return x * self.w[0].to(x.device)",

@@ -92,6 +92,7 @@ def test_a_running_cluster_is_guarded_and_a_killed_workers_findings_survive(prog
     heard, before, after, messages = json.loads((tmp_path / "out.json").read_text())
     first = next(text for text in heard if "host-read" in text)
     assert "Fix, train.py" in first
+    assert "This edit is unsafe" in first
     assert ", GPU-" in first
     assert "in task read-" in first
     read = next(f for f in before["findings"] if "# read" in f["source"])

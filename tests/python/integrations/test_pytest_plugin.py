@@ -71,6 +71,7 @@ def test_each_fault_fails_its_own_test_with_the_hint(tmp_path, flags):
     assert (run.returncode, run.failed) == (1, FAILING), run.stdout
     for name in ("fault", "same_fault_swallowed", "fault_in_thread"):
         assert "Fix, library.py:4" in run.cases[name]["failure"]
+        assert "This edit is unsafe" in run.cases[name]["failure"]
     assert ("skipped" in run.cases["graph"]) != REAL_GPU
     summary = run.stdout.partition("= devguard =")[2]
     assert "mixed-devices  raised 3 times" in summary
@@ -224,11 +225,14 @@ def test_sarif_follows_its_schema(tmp_path):
     content["findings"][0] |= {
         "site": {"file": str(tmp_path / "a b#é.py"), "line": 1},
     }
+    edit = {"file": "a.py", "line": 1, "end_line": 1, "text": "x", "safe": True, "proved": True}
+    content["findings"][0]["edits"] = [edit]
     (tmp_path / "a.json").write_text(json.dumps(content))
     assert launch([*COMMAND, "report", "a.json", "--sarif", "a.sarif"], tmp_path).returncode == 0
     sarif = read_report(tmp_path / "a.sarif")
     jsonschema.validate(sarif, json.loads(schemas[0].read_bytes()))
     assert "a%20b%23%C3%A9.py" in json.dumps(sarif)
+    assert "fixes" in sarif["runs"][0]["results"][0]
 
 
 def test_unittest_classes_can_be_strict(program):

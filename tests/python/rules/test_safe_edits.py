@@ -5,6 +5,7 @@ import json
 import pytest
 
 import devguard
+from hint_cases import NET
 from sample_report import loaded, sample
 from support import notes
 
@@ -144,3 +145,12 @@ def test_a_hidden_teacher_is_moved_and_stays_hidden(program):
         names = broken.with_edits([broken.finding]).run()
     assert not names["teacher"].training
     assert list(names["model"].state_dict()) == ["student.weight", "student.bias"]
+
+
+def test_a_list_that_also_holds_a_function_gets_no_edit(program):
+    broken = program(
+        NET.format(member="self.steps = [nn.Linear(3, 1), F.relu]", result="self.steps[0](x)")
+    )
+    broken.run()
+    assert "plain list" in broken.finding.message
+    assert edits_of(broken.finding) == []

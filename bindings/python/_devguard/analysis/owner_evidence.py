@@ -86,16 +86,25 @@ class OwnerReader:
 
     def _read_container(self, owner: Owner, holder: nn.Module, name: str) -> None:
         evidence = self.evidence
-        layers = [item for _, item in contents(fields(holder)[name]) if is_module(item)]
+        items = [item for _, item in contents(fields(holder)[name])]
+        layers = list(filter(is_module, items))
         state = [owner.tensor, *(tensor for layer in layers for tensor in state_of(layer))]
+        weights = [tensor for tensor in state if issubclass(type(tensor), nn.Parameter)]
+        is_frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
         evidence.is_training = (
             torch.is_grad_enabled()
-            and any(tensor.requires_grad for tensor in state)
+            and not is_frozen
             and all(fields(module).get("training") for module in [holder, *layers])
         )
-        if owner.member.module is not holder:
-            self._find_reference(next(m for m in owner.member.lineage() if m.module is holder))
-            evidence.reference += f".{name}" if evidence.before else ""
+        if owner.member.module is holder:
+            return  # The container holds the parameter itself.
+        member = next(m for m in owner.member.lineage() if m.module is holder)
+        # A call that is given the model may be the one that moves it, as a trainer's fit() is.
+        self._find_reference(member, unless_given=owner.root.module)
+        evidence.reference += f".{name}" if evidence.before else ""
+        # Anything else among the layers, such as a function, can be neither moved nor registered.
+        if not all(is_module(item) or type(item) in (list, tuple) for item in items):
+            evidence.before = evidence.assignment = None
 
     def _references(self, member: Member) -> Iterator[tuple[Frame, str]]:
         """Each way in which a user's frame can name the module, from the outermost frame in."""
@@ -127,11 +136,14 @@ class OwnerReader:
                 return definitions.has_move(value)
         return False
 
-    def _find_reference(self, member: Member) -> None:
+    def _find_reference(self, member: Member, unless_given: nn.Module | None = None) -> None:
         evidence = self.evidence
         evidence.reference, evidence.before = "", None
         for frame, reference in self._references(member):
             if (running := source.statement_of(frame)) and running.starts_line:
+                given = (evaluate(node, frame) for node in running.operands()[1:])
+                if unless_given is not None and any(value is unless_given for value in given):
+                    continue
                 evidence.reference, evidence.before = reference, running.excerpt
                 evidence.device = self.speller.at(running)
                 return
