@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "guard/base/paths.h"
+#include "guard/base/printable.h"
 
 namespace devguard {
 namespace {
@@ -90,10 +91,11 @@ std::string FormatFixes(const Explanation& explanation) {
 }
 
 std::string FormatFinding(Rule rule, const Site& site, const Explanation& explanation) {
-  return absl::StrCat("devguard: ", RuleName(rule), " at ", FileAndLine(site.file, site.line),
-                      site.function.empty() ? "" : " in ", site.function,
-                      Indented("    ", explanation.source), Indented("  ", explanation.message),
-                      FormatFixes(explanation), Indented("  ", explanation.outcome));
+  return Printable(
+      absl::StrCat("devguard: ", RuleName(rule), " at ", FileAndLine(site.file, site.line),
+                   site.function.empty() ? "" : " in ", site.function,
+                   Indented("    ", explanation.source), Indented("  ", explanation.message),
+                   FormatFixes(explanation), Indented("  ", explanation.outcome)));
 }
 
 bool FindingStore::Announced::Covers(ExpressionId expression) const {

@@ -87,8 +87,10 @@ CASES = {
         def fit(net):
             net.cuda()
             net(torch.ones(3).cuda())
-        model = Net()
-        fit(model)
+        def main():
+            model = Net()
+            fit(model)
+        main()
         """,
         "net.judge = [m.to(next(net.parameters()).device) for m in net.judge]",
         "plain list",

@@ -19,7 +19,9 @@ MAX_FRAMES_SEARCHED = 4  # For the tensors that a check has compared.
 
 _Site = tuple[str, int, str]
 
-_ABOUT_CUDA = re.compile(r"cu(da|blas|dnn|solver|fft)|an engine", re.IGNORECASE)
+_ABOUT_CUDA = re.compile(
+    r"cu(da|blas|dnn|solver|fft)|an engine|Allocation on device", re.IGNORECASE
+)
 _ABOUT_DEVICES = re.compile(
     r"(same|different|on|one|supported|wrong) devices?\b|device mismatch"
     r"|must be (a )?(CUDA|on (the )?(GPU|cuda))",
