@@ -28,6 +28,7 @@ template <typename ByName, typename Directly>
 int ChangeOpenFile(int descriptor, ByName by_name, Directly directly) {
   Path file;
   if (!MayBeOriginal(descriptor, file)) return directly();
+  if (!PathOf(descriptor, file)) return -1;
   // If the run has deleted the file since, nobody can see the change.
   return by_name(file.c_str()) == 0 || errno == ENOENT ? 0 : -1;
 }

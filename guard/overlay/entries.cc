@@ -73,6 +73,7 @@ DEVGUARD_WRAP(int, renameat2, int from_folder, const char* from_name, int to_fol
   Path working;
   const bool moves_process =
       is_folder && PathOf(AT_FDCWD, working) && IsInside(working.view(), from.path.view());
+  if (from.kind == Location::kOriginal && !is_folder) ForgetPath(from.file);
   if (Rename(from, to, flags) != 0) return -1;
   if (!moves_process) return 0;
   // The kernel's working folder may be the original, which has not moved.

@@ -52,6 +52,17 @@ std::string_view TakeName(std::string_view& rest) {
   return name;
 }
 
+// Where RememberPath keeps the path of an open file.
+Path NoteAbout(int descriptor) {
+  struct stat status {};
+  Kernel(SYS_fstat, descriptor, &status);
+  Path note(RunFolder(), "/work/");
+  note.AppendNumber(status.st_dev);
+  note.Append(":");
+  note.AppendNumber(status.st_ino);
+  return note;
+}
+
 enum class Walked { kArrived, kFailed, kRewritten, kFollowedLink };
 
 // At a link or at "..", it rewrites `whole`, which then has to be walked again.
@@ -129,10 +140,25 @@ bool PathOf(int descriptor, Path& path) {
   } else {
     if (!path.ReadLink(LinkTo(descriptor).c_str())) return Refuse(EBADF);
     if (!path.view().starts_with('/')) return Refuse(ENOTDIR);
+    const KeptErrno kept;
+    if (Path noted; noted.ReadLink(NoteAbout(descriptor).c_str())) path.Set(noted.view());
   }
   HidePrivateRoot(path);
   if (path.view() == "/") path.Set("");
   return true;
+}
+
+void RememberPath(int descriptor, const Location& at) {
+  if (at.kind != Location::kOriginal || !at.exists || at.file.view() == at.path.view()) return;
+  const KeptErrno kept;
+  const Path note = NoteAbout(descriptor);
+  Kernel(SYS_unlinkat, AT_FDCWD, note.c_str(), 0);
+  Kernel(SYS_symlinkat, at.path.c_str(), AT_FDCWD, note.c_str());
+}
+
+void ForgetPath(const Path& file) {
+  const Descriptor opened(file.c_str(), O_PATH | O_NOFOLLOW);
+  Kernel(SYS_unlinkat, AT_FDCWD, NoteAbout(opened.get()).c_str(), 0);
 }
 
 bool MakeEntryPrivate(Location& at) {

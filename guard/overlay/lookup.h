@@ -43,6 +43,10 @@ void HidePrivateRoot(Path& file);
 // The path of an open file, or of the working folder for AT_FDCWD.
 bool PathOf(int descriptor, Path& path);
 
+// Lets PathOf answer for an original that was opened under another name than its own.
+void RememberPath(int descriptor, const Location& at);
+void ForgetPath(const Path& file);
+
 // After these, `at.file` may be changed. The first leaves it a placeholder, to be removed or made.
 bool MakeEntryPrivate(Location& at);
 bool MakePrivate(Location& at, Copy copy = Copy::kWhole);

@@ -67,7 +67,9 @@ bool LocateToOpen(int folder, const char* name, int flags, Location& at) {
 int Open(int folder, const char* name, int flags, mode_t mode) {
   Location at;
   if (!LocateToOpen(folder, name, flags, at)) return -1;
-  return Kernel(SYS_openat, AT_FDCWD, at.file.c_str(), flags, mode);
+  const int descriptor = Kernel(SYS_openat, AT_FDCWD, at.file.c_str(), flags, mode);
+  if (descriptor >= 0) RememberPath(descriptor, at);
+  return descriptor;
 }
 
 DEVGUARD_WRAP(int, openat, int folder, const char* name, int flags, ...) {

@@ -94,8 +94,8 @@ void TrapSegment(uint64_t first, uint64_t last) {
   if (last > border) Trap(border + 1, last);
 }
 
-// The starts of the segments that have been looked at.
-constinit std::atomic<uintptr_t> known_segments[64];
+// The starts of the segments that have been looked at. dl_iterate_phdr holds a lock for them.
+constinit uintptr_t known_segments[64];
 
 int VisitLibrary(dl_phdr_info* library, size_t /*size*/, void* code) {
   const std::span segments(library->dlpi_phdr, library->dlpi_phnum);

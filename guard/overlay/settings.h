@@ -4,7 +4,7 @@
 //   settings  records that end in a zero byte, and start with one of the letters of `Record`
 //   files/    the private files, under the paths that the program knows them by
 //   patched/  the patched sources, likewise
-//   work/     copies that are not complete yet
+//   work/     copies that are not complete yet, and the overlay's notes
 //   lock
 // Beside that folder, bytecode/ has what Python compiled in earlier runs.
 #pragma once

@@ -25,12 +25,16 @@ def plant(folder, rng, depth=3):
             (folder / name).symlink_to("/".join(rng.choices(NAMES, k=rng.randint(1, 2))))
 
 
+def entries_of(folder):
+    return sorted(os.scandir(folder), key=lambda entry: entry.name)
+
+
 def describe(path):
     status = os.lstat(path)
     if stat.S_ISLNK(status.st_mode):
         return os.readlink(path)
     if stat.S_ISDIR(status.st_mode):
-        entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+        entries = entries_of(path)
         return status.st_mode, [(e.name, e.is_symlink(), describe(e.path)) for e in entries]
     return status.st_mode, Path(path).read_bytes() if stat.S_ISREG(status.st_mode) else None
 
@@ -79,7 +83,7 @@ def operate(rng, top):
         "read": lambda: Path(a).read_bytes(),
         "stat": lambda: (os.stat(a + slash).st_mode, os.lstat(a + slash).st_mode),
         "access": lambda: os.access(a, os.X_OK),
-        "list": lambda: sorted((e.name, e.is_dir(), e.is_file()) for e in os.scandir(a)),
+        "list": lambda: [(e.name, e.is_dir(), e.is_file()) for e in entries_of(a)],
         "mkdir": lambda: os.mkdir(a + slash),
         "makedirs": lambda: os.makedirs(a, exist_ok=True),
         "rmdir": lambda: os.rmdir(a + slash),
