@@ -7,6 +7,8 @@ namespace {
 
 constexpr int kMaxLinks = 40;  // The kernel's limit.
 
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool bypasses_layer = false;
+
 // Takes `at`, whose folder is private, to the original if it is a placeholder.
 bool LookThroughPlaceholder(Location& at, Path& original) {
   if (!FindOriginal(at.path.view(), original)) return true;
@@ -20,9 +22,9 @@ bool LookThroughPlaceholder(Location& at, Path& original) {
 
 bool EnterRoot(Location& at, Path& scratch) {
   at.path.Set("");
-  at.file.Set(PrivateRoot());
+  at.file.Set(bypasses_layer ? "" : PrivateRoot());
   at.exists = true;
-  at.kind = PrivateRoot().empty() ? Location::kShared : Location::kPrivate;
+  at.kind = at.file.size() == 0 ? Location::kShared : Location::kPrivate;
   return at.kind == Location::kShared || LookThroughPlaceholder(at, scratch);
 }
 
@@ -103,6 +105,9 @@ Walked Walk(Path& whole, Last last, Location& at) {
 }
 
 }  // namespace
+
+LayerBypass::LayerBypass() { bypasses_layer = true; }
+LayerBypass::~LayerBypass() { bypasses_layer = false; }
 
 bool Locate(int folder, const char* name, Last last, Location& at) {
   if (name == nullptr) return Refuse(EFAULT);

@@ -22,6 +22,13 @@ struct Location {
   bool ends_in_dot = false;
 };
 
+// While one lives, all paths are shared for its thread.
+class LayerBypass {
+ public:
+  LayerBypass();
+  ~LayerBypass();
+};
+
 // What to do if the last part of a name is a symbolic link.
 enum class Last {
   kFollow,

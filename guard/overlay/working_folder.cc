@@ -33,9 +33,10 @@ DEVGUARD_WRAP(int, fchdir, int descriptor) {
 }
 
 DEVGUARD_WRAP(int, posix_spawn_file_actions_addchdir_np, void* actions, const char* name) {
+  const auto next = DEVGUARD_NEXT(posix_spawn_file_actions_addchdir_np);
+  if (next == nullptr) return ENOSYS;  // It came with glibc 2.29.
   Location at;
-  return DEVGUARD_NEXT(posix_spawn_file_actions_addchdir_np)(
-      actions, LocateWorkingFolder(AT_FDCWD, name, at) ? at.file.c_str() : name);
+  return next(actions, LocateWorkingFolder(AT_FDCWD, name, at) ? at.file.c_str() : name);
 }
 
 DEVGUARD_WRAP(char*, getcwd, char* buffer, size_t size) {

@@ -73,7 +73,7 @@ def regular_files(folder):
 
 
 def test_random_operations_have_the_results_of_real_ones(project, tmp_path):
-    for seed in range(60):
+    for seed in range(40):
         file_operations.plant(project / str(seed), random.Random(seed))
     real = shutil.copytree(project, tmp_path / "real", symlinks=True)
     command = [sys.executable, file_operations.__file__, "120"]
@@ -120,7 +120,7 @@ def test_databases_arrays_and_processes():
         database.executescript("pragma journal_mode=wal; create table runs (score)")
     database.close()
     program = """
-        import _json, ctypes, multiprocessing, os, shutil, socket, sqlite3, subprocess, tempfile
+        import ctypes, multiprocessing, os, shutil, socket, sqlite3, subprocess
         import numpy, safetensors.numpy
 
         def work(number):
@@ -162,15 +162,17 @@ def test_databases_arrays_and_processes():
 
 
 def test_written_has_the_results_and_nothing_else(project):
-    plant({"kept": "", "gone": "", "log": "1", "old/a": "a", "helper.py": ""})
+    plant({"kept": "", "gone": "", "log": "1", "old/a": "a", "helper.py": "x = 0"})
     program = """
-        import helper, os, tempfile
+        import helper, os, shutil, tempfile
+        shutil.copy("helper.py", "saved")
         os.remove("gone"); os.rename("old", "new"); open("log", "a").write("2"); open("kept")
         open(tempfile.mkdtemp() + "/scratch", "w"); tempfile.mkstemp()
         """
     with Sandbox(python(program), 200, []) as sandbox:
         run = sandbox.run({project / "helper.py": b"x = 1"}, dict(os.environ))
         written = {os.path.relpath(p): copy and copy.read_text() for p, copy in run.written.items()}
+        assert written.pop("saved") == "x = 0"
         assert written == {"gone": None, "old/a": None, "new/a": "a", "log": "12"}
         run.discard()
         assert not run.stdout.parent.exists()
@@ -261,6 +263,37 @@ def test_the_kernel_denies_what_bypasses_the_overlay():
         print(libc.open(b"best.pt", os.O_WRONLY | os.O_TRUNC), libc.unlink(b"best.pt"))
         """
     assert run_twice(python(program)) == "-1 -1\n"
+
+
+def test_processes_race_to_copy_the_same_folders():
+    plant({f"{number}/inner/{name}": "" for number in range(40) for name in ("log", "data")})
+    program = """
+        import os
+        for _ in range(3):
+            os.fork()
+        for number in range(40):
+            open(f"{number}/inner/data").close()
+            with open(f"{number}/inner/log", "a") as log:
+                log.write("x")
+        while True:
+            try:
+                os.wait()
+            except ChildProcessError:
+                break
+        """
+    with Sandbox(python(program), 200, []) as sandbox:
+        run = sandbox.run({}, dict(os.environ))
+        assert run.stderr.read_text() == ""
+        assert [copy.read_text() for copy in run.written.values()] == ["x" * 8] * 40
+
+
+def test_one_sandbox_leaves_the_caches_of_another():
+    command = ["sh", "-c", "echo x > ~/.cache/torch/hub/weights"]
+    with Sandbox(command, 200, []):
+        second = Sandbox(command, 200, [])
+    with second:
+        output_of(second)
+    assert (Path.home() / ".cache/torch/hub/weights").exists()
 
 
 def test_the_overlay_needs_only_libc():

@@ -94,7 +94,7 @@ class Layer:
         ]
         (folder / "settings").write_bytes(b"".join(os.fsencode(r) + b"\0" for r in records))
         self._start_ns = (folder / "settings").stat().st_ctime_ns
-        self._shared = set(shared.paths)
+        self._shared, self._version = set(shared.paths), version
 
     def add_to(self, environment: dict[str, str]) -> None:
         environment["_DEVGUARD_OVERLAY"] = str(self._folder)
@@ -139,7 +139,15 @@ class Layer:
             elif stat.S_ISREG(mode):
                 if not mode & stat.S_IRUSR:
                     os.chmod(entry, stat.S_IRUSR)
-                written[path] = Path(entry)
+                written[path] = self._unpatched(Path(entry))
+
+    def _unpatched(self, copy: Path) -> Path:
+        """Many programs save their own source beside their results. The patch is no result."""
+        size = copy.stat().st_size
+        for source, content in self._version.items():
+            if len(content) == size and copy.read_bytes() == content:
+                return source
+        return copy
 
     def _note_deleted(self, path: Path, written: Written) -> None:
         # What others have made since the run began is not in the layer either.

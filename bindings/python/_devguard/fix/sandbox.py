@@ -33,8 +33,8 @@ class Execution:
     status: int | None  # None if it passed the time limit.
     stdout: Path
     stderr: Path
-    # The user's path and the private copy, which is None if the run deleted the file. For a file
-    # that was only renamed, the copy is the user's original, so only read them.
+    # The user's path and the private copy, which is None if the run deleted the file. Only read
+    # them: for a file that was only renamed, the copy is the user's original.
     written: Written
 
     def discard(self) -> None:
@@ -70,7 +70,7 @@ class Sandbox:
             )
         self._shared = SharedPlaces(self._root, command, writable)
         grace = GRACE_SECONDS_IF_WRITABLE if writable else GRACE_SECONDS
-        self._ask(Plan(command, timeout, grace, self._shared.folders, self._shared.missing))
+        self._ask(Plan(command, timeout, grace, self._shared.folders, self._shared.caches))
 
     def __enter__(self) -> Self:
         return self

@@ -52,10 +52,6 @@ def _caches() -> Iterator[Path]:
     yield _folder("TORCHINDUCTOR_CACHE_DIR", Path(tempfile.gettempdir(), f"torchinductor_{user}"))
 
 
-def _missing_folders(folder: Path) -> list[Path]:
-    return [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-
-
 class SharedPlaces:
     def __init__(self, root: Path, command: Sequence[str], writable: Sequence[Path]) -> None:
         """`root` is the sandbox's own folder."""
@@ -72,6 +68,5 @@ class SharedPlaces:
         self.prefixes = _SYSTEM_PREFIXES + ["/"] * (Path("/") in writable)
         # Landlock allows whole folders. Making or replacing a file takes a right to its folder.
         self.folders = [root, *caches, *(p if p.is_dir() else p.parent for p in writable)]
-        # It also needs them to exist. They are made for the runs, and removed if they stay empty.
-        self.missing = sorted({path for f in self.folders for path in _missing_folders(f)})
         self.folders += map(Path, ("/dev", "/proc", "/sys"))
+        self.caches = caches

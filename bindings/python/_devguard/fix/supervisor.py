@@ -5,12 +5,14 @@ It has a session of its own, and takes the end of its connection as the sign to 
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import shutil
 import signal
 import stat
 import subprocess
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,7 +33,7 @@ class Plan:
     timeout: float
     grace_seconds: float
     writable_folders: list[Path]
-    missing_folders: list[Path]  # Parents come first.
+    caches: list[Path]
 
 
 @dataclass(frozen=True)
@@ -121,22 +123,50 @@ class _Supervisor:
             self._input.close()
 
 
+@contextlib.contextmanager
+def _folders_in_place(plan: Plan) -> Iterator[None]:
+    """Landlock can only allow folders that exist. Those made for it go again if they stay empty."""
+    made, locks = [], []
+    for folder in sorted({path for f in plan.writable_folders for path in (f, *f.parents)}):
+        with contextlib.suppress(OSError):
+            folder.mkdir(0o755)
+            made.append(folder)
+    # Another `devguard fix` must not remove a cache that this one counts on.
+    for cache in plan.caches:
+        with contextlib.suppress(OSError):
+            locks.append(os.open(cache, os.O_DIRECTORY))
+            fcntl.flock(locks[-1], fcntl.LOCK_SH | fcntl.LOCK_NB)
+    try:
+        yield
+    finally:
+        for lock in locks:
+            os.close(lock)
+        for folder in reversed(made):
+            with contextlib.suppress(OSError):
+                if not _is_locked(folder):
+                    folder.rmdir()
+
+
+def _is_locked(folder: Path) -> bool:
+    descriptor = os.open(folder, os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    return False
+
+
 def main(descriptor: int, root: Path) -> None:
     processes.adopt_orphans()
-    made = []
     try:
         with contextlib.suppress(EOFError, ConnectionError):
             connection = Connection(descriptor)
             plan: Plan = connection.recv()
             supervisor = _Supervisor(connection, root, plan)
-            for folder in plan.missing_folders:
-                with contextlib.suppress(OSError):
-                    folder.mkdir(stat.S_IRWXU)
-                    made.append(folder)
-            connection.send(None)
-            supervisor.serve()
+            with _folders_in_place(plan):
+                connection.send(None)
+                supervisor.serve()
     finally:
         remove_tree(root)
-        for folder in reversed(made):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
