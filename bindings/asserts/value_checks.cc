@@ -1,6 +1,7 @@
 #include "bindings/asserts/value_checks.h"
 
 #include <array>
+#include <chrono>
 
 #include "absl/container/flat_hash_map.h"
 #include "bindings/asserts/uploads.h"
@@ -15,6 +16,10 @@ namespace {
 
 // After this many waits for nothing, an expression is left to the witness.
 constexpr int kMaxFruitlessReads = 8;
+// A stream may be held at a gate that the program opens later, so a read gives up after this long,
+// and leaves the values to the witness. Each time it does, that expression's next wait is shorter.
+constexpr std::chrono::microseconds kLongestWait = std::chrono::seconds(1);
+constexpr std::chrono::microseconds kShortestWait = std::chrono::milliseconds(1);
 
 struct Launch {
   int64_t ticket = 0;
@@ -33,6 +38,9 @@ struct Checks {
   bool before_each_launch = false;
   int64_t latest_ticket = 0;
   absl::flat_hash_map<ExpressionId, int> fruitless_reads;
+  absl::flat_hash_map<ExpressionId, std::chrono::microseconds> shortened_waits;
+  // The latest read that gave up, by GPU and stream. Until it has run, no other is tried there.
+  absl::flat_hash_map<std::pair<int, uintptr_t>, int64_t> overdue_tickets;
   // CUDA queues about a thousand kernels, and each witness has an operator after it.
   std::array<Launch, 512> launches;
 };
@@ -68,17 +76,32 @@ bool MayStillArrive(const Values& on_host) {
          torch.api.is_pinned(on_host.elements().data);
 }
 
-// Waits for the stream. Returns false if the GPU could not be asked.
+// Waits for the stream. Returns false if the GPU could not be asked, or has not answered in time.
 bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds,
                std::optional<Sighting>& sighting) {
-  const int64_t ticket = ++Checks::Get().latest_ticket;
-  if (!witness::Launch(stream, elements, bounds, ticket)) return false;
+  Checks& checks = Checks::Get();
+  const std::pair key(stream.gpu, stream.handle);
+  if (const auto overdue = checks.overdue_tickets.find(key);
+      overdue != checks.overdue_tickets.end()) {
+    if (!witness::HasFinished(overdue->second)) return false;
+    checks.overdue_tickets.erase(overdue);
+  }
+  const int64_t ticket = ++checks.latest_ticket;
+  if (!witness::LaunchAndMark(stream, elements, bounds, ticket)) return false;
+  const ExpressionId expression = CurrentCallerWithGil().expression;
+  const auto shortened = checks.shortened_waits.find(expression);
+  const auto limit = shortened != checks.shortened_waits.end() ? shortened->second : kLongestWait;
   bool is_done = false;
   {
     const py::gil_scoped_release unlocked;
-    is_done = witness::AwaitStream(stream);
+    is_done = witness::Await(stream, ticket, limit);
   }
-  if (is_done) sighting = witness::SightingOf(ticket);
+  if (is_done) {
+    sighting = witness::SightingOf(ticket);
+  } else {
+    checks.overdue_tickets[key] = ticket;
+    checks.shortened_waits[expression] = std::max(limit / 4, kShortestWait);
+  }
   return is_done;
 }
 
@@ -121,8 +144,7 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
     }
   }
   std::optional<Sighting> sighting;
-  if (reads) {
-    if (!ReadOnGpu(stream, values.elements(), bounds, sighting)) return std::nullopt;
+  if (reads && ReadOnGpu(stream, values.elements(), bounds, sighting)) {
     // A program that handles the error and goes on has not waited for nothing.
     if (sighting) return checks.fruitless_reads.erase(CurrentCallerWithGil().expression), sighting;
   } else {
@@ -148,6 +170,11 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   std::optional<Sighting> sighting;
   if (values.device().is_cuda()) known = KnownValuesOf(demanded.values, values.readable());
   if (known && !Runtime::Get().simulated()) {
+    // Now, while torch is loading its own kernels. Later the program may count on there being no
+    // wait.
+    if (witness::NeedsLoading(values.device().index) && !IsProfiling() &&
+        CurrentScope().mode() != Mode::kOff) [[unlikely]]
+      witness::Load(StreamOf(values));
     if (known->NeedsNoLook(values.readable().extent, bounds)) return std::nullopt;
     sighting = CheckOnGpu(call, demanded, values, *known);
   } else if ((known || values.device().is_cpu()) &&

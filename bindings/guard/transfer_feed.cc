@@ -4,6 +4,7 @@
 #include "bindings/guard/torch_internals.h"
 #include "cupti_hooks/driver_objects.h"
 #include "cupti_hooks/subscription.h"
+#include "guard/base/uncounted.h"
 #include "guard/import_slots/runtime_calls.h"
 #include "guard/process/outputs.h"
 #include "guard/process/record_transfer.h"
@@ -34,6 +35,7 @@ void RecordOrder(const Fence& from, const Fence& to) {
 }
 
 void RecordReached(const Fence& fence) {
+  if (Uncounted::Active()) return;  // The program does not learn what devguard's own query finds.
   Runtime::Get().stream_order().Await(TransferEvent::kFence, fence);
 }
 

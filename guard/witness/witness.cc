@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <thread>
 
 #include "guard/base/host_memory.h"
 #include "guard/base/uncounted.h"
@@ -20,20 +21,24 @@ constexpr char kPtx[] =
 
 constexpr int kMaxGpus = 64;
 constexpr int kElementsPerThread = 4;
+// These testimonies follow the blocks' own, and only say that a launch has finished.
+constexpr int kMarks = 64;
 
 // clang-format off
 #define DEVGUARD_DRIVER_FUNCTIONS(ROW) \
   ROW(CtxGetCurrent) \
+  ROW(CtxGetDevice) \
   ROW(CtxPushCurrent_v2) \
   ROW(CtxPopCurrent_v2) \
   ROW(CtxSynchronize) \
   ROW(DevicePrimaryCtxRetain) \
+  ROW(KernelGetFunction) \
   ROW(LaunchKernel) \
+  ROW(LibraryGetKernel) \
+  ROW(LibraryLoadData) \
   ROW(MemHostAlloc) \
-  ROW(ModuleGetFunction) \
-  ROW(ModuleLoadData) \
   ROW(StreamIsCapturing) \
-  ROW(StreamSynchronize) \
+  ROW(StreamQuery) \
   ROW(ThreadExchangeStreamCaptureMode)
 // clang-format on
 
@@ -44,13 +49,14 @@ struct Driver {
 };
 
 struct Gpu {
-  CUcontext context = nullptr;
-  CUfunction kernel = nullptr;
+  CUcontext primary = nullptr;
+  bool has_kernel = false;
   bool was_tried = false;
 };
 
 Driver driver;
 std::array<Gpu, kMaxGpus> gpus;
+CUkernel kernel = nullptr;  // It belongs to no context, so it runs in that of its stream.
 Testimony* testimonies = nullptr;
 pid_t owner = 0;
 
@@ -66,15 +72,23 @@ bool LoadDriver() {
   return true;
 }
 
-// The tensor need not be on the thread's current GPU.
+// Where torch's operator will run, if the thread is not there yet. Any context on that GPU is
+// right, and a green one must stay, since it has a default stream of its own.
+CUcontext ContextToEnter(int gpu) {
+  CUcontext current = nullptr;
+  driver.CtxGetCurrent(&current);
+  CUdevice device = -1;
+  const bool is_there =
+      current == gpus[gpu].primary ||
+      (current != nullptr && driver.CtxGetDevice(&device) == CUDA_SUCCESS && device == gpu);
+  return is_there ? nullptr : gpus[gpu].primary;
+}
+
 class InContext {
  public:
-  explicit InContext(int gpu) {
-    CUcontext current = nullptr;
-    driver.CtxGetCurrent(&current);
-    pushed_ =
-        current != gpus[gpu].context && driver.CtxPushCurrent_v2(gpus[gpu].context) == CUDA_SUCCESS;
-  }
+  explicit InContext(CUcontext context)
+      : pushed_(context != nullptr && driver.CtxPushCurrent_v2(context) == CUDA_SUCCESS) {}
+  explicit InContext(int gpu) : InContext(ContextToEnter(gpu)) {}
   InContext(const InContext&) = delete;
   InContext& operator=(const InContext&) = delete;
   ~InContext() {
@@ -107,18 +121,35 @@ CUstream HandleOf(GpuStream stream) {
   const BesideCaptures beside;
   gpu.was_tried = true;
   if (testimonies == nullptr) {
+    const InContext lasting(gpu.primary);  // A green context may end before the process does.
     void* memory = nullptr;
-    if (driver.MemHostAlloc(&memory, kWitnessBlocks * sizeof(Testimony),
+    if (driver.MemHostAlloc(&memory, (kWitnessBlocks + kMarks) * sizeof(Testimony),
                             CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP) != CUDA_SUCCESS)
       return;
     testimonies = static_cast<Testimony*>(memory);
-    std::fill_n(testimonies, kWitnessBlocks, Testimony{});
+    std::fill_n(testimonies, kWitnessBlocks + kMarks, Testimony{});
     owner = getpid();
   }
-  CUmodule module = nullptr;
-  if (driver.ModuleLoadData(&module, kPtx) == CUDA_SUCCESS)
-    driver.ModuleGetFunction(&gpu.kernel, module, "devguard_witness");
+  CUlibrary library = nullptr;
+  if (kernel == nullptr && driver.LibraryLoadData(&library, kPtx, nullptr, nullptr, 0, nullptr,
+                                                  nullptr, 0) == CUDA_SUCCESS)
+    driver.LibraryGetKernel(&kernel, library, "devguard_witness");
+  // Or else the driver would load it at its first launch.
+  CUfunction loaded = nullptr;
+  gpu.has_kernel = kernel != nullptr && driver.KernelGetFunction(&loaded, kernel) == CUDA_SUCCESS;
 }
+
+bool LaunchKernel(GpuStream stream, WitnessArguments arguments) {
+  const InContext context(stream.gpu);
+  void* pointers[] = {&arguments};
+  const Whole blocks =
+      1 + (arguments.elements.count - 1) / (Whole{kWitnessThreads} * kElementsPerThread);
+  return driver.LaunchKernel(reinterpret_cast<CUfunction>(kernel),
+                             std::min<Whole>(blocks, kWitnessBlocks), 1, 1, kWitnessThreads, 1, 1,
+                             0, HandleOf(stream), pointers, nullptr) == CUDA_SUCCESS;
+}
+
+Testimony* MarkOf(int64_t ticket) { return testimonies + kWitnessBlocks + ticket % kMarks; }
 
 // A forked child does not get the memory, and resetting the device frees it.
 std::span<const Testimony> Testimonies() {
@@ -128,11 +159,23 @@ std::span<const Testimony> Testimonies() {
 
 }  // namespace
 
+[[gnu::hot]] bool NeedsLoading(int gpu) {
+  return gpu >= 0 && gpu < kMaxGpus && !gpus[gpu].was_tried;
+}
+
+void Load(GpuStream stream) {
+  if (LoadDriver()) {
+    CanLaunch(stream);
+  } else {
+    gpus[stream.gpu].was_tried = true;
+  }
+}
+
 [[gnu::hot, gnu::flatten]] bool CanLaunch(GpuStream stream) {
   if (stream.gpu < 0 || stream.gpu >= kMaxGpus || !LoadDriver()) return false;
   Gpu& gpu = gpus[stream.gpu];
-  if (gpu.context == nullptr &&
-      driver.DevicePrimaryCtxRetain(&gpu.context, stream.gpu) != CUDA_SUCCESS)
+  if (gpu.primary == nullptr &&
+      driver.DevicePrimaryCtxRetain(&gpu.primary, stream.gpu) != CUDA_SUCCESS)
     return false;
   const InContext context(stream.gpu);
   CUstreamCaptureStatus capture{};
@@ -140,24 +183,44 @@ std::span<const Testimony> Testimonies() {
       capture != CU_STREAM_CAPTURE_STATUS_NONE)
     return false;
   if (!gpu.was_tried) LoadKernel(gpu);
-  return gpu.kernel != nullptr;
+  return gpu.has_kernel;
 }
 
 [[gnu::hot, gnu::flatten]] bool Launch(GpuStream stream, const Elements& elements,
                                        const Bounds& bounds, int64_t ticket) {
-  const InContext context(stream.gpu);
-  WitnessArguments arguments{elements, bounds, ticket, testimonies};
-  void* pointers[] = {&arguments};
-  const Whole blocks = 1 + (elements.count - 1) / (Whole{kWitnessThreads} * kElementsPerThread);
-  return driver.LaunchKernel(gpus[stream.gpu].kernel, std::min<Whole>(blocks, kWitnessBlocks), 1, 1,
-                             kWitnessThreads, 1, 1, 0, HandleOf(stream), pointers,
-                             nullptr) == CUDA_SUCCESS;
+  return LaunchKernel(stream, {elements, bounds, ticket, testimonies});
 }
 
-bool AwaitStream(GpuStream stream) {
-  const InContext context(stream.gpu);
-  const BesideCaptures beside;
-  return driver.StreamSynchronize(HandleOf(stream)) == CUDA_SUCCESS;
+// The mark is a second launch, for which no value is in bounds. Unlike an event, it works in any
+// context.
+bool LaunchAndMark(GpuStream stream, const Elements& elements, const Bounds& bounds,
+                   int64_t ticket) {
+  return Launch(stream, elements, bounds, ticket) &&
+         LaunchKernel(stream, {{elements.data, 1, elements.type},
+                               {.lowest = 1, .highest = 0},
+                               ticket,
+                               MarkOf(ticket)});
+}
+
+bool HasFinished(int64_t ticket) {
+  return __atomic_load_n(&MarkOf(ticket)->ticket, __ATOMIC_ACQUIRE) >= ticket;
+}
+
+bool Await(GpuStream stream, int64_t ticket, std::chrono::microseconds limit) {
+  constexpr std::chrono::microseconds kSpin(500);
+  constexpr std::chrono::microseconds kNap(50);
+  const auto begin = std::chrono::steady_clock::now();
+  while (!HasFinished(ticket)) {
+    const auto waited = std::chrono::steady_clock::now() - begin;
+    if (waited < kSpin) continue;
+    // The query shows a lost context, and has a driver that batches launches send them off.
+    const InContext context(stream.gpu);
+    const BesideCaptures beside;
+    if (waited > limit || driver.StreamQuery(HandleOf(stream)) != CUDA_ERROR_NOT_READY)
+      return HasFinished(ticket);
+    std::this_thread::sleep_for(kNap);
+  }
+  return true;
 }
 
 std::optional<Sighting> SightingOf(int64_t ticket) {

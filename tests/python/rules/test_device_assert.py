@@ -299,6 +299,62 @@ def test_correct_labels_never_make_the_host_wait():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("mode", ["migrate", "strict"])
+def test_a_check_gives_up_on_a_stream_that_is_held_at_a_gate(program, mode):
+    gated = program("""
+        import ctypes, faulthandler
+        wait = ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
+        wait.argtypes = [ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint]
+        table, stream = torch.ones(100, 8, device="cuda"), torch.cuda.Stream()
+        tokens, gate = torch.randint(100, (8192,)).pin_memory(), torch.zeros(1).int().pin_memory()
+        opened = ctypes.c_int32.from_address(gate.data_ptr())
+        def step():
+            for _ in range(20): result = F.embedding(tokens.to("cuda", non_blocking=True), table)
+            return result
+        def warm_up(): return F.embedding(tokens.cuda(), table)
+        torch.cuda.synchronize()
+        faulthandler.dump_traceback_later(60, exit=True)
+        with torch.cuda.stream(stream):
+            kept = [warm_up() for _ in range(3)]
+            del kept
+            for turn in range(1, 100):
+                stream.synchronize()
+                assert wait(stream.cuda_stream, gate.data_ptr(), turn, 0) == 0
+                result = step()
+                opened.value = turn
+            print(result.sum().item())
+        """)
+    run = gated.launch(DEVGUARD_MODE=mode)
+    assert (run.returncode, run.stdout) == (0, "65536.0\n"), run.stderr
+
+
+@pytest.mark.gpu
+def test_values_are_read_in_the_order_of_a_green_context(program):
+    pytest.importorskip("torch.cuda.green_contexts")
+    green = program("""
+        import devguard
+        from torch.cuda.green_contexts import GreenContext
+        table, good = torch.ones(10, device="cuda"), torch.arange(64, device="cuda") % 10
+        index = good.clone()
+        table[good]
+        context = GreenContext.create(num_sms=16, device_id=0)
+        context.set_context()
+        with devguard.strict():
+            for _ in range(3):
+                index.fill_(99)
+                torch.cuda.synchronize()
+                torch.cuda._sleep(200_000_000)
+                print(table[index.copy_(good)].sum().item())
+            try: table[index.fill_(99)]
+            except devguard.DeviceError as error: print("is 99" in str(error))
+        context.pop_context()
+        """)
+    run = green.launch()
+    assert run.stdout == "64.0\n" * 3 + "True\n", run.stderr
+
+
+@pytest.mark.gpu
 def test_deterministic_algorithms_accept_a_negative_index():
     x, i = torch.zeros(3).cuda(), torch.tensor([-1]).cuda()
     torch.use_deterministic_algorithms(True)

@@ -21,6 +21,8 @@ _ALWAYS_JUMP = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _FILLER = {"EXTENDED_ARG", "NOP", "NOT_TAKEN"}
 _CALL_PARTS = {"PUSH_NULL", "PRECALL", "CALL"}
 _EXITS = [sys.exit, os._exit, *(vars(builtins).get(name, sys.exit) for name in ("exit", "quit"))]
+# A subtest's manager hands the error to the test runner, so it is no handler of the program's.
+_SUBTESTS = ("TestCase.subTest", "_SubTestContextManager.__exit__")
 
 # The class of an exception. None stands for one that could not be worked out.
 Raised = type | None
@@ -236,7 +238,7 @@ def _within(inner: Any, outer: Any) -> bool:
 def step(frame: Frame, offset: int, raised: Raised) -> Step:
     code = _read(frame.code)
     handler = code.handler_of(offset)
-    if handler is None:
+    if handler is None or frame.code.co_qualname in _SUBTESTS:
         return Step(raises=[(OUT_OF_FRAME, raised)])
     start = code.index_at[handler.target]
     if code.instructions[start : start + 2][-1].opname != "WITH_EXCEPT_START":
@@ -309,6 +311,8 @@ def manager_kind(manager: object) -> tuple[Manager, bytes]:
         function = vars(function)["__wrapped__"]
     if type(function) is not FunctionType:
         return Manager.PASSES_ON, b""  # Locks, files and their like, which are written in C.
+    if function.__qualname__ in _SUBTESTS:
+        return Manager.PASSES_ON, b""
     code = _read(function.__code__).instructions
     error_class = function.__code__.co_varnames[function is not manager :][:1] or (None,)
     passes = str(function.__module__).partition(".")[0] in _TRUSTED_PACKAGES or all(
