@@ -67,6 +67,8 @@ def _rows(content: bytes) -> Iterator[tuple[int, str, list[str]]]:
 
 def _texts(subject: str, a: bytes, b: bytes, same_lines: bool = True) -> Iterator[Pair]:
     """Lines of one form are compared column by column, so that a timing spoils only its own."""
+    if a == b:
+        return
     rows = list(_rows(a)), list(_rows(b))
     if same_lines:
         forms = ([samples.of_bytes(form.encode()) for _, form, _ in side] for side in rows)

@@ -96,6 +96,13 @@ def _skew_meters() -> None:
     import_watch.after("torch", _skew_memory_counters)
 
 
+def _seed_numpy() -> None:
+    module = sys.modules["numpy.random"]
+    module.seed(0)
+    # Where default_rng() takes its seed from, if it is given none.
+    module.bit_generator.randbits = random.Random(0).getrandbits
+
+
 def start() -> None:
     with open(os.environ["_DEVGUARD_PROBE"], "rb") as file:
         setup: Setup = pickle.load(file)
@@ -125,6 +132,6 @@ def start() -> None:
         _skew_meters()
     # A program's own seeds usually come later, and win.
     random.seed(0)
-    import_watch.after("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
+    import_watch.after("numpy.random", _seed_numpy)
     import_watch.after("torch", lambda: sys.modules["torch"].manual_seed(0))
     lines.start()

@@ -83,9 +83,8 @@ class Reference:
     def _logged(self, run: Run) -> dict[tuple[str, Place, int], list[Record]]:
         series = defaultdict(list)
         for log in run.logs:
-            lines = {
-                place: self._sources.original(run.version, place) for _, place, *_ in log.records
-            }
+            places = {record[1] for record in log.records}
+            lines = {place: self._sources.original(run.version, place) for place in places}
             for record in log.records:
                 series[record[0], lines[record[1]], log.rank].append(record)
         return series

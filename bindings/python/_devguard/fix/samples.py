@@ -72,6 +72,8 @@ def _indices(shape: tuple[int, ...], count: int, device: Any) -> Any:
 
 
 def _memory(tensor: Any) -> Any:
+    if tensor.nbytes and not tensor.data_ptr():
+        raise TypeError("the tensor has no memory")
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 
@@ -81,6 +83,9 @@ class PickedElements:
     def __init__(self, tensor: Any, count: int, with_checksum: bool = False) -> None:
         """Raises RuntimeError or TypeError for a tensor that has no plain numbers."""
         torch = sys.modules["torch"]
+        # Its operators could do anything, such as wait for other ranks.
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError("a subclass keeps its data")
         tensor = tensor.detach()
         if tensor.is_quantized:
             tensor = tensor.dequantize()
@@ -100,6 +105,4 @@ class PickedElements:
     def sample(self) -> Sample:
         torch = sys.modules["torch"]
         wide = self._picked.cpu().to(torch.float64 if self._precision else torch.int64).contiguous()
-        if wide.numel() and not wide.data_ptr():
-            raise TypeError("the tensor has no data of its own")
         return Sample(self._size, self._precision, 0, self._checksum, bytes(_memory(wide)))

@@ -16,7 +16,7 @@ from typing import Any
 
 from _devguard import _native
 from _devguard.analysis.objects import is_tensor
-from _devguard.fix import samples
+from _devguard.fix import checkpoints, samples
 from _devguard.fix.draws import Draws
 from _devguard.fix.line_watch import LineWatch
 from _devguard.fix.protocol import Log, Place, Record, Setup
@@ -106,45 +106,25 @@ class ValueLog:
         else:
             self._add_tensor("read", place, marks, tensor, was_downloaded or not is_array)
 
-    def add_saved(self, saved: object) -> None:
+    def _add_saved(self, saved: object) -> None:
         """Each tensor and number of a checkpoint by itself, and all of its text as one value."""
         place, marks = _native.logged_line()
-        texts: list[str] = []
-        log, module = self, sys.modules["torch"].nn.Module
-
-        class Walker(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                kind = type(value)
-                if isinstance(value, module):
-                    # An edit may turn an attribute into a buffer, which changes no saved weight.
-                    walk(value.state_dict())
-                elif kind is str:
-                    texts.append(value)
-                elif isinstance(value, int | float):
-                    if log._has_room():
-                        log._add("saved", place, 0, samples.of_number(value))
-                elif kind.__module__ == "numpy" and hasattr(value, "__array__"):
-                    if log._has_room():
-                        log._add("saved", place, 0, samples.of_array(value, ELEMENTS))
-                elif is_tensor(value):
-                    if log._has_room():
-                        own = marks | _native.edit_marks(value)
-                        _native.run_unlogged(
-                            lambda: log._add_tensor("saved", place, own, value, True)
-                        )
-                elif (kind.__module__, kind.__name__) != ("torch", "device"):
-                    return None
-                return 0
-
-        def walk(value: object) -> None:
-            with open(os.devnull, "wb") as nowhere:
-                Walker(nowhere).dump(value)
-
         try:
-            walk(saved)
+            parts = checkpoints.parts_of(saved)
         except Exception:  # The program may have saved it with a pickler that can do more.
             self._log.gaps.add("a checkpoint that plain pickle cannot walk")
-        self._add("saved", place, 0, samples.of_bytes(repr(texts).encode()))
+            return
+        for part in parts:
+            if not self._has_room():
+                return
+            if is_tensor(part):
+                self._add_tensor("saved", place, marks | _native.edit_marks(part), part, True)
+            elif isinstance(part, int | float):
+                self._add("saved", place, 0, samples.of_number(part))
+            elif isinstance(part, bytes):
+                self._add("saved", place, 0, samples.of_bytes(part))
+            else:
+                self._add("saved", place, 0, samples.of_array(part, ELEMENTS))
 
     def watch_checkpoints(self) -> None:
         torch: Any = sys.modules["torch"]
@@ -153,7 +133,7 @@ class ValueLog:
         @functools.wraps(original)
         def save(obj: object, *args: Any, **kwargs: Any) -> None:
             original(obj, *args, **kwargs)
-            self.add_saved(obj)
+            _native.run_unlogged(lambda: self._add_saved(obj))
 
         # Pickle finds a function under the name that it was defined with.
         torch.save = torch.serialization.save = save

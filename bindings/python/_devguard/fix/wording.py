@@ -61,6 +61,10 @@ def _device(run: Run) -> str:
     return "the simulated GPU" if run.simulated else "the GPU"
 
 
+def _extent(run: Run) -> str:
+    return _device(run) + f", up to step {run.setup.steps}" * bool(run.setup.steps)
+
+
 def held_draws(trials: Trials, run: Run) -> list[str]:
     places = {trials.sources.original(run.version, p) for log in run.logs for p in log.held_draws}
     if not places:
@@ -73,7 +77,8 @@ def held_draws(trials: Trials, run: Run) -> list[str]:
 
 def left(finding: Finding, line: str, reason: str) -> str:
     untried = f"\n  Check this edit yourself:\n{textwrap.indent(finding.hint, '    ')}"
-    is_unjudged = bool(finding.edits) and reason.startswith(UNPROVED)
+    # Without a repair, there is no right result to judge the edit by.
+    is_unjudged = bool(finding.edits) and (finding.action == "raised" or UNPROVED in reason)
     return f"left {finding.rule} at {line}: {reason}.{untried * is_unjudged}"
 
 
@@ -81,10 +86,10 @@ def verdict(best: Trial, passes_strict_mode: bool) -> str:
     """Only a patch that leaves no fault and no result uncompared is called verified."""
     agreement, gaps = _agreement(best.comparison, "repaired"), _gaps(best.comparison)
     if not passes_strict_mode:
-        return f"on {_device(best.run)}, each edit removes its fault, and {agreement}.{gaps}"
+        return f"on {_extent(best.run)}, each edit removes its fault, and {agreement}.{gaps}"
     if gaps or not best.comparison.agreeing.total():
-        return f"on {_device(best.run)}, strict mode passes, and {agreement}.{gaps}"
-    return f"verified on {_device(best.run)}: strict mode passes, and {agreement}."
+        return f"on {_extent(best.run)}, strict mode passes, and {agreement}.{gaps}"
+    return f"verified on {_extent(best.run)}: strict mode passes, and {agreement}."
 
 
 def speed_outcome(trials: Trials, start: Run, outcome: speed.Outcome) -> list[str]:
