@@ -204,12 +204,15 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
     try:
         if "from" in flags:
             return _from_report(Path(flags["from"]), "write" in flags, "unsafe" in flags)
-        with Sandbox(command, timeout, [*map(Path, writable)]) as sandbox:
+        paths = [Path(path).expanduser() for path in writable]
+        with Sandbox(command, timeout, paths) as sandbox:
             # The command is not shown, because its arguments may hold a token.
             opening = "this runs the program several times, each on a private copy of your files"
             opening += ", except below the writable paths." if writable else "."
-            _say(" ".join([opening, *sandbox.caveats]))
-            return _by_running(Program(sandbox, steps, timeout), "write" in flags, "speed" in flags)
+            for line in (opening, *sandbox.caveats):
+                _say(line)
+            program = Program(sandbox, steps, timeout, paths)
+            return _by_running(program, "write" in flags, "speed" in flags)
     except OSError as error:
         _say(f"cannot run {command[0] if command else 'fix'}: {error.strerror}.")
         return CANNOT_TELL

@@ -182,6 +182,8 @@ class Reference:
         if not (self.run.completed and run.completed):
             comparison.gaps["the program stopped at a fault"]["the later results"] = None
             return
+        if run.wrote_real_files:
+            comparison.gaps["each run overwrites them"]["the files below a writable path"] = None
         if outputs.is_too_long(run.execution):
             comparison.gaps["it is too long"][f"the end of {outputs.PRINTED}"] = None
         in_doubt = " ".join(comparison.gaps.get(_NOT_REPEATABLE, ()))

@@ -37,6 +37,7 @@ class Run:
     lines_run: set[Place]  # Among the watched ones.
     guarded: bool  # False if no process has loaded a GPU library under the guard.
     simulated: bool
+    wrote_real_files: bool  # Below a writable path.
     was_cut_short: bool  # By the time limit of a run without a GPU.
     seconds: float | None  # Of a timed run.
     timed_from_step: bool  # Otherwise from `import torch`.
@@ -73,6 +74,7 @@ class Program:
     sandbox: Sandbox
     steps: int
     timeout: float
+    writable: list[Path]
     is_eager: bool = False  # torch.compile does nothing, except in strict and timed runs.
 
     def run(self, version: Version, setup: Setup) -> Run:
@@ -92,14 +94,20 @@ class Program:
         if self.is_eager and setup.mode != "strict" and not setup.is_timed:
             environment["TORCHDYNAMO_DISABLE"] = "1"
         preload.add(paths.PRELOAD_LIBRARY, environment)
-        run = _collect(version, setup, self.sandbox.run(version, environment))
+        before = self._writable_files()
+        execution = self.sandbox.run(version, environment)
+        run = _collect(version, setup, execution, self._writable_files() != before)
         shutil.rmtree(folder)
         # Its checkpoints may be large.
         weakref.finalize(run, run.execution.discard).atexit = False
         return run
 
+    def _writable_files(self) -> set[tuple[Path, int]]:
+        files = (file for path in self.writable for file in (path, *path.rglob("*")))
+        return {(file, file.stat().st_ctime_ns) for file in files if file.is_file()}
 
-def _collect(version: Version, setup: Setup, execution: Execution) -> Run:
+
+def _collect(version: Version, setup: Setup, execution: Execution, wrote_real_files: bool) -> Run:
     folder = Path(setup.folder)
     reports, logs, times = [], [], []
     # A process that was killed may have left half a file.
@@ -128,6 +136,7 @@ def _collect(version: Version, setup: Setup, execution: Execution) -> Run:
         lines_run={(file, int(line)) for file, _, line in lines[:-1]},
         guarded=bool(reports or logs),
         simulated=json.loads(report.to_json())["simulated"],
+        wrote_real_files=wrote_real_files,
         was_cut_short=(folder / "cut").exists(),
         seconds=seconds,
         timed_from_step=has_stepped,
