@@ -9,7 +9,7 @@ from _devguard.analysis.objects import is_tensor
 
 
 class _Walker(pickle.Pickler):
-    """Pickle shows each object to persistent_id(), and goes into those for which it returns None."""
+    """Pickle shows persistent_id() each object, and goes into those for which it returns None."""
 
     parts: list[Any]
     texts: list[str | bytes]
