@@ -14,16 +14,16 @@
 #include <atomic>
 #include <cerrno>
 
+// Exports a wrapper under this name of libc's. On 64-bit Linux, open64 is open, and so on.
+// The assembler does it, because the headers of an older glibc define stat and others inline.
+#define DEVGUARD_ALIAS(name, exported) \
+  __asm__(".globl " #exported "\n.set " #exported ", wrap_" #name)
+
 // Defines libc's `name`. In C++ it is called wrap_name, because the declarations in libc's headers
 // differ between releases.
-#define DEVGUARD_WRAP(result, name, ...)                                                    \
-  extern "C" [[gnu::visibility("default")]] result wrap_##name(__VA_ARGS__) __asm__(#name); \
+#define DEVGUARD_WRAP(result, name, ...) \
+  DEVGUARD_ALIAS(name, name);            \
   extern "C" result wrap_##name(__VA_ARGS__)
-
-// Gives a wrapper a second name. On 64-bit Linux, open64 is open, and so on.
-#define DEVGUARD_ALIAS(name, other)                             \
-  extern "C" decltype(wrap_##name) wrap_##other __asm__(#other) \
-      __attribute__((alias(#name), visibility("default")))
 
 // libc's own `name`, for the functions that are more than a system call.
 #define DEVGUARD_NEXT(name)                                        \
