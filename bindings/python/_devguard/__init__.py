@@ -4,9 +4,20 @@ PYTEST_DONT_REWRITE: the preload imports it before pytest can, and pytest would 
 """
 
 import os
+import sys
 
-# Where the process began. The preload imports this before the program can change directory.
-try:
-    START_FOLDER = os.getcwd()
-except OSError:
-    START_FOLDER = ""
+
+def _start_folder() -> str:
+    """The preload asks before the program runs. A plain import may come after an os.chdir(), but
+    Python has joined the script's name to the folder of that time."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    given = os.sep + "".join(getattr(sys, "argv", [])[:1])
+    if os.path.isabs(script) and script.endswith(given):
+        return script[: -len(given)] or os.sep
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+START_FOLDER = _start_folder()

@@ -113,7 +113,7 @@ if len(sys.argv) > 2:
 """
 
 
-@pytest.mark.parametrize("source", ["flag", "file"])
+@pytest.mark.parametrize("source", ["flag", "file", "environment"])
 def test_every_process_writes_where_the_run_began_and_as_privately(tmp_path, source):
     project, elsewhere = tmp_path / "project", tmp_path / "elsewhere"
     for folder in project / "runs", elsewhere:
@@ -124,7 +124,9 @@ def test_every_process_writes_where_the_run_began_and_as_privately(tmp_path, sou
     if source == "file":
         (project / "pyproject.toml").write_text('[tool.devguard]\nreport = "report.json"')
     flags = ["--report", "report.json"] * (source == "flag")
-    run = launch([*COMMAND, "run", *flags, "train.py", "runs", elsewhere], project)
+    launcher = [sys.executable] if source == "environment" else [*COMMAND, "run", *flags]
+    variable = "report.json" if source == "environment" else None
+    run = launch([*launcher, "train.py", "runs", elsewhere], project, DEVGUARD_REPORT=variable)
     assert run.returncode == 0, run.stderr
     assert [*elsewhere.iterdir(), *(project / "runs").iterdir()] == []
     reports, traces = list(project.glob("report*")), list(project.glob("trace*"))

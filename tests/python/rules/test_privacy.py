@@ -28,6 +28,8 @@ KEYED = {
     "heads": (MODEL.format("nn.ModuleDict({'a': nn.Linear(2, 2).cuda(), key: nn.Linear(2, 2)})"), "heads[...].weight"),
     "parameters": (f"table = nn.ParameterDict({{key: torch.ones(2)}})\ntable[key] + {ONES}", "table[...]"),
     "plain dict": (MODEL.format("{key: nn.Linear(2, 2)}"), "heads[...].weight"),
+    "added module": (f"model = nn.Sequential(nn.Linear(2, 2).cuda())\nmodel.add_module(key, nn.Linear(2, 2))\nmodel({ONES})", "model[...].weight"),
+    "numbered module": (f"model = nn.Sequential(nn.Linear(2, 2).cuda())\nmodel.add_module(f'block{{3 * 4}}', nn.Linear(2, 2))\nmodel({ONES})", "model.block12.weight"),
 }  # fmt: skip
 
 

@@ -12,6 +12,7 @@ import torch
 from _devguard.analysis import definitions, tracing
 from _devguard.analysis.device_expression import DeviceSpeller
 from _devguard.analysis.evidence import Entry, EntryKind
+from _devguard.analysis.keys import masked_attributes
 from _devguard.analysis.objects import Frame, evaluate, fields, is_tensor, members, same_memory
 from _devguard.analysis.source import Statement, is_path
 
@@ -63,7 +64,7 @@ class Carriers:
 
     def name_of(self, stray: object) -> str:
         found = _find(self._roots, [stray])
-        return found[0] if found and "[...]" not in found[0] else ""
+        return masked_attributes(*found) if found and "[...]" not in found[0] else ""
 
     def entries(self, stray: object, running: list[object]) -> list[Entry]:
         """`running` has the objects whose methods the library is in, the innermost first."""

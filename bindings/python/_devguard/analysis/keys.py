@@ -7,6 +7,7 @@ import functools
 import linecache
 import re
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
 from _devguard.analysis import source
@@ -15,6 +16,9 @@ from _devguard.paths import PACKAGE
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _SUBSCRIPT = re.compile(rf"(?<=[\w\])])\[\s*({_STRING}|-?\d+)\s*\]")
+_ATTRIBUTE = re.compile(r"(?<=[\w\]])\.([^.\[\]]+)")
+# What would stand out in a name such as `weight_ih_l0` or `block12`.
+_TELLING_PART = re.compile(r"[^\W\d_]{3,}|\d(?:\D*\d){4,}")
 _SPELLINGS = [
     _SUBSCRIPT,
     re.compile(rf"[{{,]\s*(?:#.*\n\s*)?({_STRING}|-?\d+)\s*:"),
@@ -33,18 +37,32 @@ def _keys_in(text: str) -> frozenset[str]:
     return frozenset(_unquoted(key) for spelling in _SPELLINGS for key in spelling.findall(text))
 
 
-def _files() -> list[str]:
-    """Those of the running code, and then all of the user's, a notebook's cells included."""
-    running = []
+def _files(holders: Iterable[object] = ()) -> Iterator[str]:
+    """Those of the running code and the holders' classes, and then all of the user's."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if not frame.f_code.co_filename.startswith(PACKAGE):
-            running.append(frame.f_code.co_filename)
+            yield frame.f_code.co_filename
         frame = frame.f_back
+    homes = {cls.__module__ for holder in holders for cls in type(holder).__mro__}
+    yield from (fields(sys.modules.get(home)).get("__file__") or "" for home in homes)
     loaded = [fields(module).get("__file__") for module in list(sys.modules.values())]
-    named = [file for file in (*loaded, *list(linecache.cache)) if type(file) is str]
-    own = [file for file in named if not file.endswith(".so") and source.is_editable(file)]
-    return list(dict.fromkeys([*running, *own]))
+    for file in *loaded, *list(linecache.cache):  # The cache has a notebook's cells.
+        if type(file) is str and not file.endswith(".so") and source.is_editable(file):
+            yield file
+
+
+def _unwritten(
+    words: set[str], is_in: Callable[[str, str], bool], holders: Iterable[object] = ()
+) -> set[str]:
+    seen = set()
+    for file in _files(holders) if words else ():
+        if file not in seen:
+            seen.add(file)
+            text = "".join(linecache.getlines(file))
+            if not (words := {word for word in words if not is_in(word, text)}):
+                break
+    return words
 
 
 def _is_position(key: str) -> bool:
@@ -54,12 +72,18 @@ def _is_position(key: str) -> bool:
 def masked(paths: list[str]) -> list[str]:
     """Such as `sessions[...]` for `sessions['sk-1234']`."""
     keys = {key for path in paths for key in _SUBSCRIPT.findall(path) if not _is_position(key)}
-    hidden = set(map(_unquoted, keys))
-    for file in _files() if hidden else ():
-        if hidden:
-            hidden -= _keys_in("".join(linecache.getlines(file)))
+    hidden = _unwritten(set(map(_unquoted, keys)), lambda key, text: key in _keys_in(text))
 
     def mask(found: re.Match[str]) -> str:
         return "[...]" if found[1] in keys and _unquoted(found[1]) in hidden else found[0]
 
     return [_SUBSCRIPT.sub(mask, path) for path in paths]
+
+
+def masked_attributes(path: str, holders: Iterable[object]) -> str:
+    """For names from setattr() or add_module(). Code often puts them together from its own words
+    and a number, and those stay."""
+    (path,) = masked([path])
+    parts = {name: set(_TELLING_PART.findall(name)) for name in _ATTRIBUTE.findall(path)}
+    hidden = _unwritten(set().union(*parts.values()), lambda part, text: part in text, holders)
+    return _ATTRIBUTE.sub(lambda found: "[...]" if parts[found[1]] & hidden else found[0], path)

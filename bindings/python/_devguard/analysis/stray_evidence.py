@@ -18,7 +18,7 @@ from _devguard.analysis.evidence import (
     SourceCall,
     StrayEvidence,
 )
-from _devguard.analysis.keys import masked
+from _devguard.analysis.keys import masked, masked_attributes
 from _devguard.analysis.objects import (
     Frame,
     describe,
@@ -32,7 +32,7 @@ from _devguard.analysis.objects import (
 )
 from _devguard.analysis.optimizers import find_optimizer
 from _devguard.analysis.owner_evidence import OwnerReader
-from _devguard.analysis.ownership import owner_for_hint
+from _devguard.analysis.ownership import Owner, owner_for_hint
 from _devguard.analysis.source import Span, Statement, bound_inside, is_path, root_name
 from _devguard.torch_internals import is_view
 
@@ -270,8 +270,12 @@ class _Collector:
         )
 
 
-def _hide_keys(evidence: StrayEvidence) -> None:
-    evidence.name, reference = masked([evidence.name, evidence.reference])
+def _hide_keys(evidence: StrayEvidence, owner: Owner | None) -> None:
+    paths = [evidence.name, evidence.reference]
+    if owner:
+        modules = [member.module for member in owner.member.lineage()]
+        paths = [masked_attributes(path, modules) for path in paths]
+    evidence.name, reference = masked(paths)
     if reference != evidence.reference:  # A hint would have to spell the key.
         evidence.reference, evidence.before = "", None
 
@@ -310,5 +314,5 @@ def collect(
         collector.move_where_stored(made)
     collector.evidence.placed = collector.call(placed)
     collector.evidence.discarded = collector.call(_users(source.statement_at(discarded_at)))
-    _hide_keys(collector.evidence)
+    _hide_keys(collector.evidence, owner)
     return collector.evidence

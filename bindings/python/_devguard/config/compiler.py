@@ -60,6 +60,8 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         for each in (folder.parent, folder):
             each.mkdir(0o755, parents=True, exist_ok=True)  # Whatever the umask, as trust requires.
+            if doubt := trust.doubt_about(each):  # Someone else has made it in the meantime.
+                raise BuildError(f"cannot compile into {each}, because {doubt}.")
         # The kernel drops this lock when its holder is killed.
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -27,17 +27,28 @@ def _trusted_users() -> set[int]:
     return users
 
 
-def _is_private_group(gid: int, users: set[int]) -> bool:
+def _name_of(user: int) -> str | None:
+    try:
+        return pwd.getpwuid(user).pw_name
+    except KeyError:
+        return None
+
+
+def _has_private_group(file: os.stat_result, users: set[int]) -> bool:
     """As the group that many systems make for each user, along with a umask of 002."""
     try:
-        group = grp.getgrgid(gid)
+        group = grp.getgrgid(file.st_gid)
     except KeyError:
-        return gid in users  # A container does not know its host's users.
-    names = set()
-    for user in users:
-        with contextlib.suppress(KeyError):
-            names.add(pwd.getpwuid(user).pw_name)
-    return {group.gr_name, *group.gr_mem} <= names
+        return _name_of(file.st_uid) is None  # A container does not know its host's users.
+    return {group.gr_name, *group.gr_mem} <= set(map(_name_of, users))
+
+
+def _has_access_list(path: Path) -> bool:
+    """The group's bits then stand for everybody on the list."""
+    try:
+        return "system.posix_acl_access" in os.listxattr(path)
+    except OSError:
+        return False
 
 
 def _lacks_permissions(device: int) -> bool:
@@ -61,7 +72,8 @@ def doubt_about(path: Path) -> str:
     if strangers := {name.st_uid, file.st_uid} - users:
         return f"it belongs to another user (uid {min(strangers)}). Use one of your own"
     is_shared = file.st_mode & stat.S_IWOTH or (
-        file.st_mode & stat.S_IWGRP and not _is_private_group(file.st_gid, users)
+        file.st_mode & stat.S_IWGRP
+        and (_has_access_list(path) or not _has_private_group(file, users))
     )
     if is_shared and not _lacks_permissions(file.st_dev):
         return "other users can write to it. If only you have done so, `chmod go-w` cures that"
