@@ -7,7 +7,7 @@ import pytest
 import devguard
 from support import notes
 
-SECRET = "tok_" + "c0ffee" * 3
+SECRET, CONSTANT = "tok_" + "c0ffee" * 3, "key_" + "decade" * 3
 GROWS = "for _ in range(60):\n    {}.append(torch.ones(500_000, device='cuda') * 2)"
 ONES = "torch.ones(2, device='cuda')"
 MODEL = """
@@ -22,7 +22,7 @@ model(torch.ones(2, device="cuda"))
 KEYED = {
     "growth": ("held = {key: []}\n" + GROWS.format("held[key]"), "held[...] holds"),
     "literal key": ("held = {'loss': {key: []}}\n" + GROWS.format("held['loss'][key]"), "held['loss'][...]"),
-    "constant": (f"TOKEN = '{SECRET}'\n" + "\n" * 9 + "held = {TOKEN: []}\n" + GROWS.format("held[TOKEN]"), "held[...]"),
+    "constant": (f"TOKEN = '{CONSTANT}'\n" + "\n" * 9 + "held = {TOKEN: []}\n" + GROWS.format("held[TOKEN]"), "held[...]"),
     "namespace": ("import types\nheld = types.SimpleNamespace(**{key: []})\n" + GROWS.format("vars(held)[key]"), None),
     "container": (f"batch = {{key: torch.ones(2)}}\ntorch.stack([{ONES}, *batch.values()])", "batch[...]"),
     "heads": (MODEL.format("nn.ModuleDict({'a': nn.Linear(2, 2).cuda(), key: nn.Linear(2, 2)})"), "heads[...].weight"),
@@ -41,7 +41,7 @@ def test_a_key_is_named_only_if_the_source_spells_it(program, capsys, case):
         memory = script.run(key="".join(SECRET))["memory"]
     said = [capsys.readouterr().err, *script.warnings, str(memory), str(report)]
     written = [report.to_json(), report.to_html(), report.native.sarif(b"/")]
-    assert not [text for text in said + written if SECRET in text]
+    assert not [text for text in said + written if SECRET in text or CONSTANT in text]
     assert (name or "held[...]") in (script.finding.message if name else str(memory))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from _devguard import _native
 from _devguard.config.settings import read_json_text
-from _devguard.errors import OptionError, print_line, printable
+from _devguard.errors import OptionError, print_line
 from _devguard.reports import files as output
 from _devguard.reports.results import Report
 
@@ -121,5 +121,5 @@ def main(arguments: argparse.Namespace) -> int:
         os.path.realpath(path) == os.path.realpath("/dev/stdout") for path in outputs.values()
     ):
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-        print(printable(str(merged)))
+        print(merged)
     return int(len(reports) < len(files) or not complete)

@@ -7,10 +7,9 @@ import importlib
 import os
 import site
 import sys
-import threading
 from pathlib import Path
 
-from _devguard import _native, import_watch, libraries, library_loads, paths
+from _devguard import _native, import_watch, libraries, library_loads, locks, paths
 from _devguard.config import output_owner, settings
 from _devguard.errors import DeviceError, OptionError, is_interruption, print_line
 from _devguard.startup import callbacks, torch_parts
@@ -18,7 +17,7 @@ from _devguard.startup import callbacks, torch_parts
 # The values as they were given, for whoever has to pass them on or put them back.
 settings_in_force: dict[str, object] = {}
 
-_lock = threading.RLock()
+_lock = locks.Lock()
 _started = False
 _torch_ready = False
 _hooked = False
@@ -33,7 +32,7 @@ def has_started() -> bool:
 def start(**defaults: object) -> None:
     """Read the options and wait for torch. Only the first call does anything."""
     global _started
-    with _lock:
+    with _lock.held():
         if _started:
             return
         if sys.__stderr__ is None:
@@ -108,7 +107,7 @@ def start_preloaded() -> None:
 
 def configure(**options: object) -> None:
     """Set options for the whole process: all of them, or none if one is wrong."""
-    with _lock:
+    with _lock.held():
         given = [("configure()", name, value) for name, value in options.items()]
         resolved = settings.resolve(given)
         if _torch_ready and resolved.simulate != _native.Options().simulate:
@@ -122,7 +121,7 @@ def arm(strict: bool = False) -> None:
     global _failure
     options = _native.Options()
     strict = strict or options.mode == "strict"
-    with _lock:
+    with _lock.held():
         if _torch_ready and not _failure:
             try:
                 _install(options, hooks=strict or options.mode != "off")
