@@ -52,6 +52,7 @@ struct alignas(64) Hook {
   bool random = false;
   bool copies = false;               // Its result is its first tensor, perhaps on another device.
   bool accepts_any_devices = false;  // See AcceptsAnyDevices().
+  bool sees_host_results = false;    // Although plain, its interceptor gets each CPU result.
   bool was_repaired = false;
   bool takes_host_data = false;  // See TakesHostArguments().
   uint8_t row = 0;               // For `before`, in a table of its own.

@@ -87,7 +87,8 @@ namespace {
   if (is_tensor && TrackIfCommon(hook, self, result, caller)) [[likely]]
     return result;
   Call call(hook, self, first, second, third);
-  if (!is_tensor) return Intercept(call.Finished(result));
+  if (!is_tensor || (hook.sees_host_results && IsOnHost(result)))
+    return Intercept(call.Finished(result));
   TrackOtherResult(call, result, caller);
   return result;
 } catch (const std::exception& failure) {

@@ -40,6 +40,17 @@ template <typename Work>
   if (!move.discarded) Notify<&Observer::on_move>(from, to, caller);
 }
 
+bool IsPartOfArray(PyObject* object) {
+  const auto is_array = [](PyObject* value) {
+    return IsNumpyArray(value) || std::strcmp(Py_TYPE(value)->tp_name, "memmap") == 0;
+  };
+  if (!is_array(object)) return false;
+  static PyObject* const base_name = PyUnicode_InternFromString("base");
+  static PyObject* const size_name = PyUnicode_InternFromString("nbytes");
+  const py::object base = py::getattr(object, base_name);
+  return is_array(base.ptr()) && py::getattr(object, size_name) < py::getattr(base, size_name);
+}
+
 [[gnu::hot]] void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller) {
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
@@ -58,7 +69,9 @@ template <typename Work>
     const Origin* parent = FindOrigin(place);
     const ExpressionId placed = parent == nullptr ? kNowhere : parent->placed;
     origin.placed = parents++ == 0 || origin.placed == placed ? placed : kNowhere;
-    if (parent != nullptr) origin.placed_by = parent->placed_by;
+    if (parent == nullptr) return;
+    origin.placed_by = parent->placed_by;
+    if (parent->aliasing.stand_in != StandIn::kNo) origin.aliasing.stand_in = StandIn::kLikely;
   });
   if (is_alias) return;
   if (call.hook().copies && first != nullptr && PlaceOf(first).device != result.device)
@@ -70,6 +83,9 @@ template <typename Work>
   if (first == nullptr) {
     origin.placed = origin.made;
     origin.placed_by = call.hook().name;
+    origin.aliasing.made_by_library = !caller.direct;
+    origin.aliasing.part_of_array = result.device.is_cpu() && !call.positional().empty() &&
+                                    IsPartOfArray(call.positional().front());
   }
   origins->Insert(result.storage) = std::move(origin);
   if (!result.device.is_cuda()) return;
@@ -82,7 +98,10 @@ template <typename Work>
 
 }  // namespace
 
-[[gnu::cold]] void RingAlarm() { Notify<&Observer::on_alarm>(); }
+[[gnu::cold]] void RingAlarm() {
+  Notify<&Observer::on_alarm>();
+  torch.api.drop_unwatched();
+}
 
 [[gnu::hot]] void Track(const Call& call, PyObject* result) {
   const bool is_tensor = IsTensor(result);

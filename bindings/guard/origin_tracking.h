@@ -25,6 +25,11 @@ void RingAlarm();
     RingAlarm();
 }
 
+// Without a call. The first byte of a device is its type, and the CPU's is 0.
+[[gnu::always_inline]] inline bool IsOnHost(PyObject* tensor) {
+  return static_cast<const char*>(Unwrap(tensor))[torch.api.device_offset] == 0;
+}
+
 // Most results are new on the GPU, views there, or written in place, and need no look at the
 // arguments or in the table. Returns false for any other tensor.
 [[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result,
@@ -44,8 +49,9 @@ bool TrackCommonCopy(const Hook& hook, PyObject* self, PyObject* result, const C
 
 [[gnu::always_inline]] inline bool TrackIfCommon(const Hook& hook, PyObject* self, PyObject* result,
                                                  const Caller& caller) {
-  return hook.copies ? result == self || TrackCommonCopy(hook, self, result, caller)
-                     : TrackCommonResult(self, result, caller);
+  return hook.copies
+             ? (result == self && !IsOnHost(result)) || TrackCommonCopy(hook, self, result, caller)
+             : TrackCommonResult(self, result, caller);
 }
 
 // For all other results: a tensor on the CPU, another copy or a tuple.

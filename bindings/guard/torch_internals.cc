@@ -16,14 +16,6 @@ py::handle TorchC() {
 
 py::object TorchAutograd() { return TorchC().attr("_autograd"); }
 
-PyGetSetDef* TensorProperty(const std::string& name) {
-  const auto* base = reinterpret_cast<PyTypeObject*>(TensorBaseType().ptr());
-  for (PyGetSetDef* member = base->tp_getset; member->name != nullptr; ++member) {
-    if (member->name == name) return member;
-  }
-  throw std::runtime_error("Tensor." + name + " is not a C property in this torch");
-}
-
 }  // namespace
 
 py::handle TorchModule() {
@@ -53,6 +45,14 @@ py::object LegacyTensorTypes() { return TorchModule().attr("_tensor_classes"); }
 
 py::object CustomBackwardType() {
   return py::module_::import("torch.autograd.function").attr("BackwardCFunction");
+}
+
+PyGetSetDef* TensorProperty(const std::string& name) {
+  const auto* base = reinterpret_cast<PyTypeObject*>(TensorBaseType().ptr());
+  for (PyGetSetDef* member = base->tp_getset; member->name != nullptr; ++member) {
+    if (member->name == name) return member;
+  }
+  throw std::runtime_error("Tensor." + name + " is not a C property in this torch");
 }
 
 std::vector<PyGetSetDef*> GradProperties() {
@@ -104,6 +104,15 @@ std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor
     case PrivateFunction::kReplayGraph:
       optional(py::getattr(TorchC(), "_CUDAGraph", py::none()), {"replay"});
       break;
+    case PrivateFunction::kExportTensor:
+      optional(TorchC(), {"_to_dlpack", "_to_dlpack_versioned"});
+      break;
+    case PrivateFunction::kWrapForTransform:
+      optional(TorchC().attr("_functorch"), {"_add_batch_dim", "_wrap_for_grad"});
+      break;
+    case PrivateFunction::kMakeSubclass:
+      required(TensorBaseType(), "_make_subclass");
+      break;
   }
   return hooks;
 }
@@ -118,6 +127,11 @@ Hook& HookRequired(py::handle owner, const char* name, Interceptor interceptor) 
 void* TensorImplOf(py::handle tensor) { return PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()); }
 
 int64_t VersionOf(py::handle tensor) { return tensor.attr("_version").cast<int64_t>(); }
+
+py::object BaseOf(py::handle tensor) {
+  py::object base = tensor.attr("_base");
+  return base.is_none() ? py::reinterpret_borrow<py::object>(tensor) : base;
+}
 
 int64_t SequenceNumberOf(py::handle autograd_node) {
   return autograd_node.attr("_sequence_nr")().cast<int64_t>();

@@ -26,6 +26,7 @@ py::object LegacyTensorTypes();   // torch.FloatTensor and its kin.
 py::object CustomBackwardType();  // The base of each autograd.Function's backward node.
 std::vector<py::object> ScriptCallableTypes();  // Empty once torch has dropped TorchScript.
 std::vector<PyGetSetDef*> GradProperties();     // Tensor.grad first, and then its alias.
+PyGetSetDef* TensorProperty(const std::string& name);
 
 // Private functions that are hooked. Each may stand for several of torch's.
 enum class PrivateFunction : uint8_t {
@@ -39,6 +40,9 @@ enum class PrivateFunction : uint8_t {
   kDisableProfiler,
   kEnterCompiledCode,
   kReplayGraph,
+  kExportTensor,
+  kWrapForTransform,
+  kMakeSubclass,  // Behind nn.Parameter().
 };
 // Returns the hooks. Throws if this torch lacks a function that every build should have.
 std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor);
@@ -47,6 +51,7 @@ Hook& HookRequired(py::handle owner, const char* name, Interceptor interceptor);
 
 void* TensorImplOf(py::handle tensor);
 int64_t VersionOf(py::handle tensor);  // It grows with each write.
+py::object BaseOf(py::handle tensor);  // The tensor that it is a view of, or else itself.
 int64_t SequenceNumberOf(py::handle autograd_node);
 // The node's SavedTensor objects, and two ways into one that do not unpack it.
 std::vector<py::object> SavedTensorsOf(py::handle autograd_node);

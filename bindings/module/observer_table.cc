@@ -2,11 +2,13 @@
 
 namespace devguard {
 
-// Each is defined in bindings/rules, except for kTies and kLedgerSource.
+// Each is defined in bindings/rules, except for kLedgerSource and those of bindings/repair.
 #define DEVGUARD_OBSERVERS(ROW) \
   ROW(kAdvice)                  \
   ROW(kAsyncRace)               \
   ROW(kTies)                    \
+  ROW(kGuardedWrites)           \
+  ROW(kStandIns)                \
   ROW(kCpuArgument)             \
   ROW(kDeviceAssert)            \
   ROW(kMemoryGrowth)            \

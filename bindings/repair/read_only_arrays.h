@@ -4,11 +4,18 @@
 #define DEVGUARD_BINDINGS_REPAIR_READ_ONLY_ARRAYS_H_
 
 #include "bindings/guard/containment.h"
+#include "guard/policy/findings.h"
 
 namespace devguard {
 
-// `array` comes straight from Tensor.numpy(). The first call hooks numpy's ways of writing.
-void MakeReadOnly(py::handle array);
+// The first copy that is not writable hooks numpy's ways of writing. torch's are for the caller to
+// watch, with kGuardedWrites. Throws.
+py::object CopyToArray(py::handle tensor, bool writable);
+
+// Where the read-only copy was made whose memory this tensor uses, as after torch.from_numpy().
+ExpressionId WhereCopied(PyObject* tensor);
+
+Explanation ExplainWriteToCopy(const Stack& stack, ExpressionId copied);
 
 inline bool IsPlainArray(PyObject* object) {
   return absl::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray";

@@ -11,9 +11,11 @@
 #include "bindings/guard/preview.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/absent_gpus.h"
-#include "bindings/repair/host_copies.h"
+#include "bindings/repair/guarded_writes.h"
+#include "bindings/repair/stand_ins.h"
 #include "bindings/repair/state_relocation.h"
 #include "bindings/repair/ties.h"
+#include "guard/abi/locks.h"
 #include "guard/base/format.h"
 
 namespace devguard {
@@ -50,9 +52,9 @@ std::vector<PyObject*> Uploads(const Call& call, const RefusedCall& found) {
 
 // On the GPU, one stream would have put several threads' updates in order.
 std::unique_lock<std::recursive_mutex> LockHostWrites() {
-  static auto* const mutex = new std::recursive_mutex;
+  static auto* const mutex = new Turn<std::recursive_mutex>;
   const py::gil_scoped_release unlocked;
-  return std::unique_lock(*mutex);
+  return std::unique_lock<std::recursive_mutex>(*mutex);
 }
 
 // Runs the repaired call. This is the only run of it that the program can see.
@@ -67,10 +69,18 @@ py::object RunRepaired(const Call& call, bool writes_host_memory, RepairOptions 
   return result;
 }
 
-// For a call whose stray is the tensor that it writes to.
-void MarkTargets(const Call& call) {
+// After the repair of a call with mixed devices. The fix for a view that is only read moves the
+// view, and not the rest of its memory.
+void LeaveOperands(const Call& call, bool stray_is_written, ExpressionId expression) {
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
-    if (IsWritten(call, position)) MarkAsStandIn(tensor);
+    if (!DeviceOf(tensor).is_cpu()) return;
+    StandIn certainty = StandIn::kLikely;
+    if (IsWritten(call, position)) {
+      if (stray_is_written) certainty = StandIn::kCertain;
+    } else if (torch.api.sharing(Unwrap(tensor)).is_part) {
+      certainty = StandIn::kNo;
+    }
+    LeaveOnHost(PlaceOf(tensor), certainty, expression);
   });
 }
 
@@ -85,8 +95,7 @@ bool WouldHaveCopied(const RefusedCall& found) {
 
 void NoteAbsentGpu(const Call& call, PyObject* result, Device absent) {
   Track(call, result);
-  if (Origin* origin = IsTensor(result) ? FindOrigin(PlaceOf(result)) : nullptr)
-    origin->absent_gpu = absent.index;
+  if (IsTensor(result)) MarkAsStandIn(PlaceOf(result), absent);
 }
 
 }  // namespace
@@ -138,9 +147,14 @@ Response Respond(const Call& call, const RefusedCall& found, const Error* error)
   incident.Obstruct(found.plan.obstacle);
   incident.ObstructIfCapturing();
   const bool uploads = incident.cares_for_obstacles() && rule == Rule::kMixedDevices;
+  // Before the survey, whose references would make a temporary look like a variable.
+  if (uploads) incident.Obstruct(ViewObstacle(call, found));
   StateRelocation state(call, incident.stack(),
-                        uploads ? Uploads(call, found) : std::vector<PyObject*>{});
+                        uploads ? Uploads(call, found) : std::vector<PyObject*>{},
+                        TargetsOf(call, found));
   incident.Obstruct(state.obstacle());
+  if (uploads && state.obstacle() == Obstacle::kNone)
+    incident.Obstruct(SharingObstacle(call, found));
 
   StateRelocation::Moved moved;
   const Device destination = found.stray().destination;
@@ -152,7 +166,8 @@ Response Respond(const Call& call, const RefusedCall& found, const Error* error)
   const auto attempt = [&] {
     py::object result = RunRepaired(call, found.writes_host_memory(), options, moved.bytes);
     state.MarkWhatStays();
-    if (found.stray().written) MarkTargets(call);
+    if (rule == Rule::kMixedDevices)
+      LeaveOperands(call, found.stray().written, incident.stack().expression);
     if (remaps) NoteAbsentGpu(call, result.ptr(), found.stray().device());
     return result;
   };
@@ -167,7 +182,8 @@ Response Respond(const Call& call, const RefusedCall& found, const Error* error)
 }
 
 std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known) {
-  if (NeedsSurvey(call)) return std::nullopt;
+  if (NeedsSurvey(call) || (known.writes_host_memory && MayHaveTargetObstacle(call)))
+    return std::nullopt;
   Incident incident(known.rule, known.error_type);
   incident.ObstructIfCapturing();
   if (!incident.repair() || incident.is_first()) return std::nullopt;
@@ -178,7 +194,8 @@ std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known)
   };
   const auto attempt = [&] {
     py::object result = RunRepaired(call, known.writes_host_memory, {}, bytes);
-    if (known.stray_is_written) MarkTargets(call);
+    if (known.rule == Rule::kMixedDevices)
+      LeaveOperands(call, known.stray_is_written, incident.stack().expression);
     return result;
   };
   return incident.Resolve([&] { return call.Run(); }, explain,

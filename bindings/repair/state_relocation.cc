@@ -2,12 +2,14 @@
 
 #include <pybind11/stl.h>
 
-#include <bit>
-
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
+#include "bindings/guard/operator_names.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/tensors.h"
-#include "bindings/repair/host_copies.h"
+#include "bindings/repair/guarded_writes.h"
+#include "bindings/repair/references.h"
+#include "guard/base/format.h"
 
 namespace devguard {
 namespace {
@@ -35,20 +37,9 @@ std::vector<Group> Movable(std::vector<Group> groups,
   return groups;
 }
 
-// Counts the references to the tensor that only exist because of this call: those in the argument
-// tuple or dict, and on the caller's value stack. It may count too few, but never too many.
-Py_ssize_t ReferencesOfCall(const Call& call, const Stack& stack, PyObject* tensor) {
-  const Hook::Convention convention = call.hook().convention;
-  const bool is_packed = convention == Hook::kTuple || convention == Hook::kTupleAndDict;
-  int passed = 0;
-  int packed = 0;
-  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
-    if (argument != tensor) return;
-    ++passed;
-    packed += is_packed && position.index != Call::Position::kSelf ? 1 : 0;
-  });
-  return packed +
-         (stack.frames.empty() ? 0 : std::min(passed, stack.frames[0].CountOnStack(tensor)));
+bool HasMemoryOf(const std::vector<PyObject*>& tensors, PyObject* tensor) {
+  return absl::c_any_of(
+      tensors, [&](PyObject* other) { return PlaceOf(other).storage == PlaceOf(tensor).storage; });
 }
 
 template <typename Visit>
@@ -63,43 +54,117 @@ void ForEachHostParameter(const Call& call, const Visit& visit) {
 }  // namespace
 
 StateRelocation::StateRelocation(const Call& call, const Stack& stack,
-                                 const std::vector<PyObject*>& strays)
+                                 const std::vector<PyObject*>& strays,
+                                 const std::vector<PyObject*>& targets)
     : call_(call), stack_(stack) {
   if (strays.empty()) return;
+  temporaries_ = TemporariesOf(call);
   const bool surveyed = TryExplaining([&] {
     const InsideGuard inside;
-    const py::object survey =
+    py::object survey =
         python.survey_state(ToPython(stack), std::vector<py::handle>(strays.begin(), strays.end()));
+    if (survey.attr("drawn_on_host").cast<bool>()) obstacle_ = Obstacle::kDrawnOnHost;
     if (survey.attr("stale").cast<bool>()) obstacle_ = Obstacle::kStaleValue;
     if (survey.attr("left_out").cast<bool>()) obstacle_ = Obstacle::kLeftOutOfOptimizer;
     if (survey.attr("distributed").cast<bool>()) obstacle_ = Obstacle::kDistributed;
-    survey_ = survey;
-  });
-  ForEachHostParameter(call, [&](PyObject* parameter, const Place& /*place*/) {
-    if (obstacle_ == Obstacle::kNone && HasSharedHostCopy(parameter))
-      obstacle_ = Obstacle::kSharedHostCopy;
+    survey_ = std::move(survey);
+    if (obstacle_ == Obstacle::kNone) FindSharing(strays, targets);
   });
   if (!surveyed) ForEachHostParameter(call, [&](auto...) { obstacle_ = Obstacle::kUnknownOwner; });
 }
 
 StateRelocation::~StateRelocation() {
-  if (relocation_ != nullptr) torch.api.end_relocation(relocation_, /*undo=*/false);
+  for (void* change : {relocation_, separation_}) {
+    if (change != nullptr) torch.api.end_relocation(change, /*undo=*/false);
+  }
+}
+
+void StateRelocation::FindSharing(const std::vector<PyObject*>& strays,
+                                  const std::vector<PyObject*>& targets) {
+  const auto state = survey_.attr("state").cast<Group>();
+  absl::flat_hash_map<void*, int> registrations;
+  for (const py::handle tensor : state) ++registrations[PlaceOf(tensor.ptr()).storage];
+  absl::flat_hash_set<void*> aliased;
+  for (PyObject* stray : strays) {
+    if (!absl::c_any_of(state, [&](py::handle tensor) { return tensor.ptr() == stray; }))
+      aliased.insert(PlaceOf(stray).storage);
+  }
+  const bool is_in_module = survey_.attr("has_module").cast<bool>();
+  // Code that updates a module from outside, as an EMA does, means its aliases to be shared.
+  const bool is_updated = !targets.empty() && is_in_module && !survey_.attr("running").cast<bool>();
+  for (const py::handle handle : state) {
+    PyObject* tensor = handle.ptr();
+    const Place place = PlaceOf(tensor);
+    if (place.storage == nullptr) continue;
+    const StateTensor facts{tensor,
+                            OtherUsers(tensor, temporaries_),
+                            is_in_module,
+                            IsHeldElsewhere(tensor),
+                            registrations[place.storage] > 1,
+                            aliased.contains(place.storage)};
+    SharedState shared = FindHostCopy(facts);
+    // What shares it from now on does so in the fixed program too.
+    if (shared.obstacle == Obstacle::kNone) OriginFor(place).aliasing.taken_as_host_copy = false;
+    if (shared.obstacle == Obstacle::kNone && (!is_updated || facts.is_registered_twice))
+      shared = FindSource(facts);
+    if (shared.obstacle == Obstacle::kNone) continue;
+    shared_[tensor] = shared;
+    // It is better to refuse now than at the optimizer's step.
+    const bool will_train = shared.obstacle == Obstacle::kSharedHostCopy &&
+                            torch.api.describe(Unwrap(tensor)).needs_gradient;
+    if (will_train || (!shared.can_separate && HasMemoryOf(targets, tensor)))
+      obstacle_ = shared.obstacle;
+  }
+}
+
+void StateRelocation::Separate() {
+  std::vector<PyObject*> tensors;
+  std::vector<void*> impls;
+  std::vector<Origin> before;
+  for (const auto& [tensor, shared] : shared_) {
+    if (!shared.can_separate) continue;
+    tensors.push_back(tensor);
+    impls.push_back(Unwrap(tensor));
+    before.push_back(OriginFor(PlaceOf(tensor)));
+  }
+  if (!impls.empty()) separation_ = torch.api.separate(impls.data(), impls.size());
+  for (size_t i = 0; separation_ != nullptr && i < tensors.size(); ++i) {
+    before[i].aliasing = {.made_by_library = true, .made_for_parameter = true};
+    OriginFor(PlaceOf(tensors[i])) = std::move(before[i]);
+    shared_.erase(tensors[i]);
+  }
+}
+
+bool StateRelocation::IsHeldElsewhere(PyObject* tensor) const {
+  const py::int_ id(reinterpret_cast<uintptr_t>(tensor));
+  return LastingReferences(call_, tensor) > survey_.attr("references")[id].cast<Py_ssize_t>();
 }
 
 // Module.to() changes a parameter in place, but gives a module a new buffer. Changing that in place
 // is the same thing only if nobody else holds it.
 bool StateRelocation::MustStay(py::handle tensor, size_t sharers) const {
-  if (!torch.api.can_relocate(Unwrap(tensor.ptr()), sharers)) return true;
+  if (shared_.contains(tensor.ptr()) || !torch.api.can_relocate(Unwrap(tensor.ptr()), sharers))
+    return true;
   if (Py_IS_TYPE(tensor.ptr(), torch.parameter)) return false;
-  if (!Py_IS_TYPE(tensor.ptr(), torch.tensor)) return true;  // A subclass may have its own .to().
-  const py::int_ id(reinterpret_cast<uintptr_t>(tensor.ptr()));
-  const auto known = survey_.attr("references")[id].cast<Py_ssize_t>();
-  return Py_REFCNT(tensor.ptr()) > known + ReferencesOfCall(call_, stack_, tensor.ptr());
+  // A subclass may have its own .to().
+  return !Py_IS_TYPE(tensor.ptr(), torch.tensor) || IsHeldElsewhere(tensor.ptr());
 }
 
 StateRelocation::Moved StateRelocation::MoveTo(Device device) {
+  if (!survey_) return {};
+  Separate();
+  // One survey serves all of these tensors, however many calls they go to.
+  const auto groups = survey_.attr("groups").cast<std::vector<Group>>();
+  for (const Group& group : groups) {
+    const Place place = PlaceOf(group.front().ptr());
+    if (place.storage == nullptr) continue;
+    Origin& origin = OriginFor(place);
+    origin.next_survey = 2 * origin.repair_copies + 1;
+  }
   // Whatever replays a watched call, as checkpointing does, must find its state where it was.
-  if (!survey_ || torch.api.watchers().any() || python.may_recompute()) return {};
+  const bool is_watched = torch.api.watchers().any();
+  const bool is_checkpointed = survey_.attr("note_checkpointing")(is_watched).cast<bool>();
+  if (is_watched || (is_checkpointed && python.may_recompute())) return {};
   std::vector<py::handle> tensors;
   std::vector<void*> impls;
   std::vector<Origin> origins;
@@ -108,7 +173,7 @@ StateRelocation::Moved StateRelocation::MoveTo(Device device) {
   const auto must_stay = [this](py::handle tensor, size_t sharers) {
     return MustStay(tensor, sharers);
   };
-  for (const Group& group : Movable(survey_.attr("groups").cast<std::vector<Group>>(), must_stay)) {
+  for (const Group& group : Movable(groups, must_stay)) {
     for (const py::handle tensor : group) {
       void* impl = Unwrap(tensor.ptr());
       if (!seen.insert(impl).second) continue;
@@ -127,7 +192,7 @@ StateRelocation::Moved StateRelocation::MoveTo(Device device) {
     TrackRelocation(&origins[i], Device{}, tensors[i].ptr(), stack_.expression);
   TryExplaining([&] {
     const InsideGuard inside;
-    survey_.attr("settle")();
+    survey_.attr("settle")(DeviceName(device));
   });
   return moved;
 }
@@ -135,22 +200,35 @@ StateRelocation::Moved StateRelocation::MoveTo(Device device) {
 void StateRelocation::MarkWhatStays() const {
   if (!survey_) return;
   for (const Group& group : survey_.attr("groups").cast<std::vector<Group>>()) {
-    for (const py::handle tensor : group) MarkAsStandIn(tensor.ptr());
+    for (const py::handle tensor : group)
+      LeaveOnHost(PlaceOf(tensor.ptr()), StandIn::kCertain, stack_.expression);
   }
+  for (const auto& [tensor, shared] : shared_)
+    GuardWrites(PlaceOf(tensor), shared.obstacle, shared.for_good, stack_.expression);
 }
 
 bool StateRelocation::MoveBack() {
-  return relocation_ == nullptr ||
-         torch.api.end_relocation(std::exchange(relocation_, nullptr), /*undo=*/true);
+  const auto undo = [](void*& change) {
+    return change == nullptr ||
+           torch.api.end_relocation(std::exchange(change, nullptr), /*undo=*/true);
+  };
+  return undo(relocation_) && undo(separation_);
 }
 
 bool NeedsSurvey(const Call& call) {
   bool needs = false;
   ForEachHostParameter(call, [&](PyObject* parameter, const Place& place) {
     const Origin* origin = FindOrigin(place);
-    const uint32_t copies = origin != nullptr ? origin->repair_copies : 0;
-    needs |= copies == 0 ||
-             (std::has_single_bit(copies) && torch.api.can_relocate(Unwrap(parameter), 1));
+    needs = needs || origin == nullptr || origin->next_survey == 0 ||
+            (origin->repair_copies >= origin->next_survey &&
+             torch.api.can_relocate(Unwrap(parameter), 1));
+  });
+  // A target that has a second holder may be a buffer.
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
+    if (needs || !IsWritten(call, position) || !DeviceOf(tensor).is_cpu()) return;
+    const Origin* origin = FindOrigin(PlaceOf(tensor));
+    needs = (origin == nullptr || origin->aliasing.stand_in == StandIn::kNo) &&
+            (LastingReferences(call, tensor) > 1 || OtherUsers(tensor, {}) > 0);
   });
   if (needs || !derived_attributes_exist) return needs;
   const bool looked = TryExplaining([&] {

@@ -5,8 +5,11 @@
 
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/containment.h"
+#include "bindings/repair/shared_state.h"
 #include "guard/abi/tensor_facts.h"
 #include "guard/policy/policy.h"
 
@@ -14,8 +17,10 @@ namespace devguard {
 
 class StateRelocation {
  public:
-  // Finds the state that belongs with these CPU tensors, which `call` was given.
-  StateRelocation(const Call& call, const Stack& stack, const std::vector<PyObject*>& strays);
+  // Finds the state that belongs with `strays`, which are CPU tensors that `call` was given.
+  // `targets` are those that it writes to.
+  StateRelocation(const Call& call, const Stack& stack, const std::vector<PyObject*>& strays,
+                  const std::vector<PyObject*>& targets);
   StateRelocation(const StateRelocation&) = delete;
   StateRelocation& operator=(const StateRelocation&) = delete;
   ~StateRelocation();
@@ -31,26 +36,32 @@ class StateRelocation {
   // for each call, and so is all of it if memory runs out.
   Moved MoveTo(Device device);
 
-  // For a repair that has worked. See host_copies.h.
+  // For a repair that has worked. See stand_ins.h and guarded_writes.h.
   void MarkWhatStays() const;
 
   // For a repair that has failed. Returns false if something that moved is already in use.
   bool MoveBack();
 
  private:
+  void FindSharing(const std::vector<PyObject*>& strays, const std::vector<PyObject*>& targets);
+  void Separate();
+  bool IsHeldElsewhere(PyObject* tensor) const;
   bool MustStay(py::handle tensor, size_t sharers) const;
 
   const Call& call_;
   const Stack& stack_;
+  absl::flat_hash_set<PyObject*> temporaries_;  // Found before the survey held them too.
   py::object survey_;
   Obstacle obstacle_ = Obstacle::kNone;
+  absl::flat_hash_map<PyObject*, SharedState> shared_;  // The survey keeps the keys alive.
+  void* separation_ = nullptr;
   void* relocation_ = nullptr;
 };
 
 inline bool derived_attributes_exist = false;  // See derived.py.
 
-// Whether a repeat of a repaired call has an operand that may be stale, a parameter that is new, or
-// one that may be able to move by now. The last is asked less and less often.
+// Whether a repeat of a repaired call has an operand that may be stale, one that may be state and
+// is new, or a parameter that may be able to move by now. The last is asked less and less often.
 bool NeedsSurvey(const Call& call);
 void NoteCopiedParameters(const Call& call);
 

@@ -1,47 +1,113 @@
-// mixed-devices: keeps .cpu() a copy for data that a repair has left on the CPU. See
-// bindings/repair/host_copies.h. Needs the GIL.
+// mixed-devices and missing-device: a move that would have copied in the fixed program still does.
+// Before the first repair that cannot be known, so this notes which memory has come to be shared.
+// See bindings/repair/stand_ins.h and guarded_writes.h. Needs the GIL.
+#include <utility>
+
 #include "bindings/guard/containment.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_lookup.h"
-#include "bindings/repair/host_copies.h"
 #include "bindings/repair/operators.h"
+#include "bindings/repair/references.h"
+#include "bindings/repair/stand_ins.h"
 
 namespace devguard {
 namespace {
 
-// The name is spelt out. `x.to(y.device)` may only be the CPU because y is a stand-in too.
-bool AsksForHost(const Call& call) {
-  bool asks = &call.hook() != to_hook;
-  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
-    asks |=
-        PyUnicode_CheckExact(argument) && PyUnicode_CompareWithASCIIString(argument, "cpu") == 0;
-  });
-  return asks;
+// torch's own moves, as in Module.cpu(), are of the state itself and take no snapshot.
+bool IsCalledByTorch() {
+  const Frame caller = Frame::Innermost();
+  return caller.address() != nullptr && caller.kind() == CodeKind::kFramework;
 }
 
-[[gnu::hot]] PyObject* GuardHostCopy(const Call& call) {
-  PyObject* result = GuardOperator(call);
-  if (result != call.self() || !AsksForHost(call) || InsideGuard::Active()) return result;
-  const Place place = PlaceOf(result);
-  if (!place.device.is_cpu() || place.storage == nullptr) return result;
-  const Origin* known = FindOrigin(place);
-  const Caller caller = CurrentCallerWithGil();
-  if (known == nullptr || !known->stands_in_for_gpu) {
-    if (caller.direct) OriginFor(place).taken_as_host_copy = true;
-    return result;
-  }
-  // torch's own calls, as in Module.cpu(), move the state itself and take no snapshot.
-  if (!caller.direct && !caller.through_library) return result;
+// The call's first tensor, if the result has its memory.
+PyObject* SourceOfAlias(const Call& call, PyObject* result) {
+  if (result == nullptr || !IsTensor(result) || InsideGuard::Active()) return nullptr;
+  PyObject* source = nullptr;
+  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+    if (source == nullptr && IsTensor(argument)) source = argument;
+  });
+  void* storage = source != nullptr ? PlaceOf(source).storage : nullptr;
+  return storage != nullptr && storage == PlaceOf(result).storage ? source : nullptr;
+}
+
+void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
+  const bool is_alone = torch.api.sharing(Unwrap(result)).users == 1;
+  const bool is_temporary = source != result || LastingReferences(call, source) <= 1;
+  if (is_alone && is_temporary) return;
+  Aliasing& aliasing = OriginFor(PlaceOf(result)).aliasing;
+  aliasing.taken_as_host_copy = true;
+  // Any other tensor on the memory shows in the count of its users.
+  if (!is_temporary && (is_alone || aliasing.taken_tensor == nullptr))
+    aliasing.taken_tensor = Unwrap(result);
+}
+
+[[gnu::noinline]] PyObject* KeepApart(const Call& call, PyObject* source, PyObject* result) {
+  bool copies = false;
+  const bool judged = ContainOrRaise(Part::kOrigins, [&] {
+    const Place place = PlaceOf(result);
+    const bool stands_in = IsStandIn(place);
+    if ((!stands_in && !place.device.is_cpu()) || IsCalledByTorch() ||
+        !AsksForRealDevice(call, source))
+      return;
+    copies = stands_in;
+    if (!stands_in) NoteHostCopy(call, source, result);
+  });
+  if (judged && !copies) return result;
+  PyObject* copy = judged ? PyObject_CallMethod(result, "clone", nullptr) : nullptr;
   Py_DECREF(result);
-  return PyObject_CallMethod(call.self(), "clone", nullptr);
+  if (copy != nullptr) ClearStandIn(PlaceOf(copy));
+  return copy;
+}
+
+[[gnu::hot]] PyObject* GuardMove(const Call& call) {
+  PyObject* result = GuardOperator(call);
+  PyObject* source = SourceOfAlias(call, result);
+  return source == nullptr ? result : KeepApart(call, source, result);
+}
+
+template <void (*kNote)(PyObject* source, Origin& origin)>
+PyObject* NoteHostAlias(const Call& call) {
+  PyObject* result = GuardOperator(call);
+  PyObject* source = SourceOfAlias(call, result);
+  if (source != nullptr && DeviceOf(source).is_cpu())
+    ContainAll(Part::kOrigins, [&] { kNote(source, OriginFor(PlaceOf(source))); });
+  return result;
+}
+
+void NoteDetached(PyObject* source, Origin& origin) {
+  origin.aliasing.detached |= PyObject_TypeCheck(source, torch.parameter) || IsCalledByTorch();
+}
+
+bool IsWithin(ExpressionId inner, ExpressionId outer) {
+  const SiteTable& sites = Runtime::Get().sites();
+  const auto begin = [&](ExpressionId id) {
+    return std::pair(sites.SiteOf(id).line, sites.expression(id).column);
+  };
+  const auto end = [&](ExpressionId id) {
+    return std::pair(sites.expression(id).end_line, sites.expression(id).end_column);
+  };
+  return inner != kNowhere && sites.SiteOf(inner).file == sites.SiteOf(outer).file &&
+         begin(outer) <= begin(inner) && end(inner) <= end(outer);
+}
+
+void NoteParameter(PyObject* /*source*/, Origin& origin) {
+  origin.aliasing.made_for_parameter = IsWithin(origin.made, CurrentCallerWithGil().expression);
+  origin.aliasing.detached = false;
+}
+
+void HookAliases() {
+  std::vector<Hook*> hooks =
+      HookPrivate(PrivateFunction::kMakeSubclass, NoteHostAlias<NoteParameter>);
+  hooks.push_back(&HookRequired(TensorBaseType(), "detach", NoteHostAlias<NoteDetached>));
+  for (const char* method : {"to", "cpu", "cuda", "type", "type_as"})
+    hooks.push_back(&HookRequired(TensorBaseType(), method, GuardMove));
+  for (const char* function : {"as_tensor", "asarray"})
+    hooks.push_back(&HookRequired(TorchModule(), function, GuardMove));
+  for (Hook* hook : hooks) hook->plain = hook->sees_host_results = true;
 }
 
 }  // namespace
 
-extern constexpr Observer kHostSnapshots = {.install = [] {
-  HookRequired(TensorBaseType(), "cpu", GuardHostCopy);
-  to_hook = &HookRequired(TensorBaseType(), "to", GuardHostCopy);
-  to_hook->plain = true;
-}};
+extern constexpr Observer kHostSnapshots = {.install = HookAliases};
 
 }  // namespace devguard

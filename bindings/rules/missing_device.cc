@@ -7,6 +7,7 @@
 #include "bindings/guard/observers.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/absent_gpus.h"
+#include "bindings/repair/stand_ins.h"
 #include "guard/base/format.h"
 #include "guard/policy/policy.h"
 
@@ -28,6 +29,7 @@ PyObject* GuardSetDevice(const Call& call) {
     const CallFault fault{
         CallFault::kOrdinal, {Device::kCuda, static_cast<int8_t>(index)}, {Device::kCuda}};
     const auto stay = [&] {
+      absent_gpu_was_selected = true;
       const py::object current = TorchCuda().attr("current_device")();
       return Checked(call.RunWithFirst(current.ptr()));
     };

@@ -4,6 +4,7 @@
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/preview.h"
+#include "bindings/repair/guarded_writes.h"
 #include "bindings/repair/refusal.h"
 #include "bindings/repair/ties.h"
 
@@ -59,11 +60,18 @@ class ScriptPlanner final : public InDispatcherPlanner {
         if (!incident_) incident_.emplace(found.plan.rule, PyExc_RuntimeError);
         if (!first_) first_ = found;
         incident_->Obstruct(found.plan.obstacle);
+        incident_->Obstruct(ViewObstacle(call_, found));
+        incident_->Obstruct(SharingObstacle(call_, found));
         incident_->ObstructIfCapturing();
         repair = incident_->repair();
         if (!repair) return;
         incident_->PrepareRepair([&] { return Explanation(); });
         RepairedScripts().add(GraphOf(call_));
+        for (const Operand& operand : found.operands) {
+          if (!operand.moves() || found.plan.rule != Rule::kMixedDevices) continue;
+          LeaveOnHost(operand.tensor.place, operand.written ? StandIn::kCertain : StandIn::kLikely,
+                      incident_->stack().expression);
+        }
       });
     } catch (const Interruption& interruption) {
       interruption_ = interruption.error;

@@ -19,6 +19,7 @@ struct ErrorText {
 struct Watchers {
   bool saved_tensor_hooks = false;  // As in a checkpointed function.
   bool recorder = false;            // The JIT tracer or a dispatch mode.
+  bool tracer = false;              // A recorder that builds a graph, to be run later.
 
   bool any() const { return saved_tensor_hooks || recorder; }
 };
@@ -92,6 +93,15 @@ struct AllocatorUsage {
   int64_t peak = 0;
 };
 
+// Who else can reach a tensor or its memory.
+struct Sharing {
+  size_t users = 0;            // The tensors on its storage, itself included.
+  bool is_foreign = false;     // The memory is numpy's, a mapped file's or another process's.
+  bool is_part = false;        // It has fewer elements than its storage.
+  bool is_referenced = false;  // A view, a graph or a running operator refers to it.
+  bool is_leaf = false;
+};
+
 struct AutogradFacts {
   void* gradient = nullptr;
   bool has_graph = false;
@@ -107,6 +117,7 @@ struct TorchApi {
   SeenStorage (*watch_if_new)(void* result);
 
   TensorFacts (*describe)(void* tensor);
+  Sharing (*sharing)(void* tensor);  // Of a CPU tensor.
   bool (*is_pinned)(const void* data);
   // False for a tensor that is empty, not dense, of another type, or wrapped by a transform.
   bool (*make_readable)(void* tensor, Readable* readable);
@@ -122,6 +133,7 @@ struct TorchApi {
   void (*watch)(void* storage);
   bool (*unwatch_if_dead)(void* storage);
   void (*unwatch)(void* storage);
+  void (*drop_unwatched)();  // Runs the Python that those two have put off. See weak_storages.h.
 
   // Shows this thread's outermost operators to `planner`, or to nobody if it is null. Returns the
   // previous planner.
@@ -143,6 +155,9 @@ struct TorchApi {
   bool (*tie)(void* original, void* copy, ErrorText* error);
   bool (*update_ties)(void* const* written_storages, size_t count, bool* any_left,
                       ErrorText* error);
+  // See saved_copies.h.
+  void (*note_write)(void* storage);
+  bool (*update_saved_copies)(ErrorText* error);
 
   // Whether this thread is running a part of a backward pass.
   bool (*in_backward)();
@@ -156,6 +171,8 @@ struct TorchApi {
   // Moves all of the tensors and their gradients in place, and keeps the old data for an undo.
   // Returns null if it has moved none.
   void* (*relocate)(void* const* tensors, size_t count, Device device);
+  // The same, but each tensor stays on its device, and gets memory of its own.
+  void* (*separate)(void* const* tensors, size_t count);
   // Returns whether the tensors are back where they were.
   bool (*end_relocation)(void* relocation, bool undo);
 };

@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "guard/abi/tensor_facts.h"
 #include "guard/base/sites.h"
+#include "guard/origins/aliasing.h"
 #include "guard/origins/lineage.h"
 #include "guard/origins/recent_results.h"
 
@@ -46,10 +47,11 @@ struct Origin {
   uint32_t edit_marks = 0;  // Under `devguard fix`. See bindings/rules/value_log.cc.
   bool moved_leaf = false;  // `made` is a differentiable move of a leaf.
   int8_t absent_gpu = -1;   // The ordinal that the program asked for, if another stood in for it.
-  // Of CPU memory. See bindings/repair/host_copies.h.
-  bool stands_in_for_gpu = false;
-  bool taken_as_host_copy = false;
-  uint32_t repair_copies = 0;  // Of a parameter: how many repairs have copied it.
+  // Of state that stays on the CPU: how many repairs have copied it, and at which count it is next
+  // tried whether it can move. 0 if it has never been surveyed.
+  uint32_t repair_copies = 0;
+  uint32_t next_survey = 0;
+  Aliasing aliasing;
 };
 
 // A weak reference frees the data as usual, but keeps the address from being reused. An entry can

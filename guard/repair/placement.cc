@@ -299,6 +299,13 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_c
   return plan;
 }
 
+bool MovesHiddenWrite(absl::string_view op, absl::Span<const Operand> operands) {
+  return absl::c_any_of(operands, [&](const Operand& operand) {
+    return operand.written && operand.moves() &&
+           WrittenInSecret(absl::StripPrefix(op, "aten::"), operand.argument);
+  });
+}
+
 bool BlamesDevices(absl::string_view error) {
   const std::string text = absl::AsciiStrToLower(error);
   return absl::StrContains(text, "cpu") || absl::StrContains(text, "cuda") ||

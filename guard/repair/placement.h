@@ -36,6 +36,9 @@ Plan PlanPlacement(absl::string_view op, absl::Span<Operand> operands, int gpu_c
 // Returns whether it has changed anything.
 bool RunAtTarget(absl::string_view op, absl::Span<Operand> operands);
 
+// Whether the planned call updates running statistics in a copy, which has to be copied back.
+bool MovesHiddenWrite(absl::string_view op, absl::Span<const Operand> operands);
+
 // Whether an error's text points to devices. Only asked where the plan alone cannot tell.
 bool BlamesDevices(absl::string_view error);
 

@@ -24,7 +24,11 @@ int64_t BytesMoved(absl::Span<const Operand> operands) {
 }  // namespace
 
 Plan PlanCall(OperatorCall& call, int gpu_count) {
-  const Plan plan = PlanPlacement(call.name, {call.operands, call.count}, gpu_count, call.training);
+  const absl::Span<Operand> operands(call.operands, call.count);
+  Plan plan = PlanPlacement(call.name, operands, gpu_count, call.training);
+  if (call.watchers.tracer && plan.obstacle == Obstacle::kNone &&
+      MovesHiddenWrite(call.name, operands))
+    plan.obstacle = Obstacle::kTracedWrite;
   call.move_results = plan.result.has_value();
   call.result_device = plan.result.value_or(Device{});
   return plan;

@@ -13,8 +13,10 @@
 #include "guard/torch/inspect.h"
 #include "guard/torch/relocate.h"
 #include "guard/torch/repair.h"
+#include "guard/torch/saved_copies.h"
 #include "guard/torch/ties.h"
 #include "guard/torch/watchers.h"
+#include "guard/torch/weak_storages.h"
 
 namespace devguard {
 namespace {
@@ -26,7 +28,7 @@ c10::StorageImpl* AsStorage(void* storage) { return static_cast<c10::StorageImpl
 
 [[gnu::hot]] bool UnwatchIfDead(void* storage) {
   const bool dead = c10::raw::weak_intrusive_ptr::use_count(AsStorage(storage)) == 0;
-  if (dead) c10::raw::weak_intrusive_ptr::decref(AsStorage(storage));
+  if (dead) WeakStorages::Drop(AsStorage(storage));
   return dead;
 }
 
@@ -128,14 +130,15 @@ AllocatorUsage UsageOfAllocator(int gpu) {
   return usage;
 }
 
-void* RelocateHandles(void* const* tensors, size_t count, Device device) {
+template <typename... Destination>
+void* RelocateHandles(void* const* tensors, size_t count, Destination... device) {
   Relocation* relocation = nullptr;
   ErrorText ignored;
   Attempt(&ignored, [&] {
     std::vector<at::Tensor> handles;
     handles.reserve(count);
     for (void* tensor : c10::ArrayRef(tensors, count)) handles.push_back(Handle(AsTensor(tensor)));
-    relocation = new Relocation(std::move(handles), ToTorch(device));
+    relocation = new Relocation(std::move(handles), ToTorch(device)...);
   });
   return relocation;
 }
@@ -161,6 +164,7 @@ TorchApi api = {
     .requires_grad = RequiresGrad,
     .watch_if_new = WatchIfNew,
     .describe = DescribeHandle,
+    .sharing = [](void* tensor) { return SharingOf(AsTensor(tensor)); },
     .is_pinned =
         [](const void* data) {
           bool pinned = false;
@@ -176,7 +180,8 @@ TorchApi api = {
     .allocator_usage = compat::kHasAllocatorStats ? UsageOfAllocator : nullptr,
     .watch = Watch,
     .unwatch_if_dead = UnwatchIfDead,
-    .unwatch = [](void* storage) { c10::raw::weak_intrusive_ptr::decref(AsStorage(storage)); },
+    .unwatch = [](void* storage) { WeakStorages::Drop(AsStorage(storage)); },
+    .drop_unwatched = WeakStorages::DropWaiting,
     .intercept = Intercept,
     .run_intercepted = RunIntercepted,
     .watchers = CurrentWatchers,
@@ -203,11 +208,14 @@ TorchApi api = {
         [](void* const* written, size_t count, bool* any_left, ErrorText* error) {
           return Attempt(error, [&] { *any_left = UpdateTies({written, count}); });
         },
+    .note_write = NoteWriteToOriginal,
+    .update_saved_copies = [](ErrorText* error) { return Attempt(error, UpdateSavedCopies); },
     .in_backward = [] { return torch::autograd::get_current_graph_task_id() != -1; },
     .gradient_devices = GradientDevices,
     .can_relocate = [](void* tensor,
                        size_t sharers) { return CanRelocate(AsTensor(tensor), sharers); },
-    .relocate = RelocateHandles,
+    .relocate = RelocateHandles<Device>,
+    .separate = RelocateHandles<>,
     .end_relocation = EndRelocation,
 };
 

@@ -148,6 +148,19 @@ size_t DeviceOffset() {
   return facts;
 }
 
+Sharing SharingOf(c10::TensorImpl& tensor) {
+  if (PlaceOf(tensor).storage == nullptr) return {};
+  const c10::Storage& storage = tensor.unsafe_storage();
+  const int64_t bytes = storage.sym_nbytes().maybe_as_int().value_or(0);
+  const bool is_referenced = c10::raw::intrusive_ptr::use_count(&tensor) > 1;
+  // Pinned memory has a deleter of its own too, but can still be resized.
+  return {.users = Users(storage),
+          .is_foreign = bytes > 0 && !HasOwnHostMemory(storage) && !storage.resizable(),
+          .is_part = FactsOf(tensor).bytes < bytes,
+          .is_referenced = is_referenced,
+          .is_leaf = Handle(tensor).is_leaf()};
+}
+
 size_t Users(const c10::Storage& storage) {
   return storage.use_count() - (compat::IdleWrapperOwns(*storage.unsafeGetStorageImpl()) ? 1 : 0);
 }

@@ -18,6 +18,7 @@ Device DeviceOf(const c10::TensorImpl& tensor);
 size_t DeviceOffset();  // See TorchApi.
 Place PlaceOf(const c10::TensorImpl& tensor);
 TensorFacts FactsOf(const c10::TensorImpl& tensor);
+Sharing SharingOf(c10::TensorImpl& tensor);
 bool MakeReadable(const c10::TensorImpl& tensor, Readable& readable);  // See TorchApi.
 // How many owners the storage has, not counting the Python wrapper that torch may keep for it.
 size_t Users(const c10::Storage& storage);

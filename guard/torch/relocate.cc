@@ -46,15 +46,24 @@ Relocation::Relocation(std::vector<at::Tensor> tensors, c10::Device device)
   for (size_t i = 0, count = tensors_.size(); i < count; ++i) {
     if (at::Tensor grad = tensors_[i].grad(); grad.defined()) tensors_.push_back(std::move(grad));
   }
-  const auto plain = PlainDispatch();
   std::unordered_map<c10::StorageImpl*, c10::Storage> shared;
+  Replace([&](const at::Tensor& tensor) {
+    return Users(tensor.storage()) > 1 ? CopyShared(tensor, device, shared) : tensor.to(device);
+  });
+}
+
+Relocation::Relocation(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {
+  Replace([](const at::Tensor& tensor) { return tensor.clone(); });
+}
+
+void Relocation::Replace(c10::function_ref<at::Tensor(const at::Tensor&)> copy) {
+  const auto plain = PlainDispatch();
   std::vector<at::Tensor> copies;
   copies.reserve(tensors_.size());
   for (const at::Tensor& tensor : tensors_) {
     const c10::InferenceMode same_kind(tensor.is_inference());
     const c10::NoGradGuard no_grad;
-    copies.push_back(Users(tensor.storage()) > 1 ? CopyShared(tensor, device, shared)
-                                                 : tensor.to(device));
+    copies.push_back(copy(tensor));
   }
   for (const at::Tensor& tensor : tensors_) {
     const c10::InferenceMode same_kind(tensor.is_inference());

@@ -5,6 +5,7 @@
 #define DEVGUARD_GUARD_TORCH_RELOCATE_H_
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <vector>
 
@@ -16,6 +17,8 @@ class Relocation {
  public:
   // Moves the tensors and their gradients. Throws before it has changed any.
   Relocation(std::vector<at::Tensor> tensors, c10::Device device);
+  // Gives each tensor memory of its own, where it is.
+  explicit Relocation(std::vector<at::Tensor> tensors);
 
   // Returns false, and changes nothing, if a graph or another thread has begun to use one of them.
   bool Undo();
@@ -25,6 +28,8 @@ class Relocation {
     at::Tensor data;
     size_t users;
   };
+
+  void Replace(c10::function_ref<at::Tensor(const at::Tensor&)> copy);
 
   std::vector<at::Tensor> tensors_;
   std::vector<Before> before_;

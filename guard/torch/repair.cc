@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/functorch/BatchedTensorImpl.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
@@ -13,6 +14,7 @@
 
 #include "guard/compat/torch_versions.h"
 #include "guard/torch/inspect.h"
+#include "guard/torch/saved_copies.h"
 #include "guard/torch/ties.h"
 #include "guard/torch/watchers.h"
 
@@ -45,6 +47,21 @@ c10::impl::ExcludeDispatchKeyGuard OutsideTransforms(const at::Tensor& tensor) {
   const bool captured = !tensor.key_set().has_any(
       c10::functorch_transforms_ks | c10::DispatchKeySet(c10::DispatchKey::Functionalize));
   return {captured ? kTransforms : c10::DispatchKeySet()};
+}
+
+// The wrappers of vmap have no memory of their own.
+at::Tensor Unbatched(const at::Tensor& tensor) {
+  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
+  return batched != nullptr ? Unbatched(batched->value()) : tensor;
+}
+
+// Whether the result may have the memory of `copy`, which is no wrapper.
+bool MayAlias(const at::Tensor& result, const at::Tensor& copy) {
+  if (!result.defined()) return false;
+  const at::Tensor inner = Unbatched(result);
+  // The header that opens grad's wrappers needs files that torch does not ship.
+  if (inner.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) return Users(copy.storage()) > 1;
+  return PlaceOf(*inner.unsafeGetTensorImpl()).storage == copy.storage().unsafeGetStorageImpl();
 }
 
 // Sets an argument, or one element of a list that may be the caller's own.
@@ -134,7 +151,7 @@ class StackCall final : public OperatorCall {
       WriteBack(/*only_hidden=*/true);
       throw;
     }
-    TieAliases();
+    TieCopies();
     WriteBack(/*only_hidden=*/false);
     if (move_results || copy_results) PlaceResults();
   }
@@ -168,20 +185,24 @@ class StackCall final : public OperatorCall {
   }
 
   // A result that is a view of a copy, as with meshgrid, was meant to be one of the original.
-  void TieAliases() const {
+  // A copy that anything else still holds has been saved for the backward pass.
+  void TieCopies() const {
     for (size_t i = 0; i < count; ++i) {
       const Slot& slot = slots_[i];
       if (!slot.moved.defined() || operands_[i].written) continue;
-      void* storage = PlaceOf(*slot.moved.unsafeGetTensorImpl()).storage;
-      const auto is_alias = [storage](const c10::IValue& value) {
-        return value.isTensor() && PlaceOf(*value.unsafeToTensorImpl()).storage == storage;
+      const at::Tensor& copy = slot.moved;
+      if (PlaceOf(*Unbatched(copy).unsafeGetTensorImpl()).storage == nullptr) continue;
+      const auto is_alias = [&](const c10::IValue& value) {
+        return value.isTensor() && MayAlias(value.toTensor(), Unbatched(copy));
       };
       const auto holds_alias = [&](const c10::IValue& value) {
         if (!value.isList()) return is_alias(value);
         return std::any_of(value.toListRef().begin(), value.toListRef().end(), is_alias);
       };
       if (std::any_of(stack_.begin() + static_cast<ptrdiff_t>(first_), stack_.end(), holds_alias))
-        Tie(slot.original, slot.moved);
+        Tie(Unbatched(slot.original), Unbatched(copy));
+      else
+        FollowOriginal(slot.original, copy);
     }
   }
 

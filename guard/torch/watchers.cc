@@ -29,8 +29,12 @@ void SetTrace(std::shared_ptr<torch::jit::tracer::TracingState> trace) {
 Watchers CurrentWatchers() {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   const bool hooks = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+  const bool traces = torch::jit::tracer::isTracing() ||
+                      TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY) ||
+                      keys.included_.has(c10::DispatchKey::PreDispatch);
   return {.saved_tensor_hooks = hooks && c10::GradMode::is_enabled(),
-          .recorder = hidden.recorder || (keys.included_ - keys.excluded_).has_any(kRecordingKeys)};
+          .recorder = hidden.recorder || (keys.included_ - keys.excluded_).has_any(kRecordingKeys),
+          .tracer = hidden.tracer || traces};
 }
 
 Unwatched::Unwatched()

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import devguard
-from _devguard.torch_hooks import recomputation
 from support import REAL_GPU, Program
 
 devguard.configure(simulate=int(not REAL_GPU), summary="never")
@@ -32,8 +31,6 @@ def _fresh_options(monkeypatch):
             monkeypatch.delenv(name)
     yield
     devguard.configure(mode=None, suppress=None, user_code=None, timeline=None)
-    # While an earlier test's checkpoint lives, no test's parameters would be moved.
-    recomputation._checkpoints.clear()
 
 
 @pytest.fixture(autouse=REAL_GPU)

@@ -1,7 +1,7 @@
 """Compares programs under the guard with the same ones on stock torch.
 
 A program that works on stock torch must give the same results. One that does not must give those of
-its hand-fixed version, or be refused with the reason.
+its hand-fixed version and of the version with the printed Fix applied, or be refused with the reason.
 """
 
 import argparse
@@ -18,20 +18,23 @@ from pathlib import Path
 import torch
 
 import devguard
+from _devguard import _native
 from differential.faults import FAULTS
 from differential.harness import CROSSED, Case, run
 
+MAX_FIXES = 4  # A Fix may bring the program's next fault to light.
 BATCH = 500  # Programs for one reference process.
-GOOD = ("repaired", "refused", "unharmed", "invalid")
+# "repaired" agrees with the hand-fixed program, and "confirmed" with the printed Fix as well.
+GOOD = ("confirmed", "repaired", "refused", "unharmed", "invalid")
 
 
-def difference(case, result, expected):
+def difference(case, result, expected, parts=("seen", "values", "random", "aliases")):
     if "error" in result:
         return result["error"]
-    if result["seen"] != expected["seen"]:
+    if "seen" in parts and result["seen"] != expected["seen"]:
         return f"watchers saw {result['seen']}, not {expected['seen']}"
     tolerance = 0.06 if "autocast" in case.contexts else 1e-3
-    for part in ("values", "random", *["aliases"] * (not FAULTS[case.fault].keeps_alias)):
+    for part in sorted(result.keys() & (set(parts) - {"seen"})):
         try:
             torch.testing.assert_close(
                 result[part], expected[part], rtol=tolerance, atol=tolerance, equal_nan=True
@@ -41,12 +44,27 @@ def difference(case, result, expected):
     return ""
 
 
-def run_guarded(case, fixed, path):
+def run_guarded(source, fixed, path):
     with devguard.record() as report:
-        result = run(case, fixed, path)
-    assert not report.unavailable, (case, report.unavailable)
+        result = run(source, fixed, path)
+    assert not report.unavailable, (source, report.unavailable)
     gc.collect(1)
     return result, [finding for finding in report.findings if finding.severity != "advice"]
+
+
+def with_printed_fix(source, findings, path):
+    """The result once the edits have cured the program. None if they do not."""
+    for number in range(MAX_FIXES):
+        patches = (finding.edits for finding in findings)
+        edits = next((p for p in patches if {edit.file for edit in p} == {str(path)}), None)
+        if edits is None:
+            break
+        source = _native.apply_edits(source, edits)
+        path = path.with_suffix(f".{number}.py")
+        result, findings = run_guarded(source, False, path)
+        if not findings and "error" not in result:
+            return result
+    return None
 
 
 def judge(case, stock_fixed, stock_broken, path):
@@ -55,10 +73,10 @@ def judge(case, stock_fixed, stock_broken, path):
         return "invalid", ""
     if case.fault == "race" and "fallback" in stock_fixed["seen"]:
         return "invalid", ""  # The reader fails for another reason, before it has read anything.
-    result, findings = run_guarded(case, True, path.with_suffix(".fixed.py"))
+    result, findings = run_guarded(case.source(True), True, path.with_suffix(".fixed.py"))
     if detail := difference(case, result, stock_fixed) or "".join(f.message for f in findings):
         return "harmed", detail
-    result, findings = run_guarded(case, False, path)
+    result, findings = run_guarded(case.source(False), False, path)
     # On stock torch a race gives either result.
     if "error" not in stock_broken and case.fault != "race":
         detail = difference(case, result, stock_broken)
@@ -72,7 +90,14 @@ def judge(case, stock_fixed, stock_broken, path):
     # A race that goes unnoticed is usually won, and always on the simulator.
     if case.fault == "race" and not findings:
         detail = detail or "the race was not found"
-    return ("failed" if error else "wrong") if detail else "repaired", detail
+    if detail:
+        return "failed" if error else "wrong", detail
+    cured = with_printed_fix(case.source(False), findings, path)
+    if cured is None:
+        return "repaired", ""
+    # The edit's own calls are visible to watchers.
+    detail = difference(case, result, cured, ("values", "random"))
+    return "unlike its Fix" if detail else "confirmed", detail and f"{findings[0].hint}: {detail}"
 
 
 def compare(seeds, folder, verbose):
@@ -113,7 +138,10 @@ def main():
         folder = Path(name)
         if arguments.reference:
             cases = map(Case.from_seed, seeds)
-            results = [[run(c, fixed, folder / "p.py") for fixed in (True, False)] for c in cases]
+            results = [
+                [run(c.source(fixed), fixed, folder / "p.py") for fixed in (True, False)]
+                for c in cases
+            ]
             return torch.save(results, arguments.reference)
         index, count = map(int, arguments.shard.split("/"))
         seeds = list(seeds)[index::count]

@@ -67,6 +67,26 @@ CONTEXTS = {
             if "out of memory" not in str(error):
                 raise
         """,
+    "handler that raises again": """
+        try:
+            return inner(x)
+        except Exception:
+            seen.append("failed")
+            raise
+        """,
+    "job runner with a fallback": """
+        try:
+            return inner(x)
+        except Exception as error:
+            seen.append("fallback")
+            return x.cuda() * len(error.args)
+        """,
+    "suppress with a fallback": """
+        with contextlib.suppress(RuntimeError, TypeError):
+            return inner(x)
+        seen.append("fallback")
+        return x.cuda() * 3
+        """,
     "fallback": """
         try:
             return inner(x)

@@ -11,7 +11,6 @@ class Fault:
     setup: str
     body: str
     input_is_stray: bool = False
-    keeps_alias: bool = False  # The repair leaves a tensor shared that moving would have split.
     may_refuse: bool = False  # Otherwise every checkpointed program with it has to be repaired.
 
 
@@ -19,7 +18,7 @@ LEAF = "c = stray(torch.randn(4, 4)).requires_grad_()"
 DATA = "c = stray(torch.randn(4, 4))"
 SCALAR = "c = stray(torch.tensor(0.25)).requires_grad_()"
 INDEX = "c = stray(torch.tensor([2, 0, 3, 1]))"
-TABLE = "table = stray(torch.randn(6, 4)); c = table[1:5]; rows = torch.tensor([3, 0, 1, 2]).cuda()"
+TABLE = "c = stray(torch.randn(4, 4)); flat = c.view(16); rows = torch.tensor([3, 0, 1, 2]).cuda()"
 TRAINED = "; optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)"
 MODEL = "nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 4))"
 
@@ -59,10 +58,71 @@ UPDATES = {
     "foreach": "torch._foreach_add_([x.detach().clone(), c], [x.detach(), x.detach()])",
     "two threads": "d = x.detach(); in_threads(lambda: [c.index_add_(0, rows, d) for _ in range(9)])",
 }
+DOWNLOADS = {
+    "cpu": "c.cpu()",
+    "to a string": "c.to('cpu')",
+    "to a device": "c.to(torch.device('cpu'))",
+    "to a tensor": "c.to(torch.zeros(1))",
+    "type": "c.type(torch.FloatTensor)",
+    "type_as": "c.type_as(torch.zeros(1))",
+    "as_tensor": "torch.as_tensor(c, device='cpu')",
+    "asarray": "torch.asarray(c, device='cpu')",
+    "forced numpy": "torch.from_numpy(c.numpy(force=True))",
+}
+ADD = "c.add_(x.detach())"
+NORM = "model = stray(nn.BatchNorm1d(4))"
+EMBEDDINGS = """\
+vectors = torch.randn(4, 4)
+model = stray(nn.ModuleList(nn.Embedding.from_pretrained(vectors, freeze) for freeze in (True, False)))"""
 
 FAULTS = {
     **{f"operand: {name}": Fault(LEAF, body) for name, body in OPERANDS.items()},
     **{f"update: {name}": Fault(TABLE, f"{body}\nreturn x * x") for name, body in UPDATES.items()},
+    **{
+        f"snapshot: {name}": Fault(
+            DATA + "; kept = []", f"{ADD}; kept[:] = [{copy}]; {ADD}; return x * x"
+        )
+        for name, copy in DOWNLOADS.items()
+    },
+    **{
+        f"earlier snapshot: {name}": Fault(
+            f"{DATA}; kept = {copy}", f"{ADD}; return x * x", may_refuse=True
+        )
+        for name, copy in DOWNLOADS.items()
+    },
+    "snapshot of a buffer": Fault(
+        NORM + "; kept = model.running_mean.cpu()", "return model(x)", may_refuse=True
+    ),
+    "snapshot of a parameter": Fault(
+        NORM + "; kept = model.weight.to('cpu')" + TRAINED, "return model(x)", may_refuse=True
+    ),
+    "two embeddings from one table": Fault(
+        EMBEDDINGS + TRAINED, "ids = x.argmax(0); return x * model[0](ids) * model[1](ids)"
+    ),
+    "weights from numpy": Fault(
+        "array = np.ones((4, 4), 'f'); start = torch.from_numpy(array); model = nn.Linear(4, 4)\n"
+        "model.weight = nn.Parameter(torch.from_numpy(array)); stray(model)" + TRAINED,
+        "return model(x)",
+    ),
+    "two buffers from one tensor": Fault(
+        "model = nn.BatchNorm1d(4); model.running_mean = model.running_var; stray(model)",
+        "return model(x)",
+        may_refuse=True,
+    ),
+    "rows of a table": Fault(
+        "table = stray(torch.randn(6, 4))", "table[1:5] *= x.detach(); return x * x"
+    ),
+    "batch of a data set": Fault(
+        "data = torch.randn(6, 4)",
+        "batch = stray(data[1:5]); batch -= x.detach(); return x * batch",
+        may_refuse=True,
+    ),
+    "batch of an array": Fault(
+        "array = np.ones((6, 4), 'f'); data = torch.from_numpy(array)",
+        "batch = stray(torch.from_numpy(array[1:5])); batch -= x.detach(); return x * batch",
+        may_refuse=True,
+    ),
+    "lazy layer": Fault("model = stray(nn.LazyLinear(4))", "return model(x)", may_refuse=True),
     "gradient through a write": Fault(LEAF, "t = c.clone(); t *= x; return t.to(x.device)"),
     "mask": Fault("c = stray(torch.randn(4, 4) > 0)", "return x.exp().masked_fill(c, 0)"),
     "gather": Fault(INDEX, "return (x * x).gather(0, c.expand(4, 4))"),
@@ -121,7 +181,6 @@ FAULTS = {
     "caller's buffer": Fault(
         "mine = torch.randn(4); model = nn.Linear(4, 4); model.register_buffer('mean', mine); stray(model)",
         "return model(x) - model.mean",
-        keeps_alias=True,
     ),
     "attribute": Fault(
         "model = nn.Linear(4, 4).cuda(); model.table = stray(torch.randn(4, 4))" + TRAINED,

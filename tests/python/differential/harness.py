@@ -1,5 +1,7 @@
 """Builds a program from a fault and its contexts, runs it, and notes all that it leaves behind."""
 
+import contextlib
+import linecache
 import random
 import textwrap
 import warnings
@@ -9,11 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import devguard
 from differential.contexts import CONTEXTS
 from differential.faults import FAULTS
+from runners import as_test_runner
 
 START = """\
-import numpy as np, torch
+import contextlib, numpy as np, torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -56,17 +60,12 @@ MOVES = (
     "device",
     "get_device",
 )
-TRANSFORMS = ("vmap", "grad", "jvp")
-# Words in the names of an inner and an outer part. The first three are limits in docs/limits.md.
+# Words in the names of an inner and an outer part.
 NOT_COMPARABLE = [
-    # No thread can know what another will do with the error that a future hands it.
+    # Only for an absent GPU does a handler on another thread stop a repair.
     (["thread"], ["fallback"]),
-    # A view that escapes from a transform is not tied to its original.
-    (["view of an operand"], TRANSFORMS),
-    # A recorded graph copies statistics back in a node of its own, which an early stop skips.
-    (["make_fx", "tracer"], ["checkpoint"]),
     # Stock torch loses gradients here once it has optimized the script.
-    (["script"], [*TRANSFORMS, "make_fx"]),
+    (["script"], ["vmap", "grad", "jvp", "make_fx"]),
     # A function mode would log make_fx's own calls.
     (["make_fx"], ["function mode"]),
     (["function mode"], ["make_fx"]),
@@ -102,7 +101,7 @@ class Case:
 
         return not any(nests(*pair) for pair in NOT_COMPARABLE)
 
-    def source(self):
+    def source(self, fixed):
         fault = FAULTS[self.fault]
         parts = [START, fault.setup]
         for depth, body in enumerate([fault.body, *map(CONTEXTS.get, self.contexts)]):
@@ -110,7 +109,8 @@ class Case:
             parts.append(f"def f{depth}(x):\n{textwrap.indent(body, '    ')}")
         place = "stray(x)" if fault.input_is_stray else "x.cuda()"
         loop = LOOP.format(steps=self.steps, place=place, depth=len(self.contexts))
-        return "\n".join([*parts, loop])
+        # A Fix has to see the program as its author would have written it.
+        return "\n".join([*parts, loop]).replace("stray(", "stray(" if fixed else "(")
 
 
 CROSSED = len(FAULTS) * len(CONTEXTS)
@@ -178,21 +178,23 @@ def observe(names):
     result = {"values": values_of(tensors), "seen": names["seen"]}
     result["random"] = [torch.rand(2), torch.rand(2, device="cuda").cpu()]
     # Each tensor gets a write of its own size, so the values afterwards show what shares memory.
-    with torch.inference_mode():
+    with torch.inference_mode(), contextlib.suppress(devguard.DeviceError):  # It may be refused.
         for size, tensor in enumerate(tensors.values(), 1):
             if tensor.is_floating_point() and 0 not in tensor.stride():
                 tensor.detach().add_(size)
-    result["aliases"] = values_of(tensors)
+        result["aliases"] = values_of(tensors)
     return result
 
 
-def run(case, fixed, path):
+@as_test_runner
+def run(source, fixed, path):
     """What the program leaves behind, or its error. `path` becomes its file."""
-    path.write_text(source := case.source())
+    path.write_text(source)
+    linecache.checkcache(str(path))
     unit = torch.jit.CompilationUnit("def f(a, b):\n  return a.sin() * b + a\n")
     names = {
         "fixed": fixed,
-        "stray": lambda value: value.cuda() if fixed else value,
+        "stray": lambda value: value.cuda(),
         "scripted": unit.f,
         "seen": [],
         **{item.__name__: item for item in (LogOperators, LogFunctions, Tagged, in_threads)},

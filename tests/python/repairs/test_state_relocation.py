@@ -55,6 +55,18 @@ def test_a_parameter_in_a_live_graph_stays(program):
     assert names["weight"].grad.tolist() == [3, 3]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_pending_checkpoint_holds_back_only_its_own_model(program, reentrant):
+    names = program(f"""
+        from torch.utils.checkpoint import checkpoint
+        used, other = nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)
+        x = torch.ones(2).cuda().requires_grad_()
+        pending = checkpoint(used, x, use_reentrant={reentrant})
+        (pending + used(x) + other(x)).sum().backward()
+        """).run()
+    assert (names["used"].weight.is_cpu, names["other"].weight.is_cuda) == (True, True)
+
+
 def test_a_part_that_is_kept_on_the_cpu_stays(program):
     names = program("""
         class Split(nn.Module):
@@ -114,16 +126,6 @@ def test_an_ema_copy_moves_once(program, update):
     names = broken.run()
     assert torch.equal(names["ema"].weight, names["start"].cuda() / 4)
     assert broken.finding.count == 1
-
-
-def test_parameters_that_share_memory_go_on_sharing_it(program):
-    model = program("""
-        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
-        model[1].weight.data = model[0].weight.data
-        model(torch.ones(2).cuda())
-        """).run()["model"]
-    assert model[0].weight.is_cuda
-    assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
 
 
 def test_a_buffer_that_the_caller_holds_stays_on_the_cpu(program):

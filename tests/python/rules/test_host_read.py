@@ -85,6 +85,9 @@ def test_a_plot_may_read_a_tensor_that_requires_grad(program):
         "view.fill(5)",
         "np.copyto(view, 5)",
         "np.add.at(view, 0, 5)",
+        "np.add(view, 1, out=view)",
+        "np.negative(view, view)",
+        "torch.from_numpy(view).numpy()[0] = 5",
     ],
 )
 def test_a_write_to_the_copy_fails_with_the_hint(program, write):
@@ -93,6 +96,31 @@ def test_a_write_to_the_copy_fails_with_the_hint(program, write):
         broken.run(x=torch.ones(2).cuda())
     assert "view = x.cpu().numpy()" in notes(raised.value)
     assert [(f.site.line, f.action) for f in broken.findings] == [(2, "migrated"), (3, "raised")]
+
+
+@pytest.mark.parametrize("wrap", ["from_numpy", "as_tensor", "asarray", "Tensor"])
+@pytest.mark.parametrize(
+    "write", ["t[0] = 5", "t[1:].zero_()", "torch.neg(t, out=t)", "t += x[1:]"]
+)
+def test_a_write_through_a_tensor_of_the_copy_fails_with_the_hint(program, wrap, write):
+    broken = program(f"view = x.numpy()\nt = torch.{wrap}(view[1:]); t.clone().zero_()\n{write}")
+    with pytest.raises(RuntimeError) as raised:
+        broken.run(x=torch.ones(3).cuda())
+    assert "a write to it would never reach the tensor" in notes(raised.value)
+
+
+def test_a_write_through_dlpack_is_not_lost(program):
+    # Older releases of torch cannot take a read-only array this way.
+    with pytest.raises((devguard.DeviceError, BufferError)):
+        program("torch.from_dlpack(x.numpy()).zero_()").run(x=torch.ones(2).cuda())
+
+
+@pytest.mark.parametrize("compare", ["array_equal", "array_equiv"])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_comparison_that_swallows_errors_gets_the_values(program, compare, requires_grad):
+    broken = program(f"same = np.{compare}(x, [1, 1])")
+    assert broken.run(x=torch.ones(2, device="cuda", requires_grad=requires_grad))["same"]
+    assert broken.finding.action == "migrated"
 
 
 def test_other_read_only_arrays_get_no_hint(program):

@@ -37,14 +37,13 @@ CASES = {
         result = (x.as_subclass(Tagged) + make(3)).as_subclass(torch.Tensor)
         """,
     "in place, seen through a view": """
-        base = make(2, 3)
-        row = base[1]
-        assert row.mul_(x) is row
-        result = base
+        base = make(3)
+        result = base.view(1, 3)
+        assert base.mul_(x) is base
         """,
     "in place, seen through numpy": """
         target = make(3)
-        shared = target.cpu().numpy()
+        shared = target.numpy() if stray == "cpu" else None
         target += x
         result = torch.tensor(shared) if stray == "cpu" else target
         """,

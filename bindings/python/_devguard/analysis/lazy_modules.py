@@ -3,6 +3,7 @@
 Had they been moved, they would have drawn from the GPU's random stream.
 """
 
+import ctypes
 import functools
 import weakref
 from typing import Any
@@ -11,7 +12,8 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from _devguard.analysis.objects import is_gpu_tensor, members
+from _devguard.analysis.objects import is_gpu_tensor, members, registered
+from _devguard.torch_internals import PARAMETERS
 
 _drawn: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -20,16 +22,25 @@ def has_drawn_on_host(module: nn.Module) -> bool:
     return id(module) in _drawn
 
 
+def _random_state() -> bytes:
+    # Read without an operator, which a dispatch mode would see.
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
 def watch() -> None:
     initialize = LazyModuleMixin._infer_parameters
 
     @functools.wraps(initialize)
     def watched(self: Any, module: nn.Module, args: Any, kwargs: Any = None) -> None:
-        before = torch.default_generator.get_state().tolist()
-        initialize(self, module, args, kwargs)
         inputs = [*members(args).values(), *members(kwargs).values()]
-        has_drawn = before != torch.default_generator.get_state().tolist()
-        if has_drawn and any(map(is_gpu_tensor, inputs)):
+        is_stray = any(map(is_gpu_tensor, inputs)) and any(
+            nn.parameter.is_lazy(tensor) and tensor.is_cpu
+            for tensor in registered(module, PARAMETERS).values()
+        )
+        before = _random_state() if is_stray else b""
+        initialize(self, module, args, kwargs)
+        if is_stray and before != _random_state():
             _drawn[id(module)] = module
 
     LazyModuleMixin._infer_parameters = watched  # type: ignore[method-assign]

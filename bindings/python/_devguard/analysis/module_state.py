@@ -2,22 +2,27 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from _devguard.analysis import optimizers
+from _devguard.analysis import lazy_modules, optimizers
 from _devguard.analysis.evidence import Holder
 from _devguard.analysis.objects import Frame, fields, is_module, registered, same_memory
 from _devguard.analysis.ownership import Owner, contents, find_owner, modules_of, state_of
 from _devguard.errors import DeviceError
-from _devguard.torch_internals import BUFFERS, is_replica
+from _devguard.torch_internals import BUFFERS, PARAMETERS, is_replica
 
 MAX_STRAYS = 16  # How many are looked up for one call. Later calls move the rest.
 MAX_ALIASES = 1000
 _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "ReplicateModule"}
+
+# The ids of the modules and state that were met by a repair inside a checkpointed function. An id
+# that is used again only keeps a tensor on the CPU for longer.
+_checkpointed: set[int] = set()
 
 
 def _held(holders: list[Optimizer]) -> set[int]:
@@ -37,6 +42,19 @@ def _unit(owner: Owner) -> tuple[list[nn.Module], list[torch.Tensor]]:
     return [module], state_of(module, recurse=all(t.is_cpu for t in state_of(module)))
 
 
+def _holdings_of_parameters(models: list[nn.Module]) -> Iterator[object]:
+    """Each parameter, once for each reference that a layer or an optimizer has to it."""
+    for layer in {id(layer): layer for model in models for layer in modules_of(model)}.values():
+        yield from registered(layer, PARAMETERS).values()
+        if issubclass(type(layer), nn.RNNBase):
+            yield from fields(layer).get("_flat_weights", ())
+    for optimizer in optimizers.every_optimizer():
+        for _, parameter in optimizers.parameters_of(optimizer):
+            yield parameter
+            if optimizers.state_for(optimizer, parameter):
+                yield parameter
+
+
 def _is_distributed(frames: list[Frame], strays: list[torch.Tensor]) -> bool:
     """Whether a running module that DDP or FSDP wraps has a stray as a parameter or buffer."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
@@ -50,15 +68,18 @@ def _is_distributed(frames: list[Frame], strays: list[torch.Tensor]) -> bool:
 class Survey:
     """`groups` are the tensors to move: each parameter with its optimizer state.
 
+    `state` has the parameters and buffers among them, and a buffer once for each of its names.
     `references` counts, by id, the references to each that would follow it to the GPU had its
     module been moved. A tensor that has any other is also someone else's.
     """
 
     def __init__(self, frames: list[Frame], strays: list[torch.Tensor]) -> None:
-        self.left_out = self.stale = False
+        self.left_out = self.stale = self.drawn_on_host = self.has_module = False
+        self.state: list[torch.Tensor] = []
         self.distributed = _is_distributed(frames, strays)
         self.references: Counter[int] = Counter()
         self._modules: list[nn.Module] = []
+        self._roots: dict[int, nn.Module] = {}
         self._owners: set[int] = set()  # The modules around the strays, and their optimizers.
         lasting: dict[int, torch.Tensor] = {}
         for stray in strays[:MAX_STRAYS]:
@@ -71,10 +92,24 @@ class Survey:
                 lasting[id(stray)] = stray
         state = self._optimizer_state([tensor for tensor in known if tensor.requires_grad])
         self.groups = [[t, *state.get(id(t), ())] for t in lasting.values() if t.is_cpu]
+        self.running = any(id(frame.locals.get("self")) in self._owners for frame in frames)
         self._count_references(frames)
+        self._callers = [m for frame in frames if is_module(m := frame.locals.get("self"))]
+        self._in_checkpoint = any(
+            frame.globals.get("__name__") == "torch.utils.checkpoint" for frame in frames
+        )
 
-    def settle(self) -> None:
-        """Do what nn.Module.to() does after a move."""
+    def note_checkpointing(self, is_watched: bool) -> bool:
+        """Whether a checkpointed function may use this state, now or going by earlier repairs."""
+        users = set(map(id, [*self._roots.values(), *self._callers, *self.state]))
+        if is_watched or self._in_checkpoint:
+            _checkpointed.update(users)
+        return is_watched or self._in_checkpoint or not _checkpointed.isdisjoint(users)
+
+    def settle(self, device: str) -> None:
+        """Do the rest of what nn.Module.to() does."""
+        for tensor in filter(nn.parameter.is_lazy, self.state):
+            tensor.data = tensor.data.to(device)
         for module in self._modules:
             for layer in modules_of(module):
                 if issubclass(type(layer), nn.RNNBase):
@@ -90,7 +125,9 @@ class Survey:
             return tensors
         owner = find_owner(frames, stray)
         if owner is None:
-            return [stray] if type(stray) is nn.Parameter else []
+            loose: list[torch.Tensor] = [stray] if type(stray) is nn.Parameter else []
+            self.state += loose
+            return loose
         if owner.holder in (Holder.PLAIN_ATTRIBUTE, Holder.DERIVED_ATTRIBUTE):
             self.stale |= owner.holder == Holder.DERIVED_ATTRIBUTE
             return []
@@ -98,6 +135,17 @@ class Survey:
         # Replicas share what is not registered, and each would move it to a GPU of its own.
         self.distributed |= any(is_replica(member.module) for member in owner.member.lineage())
         self._modules += modules
+        self._roots[id(owner.root.module)] = owner.root.module
+        self.has_module = True
+        self.drawn_on_host |= any(
+            lazy_modules.has_drawn_on_host(layer) for m in modules for layer in modules_of(m)
+        )
+        known = set(map(id, self.state))
+        for tensor in tensors:
+            if tensor.is_cpu and id(tensor) not in known:
+                self.state.append(tensor)
+                if issubclass(type(tensor), nn.Parameter):  # Module.to() keeps these tied.
+                    known.add(id(tensor))
         self._owners.update(id(member.module) for member in owner.member.lineage())
         trainable = [tensor for tensor in tensors if tensor.requires_grad]
         trained = _held(optimizers.every_optimizer()) if trainable else set()
@@ -122,7 +170,10 @@ class Survey:
         count = self.references.update
         count(id(tensor) for group in self.groups for tensor in group)
         layers = {id(layer): layer for module in self._modules for layer in modules_of(module)}
-        count(id(t) for layer in layers.values() for t in registered(layer, BUFFERS).values())
+        count(map(id, self.state))
+        # Module.to() would give each name of a buffer its own copy, so only one of them counts.
+        count({id(t) for layer in layers.values() for t in registered(layer, BUFFERS).values()})
+        count(map(id, _holdings_of_parameters([*self._modules, *self._roots.values()])))
         # The variables of the owner's running methods, and of the library code that they call.
         own = [i for i, frame in enumerate(frames) if id(frame.locals.get("self")) in self._owners]
         library = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
