@@ -2,6 +2,7 @@
 
 #include <cupti.h>
 
+#include <algorithm>
 #include <array>
 #include <exception>
 
@@ -42,7 +43,11 @@ bool Succeeded(const ApiCall& call) {
 
 [[gnu::hot]] void ReportCopies(const Copies& copies, const Fence& stream, TransferEvent::Call how,
                                const ApiCall& call, const DriverListener& listener) {
-  if (DriverObjects::Get().IsCaptured(stream.handle)) return listener.captured_copy();
+  if (DriverObjects::Get().IsCaptured(stream.handle)) [[unlikely]] {
+    return listener.captured_copy(std::ranges::any_of(copies, [](const copy_shapes::Copy& copy) {
+      return copy.kind != TransferKind::kDeviceToDevice;
+    }));
+  }
   const auto begin_ns = QuickClock::ToNs(*call.correlationData);
   int64_t blocked_ns = QuickClock::NowNs() - begin_ns;
   for (const copy_shapes::Copy& copy : copies) {

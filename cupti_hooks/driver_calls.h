@@ -16,7 +16,7 @@ namespace devguard {
 struct DriverListener : EventSink {
   void (*sync_end)(int64_t now_ns);  // Must not throw.
   void (*launch)(uint32_t correlation);
-  void (*captured_copy)();
+  void (*captured_copy)(bool leaves_gpu);
   void (*capture_begins)();           // Only the ordering calls show which other streams join it.
   void (*lost_order)();               // The program orders its work in a way that is not modelled.
   void (*failed)(const char* cause);  // Must not throw.

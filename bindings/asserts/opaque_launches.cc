@@ -3,6 +3,7 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/tensors.h"
+#include "bindings/guard/transfer_feed.h"
 #include "guard/asserts/recent_work.h"
 #include "guard/transfers/step_counter.h"
 
@@ -16,6 +17,7 @@ bool NoteLaunch(const Call& call) {
   if (kKind == WorkKind::kCompiled && !call.positional().empty() &&
       call.positional().front() == Py_None)
     return true;
+  if (kKind == WorkKind::kGraphReplay) NoteGraphReplay();
   recent_work.Note(kKind, CurrentCallerWithGil().expression, step_counter.clean_syncs());
   return true;
 }

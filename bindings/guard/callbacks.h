@@ -41,6 +41,8 @@ namespace devguard {
       py::object(py::handle frames, size_t site, std::string function, std::string literal))      \
   ROW(host_read_evidence, py::object(py::handle frames, size_t site, py::handle tensor))          \
   ROW(copy_evidence, py::object(py::handle expression))                                           \
+  ROW(array_use_before_wait,                                                                      \
+      int(py::handle frames, uintptr_t begin, uintptr_t end, bool is_result))                     \
   ROW(advice_evidence, py::object(py::handle expression, py::handle cause,                        \
                                   py::handle host_indices, std::string named_calls))              \
   ROW(assert_evidence,                                                                            \

@@ -28,6 +28,8 @@ enum class Source : uint8_t { kNone, kCupti, kSharedCupti, kImportSlots };
 struct SourceState {
   pid_t cuda_process = 0;  // That has started CUDA. Its forked children cannot use it.
   Source source = Source::kNone;
+  bool sees_all_calls = false;
+  bool has_hooked_loads = false;
   bool has_profiled = false;
   bool timeline_is_due = false;
   std::string profiler;      // That has CUPTI for now.
@@ -35,6 +37,9 @@ struct SourceState {
   std::string refusal;       // Of CUPTI, which is not asked again until something has changed.
   std::string beyond_slots;  // A library.
   LoadCounts patched;
+  // These two are also used without the GIL.
+  std::atomic<bool> has_checked_scope = false;
+  std::atomic<bool> expects_unseen_calls = false;
 };
 
 SourceState& State() {
@@ -42,24 +47,25 @@ SourceState& State() {
   return *state;
 }
 
-// Apart from the rest, since each upload or value check reads them.
-bool sees_all_calls = false;
-bool is_profiling = false;
-
-std::atomic<bool> has_checked_scope = false;
-std::atomic<bool> expects_unseen_calls = false;
-
 // Whether a call that goes unseen could make a budget or strict mode pass. Needs no GIL.
-bool IsChecked() { return has_checked_scope || Runtime::Get().options().mode == Mode::kStrict; }
+bool IsChecked() {
+  return State().has_checked_scope || Runtime::Get().options().mode == Mode::kStrict;
+}
 
 // Needs no GIL.
-void OnUnseenCalls(const char* library, bool recur) noexcept {
+void OnUnseenCalls(const char* library, Unseen unseen) noexcept {
   Runtime& runtime = Runtime::Get();
   if (!RuntimeCallsAreReported() || !IsCounting(runtime)) return;
   // Taking CUPTI needs the GIL, so that is left to the end of this operator.
-  if (recur && !expects_unseen_calls.exchange(true)) step_counter.SetAlarm(0, 0);
+  if (unseen == Unseen::kRecurring && !State().expects_unseen_calls.exchange(true))
+    step_counter.SetAlarm(0, 0);
   try {
-    runtime.stream_order().Clear();
+    if (unseen == Unseen::kPerhaps) {
+      for (const auto& block : open_blocks > 0 ? CoveringBlocks() : ScopeBlocks{})
+        block->unseen_library = library;
+      return;
+    }
+    runtime.stream_order().Doubt();
     const std::string reason =
         absl::StrCat("copies and syncs inside ", library, " were not counted without CUPTI");
     runtime.NoteGap(Part::kTransfers, reason);
@@ -69,14 +75,21 @@ void OnUnseenCalls(const char* library, bool recur) noexcept {
   }
 }
 
+// A library's slots cannot be patched while it loads, or if it is gone again at once.
+void NoteBriefLibrary(const char* which) {
+  if (State().source != Source::kImportSlots) return;
+  Runtime::Get().stream_order().Doubt();
+  OnUnseenCalls(which, Unseen::kPerhaps);
+}
+
 void ChooseSource();
 
 // Returns the file name of a new library that uses CUDA, or nothing.
 std::string PatchWithoutGil() {
   const LoadCounts counts = LoadCounts::Now();
   if (counts == State().patched) return "";
-  // A library that has come and gone may have waited.
-  if (counts.unloaded != State().patched.unloaded) Runtime::Get().stream_order().Clear();
+  if (counts.unloaded != State().patched.unloaded)
+    NoteBriefLibrary("a library that has been unloaded");
   std::string newcomer;
   {
     // This waits for a thread that is loading a library, whose constructor may need the GIL.
@@ -92,25 +105,22 @@ PyObject* AroundPythonLoads(const Call& call) {
   PyObject* result = call.Run();
   if (result == nullptr || State().source != Source::kImportSlots) return result;
   ContainAll(Part::kTransfers, [] {
-    // It may have waited while it was loading.
-    if (!PatchWithoutGil().empty()) Runtime::Get().stream_order().Clear();
+    if (!PatchWithoutGil().empty()) NoteBriefLibrary("a library that was being loaded");
     ChooseSource();
   });
   return result;
 }
 
-// Returns the library that the slots cannot show, or nothing.
-std::string PrepareSlots() {
-  static bool hooked = false;
-  if (!State().beyond_slots.empty() && !torch_is_imported) return State().beyond_slots;
-  if (!std::exchange(hooked, true)) {
+// May release the GIL.
+void PrepareSlots() {
+  if (!State().beyond_slots.empty() && !torch_is_imported) return;
+  if (!std::exchange(State().has_hooked_loads, true)) {
     SetUnseenCallListener(OnUnseenCalls);
     HookRequired(py::module_::import("_imp"), "create_dynamic", AroundPythonLoads);
     HookRequired(py::module_::import("_ctypes"), "dlopen", AroundPythonLoads);
   }
   const std::string late = PatchWithoutGil();
-  if (!late.empty()) OnUnseenCalls(late.c_str(), /*recur=*/false);
-  return State().beyond_slots.empty() ? LibraryBeyondSlots() : State().beyond_slots;
+  if (!late.empty()) OnUnseenCalls(late.c_str(), Unseen::kOnce);
 }
 
 // Detaching would undo what another tool has set up. It may also wait for the GPU, which would
@@ -121,26 +131,29 @@ bool MayDetachCupti() {
          !DriverObjects::Get().IsAnyCaptured();
 }
 
-// The old source stops first. A sync on another thread may fall between the two, so the copies in
-// flight are forgotten.
+// Meanwhile the slots notice other threads' calls, so that no wait for a copy in flight is missed.
 void SwitchTo(Source source) {
   const Source old = std::exchange(State().source, source);
   if (old == Source::kNone) DriverObjects::Get().Reset(/*complete=*/GpusWithContext().empty());
+  const bool has_copies = Runtime::Get().stream_order().any();
+  if (old != Source::kNone) StartRuntimeCalls(ListenerBetweenSources());
+  if (has_copies) WatchRuntimeOrdering();
   if (source == Source::kImportSlots) {
     StopActivity();
     Runtime::Get().timeline_writer().Pause();
     if (old == Source::kCupti && MayDetachCupti()) DetachCupti();
     UnsubscribeFromCupti();
     StartRuntimeCalls(CudaListener());
+    if (has_copies) WatchRuntimeOrdering();
   } else {
-    StopRuntimeCalls();
     WatchDriverCalls(CallGroup::kTransfers, true);
+    WatchDriverCalls(CallGroup::kOrdering, has_copies);
+    StopRuntimeCalls();
   }
-  Runtime::Get().stream_order().Clear();
 }
 
 // Returns why CUPTI cannot be had, or nothing.
-std::string TakeCupti() {
+std::string TakeCupti(const std::string& unseen_library) {
   SourceState& state = State();
   if (Runtime::Get().options().ledger_source == LedgerSource::kImports)
     return "'ledger_source' is 'imports'";
@@ -152,7 +165,7 @@ std::string TakeCupti() {
     if (status.ok()) SwitchTo(Source::kCupti);
     state.refusal = std::string(status.message());
     // A shared subscription gives no records, so only a library beyond the slots is worth one.
-    if (absl::IsAlreadyExists(status) && !PrepareSlots().empty() &&
+    if (absl::IsAlreadyExists(status) && !unseen_library.empty() &&
         SubscribeToCupti(CudaListener(), /*shared=*/true).ok())
       SwitchTo(Source::kSharedCupti);
   }
@@ -161,14 +174,14 @@ std::string TakeCupti() {
 
 void NoteCoverage(const std::string& unseen_library, const std::string& obstacle) {
   Runtime& runtime = Runtime::Get();
-  sees_all_calls = unseen_library.empty();
+  State().sees_all_calls = unseen_library.empty();
   if (!runtime.Works(Part::kTransfers)) return;
   if (unseen_library.empty()) return runtime.outages().End(Part::kTransfers);
   const std::string reason =
       absl::StrCat("the copies and syncs of ", unseen_library, " were not counted: ", obstacle);
   runtime.NoteGap(Part::kTransfers, reason);
   runtime.outages().Begin(Part::kTransfers, reason);
-  runtime.stream_order().Clear();
+  runtime.stream_order().Doubt();
   DriverObjects::Get().MarkIncomplete();
 }
 
@@ -193,15 +206,18 @@ void ChooseSource() {
   SourceState& state = State();
   Runtime& runtime = Runtime::Get();
   if (state.cuda_process != getpid() || runtime.simulated()) return;
+  PrepareSlots();
+  // From here on the GIL is held, so no other thread can act on a choice that is out of date.
+  const std::string unseen_library =
+      state.beyond_slots.empty() ? LibraryBeyondSlots() : state.beyond_slots;
   const bool wants_cupti = runtime.options().ledger_source == LedgerSource::kCupti ||
-                           state.timeline_is_due || IsChecked() || !PrepareSlots().empty() ||
-                           expects_unseen_calls;
-  const std::string obstacle = wants_cupti ? TakeCupti() : "";
+                           state.timeline_is_due || IsChecked() || !unseen_library.empty() ||
+                           state.expects_unseen_calls;
+  const std::string obstacle = wants_cupti ? TakeCupti(unseen_library) : "";
   const bool shares = state.source == Source::kSharedCupti && obstacle == state.refusal;
   if ((wants_cupti && obstacle.empty()) || shares) {
     NoteCoverage("", "");
   } else {
-    const std::string unseen_library = PrepareSlots();
     if (state.source != Source::kImportSlots) SwitchTo(Source::kImportSlots);
     NoteCoverage(unseen_library, obstacle);
   }
@@ -283,7 +299,7 @@ void FollowTimelineSteps() {
 }
 
 void BeforeCheckedScope() {
-  if (!has_checked_scope.exchange(true)) return ChooseSourceContained();
+  if (!State().has_checked_scope.exchange(true)) return ChooseSourceContained();
   CatchUpWithLibraries();
 }
 
@@ -293,10 +309,10 @@ void CatchUpWithLibraries() {
 
 bool SyncsAreWatched() {
   Runtime& runtime = Runtime::Get();
-  return (sees_all_calls || runtime.simulated()) && IsCounting(runtime);
+  return (State().sees_all_calls || runtime.simulated()) && IsCounting(runtime);
 }
 
-bool IsProfiling() { return is_profiling; }
+bool IsProfiling() { return !State().profiler.empty() || !State().lasting_tool.empty(); }
 
 void NoteLibraryBeyondSlots(const std::string& library) {
   if (!State().beyond_slots.empty()) return;
@@ -310,20 +326,18 @@ void LibraryHasStartedCuda(const std::string& library) {
 }
 
 void YieldCupti(const std::string& profiler) {
-  is_profiling = State().has_profiled = true;
+  State().has_profiled = true;
   State().profiler = profiler;
   ChooseSourceContained();
 }
 
 void TakeCuptiBack() {
   if (std::exchange(State().profiler, "").empty()) return;
-  is_profiling = !State().lasting_tool.empty();
   State().refusal.clear();
   ChooseSourceContained();
 }
 
 void LeaveCuptiForGood(const std::string& tool) {
-  is_profiling = true;
   State().lasting_tool = tool;
   ChooseSourceContained();
 }

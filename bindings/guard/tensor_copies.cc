@@ -3,8 +3,26 @@
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_lookup.h"
+#include "bindings/guard/scopes.h"
+#include "bindings/guard/tensors.h"
 
 namespace devguard {
+
+namespace {
+
+// If devguard came late, the ledger cannot tell pageable memory from pinned. Here torch can.
+[[gnu::cold]] void ChargeHiddenWait(const TensorCopy& copy) {
+  TransferEvent event = copy.call.event;
+  if (copy.call.awaited || WaitOf(event).stalls || torch.api.is_pinned(copy.host.data)) return;
+  event.memory = Memory::kPageable;
+  if (!WaitOf(event).stalls) return;
+  for (const auto& block : CoveringBlocks()) {
+    if (block->kind == ScopeBlock::kBudget)
+      block->Charge(copy.call.expression, {.kind = TransferKind::kSync});
+  }
+}
+
+}  // namespace
 
 [[gnu::hot]] void NoteCopy(PyObject* source, PyObject* target, const Caller& caller) {
   const bool download = DeviceOf(target).is_cpu();
@@ -25,6 +43,8 @@ namespace devguard {
   if (!download) Notify<&Observer::on_upload>(source, target, caller);
   if (!SyncsAreWatched() || copy.call.expression == kNowhere) return;
   ForgetThisThreadsCopy();
+  if (copy.call.event.memory == Memory::kUnknownHost && open_blocks > 0) [[unlikely]]
+    ChargeHiddenWait(copy);
 
   if (Origin* origin = download ? nullptr : FindOrigin(place)) {
     copy.lineage = origin->lineage;

@@ -14,6 +14,7 @@ namespace devguard {
 namespace {
 
 constinit ExpectedCopies expected_copies;
+std::atomic<bool> graphs_copy = false;  // Between devices, so that a budget would count it.
 
 [[gnu::hot]] void Record(const TransferEvent& event) {
   Runtime& runtime = Runtime::Get();
@@ -44,7 +45,10 @@ void RecordLaunch(uint32_t correlation) {
     timeline->AddLaunch(correlation, CurrentCaller().expression);
 }
 
-void RecordCapturedCopy() {
+void DoubtOrder() { Runtime::Get().stream_order().Doubt(); }
+
+void RecordCapturedCopy(bool leaves_gpu) {
+  if (leaves_gpu) graphs_copy = true;
   ForgetThisThreadsCopy();
   Runtime& runtime = Runtime::Get();
   if (runtime.timeline() == nullptr)
@@ -57,6 +61,7 @@ void RecordChangeOfSource() {
   Runtime& runtime = Runtime::Get();
   if (!IsCounting(runtime)) return;
   try {
+    DoubtOrder();
     runtime.NoteGap(Part::kTransfers, kReason);
     // A loader's thread must not fail the very budget whose start has changed the source.
     if (open_blocks > 0 && !CoveringBlocks().empty())
@@ -75,10 +80,28 @@ const DriverListener& CudaListener() {
       RecordLaunch,
       RecordCapturedCopy,
       WatchOrdering,
-      [] { Runtime::Get().stream_order().Clear(); },
+      DoubtOrder,
       [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); },
       RecordChangeOfSource};
   return kListener;
+}
+
+const DriverListener& ListenerBetweenSources() {
+  static constexpr DriverListener kListener = {
+      {[](const TransferEvent& /*event*/) { RecordChangeOfSource(); }, RecordOrder, RecordReached},
+      [](int64_t /*now_ns*/) {},
+      [](uint32_t /*correlation*/) {},
+      RecordCapturedCopy,
+      [] {},
+      DoubtOrder,
+      [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); },
+      RecordChangeOfSource};
+  return kListener;
+}
+
+void NoteGraphReplay() {
+  if (!graphs_copy.load(std::memory_order_relaxed) || open_blocks == 0) return;
+  for (const auto& block : CoveringBlocks()) block->has_replayed_copies = true;
 }
 
 void ExpectCopy(bool upload, int64_t bytes) {

@@ -17,6 +17,11 @@ namespace devguard {
 }
 
 const DriverListener& CudaListener();
+// For the import slots, while CUPTI may or may not be reporting the same calls. It counts nothing.
+const DriverListener& ListenerBetweenSources();
+
+// The copies that a CUDA graph makes have no call, so a budget cannot count them.
+void NoteGraphReplay();
 const EventSink& SimulatorSink();
 
 // From now on, also reports how streams and events wait for each other.

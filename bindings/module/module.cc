@@ -23,7 +23,9 @@
 #include "guard/base/paths.h"
 #include "guard/process/finish.h"
 #include "guard/process/outputs.h"
+#include "guard/process/strict_exit.h"
 #include "guard/process/worker_channel.h"
+#include "guard/process/worker_reports.h"
 #include "guard/repair/placement.h"
 
 namespace devguard {
@@ -86,6 +88,19 @@ py::tuple Where(py::handle tensor) {
   return py::make_tuple(SiteTuple(origin.made), moves);
 }
 
+// os._exit(), by which forked workers leave too, runs no exit handler.
+PyObject* BeforeAbruptExit(const Call& call) {
+  Finish();
+  bool is_success = false;
+  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+    is_success |= PyLong_Check(argument) && PyObject_Not(argument) == 1;
+  });
+  int swallowed = 0;
+  for (const auto& block : CoveringBlocks()) swallowed += static_cast<int>(block->raised.size());
+  if (is_success && FailsAtAbruptExit(swallowed)) std::_Exit(1);
+  return call.Run();
+}
+
 void BindRuntime(py::module_& module) {
   module.def("watch_frames",
              [](std::vector<std::string> framework, std::vector<std::string> libraries) {
@@ -95,13 +110,12 @@ void BindRuntime(py::module_& module) {
   module.def("install_hooks", InstallHooks);
   module.def("watch_cuda_transfers", WatchCudaTransfers);
   module.def("open_worker_channel", OpenWorkerChannel);
+  module.def("is_worker", IsWorker);
+  module.def("has_heard_from_workers", HasHeardFromWorkers);
+  module.def("hand_over_news", [] { ContainAll(Part::kReportFile, HandOverNews); });
   module.def("watch_exit", [] {
-    // Forked workers leave by os._exit, which runs no exit handler.
-    HookIfPresent(py::module_::import("posix").ptr(), "_exit", [](const Call& call) {
-      Finish();
-      return call.Run();
-    });
-    FailExitIfStrict();
+    HookIfPresent(py::module_::import("posix").ptr(), "_exit", BeforeAbruptExit);
+    WatchStrictExit();
   });
   module.def("fail_guard",
              [](const std::string& cause) { Runtime::Get().Fail(Part::kGuard, cause); });

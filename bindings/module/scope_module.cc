@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "absl/strings/str_cat.h"
 #include "bindings/guard/callbacks.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/scopes.h"
@@ -62,6 +63,16 @@ std::string MemoryFailure(const OpenBlock& open) {
                               MemoryByLine(gained, Runtime::Get().sites()));
 }
 
+std::string WhyUnchecked(const OpenBlock& open) {
+  const ScopeBlock& block = *open.block;
+  std::string reason(Runtime::Get().BudgetBlindness(block.begin_ns));
+  if (const char* library = block.unseen_library)
+    reason = absl::StrCat("copies and syncs inside ", library, " were not counted without CUPTI");
+  if (block.has_replayed_copies && (open.limits.copies || open.limits.bytes))
+    reason = "a CUDA graph was replayed, and the copies in graphs are not counted";
+  return reason.empty() ? "" : "devguard: the budget cannot be checked, because " + reason;
+}
+
 std::string TransferFailure(const OpenBlock& open) {
   if (!open.limits.syncs && !open.limits.copies && !open.limits.bytes) return "";
   Runtime& runtime = Runtime::Get();
@@ -69,8 +80,7 @@ std::string TransferFailure(const OpenBlock& open) {
   const CostTable costs = open.block->spent;
   lock.unlock();
   const std::vector<Transfer> spent = TransfersByLine(costs, runtime.sites());
-  if (DescribeExcess(open.limits, spent, {}).empty())
-    return runtime.BudgetBlindness(open.block->begin_ns);
+  if (DescribeExcess(open.limits, spent, {}).empty()) return WhyUnchecked(open);
   return DescribeExcess(open.limits, spent, Snapshot(&*open.start).findings);
 }
 

@@ -2,7 +2,9 @@
 #include "guard/rules/async_race.h"
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "bindings/guard/evidence.h"
 #include "bindings/guard/incident.h"
@@ -13,6 +15,7 @@
 #include "bindings/guard/preview.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
+#include "guard/base/paths.h"
 #include "guard/transfers/stream_order.h"
 
 namespace devguard {
@@ -22,39 +25,86 @@ extern const Observer kAsyncRace;
 namespace {
 
 struct Race {
-  AsyncCopy copy;
+  RacingCopy copy;
   Access access;
 };
 
-// A copy on the default stream can only race on the GPU while another stream is current.
-bool on_side_stream = false;
-
 void UpdateRaceInterest() {
   const unsigned pending = Runtime::Get().stream_order().pending();
-  const bool on_gpu = (pending & StreamOrder::kOnSideStream) != 0 ||
-                      (on_side_stream && (pending & StreamOrder::kOnDefaultStream) != 0);
+  const bool reads_race = (pending & (StreamOrder::kOnGpu | StreamOrder::kDownload)) != 0;
   // Only a write can race with an upload.
-  SetInterest(kAsyncRace, on_gpu || (pending & StreamOrder::kDownload) != 0 ? Interest::kEveryCall
-                          : (pending & StreamOrder::kUpload) != 0           ? Interest::kWrites
-                                                                            : Interest::kNothing);
+  SetInterest(kAsyncRace, reads_race                              ? Interest::kEveryCall
+                          : (pending & StreamOrder::kUpload) != 0 ? Interest::kWrites
+                                                                  : Interest::kNothing);
+}
+
+bool MustVouchFor(ExpressionId copy) {
+  const Scope scope = CurrentScope();
+  Runtime& runtime = Runtime::Get();
+  return scope.mode() == Mode::kStrict && !Has(scope.allowed, Rule::kAsyncRace) &&
+         !runtime.options().Suppresses(Rule::kAsyncRace, runtime.sites().SiteOf(copy).file);
+}
+
+// Neither a race nor its absence can be shown, so strict mode fails with that reason.
+void LeaveUnchecked(ExpressionId copy, absl::string_view reason) {
+  if (!MustVouchFor(copy)) return;
+  const Site& site = Runtime::Get().sites().SiteOf(copy);
+  Runtime::Get().outages().Interrupt(
+      Part::kSilentFaults,
+      absl::StrCat("the non_blocking copy at ", FileAndLine(site.file, site.line), " ", reason,
+                   ". Wait for it with torch.cuda.synchronize(), or allow async-race."));
+}
+
+void NoteCurrentStream(const Fence& stream) {
+  Runtime::Get().stream_order().SetCurrentStream(__builtin_thread_pointer(), stream);
 }
 
 PyObject* AfterStreamChange(const Call& call) {
   PyObject* result = call.Run();
   if (result == nullptr) return nullptr;
   ContainAll(Part::kSilentFaults, [] {
-    on_side_stream = CurrentStream({Device::kCuda}).type == Fence::kNonBlockingStream;
+    NoteCurrentStream(CurrentStream({Device::kCuda}));
+    if ((Runtime::Get().stream_order().pending() & StreamOrder::kOnGpu) != 0) HookValueReaders();
     UpdateRaceInterest();
   });
   return result;
+}
+
+// TorchScript, vmap and grad run their operators out of sight. Handing them a tensor counts as
+// reading it, but whether they write to it is unknown.
+bool BeforeHiddenOperators(const Call& call) {
+  const StreamOrder& order = Runtime::Get().stream_order();
+  if ((order.pending() & StreamOrder::kUpload) == 0 || InsideGuard::Active()) return true;
+  ContainAll(Part::kSilentFaults, [&] {
+    ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+      const TensorFacts facts = torch.api.describe(Unwrap(tensor));
+      if (!facts.place.device.is_cpu()) return;
+      const auto copy = order.Conflict({facts.place.storage, facts.extent, true});
+      if (copy && !copy->on_result)
+        LeaveUnchecked(copy->expression,
+                       "was still reading a tensor that went into TorchScript, vmap or grad, where "
+                       "a write to it is not seen");
+    });
+  });
+  return true;
 }
 
 // These hooks are installed late, so that a program with no non-blocking copies pays nothing for
 // them.
 void HookStreamsAndReaders(bool needs_readers) {
   static bool hooked = false;
-  if (!std::exchange(hooked, true)) HookPrivate(PrivateFunction::kSetStream, AfterStreamChange);
   if (needs_readers) HookValueReaders();
+  if (std::exchange(hooked, true)) return;
+  HookPrivate(PrivateFunction::kSetStream, AfterStreamChange);
+  const Interceptor run = [](const Call& call) { return call.Run(); };
+  for (Hook* hook : HookPrivate(PrivateFunction::kExportTensor, run)) hook->access = Hook::kExports;
+  std::vector<Hook*> hiding = HookPrivate(PrivateFunction::kWrapForTransform, run);
+  for (const py::object& type : ScriptCallableTypes())
+    hiding.push_back(&HookRequired(type, "__call__", run));
+  for (Hook* hook : hiding) {
+    hook->access = Hook::kExports;
+    hook->before = BeforeHiddenOperators;
+  }
 }
 
 // `gpu` is where the call runs or copies to, if that is a GPU. A pinned buffer goes there by a copy
@@ -69,8 +119,8 @@ std::optional<Race> RaceOf(const TensorFacts& tensor, bool writes, std::optional
   } else if (gpu && !tensor.extent.has_holes && (is_copy || !tensor.place.scalar)) {
     access.stream = CurrentStream(*gpu);
   }
-  std::optional<AsyncCopy> copy = order.Conflict(access);
-  return copy ? std::optional(Race{*std::move(copy), access}) : std::nullopt;
+  const std::optional<RacingCopy> copy = order.Conflict(access);
+  return copy ? std::optional(Race{*copy, access}) : std::nullopt;
 }
 
 // As in x.cuda(), x.to("cuda") and x.to(device).
@@ -170,7 +220,7 @@ std::optional<Race> ConfirmRace(const Call& call, const Race& suspected) {
   return comes_later ? std::optional(suspected) : std::nullopt;
 }
 
-void AwaitCopy(const AsyncCopy& copy) {
+void AwaitCopy(const RacingCopy& copy) {
   const InsideGuard inside;
   TorchCuda().attr("synchronize")(int{copy.device.index});
 }
@@ -179,14 +229,16 @@ void AwaitCopy(const AsyncCopy& copy) {
 void RespondToRace(const Race& race) {
   // A library that has been loaded meanwhile may have waited for the copy.
   CatchUpWithLibraries();
-  if (!Runtime::Get().stream_order().Conflict(race.access)) return;
+  const std::optional<RacingCopy> copy = Runtime::Get().stream_order().Conflict(race.access);
+  if (!copy) return;
+  if (copy->is_doubtful)
+    return LeaveUnchecked(copy->expression,
+                          "may have been waited for in a way that devguard cannot see");
   Incident incident(Rule::kAsyncRace, race.copy.expression);
   incident.ObstructIfCapturing();
   if (incident.repair()) AwaitCopy(race.copy);
   Runtime::Get().stream_order().Forget(race.access.storage);
-  const bool on_host_buffer = race.access.storage == race.copy.host.storage.get();
-  const RaceKind kind{on_host_buffer == race.copy.download, race.access.writes,
-                      race.access.stream.has_value()};
+  const RaceKind kind{race.copy.on_result, race.access.writes, race.access.stream.has_value()};
   incident.Flag(incident.repair() ? "Waited for the copy." : "", [&] {
     const Stack& stack = incident.stack();
     return ExplainRace(kind, Runtime::Get().sites().SiteOf(stack.expression),
@@ -201,6 +253,32 @@ AsyncCopy::Buffer WatchBuffer(PyObject* tensor) {
   return {{facts.place.storage, torch.api.unwatch}, facts.extent};
 }
 
+bool IsDead(void* storage) {
+  torch.api.watch(storage);
+  if (torch.api.unwatch_if_dead(storage)) return true;
+  torch.api.unwatch(storage);
+  return false;
+}
+
+// numpy reads and writes pinned memory without a call of torch.
+[[gnu::cold]] void LookForArrays(const TensorCopy& copy) {
+  // With no alias yet, the source alone decides, so one look is enough.
+  static auto* const looked_at = new absl::flat_hash_set<ExpressionId>;
+  if (copy.host.sole_owner && looked_at->contains(copy.caller.expression)) return;
+  const InsideGuard inside;
+  py::list frames;
+  for (const Frame& frame : Stack::Capture().frames) {
+    if (frame.kind() == CodeKind::kUser) frames.append(ToPython(frame));
+  }
+  const auto begin = reinterpret_cast<uintptr_t>(copy.host.data);
+  const int line = python.array_use_before_wait(
+      frames, begin, begin + copy.host.extent.end - copy.host.extent.begin, copy.download);
+  if (line == 0) return static_cast<void>(looked_at->insert(copy.caller.expression));
+  LeaveUnchecked(copy.caller.expression,
+                 absl::StrCat("shares its buffer with a numpy array, which line ", line,
+                              " may use before the copy has ended"));
+}
+
 [[gnu::hot]] void WatchIfInFlight(const TensorCopy& copy) {
   const TransferEvent& event = copy.call.event;
   if (copy.call.awaited || event.host != copy.host.data ||
@@ -209,19 +287,25 @@ AsyncCopy::Buffer WatchBuffer(PyObject* tensor) {
   // CUDA has finished with pageable memory when the call returns, but not with the GPU's side.
   const bool pinned = torch.api.is_pinned(copy.host.data);
   const bool side_stream = event.fence.type == Fence::kNonBlockingStream;
-  if (!pinned && (!side_stream || copy.download)) return;
+  const bool must_vouch = MustVouchFor(copy.caller.expression);
+  // A pageable upload on the default stream is too common to watch, except in strict mode.
+  if (!pinned && (copy.download || !(side_stream || must_vouch))) return;
   // An entry for the buffer lets its next upload be known as a reuse.
   if (pinned && FindOrigin(copy.host.place) == nullptr)
     origins->Insert(copy.host.place.storage).lineage.uploaded = !copy.download;
 
-  on_side_stream = side_stream;
+  if (side_stream) NoteCurrentStream(event.fence);
   HookStreamsAndReaders(copy.download || side_stream);
   WatchOrdering();
-  Runtime::Get().stream_order().Add(
+  const bool has_all = Runtime::Get().stream_order().Add(
       {copy.caller.expression, copy.gpu, copy.download, copy.lineage.uploaded,
        pinned ? WatchBuffer(copy.host_tensor) : AsyncCopy::Buffer{}, WatchBuffer(copy.gpu_tensor)},
-      event.fence);
+      event.fence, IsDead);
   UpdateRaceInterest();
+  if (!has_all)
+    LeaveUnchecked(copy.caller.expression, "is one of too many in flight for one tensor");
+  if (pinned && must_vouch) [[unlikely]]
+    ContainAll(Part::kSilentFaults, [&] { LookForArrays(copy); });
 }
 
 // In migrate mode, waits for a copy that the call would race with.

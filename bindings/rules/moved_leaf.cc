@@ -14,7 +14,8 @@
 namespace devguard {
 namespace {
 
-// Each check walks the whole graph, so a line is no longer checked after this many clean passes.
+// Each check walks the whole graph, so outside strict mode a line is no longer checked after this
+// many clean passes.
 constexpr int kLooksPerExpression = 8;
 constexpr size_t kMaxSuspects = 256;
 
@@ -35,6 +36,8 @@ Suspects& TheSuspects() {
   static auto* const suspects = new Suspects;
   return *suspects;
 }
+
+bool MayRest() { return CurrentScope().mode() != Mode::kStrict; }
 
 int64_t NodeNumber(py::handle tensor) { return SequenceNumberOf(tensor.attr("grad_fn")); }
 
@@ -90,7 +93,8 @@ bool FillsEveryLeaf(const Call& backward) {
 void WatchMovedLeaf(PyObject* source, PyObject* copy, ExpressionId expression) {
   Suspects& suspects = TheSuspects();
   const bool first = !std::exchange(leaves_have_moved, true);
-  if (suspects.looks[expression] >= kLooksPerExpression || suspects.by_node.size() >= kMaxSuspects)
+  if (MayRest() && (suspects.looks[expression] >= kLooksPerExpression ||
+                    suspects.by_node.size() >= kMaxSuspects))
     return;
   const InsideGuard inside;
   if (first) {
@@ -103,6 +107,15 @@ void WatchMovedLeaf(PyObject* source, PyObject* copy, ExpressionId expression) {
       py::handle(source).attr("is_inference")().cast<bool>())
     return;
   suspects.by_node[NodeNumber(copy)] = {expression, VersionOf(source)};
+}
+
+void CountLook(Suspects& suspects) {
+  absl::flat_hash_set<ExpressionId> expressions;
+  for (const auto& [number, moved] : suspects.by_node) expressions.insert(moved.expression);
+  for (const ExpressionId expression : expressions) ++suspects.looks[expression];
+  absl::erase_if(suspects.by_node, [&](const auto& entry) {
+    return suspects.looks[entry.second.expression] >= kLooksPerExpression;
+  });
 }
 
 // Throws an Interruption in strict mode.
@@ -126,13 +139,8 @@ void CheckMovedLeaves(const Call& backward) {
       }
     }
   }
-  absl::flat_hash_set<ExpressionId> expressions;
-  for (const auto& [number, moved] : suspects.by_node) expressions.insert(moved.expression);
-  for (const ExpressionId expression : expressions) ++suspects.looks[expression];
+  if (MayRest()) CountLook(suspects);
   for (const auto& fault : faults) suspects.looks[fault.second] = 0;
-  absl::erase_if(suspects.by_node, [&](const auto& entry) {
-    return suspects.looks[entry.second.expression] >= kLooksPerExpression;
-  });
   // A known fault needs no second look until the line runs again.
   for (const auto& fault : faults)
     absl::erase_if(suspects.by_node,

@@ -22,7 +22,7 @@ struct Patched {
   std::string beyond_slots;
 };
 
-std::atomic<UnseenCall> unseen_call = +[](const char* /*library*/, bool /*recur*/) {};
+std::atomic<UnseenCall> unseen_call = +[](const char* /*library*/, Unseen /*unseen*/) {};
 std::atomic<bool> is_forked_child = false;
 
 // A forked child cannot use CUDA.
@@ -38,9 +38,9 @@ Patched& ThePatched() {
 }
 
 // For a call into a library that waits and copies where no slot shows it.
-template <const char* kLibrary>
+template <const char* kLibrary, Unseen kUnseen = Unseen::kRecurring>
 constexpr auto kBeforeUnseen = [](const auto& run, auto... /*arguments*/) {
-  unseen_call.load()(kLibrary, /*recur=*/true);
+  unseen_call.load()(kLibrary, kUnseen);
   return run();
 };
 
@@ -52,16 +52,23 @@ using BeforeSolver = decltype(kBeforeUnseen<kSolver>);
 constexpr char kJpeg[] = "nvJPEG";
 using BeforeJpeg = decltype(kBeforeUnseen<kJpeg>);
 
+// These set up handles and plans with copies of their own, and cuSPARSE reads sizes back.
+constexpr char kBlas[] = "cuBLAS";
+constexpr char kDnn[] = "cuDNN";
+constexpr char kFft[] = "cuFFT";
+constexpr char kSparse[] = "cuSPARSE";
+template <const char* kLibrary>
+using BeforeSetUp = decltype(kBeforeUnseen<kLibrary, Unseen::kPerhaps>);
+
 // The constructor of at::DynamicLibrary, with which torch loads its linear algebra on first use.
 // dlopen itself is left alone: it searches from its caller's folder, and a wrapper would be that.
 constexpr auto kAroundTorchLoads = [](const auto& run, auto... /*arguments*/) {
   const auto patch = [](bool have_run_unseen) {
     try {
       const std::string newcomer = PatchNewLibraries();
-      if (have_run_unseen && !newcomer.empty())
-        unseen_call.load()(newcomer.c_str(), /*recur=*/false);
+      if (have_run_unseen && !newcomer.empty()) unseen_call.load()(newcomer.c_str(), Unseen::kOnce);
     } catch (const std::exception&) {
-      unseen_call.load()("a library of torch's", /*recur=*/false);
+      unseen_call.load()("a library of torch's", Unseen::kOnce);
     }
   };
   patch(true);
@@ -72,6 +79,10 @@ constexpr auto kAroundTorchLoads = [](const auto& run, auto... /*arguments*/) {
 const Wrapper* FindWrapper(absl::string_view name) {
   static const Wrapper kOthers[] = {
       Wrapping<int(void*, void*), BeforeSolver, 0>::Named("cusolverDnSetStream"),
+      Wrapping<int(void*), BeforeSetUp<kBlas>, 0>::Named("cublasCreate_v2"),
+      Wrapping<int(void*), BeforeSetUp<kDnn>, 1>::Named("cudnnCreate"),
+      Wrapping<int(int, int), BeforeSetUp<kFft>, 0>::Named("cufftSetAutoAllocation"),
+      Wrapping<int(void*, void*), BeforeSetUp<kSparse>, 1>::Named("cusparseSetStream"),
       Wrapping<int(void*, void*, void*, void*, void*, void*), BeforeJpeg, 0>::Named(
           "nvjpegDecodeBatched"),
       Wrapping<int(void*, void*, void*, void*, void*), BeforeJpeg, 0>::Named(

@@ -2,13 +2,20 @@
 #ifndef DEVGUARD_GUARD_IMPORT_SLOTS_PATCHER_H_
 #define DEVGUARD_GUARD_IMPORT_SLOTS_PATCHER_H_
 
+#include <cstdint>
 #include <string>
 
 namespace devguard {
 
-// Called on any thread, for calls of this library whose copies and syncs no wrapper sees. They
-// `recur` if its later calls will go unseen too. Must not throw.
-using UnseenCall = void (*)(const char* library, bool recur);
+enum class Unseen : uint8_t {
+  kOnce,
+  kRecurring,  // The library's later calls will go unseen too.
+  kPerhaps,    // It may copy or wait for itself, but programs do not rely on that.
+};
+
+// Called on any thread, for calls of this library whose copies and syncs no wrapper sees. For
+// kPerhaps the name is static. Must not throw.
+using UnseenCall = void (*)(const char* library, Unseen unseen);
 void SetUnseenCallListener(UnseenCall listener);
 
 // Patches the libraries that have been loaded since the last call, which is quick if there is none.

@@ -65,14 +65,13 @@ std::string Runtime::StrictBlindness(int64_t since_ns, RuleSet allowed) const {
 }
 
 std::string Runtime::UnreportedBlindness() const {
-  const bool applies = options().mode == Mode::kStrict && !run_->has_test_runner;
-  return applies ? StrictBlindness(run_->start_ns) : "";
+  return AnswersForStrictRun() ? StrictBlindness(run_->start_ns) : "";
 }
 
-std::string Runtime::BudgetBlindness(int64_t since_ns) const {
+absl::string_view Runtime::BudgetBlindness(int64_t since_ns) const {
   for (const Part part : {Part::kGuard, Part::kTransfers}) {
     if (const absl::string_view reason = outages_.Since(part, since_ns); !reason.empty())
-      return absl::StrCat("devguard: the budget cannot be checked, because ", reason);
+      return reason;
   }
   return "";
 }
@@ -90,10 +89,11 @@ std::vector<Gap> Runtime::gaps() const {
   return run_->gaps;
 }
 
-void Runtime::CountStrictFailure(const std::string& note) {
+void Runtime::CountStrictFailure(const std::string& note, bool is_hidden) {
   constexpr size_t kMaxNotes = 10;
   const std::lock_guard lock(run_->mutex);
   ++run_->strict_failures;
+  if (is_hidden) ++run_->hidden_strict_failures;
   std::vector<std::string>& notes = run_->strict_notes;
   if (notes.size() < kMaxNotes && std::find(notes.begin(), notes.end(), note) == notes.end())
     notes.push_back(note);
@@ -101,7 +101,7 @@ void Runtime::CountStrictFailure(const std::string& note) {
 
 std::vector<std::string> Runtime::TakeStrictFailures() {
   const std::lock_guard lock(run_->mutex);
-  run_->strict_failures = 0;
+  run_->strict_failures = run_->hidden_strict_failures = 0;
   run_->has_test_runner = true;
   return std::exchange(run_->strict_notes, {});
 }

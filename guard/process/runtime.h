@@ -53,10 +53,15 @@ class Runtime {
   std::vector<Gap> gaps() const;
 
   Outages& outages() { return outages_; }
-  // These say why strict mode or a budget cannot vouch for the time since then, or are empty.
+  // These say why strict mode or a budget cannot vouch for the time since then, or are empty. The
+  // first is a whole message.
   std::string StrictBlindness(int64_t since_ns, RuleSet allowed = {}) const;
-  std::string BudgetBlindness(int64_t since_ns) const;
-  // The same for the whole run in strict mode, unless a test runner has taken that over.
+  absl::string_view BudgetBlindness(int64_t since_ns) const;
+  // Whether the mode is strict, and no test runner has taken over failing the run.
+  bool AnswersForStrictRun() const {
+    return options().mode == Mode::kStrict && !run_->has_test_runner;
+  }
+  // StrictBlindness() for such a run.
   std::string UnreportedBlindness() const;
   // Strict mode needs the ledger for async-race alone, which is a rule about torch's tensors.
   void ExpectRaceChecks() { races_since_ns_ = NowNs(); }
@@ -65,8 +70,10 @@ class Runtime {
   bool simulated() const { return simulated_; }
 
   // A strict finding must fail the run even if a handler further out swallows its exception.
-  void CountStrictFailure(const std::string& note);
+  // It is not hidden if that handler exits, as the uncaught error would have.
+  void CountStrictFailure(const std::string& note, bool is_hidden = true);
   int strict_failures() const { return run_->strict_failures; }
+  int hidden_strict_failures() const { return run_->hidden_strict_failures; }
   // For a test runner, which fails the test instead of the run. Returns the first few notes.
   std::vector<std::string> TakeStrictFailures();
 
@@ -85,6 +92,7 @@ class Runtime {
     StreamOrder stream_order;
     TimelineWriter timeline_writer;
     std::atomic<int> strict_failures = 0;
+    std::atomic<int> hidden_strict_failures = 0;
     std::atomic<bool> has_test_runner = false;
     std::mutex mutex;  // Of the next three.
     std::vector<std::string> strict_notes;

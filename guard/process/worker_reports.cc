@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "guard/base/paths.h"
+#include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
 #include "guard/process/snapshot.h"
 #include "guard/process/worker_channel.h"
@@ -18,6 +20,9 @@ struct Sent {
   pid_t worker = 0;
   uint64_t occurrences = 0;
   std::vector<std::pair<int64_t, int64_t>> totals;  // The count and bytes of each stored finding.
+  CostTable costs;
+  int64_t results = 0;
+  int64_t next_result = 0;  // With which news is due.
 };
 
 // Only Python processes are workers, so the GIL protects this.
@@ -38,6 +43,21 @@ bool TakeNews(size_t position, Finding& finding) {
   return finding.count > 0;
 }
 
+// Counts them as sent.
+std::vector<Transfer> TakeNewTransfers(const CostTable& costs) {
+  const CostTable sent = std::exchange(SentByThisProcess().costs, costs);
+  std::vector<Transfer> transfers = TransfersByLine(Since(costs, sent), Runtime::Get().sites());
+  for (Transfer& transfer : transfers) transfer.site.file = KnownName(transfer.site.file);
+  return transfers;
+}
+
+void SendNewFindings() {
+  std::vector<Finding> findings = Runtime::Get().findings().Snapshot();
+  for (size_t i = 0; i < findings.size(); ++i) {
+    if (TakeNews(i, findings[i])) SendToParent(ToJson(ReportOn(std::move(findings[i]))));
+  }
+}
+
 }  // namespace
 
 void KeepParentInformed() {
@@ -45,10 +65,27 @@ void KeepParentInformed() {
   Sent& sent = SentByThisProcess();
   const FindingStore& store = Runtime::Get().findings();
   if (!std::has_single_bit(++sent.occurrences) && sent.totals.size() == store.size()) return;
-  std::vector<Finding> findings = store.Snapshot();
-  for (size_t i = 0; i < findings.size(); ++i) {
-    if (TakeNews(i, findings[i])) SendToParent(ToJson(ReportOn(std::move(findings[i]))));
+  SendNewFindings();
+}
+
+void HandOverNews() {
+  // The parent keeps every message, so after this many they become rarer.
+  constexpr int64_t kAlwaysSent = 1024;
+  if (!IsWorker()) return;
+  Sent& sent = SentByThisProcess();
+  if (++sent.results < sent.next_result) return;
+  sent.next_result = sent.results + 1 + sent.results / kAlwaysSent;
+  SendNewFindings();
+  const CostTable costs = Runtime::Get().ledger().Snapshot();
+  Report report{.transfers = TakeNewTransfers(costs)};
+  if (report.transfers.empty()) return;
+  report.simulated = Runtime::Get().simulated();
+  Process& process = report.processes.emplace_back(DescribeThisProcess());
+  for (const Transfer& transfer : TransfersByLine(costs, Runtime::Get().sites())) {
+    process.bytes += transfer.bytes;
+    Accumulate(process.blocked_seconds, transfer.blocked_seconds);
   }
+  SendToParent(ToJson(report));
 }
 
 bool HandOverToParent(Report report) {
@@ -60,6 +97,7 @@ bool HandOverToParent(Report report) {
   const size_t stored = std::min(Runtime::Get().findings().size(), report.findings.size());
   for (size_t i = 0; i < stored; ++i) TakeNews(i, report.findings[i]);
   std::erase_if(report.findings, [](const Finding& finding) { return finding.count <= 0; });
+  report.transfers = TakeNewTransfers(Runtime::Get().ledger().Snapshot());
   report.timeline.reset();
   return SendToParent(ToJson(report));
 }

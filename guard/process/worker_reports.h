@@ -13,6 +13,10 @@ namespace devguard {
 // worker sends each new finding at once, and its counts whenever their sum has doubled.
 void KeepParentInformed();
 
+// Before a worker hands out a result, after which it may be killed: its transfers and counts so
+// far.
+void HandOverNews();
+
 // Sends the rest of a worker's last report. False if no parent will show it.
 bool HandOverToParent(Report report);
 

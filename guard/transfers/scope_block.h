@@ -31,6 +31,9 @@ struct ScopeBlock {
   const void* context = nullptr;  // Otherwise the Python context in which it began.
   // It has ended where its own context was out of reach, so every context has to pass over it.
   std::atomic<bool> abandoned = false;
+  // Why a budget may have missed something: a CUDA graph, or this library.
+  std::atomic<bool> has_replayed_copies = false;
+  std::atomic<const char*> unseen_library = nullptr;
   std::vector<std::string> raised;  // Strict findings. Guarded by the GIL.
   Mutex mutex;                      // Of `spent`.
   CostTable spent;

@@ -41,9 +41,11 @@ class StreamOrderTest : public testing::Test {
   static constexpr Fence kOtherGpu{Fence::kBlockingStream, 1, 20};
   static constexpr Fence kEvent{Fence::kEvent, 4};
 
-  void Copy(bool download, const Fence& stream) {
-    order_.Add({.download = download, .host = {host_, {0, 8}}, .gpu = {gpu_, {0, 8}}}, stream);
+  bool Copy(bool download, const Fence& stream, Extent extent = {0, 8}) {
+    return order_.Add({.download = download, .host = {host_, extent}, .gpu = {gpu_, {0, 8}}},
+                      stream, IsDead);
   }
+  static bool IsDead(void* storage) { return *static_cast<int*>(storage) < 0; }
   bool HostReadRaces() const { return order_.Conflict({host_.get()}).has_value(); }
 
   StreamOrder order_;
@@ -100,6 +102,61 @@ TEST_F(StreamOrderTest, AnotherStreamRacesUntilItWaits) {
   order_.Order(kSide, kEvent);
   order_.Order(kEvent, kDefault);
   EXPECT_FALSE(order_.Conflict(on_default));
+}
+
+TEST_F(StreamOrderTest, AThirdStreamStillRacesAndIsWatchedWhileItIsCurrent) {
+  constexpr Fence kThird{Fence::kNonBlockingStream, 5, 10};
+  Copy(false, kSide);
+  order_.Order(kSide, kEvent);
+  order_.Order(kEvent, kDefault);
+  EXPECT_EQ(order_.pending() & StreamOrder::kOnGpu, 0);
+  order_.SetCurrentStream(this, kThird);
+  EXPECT_NE(order_.pending() & StreamOrder::kOnGpu, 0);
+  EXPECT_TRUE(order_.Conflict({.storage = gpu_.get(), .stream = kThird}));
+}
+
+TEST_F(StreamOrderTest, AnEventCoversOnlyTheRowsBeforeIt) {
+  Copy(true, kSide, {0, 8});
+  order_.Order(kSide, kEvent);
+  Copy(true, kSide, {8, 16});
+  order_.Await(TransferEvent::kFence, kEvent);
+  EXPECT_FALSE(order_.Conflict({host_.get(), {0, 8}}));
+  EXPECT_TRUE(order_.Conflict({host_.get(), {8, 16}}));
+}
+
+TEST_F(StreamOrderTest, KeepsLiveStoragesAndLetsGoOfDeadOnes) {
+  Copy(true, kDefault);
+  std::vector<std::weak_ptr<void>> dead;
+  for (int i = 0; i < 1000; ++i) {
+    const AsyncCopy copy{.download = true, .host = {std::make_shared<int>(-1), {0, 8}}};
+    dead.push_back(copy.host.storage);
+    order_.Add(copy, kDefault, IsDead);
+  }
+  EXPECT_TRUE(HostReadRaces());
+  EXPECT_TRUE(dead[900].expired());
+}
+
+TEST_F(StreamOrderTest, SaysWhenItForgetsButNeedsNoRoomForAdjacentRows) {
+  const auto keeps_all = [&](int64_t stride) {
+    order_.Clear();
+    bool has_all = true;
+    for (int64_t row = 0; row < 5000; ++row)
+      has_all &= Copy(true, kDefault, {row * stride, row * stride + 8});
+    return has_all;
+  };
+  EXPECT_TRUE(keeps_all(8));
+  EXPECT_FALSE(keeps_all(16));
+}
+
+TEST_F(StreamOrderTest, OnlyEarlierCopiesAreInDoubt) {
+  Copy(true, kDefault, {0, 8});
+  order_.Doubt();
+  Copy(true, kDefault, {8, 16});
+  const auto is_doubtful = [&](Extent extent) {
+    return order_.Conflict({host_.get(), extent}).value_or(RacingCopy{}).is_doubtful;
+  };
+  EXPECT_TRUE(is_doubtful({0, 8}));
+  EXPECT_FALSE(is_doubtful({0, 16}));
 }
 
 }  // namespace

@@ -11,6 +11,9 @@ torch.cuda._sleep(20_000_000)
 DOWN = "host = x.to('cpu', non_blocking=True)  # copy\n"
 UP = "up = pinned[0].to('cuda', non_blocking=True)  # copy\n"
 ON_SIDE = "with torch.cuda.stream(side):\n    "
+SCRIPT = "script = torch.jit.CompilationUnit('def total(t):\\n  return t.sum()\\n')\n"
+ARRAY = "array = pinned.numpy()\n"
+INTO = "pinned[0].copy_(x, non_blocking=True)  # copy\n"
 # Each sets `result` to 28 or 0, if the copy has been waited for.
 RACES = {
     "operator": DOWN + "result = host.sum()  # access",
@@ -34,6 +37,13 @@ RACES = {
     + "torch.cuda.current_stream().wait_stream(side)\nresult = host.sum()  # access",
     "torch.ops": DOWN + "result = torch.ops.aten.sum.default(host)  # access",
     "another stream": ON_SIDE + UP + "result = up.sum()  # access",
+    "first of many": DOWN + "more = [x.to('cpu', non_blocking=True) for _ in range(200)]\nresult = host.sum()  # access",
+    "third stream": ON_SIDE + UP + "torch.cuda.current_stream().wait_stream(side)\n"
+    + "with torch.cuda.stream(torch.cuda.Stream()):\n    result = up.sum()  # access\ntorch.cuda.synchronize()",
+    "dlpack": DOWN + "result = torch.from_dlpack(torch.utils.dlpack.to_dlpack(host)).sum()  # access",
+    "vmap": DOWN + "result = torch.vmap(torch.abs)(host).sum()  # access",
+    "grad": DOWN + "result = torch.func.grad(lambda t: t @ t / 2)(host).sum()  # access",
+    "script": SCRIPT + DOWN + "result = script.total(host)  # access",
     "long finished": DOWN + "__import__('time').sleep(0.1)\nresult = host.sum()  # access",
 }  # fmt: skip
 SAFE = {
@@ -51,6 +61,14 @@ SAFE = {
     "reading a source": UP + "pinned.sum(), pinned.numpy()",
     "other half": UP + "pinned[1] = 1\npinned[1].add_(1)",
     "pageable": "plain = torch.zeros(8)\nplain.to('cuda', non_blocking=True)\nplain.fill_(1)",
+    "third stream": ON_SIDE + UP + "torch.cuda.current_stream().wait_stream(side)\nthird = torch.cuda.Stream()\n"
+    + "third.wait_stream(torch.cuda.current_stream())\nwith torch.cuda.stream(third): up.sum()",
+    "array after a wait": ARRAY + "for _ in range(2):\n    " + INTO + "    array.shape\n    x[0].item()\n    array.sum()",
+    "array after a helper's wait": ARRAY + "def wait(): torch.cuda.synchronize()\n" + INTO + "wait()\narray.sum()",
+    "array of another row": "array = pinned[1].numpy()\n" + INTO + "array.sum()",
+    "array reads a source": ARRAY + UP + "array.sum()",
+    "fresh arrays": "for i in range(3):\n    new = torch.ones(8).pin_memory()\n    array = new.numpy()\n"
+    + "    array[:] = i\n    new.cuda(non_blocking=True)",
     "fresh buffers": "for i in range(9): torch.ones(8).pin_memory().fill_(i).cuda(non_blocking=True)",
 }  # fmt: skip
 
@@ -75,6 +93,40 @@ def test_a_copy_that_was_waited_for_or_is_not_touched_is_no_race(program, name):
     with devguard.strict():
         correct.run()
     assert correct.findings == []
+
+
+UNSEEN = {
+    "array": ARRAY + INTO + "array.sum()",
+    "array in the caller": ARRAY + "def fetch():\n    " + INTO + "fetch()\nlen(array.tolist())",
+    "array on the next turn": ARRAY + "for i in range(2):\n    array[:] = i\n    " + UP,
+    "new array": UP + "pinned.numpy()[:] = 1",
+    "script": SCRIPT + UP + "script.total(pinned)",
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_strict_mode_does_not_pass_an_access_that_it_cannot_see(program, name):
+    unseen = program(START + UNSEEN[name])
+    reason = f"could not check.*copy at .*train.py:{unseen.line('# copy')} "
+    with pytest.raises(devguard.DeviceError, match=reason), devguard.strict():
+        unseen.run()
+    with devguard.strict(), devguard.allow("async-race"):
+        unseen.run()
+
+
+def test_a_storages_finalizer_may_call_torch(program):
+    run = program("""
+        import faulthandler
+        faulthandler.dump_traceback_later(60, exit=True)
+        x, calls = torch.ones(4).cuda(), torch.zeros(1).cuda()
+        class Tag:
+            def __del__(self): [calls + 1 for _ in range(40)], calls.add_(1)
+        for _ in range(300):
+            torch.ones(4).pin_memory().cuda(non_blocking=True).untyped_storage().tag = Tag()
+            kept = [x + 1 for _ in range(100)]
+        print(x.sum().item(), calls.item() > 0)
+        """).launch()
+    assert run.stdout == "4.0 True\n", run.stderr
 
 
 def test_strict_mode_raises_and_observe_mode_only_records(program):
@@ -139,6 +191,18 @@ def test_a_moved_leaf_is_named_and_its_hint_makes_it_train(program, name):
         broken.run()
     with devguard.strict():
         assert broken.with_hint(finding).run()["w"].grad.is_cuda
+
+
+def test_strict_mode_looks_at_every_backward_pass(program):
+    broken = program("""
+        original = nn.Parameter(torch.ones(2))
+        w = original.cuda()
+        for _ in range(20): w.sum().backward()
+        with torch.no_grad(): original += 1
+        w.sum().backward()
+        """)
+    with pytest.raises(devguard.DeviceError, match="moved-leaf"), devguard.strict():
+        broken.run()
 
 
 def test_an_optimizers_refusal_gets_the_hint(program):

@@ -126,3 +126,43 @@ def test_a_worker_that_reuses_every_descriptor_has_no_file_written_to(run, tmp_p
         "mix()",
     )
     assert (summaries(result), (tmp_path / "mine").read_text()) == (["devguard: 1 finding"], "")
+
+
+@pytest.mark.simulated
+def test_workers_that_are_killed_have_reported_their_transfers(program):
+    written = program("""
+        import devguard, multiprocessing
+        def upload(items):
+            return torch.tensor(items).cuda().cpu()  # copies
+        def downloads():
+            return sum(t.count for t in devguard.report().transfers if t.kind == "d2h")
+        loader = torch.utils.data.DataLoader(
+            range(8), 2, num_workers=2, collate_fn=upload, persistent_workers=True)
+        for _ in range(2):
+            list(loader)
+            print(downloads())
+        with multiprocessing.get_context("fork").Pool(1) as pool: pool.map(upload, [[1], [2]])
+        print(downloads())
+        """)
+    run = written.launch(DEVGUARD_SUMMARY="always")
+    assert (run.returncode, run.stdout) == (0, "4\n8\n10\n"), run.stderr
+    assert "10 d2h" in run.stderr
+
+
+SWALLOW = """
+import multiprocessing, os
+def fault(): torch.ones(2).cuda().numpy()
+def swallow():
+    try: fault()
+    except Exception: pass
+"""
+ENDINGS = {
+    "os._exit": "swallow()\nos._exit(0)",
+    "worker": "worker = multiprocessing.get_context('fork').Process(target=swallow)\nworker.start(); worker.join()",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_swallowed_fault_fails_a_strict_run_however_it_ends(program, ending):
+    run = program(SWALLOW + ENDINGS[ending]).launch(DEVGUARD_MODE="strict")
+    assert (run.returncode, "swallowed 1 strict error" in run.stderr) == (1, True), run.stderr

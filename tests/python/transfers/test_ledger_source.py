@@ -103,6 +103,35 @@ pinned.sum()
     assert sorted(run.races) == [written.line("# first race"), written.line("# second race")]
 
 
+def test_a_copy_in_flight_is_followed_across_a_change_of_source(program, on_cuda):
+    written = program(START + f"""
+for source in "cupti", "imports":
+    pinned.copy_(x, non_blocking=True)  # awaited
+    devguard.configure(ledger_source=source)
+    stream = torch.cuda.current_stream()
+    # The stand-in's CUPTI reports no events.
+    (stream.record_event() if {REAL_GPU} or source == "imports" else stream).synchronize()
+    pinned.sum()
+pinned.copy_(x, non_blocking=True)  # racy
+devguard.configure(ledger_source="cupti")
+pinned.sum()
+""")  # fmt: skip
+    assert on_cuda(written, "imports").races == [written.line("# racy")]
+
+
+@pytest.mark.gpu
+def test_a_budget_of_copies_does_not_pass_a_graph_that_copies(program, on_cuda):
+    written = program(START + """
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph): x.copy_(pinned, non_blocking=True)
+print(budget(graph.replay))
+try:
+    with devguard.budget(copies=0): graph.replay()
+except devguard.DeviceError as error: print("CUDA graph was replayed" in str(error))
+""")  # fmt: skip
+    assert on_cuda(written, "auto").stdout == "kept\nTrue\n"
+
+
 def test_nothing_is_counted_twice_as_the_source_changes(program, on_cuda):
     written = program(START + """
 for source in ["cupti", "auto", "cupti", "imports"] * 2:

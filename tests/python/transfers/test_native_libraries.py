@@ -104,14 +104,20 @@ extern "C" void visit(const char* path, void* to, const void* from) {
 """
 
 
-def test_a_library_that_has_come_and_gone_causes_no_false_race(program, on_cuda, build_library):
+def test_a_library_that_has_come_and_gone_causes_no_false_verdict(program, on_cuda, build_library):
     written = program(START + f"""
 visitor = {load(build_library("visitor.so", VISITOR, links=None))}
+def visit(): visitor.{DOWNLOAD.replace("download(", f"visit({bytes(build_library('brief.so', EXTENSION))}, ")}
 pinned.copy_(x, non_blocking=True)
-visitor.{DOWNLOAD.replace("download(", f"visit({bytes(build_library('brief.so', EXTENSION))}, ")}
+visit()
 pinned.sum()
+try:
+    with devguard.strict(): pinned.sum()
+except devguard.DeviceError as error: print("may have been waited for" in str(error))
+print(budget(visit), budget(x.clone))
 """)  # fmt: skip
-    assert on_cuda(written, "auto").races == []
+    run = on_cuda(written, "imports")
+    assert (run.races, run.stdout) == ([], "True\nunchecked kept\n")
 
 
 TAKES_GIL = """

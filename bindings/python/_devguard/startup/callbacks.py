@@ -132,6 +132,13 @@ def copy_evidence(expression: Span | None) -> object:
     return copy_evidence.collect(expression)
 
 
+def array_use_before_wait(frames: list[Frame], begin: int, end: int, is_result: bool) -> int:
+    """The line that may touch a copy's buffer through numpy before the next wait, or 0."""
+    from _devguard.analysis import array_aliases
+
+    return array_aliases.use_before_wait(frames, begin, end, is_result)
+
+
 def advice_evidence(
     expression: Span | None, cause: Span | None, host_indices: dict[Span, int], named_calls: str
 ) -> object:

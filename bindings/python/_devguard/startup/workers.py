@@ -1,0 +1,65 @@
+"""Has a worker's transfers reach the report, although its parent may kill it without warning."""
+
+import atexit
+import functools
+import os
+import sys
+import weakref
+from typing import Any
+
+from _devguard import _native, import_watch
+
+_persistent_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _report_before_put(queue_type: Any) -> None:
+    put = queue_type.put
+
+    @functools.wraps(put)
+    def put_after_report(*args: Any, **kwargs: Any) -> Any:
+        _native.hand_over_news()
+        return put(*args, **kwargs)
+
+    queue_type.put = put_after_report
+
+
+@functools.cache
+def _report_with_each_result() -> None:
+    """Whoever has got a worker's result then also has what it has cost."""
+
+    def wrap() -> None:
+        queues = sys.modules["multiprocessing.queues"]
+        _report_before_put(queues.Queue)
+        _report_before_put(queues.SimpleQueue)
+
+    import_watch.after("multiprocessing.queues", wrap)
+
+
+def _end_persistent_workers() -> None:
+    """As deleting their loader would. Killed, they would lose their advice."""
+    if _native.has_heard_from_workers():
+        for iterator in list(_persistent_loaders):
+            iterator._shutdown_workers()
+
+
+def _watch_loaders() -> None:
+    iterator_type = sys.modules["torch.utils.data.dataloader"]._MultiProcessingDataLoaderIter
+    reset = iterator_type._reset
+
+    @functools.wraps(reset)
+    def note_and_reset(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._persistent_workers and self not in _persistent_loaders:
+            _persistent_loaders.add(self)
+            # The latest exit handler runs first, and so before those that kill the workers.
+            atexit.unregister(_end_persistent_workers)
+            atexit.register(_end_persistent_workers)
+        return reset(self, *args, **kwargs)
+
+    iterator_type._reset = note_and_reset
+
+
+def watch() -> None:
+    if _native.is_worker():
+        _report_with_each_result()
+    os.register_at_fork(after_in_child=_report_with_each_result)
+    import_watch.after("torch.utils.data.dataloader", _watch_loaders)
