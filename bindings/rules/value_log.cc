@@ -63,8 +63,10 @@ void MarkResults(const Call& call, PyObject* result, EditMarks marks) {
     if (IsWritten(call, position)) mark(tensor);
   });
   // A view has computed nothing, and must not mark the whole data set behind it.
+  // set_() is how torch.load brings in memory.
+  const bool adopts = absl::string_view(call.hook().name) == "set_";
   ForEachTensor(result, [&](PyObject* tensor) {
-    if (!absl::c_linear_search(given, PlaceOf(tensor).storage)) mark(tensor);
+    if (adopts || !absl::c_linear_search(given, PlaceOf(tensor).storage)) mark(tensor);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
@@ -16,6 +17,7 @@ constexpr size_t kSampledBytes = 8;
 // Terms that cancel leave an element near zero with the rounding error of the others. So each
 // element also gets the tolerance of this share of a typical one.
 constexpr double kShareOfTypical = 0.1;
+constexpr size_t kMaxReadsOfOneValue = 8;
 
 int64_t CountOf(const Sample& sample) {
   return static_cast<int64_t>(sample.elements.size() / kSampledBytes);
@@ -96,6 +98,15 @@ std::optional<Sample> Joined(const std::vector<Sample>& pieces) {
   return joined;
 }
 
+std::vector<Sample> WithoutRepeats(const std::vector<Sample>& samples) {
+  std::vector<Sample> firsts;
+  absl::flat_hash_set<absl::string_view> seen;
+  for (const Sample& sample : samples) {
+    if (seen.insert(sample.elements).second) firsts.push_back(sample);
+  }
+  return firsts;
+}
+
 }  // namespace
 
 std::vector<int64_t> SamplePositions(int64_t size, int64_t count) {
@@ -118,12 +129,14 @@ std::optional<Mismatch> FindMismatch(const std::vector<Sample>& expected,
 }
 
 bool AgreeInOtherPieces(const std::vector<Sample>& a, const std::vector<Sample>& b) {
-  std::optional<Sample> less = Joined(a);
-  std::optional<Sample> more = Joined(b);
-  if (!less || !more) return false;
-  if (less->size > more->size) std::swap(less, more);
-  if (2 * less->size == more->size) less = Joined({*less, *less});
-  return !CompareSamples(*less, *more, 1);
+  const std::optional<Sample> one = Joined(a);
+  const std::optional<Sample> other = Joined(b);
+  if (one && other && !CompareSamples(*one, *other, 1)) return true;
+  if (std::max(a.size(), b.size()) > kMaxReadsOfOneValue * std::min(a.size(), b.size()))
+    return false;
+  const std::vector<Sample> distinct = WithoutRepeats(a);
+  const std::vector<Sample> other_distinct = WithoutRepeats(b);
+  return distinct.size() == other_distinct.size() && !FindMismatch(distinct, other_distinct);
 }
 
 }  // namespace devguard

@@ -36,7 +36,7 @@ std::optional<Mismatch> FindMismatch(const std::vector<Sample>& expected,
                                      const std::vector<Sample>& found, double leeway = 1);
 
 // For runs that read the same data in other pieces. One may read a stack instead of its rows. Or it
-// reads everything twice, as numpy does with a list of tensors.
+// reads each value a few times, as numpy and scikit-learn do with tensors but not with arrays.
 bool AgreeInOtherPieces(const std::vector<Sample>& a, const std::vector<Sample>& b);
 
 }  // namespace devguard

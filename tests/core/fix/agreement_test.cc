@@ -69,6 +69,8 @@ TEST(Agreement, OtherPiecesMustHoldTheSameElements) {
   const Sample two = SampleOf({2});
   EXPECT_TRUE(AgreeInOtherPieces({one, two}, {SampleOf({1, 2})}));
   EXPECT_TRUE(AgreeInOtherPieces({one, two}, {one, two, one, two}));
+  EXPECT_TRUE(AgreeInOtherPieces({one, two}, {one, one, one, two}));
+  EXPECT_FALSE(AgreeInOtherPieces({one}, {one, two}));
   EXPECT_FALSE(AgreeInOtherPieces({two, one}, {SampleOf({1, 2})}));
   EXPECT_FALSE(AgreeInOtherPieces({one}, std::vector(1000, one)));
   EXPECT_FALSE(AgreeInOtherPieces({}, {one}));

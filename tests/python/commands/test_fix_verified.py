@@ -41,13 +41,14 @@ def test_an_edit_that_loses_a_write_is_not_kept(program, tmp_path, use, reason):
 
 def test_draws_that_follow_the_stray_do_not_count_against_its_cure(program, tmp_path):
     broken = program("""
-        x = torch.ones(4)
-        noisy = F.dropout(x + torch.randn_like(x)) + torch.rand(4, device=x.device)
+        def noisy(x):
+            return F.dropout(x + torch.randn_like(x)) + torch.rand(4, device=x.device)
+        batch = torch.ones(4)
+        print(nn.Linear(4, 1).cuda()(noisy(batch)).item())
         print(torch.rand(1).item(), torch.rand(1, device="cuda").item())
-        print((torch.ones(4).cuda() * noisy + x).sum().item())
         """)
     run = fix(tmp_path, "--write", "-m", "train")
-    assert 'x = torch.ones(4, device="cuda")' in broken.path.read_text()
+    assert 'batch = torch.ones(4, device="cuda")' in broken.path.read_text()
     assert "the GPU draws the numbers at train.py:3" in run.stderr
     assert "wrote train.py" in run.stderr
     assert verdict(run).startswith("devguard: verified")

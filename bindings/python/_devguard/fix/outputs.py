@@ -44,6 +44,10 @@ class Pair:
     rows: list[int] | None = None
 
 
+def _bytes(subject: str, a: bytes, b: bytes) -> Pair:
+    return Pair(subject, "", [samples.of_bytes(a)], [samples.of_bytes(b)])
+
+
 def _numbers(word: str) -> list[Sample]:
     found = []
     for match in _NUMBER.finditer(word):
@@ -71,8 +75,8 @@ def _texts(subject: str, a: bytes, b: bytes, same_lines: bool = True) -> Iterato
         return
     rows = list(_rows(a)), list(_rows(b))
     if same_lines:
-        forms = ([samples.of_bytes(form.encode()) for _, form, _ in side] for side in rows)
-        yield Pair(subject, "lines", *forms)
+        forms = [[samples.of_bytes(form.encode()) for _, form, _ in side] for side in rows]
+        yield Pair(subject, "lines", forms[0], forms[1])
     columns: list[dict[tuple[str, int], list[tuple[int, str]]]] = []
     for side in rows:
         columns.append(defaultdict(list))
@@ -108,7 +112,7 @@ def _contents(subject: str, a: bytes, b: bytes) -> Iterator[Pair]:
     if max(len(a), len(b)) <= MAX_TEXT_BYTES and b"\0" not in a + b:
         yield from _texts(subject, a, b)
     else:
-        yield Pair(subject, "", [samples.of_bytes(a)], [samples.of_bytes(b)])
+        yield _bytes(subject, a, b)
 
 
 def _is_checkpoint(archive: zipfile.ZipFile) -> bool:
@@ -131,7 +135,7 @@ def _files(subject: str, a: Path, b: Path, has_saved: bool) -> Iterator[Pair]:
                     yield from _contents(member, one.read(name), other.read(name))
                 return
     if is_large:
-        yield Pair(subject, "", [samples.of_bytes(b"")], [samples.of_bytes(b"other")])
+        yield _bytes(subject, b"one", b"other")
     else:
         yield from _contents(subject, a.read_bytes(), b.read_bytes())
 
@@ -165,8 +169,8 @@ def pairs(a: Execution, b: Execution, has_saved: bool) -> Iterator[Pair]:
     yield from _texts("the error output", _printed(a.stderr), _printed(b.stderr), same_lines=False)
     shared = a.written.keys() & b.written.keys()
     forms = _by_form(a.written, shared), _by_form(b.written, shared)
-    lists = (repr(sorted((form, len(paths)) for form, paths in side.items())) for side in forms)
-    yield Pair(WRITTEN, "", *([samples.of_bytes(text.encode())] for text in lists))
+    lists = [repr(sorted((form, len(paths)) for form, paths in side.items())) for side in forms]
+    yield _bytes(WRITTEN, lists[0].encode(), lists[1].encode())
     for form, paths in forms[0].items():
         for one, other in zip(paths, forms[1].get(form, ()), strict=False):
             if (expected := a.written[one]) and (found := b.written[other]):

@@ -116,8 +116,7 @@ class Reference:
         yield from outputs.pairs(self.run.execution, run.execution, has_saved)
         # The cure for a generator on the wrong device is to draw elsewhere.
         if all(fault.rule != "cpu-argument" for fault in self.run.faults):
-            states = ([log.random_state for log in one.logs] for one in (self.run, run))
-            yield Pair(_RANDOM, "", *(sorted(filter(None, side)) for side in states))
+            yield Pair(_RANDOM, "", self.run.random_states, run.random_states)
 
     def _learn_noise(self) -> None:
         self._repeats += 1

@@ -13,6 +13,7 @@ from pathlib import Path
 from _devguard import _native, paths
 from _devguard.config import preload
 from _devguard.fix.protocol import Log, Place, Setup
+from _devguard.fix.samples import Sample
 from _devguard.fix.sandbox import Execution, Sandbox
 from _devguard.fix.sources import Version
 from _devguard.reports.results import Finding, Report
@@ -62,6 +63,10 @@ class Run:
     @property
     def stopped_at_fault(self) -> bool:
         return bool(self.status) and any(fault.action == "raised" for fault in self.faults)
+
+    @property
+    def random_states(self) -> list[Sample]:
+        return sorted(log.random_state for log in self.logs if log.random_state)
 
     @property
     def draws(self) -> dict[int, bytes]:

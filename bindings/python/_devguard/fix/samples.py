@@ -47,7 +47,7 @@ def of_array(array: Any, count: int) -> Sample:
     precision = _precision(float(numpy.finfo(flat.dtype).eps)) if is_float else 0
     picked = flat if flat.size <= count else flat[_native.sample_positions(flat.size, count)]
     elements = picked.astype(float if is_float else numpy.int64).tobytes()
-    return Sample(flat.size, precision, 0, zlib.crc32(flat), elements)
+    return Sample(flat.size, precision, 0, zlib.crc32(flat.data), elements)
 
 
 def _precision(epsilon: float) -> float:
