@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <climits>
-#include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
@@ -36,23 +35,6 @@ void Save(const Report& report) {
   const absl::Status status = WriteOutput(kReportOutput, pattern, ToJson(report) + "\n");
   if (!status.ok()) runtime.Fail(Part::kReportFile, status.message());
   saved_with = &runtime.options();
-}
-
-void FailIfStrict(int status, void* /*unused*/) noexcept {
-  if (status != 0) return;
-  Runtime& runtime = Runtime::Get();
-  const int failures = runtime.strict_failures();
-  try {
-    const std::string blindness = runtime.UnreportedBlindness();
-    if (failures == 0 && blindness.empty()) return;
-    PrintLine(!blindness.empty()
-                  ? blindness
-                  : absl::StrCat("devguard: exit status 1, because the program swallowed ",
-                                 Plural(failures, "strict error")));
-  } catch (const std::exception& failure) {
-    PrintLine("devguard: ", failure.what());
-  }
-  std::exit(1);  // glibc carries on with the remaining exit handlers.
 }
 
 void PrintSummary(const Report& report) {
@@ -100,7 +82,5 @@ void Finish() {
     Runtime::Get().Fail(Part::kReportFile, failure.what());
   }
 }
-
-void FailExitIfStrict() { on_exit(FailIfStrict, nullptr); }
 
 }  // namespace devguard

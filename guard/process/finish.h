@@ -1,4 +1,4 @@
-// Hands the report over: to its file, to standard error and to the exit status.
+// Hands the report over: to its file and to standard error.
 #ifndef DEVGUARD_GUARD_PROCESS_FINISH_H_
 #define DEVGUARD_GUARD_PROCESS_FINISH_H_
 
@@ -13,9 +13,6 @@ void SaveFinding(const Finding& finding);
 // Closes the timeline, saves the report, and prints the summary or leaves it to a worker's parent.
 // Does not throw.
 void Finish();
-
-// Lets strict findings turn an exit status of 0 into 1.
-void FailExitIfStrict();
 
 }  // namespace devguard
 

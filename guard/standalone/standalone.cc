@@ -14,6 +14,7 @@
 #include "guard/process/finish.h"
 #include "guard/process/outputs.h"
 #include "guard/process/runtime.h"
+#include "guard/process/strict_exit.h"
 #include "guard/repair/refused_call.h"
 #include "guard/rules/mixed_devices.h"
 #include "guard/simulator/device.h"
@@ -122,7 +123,7 @@ absl::Status Arm(const Options& options) {
     Runtime::Get().Fail(Part::kGuard, status.message());
     if (options.mode == Mode::kStrict) _exit(1);
   }
-  FailExitIfStrict();
+  WatchStrictExit();
   std::atexit(Finish);
 }
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from _devguard import _native, import_watch, libraries, library_loads, locks, paths
 from _devguard.config import output_owner, settings
 from _devguard.errors import DeviceError, OptionError, is_interruption, print_line
-from _devguard.startup import callbacks, torch_parts
+from _devguard.startup import callbacks, torch_parts, workers
 
 # The values as they were given, for whoever has to pass them on or put them back.
 settings_in_force: dict[str, object] = {}
@@ -46,6 +46,7 @@ def start(**defaults: object) -> None:
         _native.watch_frames(*_code_layout())
         _started = True
         _native.open_worker_channel()
+        workers.watch()
         atexit.register(_keep_interrupted_status)
         atexit.register(_native.finish)
         atexit.register(_native.settle_gpu_choice)
