@@ -41,15 +41,15 @@ def test_an_edit_that_loses_a_write_is_not_kept(program, tmp_path, use, reason):
 
 def test_draws_that_follow_the_stray_do_not_count_against_its_cure(program, tmp_path):
     broken = program("""
-        def noisy(x):
-            return F.dropout(x + torch.randn_like(x)) + torch.rand(4, device=x.device)
-        batch = torch.ones(4)
-        print(nn.Linear(4, 1).cuda()(noisy(batch)).item())
-        print(torch.rand(1).item(), torch.rand(1, device="cuda").item())
+        model = nn.Linear(2, 1).cuda()
+        for batch in torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2, shuffle=True):
+            noise = F.dropout(torch.randn_like(batch)) + torch.rand(2, device=batch.device)
+            print(noise.sum().item(), torch.rand(1).item(), torch.rand(1, device="cuda").item())
+            model(batch).sum().backward()
         """)
     run = fix(tmp_path, "--write", "-m", "train")
-    assert 'batch = torch.ones(4, device="cuda")' in broken.path.read_text()
-    assert "the GPU draws the numbers at train.py:3" in run.stderr
+    assert "batch = batch.to(" in broken.path.read_text()
+    assert "the GPU draws the numbers at train.py:4" in run.stderr
     assert "wrote train.py" in run.stderr
     assert verdict(run).startswith("devguard: verified")
 
