@@ -8,6 +8,8 @@ SOURCES := $(shell find bindings cmake cupti_hooks guard -type f -not -name '*.p
 HEADERS := $(abspath build/cuda)
 DEPENDENCIES := $(abspath build/sources)
 WITH_PROGRESS := cmake/with_progress.sh
+# `uv pip install` is faster, but does not read pip's settings, such as a mirror.
+INSTALL ?= $(BIN)/python -m pip install
 
 .PHONY: demo test bench bench-without-gpu cpp ptx install clean
 
@@ -17,7 +19,7 @@ demo: install
 	DEVGUARD_SIMULATE=auto LD_PRELOAD="$$(devguard lib)" python examples/broken_training.py
 	DEVGUARD_SIMULATE=auto devguard fix examples/broken_training.py
 
-test: $(VENV)/.test-needs cpp build/sources/sarif
+test: install $(VENV)/.test-needs cpp build/sources/sarif
 	build/cpp/tests/core/core_tests --gtest_brief=1
 	python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
@@ -48,7 +50,7 @@ cpp: $(VENV)/.torch
 
 # The oldest NVRTC of CUDA 12, so that every driver for CUDA 12 or newer can load the result.
 ptx: $(VENV)/.tools
-	python -m pip install -q --upgrade --no-deps --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.0.76
+	$(INSTALL) -q --upgrade --no-deps --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.0.76
 	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib python guard/witness/make_ptx.py libnvrtc.so.12 >build/kernel.ptx
 	cmp -s build/kernel.ptx guard/witness/kernel.ptx || cp build/kernel.ptx guard/witness
 
@@ -59,15 +61,15 @@ build/sources/sarif:
 $(VENV)/.tools: requirements-build.txt
 	@echo 'Setting up $(VENV).'
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/python -m pip install -q -r requirements-build.txt
+	@$(INSTALL) -q -r requirements-build.txt
 	@# Apart from the environment, where they could clash with the versions that torch needs.
-	@$(BIN)/python -m pip install -q --upgrade --no-deps --target $(HEADERS) \
+	@$(INSTALL) -q --upgrade --no-deps --target $(HEADERS) \
 	  'nvidia-cuda-cupti>=13,<14' 'nvidia-cuda-runtime>=13,<14' 'nvidia-cuda-crt>=13,<14'
 	@touch $@
 
 $(VENV)/.torch: $(VENV)/.tools
 	@echo 'Installing torch.'
-	@$(WITH_PROGRESS) $(BIN)/python -m pip install '$(TORCH)' numpy
+	@$(WITH_PROGRESS) $(INSTALL) '$(TORCH)' numpy
 	@touch $@
 
 $(VENV)/.built: $(VENV)/.tools $(SOURCES)
@@ -82,17 +84,17 @@ $(VENV)/.built: $(VENV)/.tools $(SOURCES)
 # The build needs no torch, so it runs while torch is downloaded and unpacked.
 $(VENV)/.installed: $(VENV)/.tools $(SOURCES)
 	@$(MAKE) --no-print-directory -j 2 $(VENV)/.torch $(VENV)/.built
-	@$(BIN)/python -m pip install -q --force-reinstall --no-deps $(VENV)/wheel/*.whl
-	@$(BIN)/python -m pip install -q $(VENV)/wheel/*.whl
+	@$(INSTALL) -q --force-reinstall --no-deps $(VENV)/wheel/*.whl
+	@$(INSTALL) -q $(VENV)/wheel/*.whl
 	@$(BIN)/devguard build
 	@touch $@
 
-$(VENV)/.test-needs: requirements-dev.txt | install
-	$(BIN)/python -m pip install -q -r requirements-dev.txt
+$(VENV)/.test-needs: requirements-dev.txt | $(VENV)/.torch
+	$(INSTALL) -q -r requirements-dev.txt
 	@touch $@
 
-$(VENV)/.bench-needs: $(VENV)/.test-needs
-	$(BIN)/python -m pip install -q torchvision transformers
+$(VENV)/.bench-needs: $(VENV)/.test-needs | install
+	$(INSTALL) -q torchvision transformers
 	@touch $@
 
 include release/release.mk
