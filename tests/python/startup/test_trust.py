@@ -62,6 +62,14 @@ def test_whose_settings_count(work, capsys, folder, file, is_used):
     assert capsys.readouterr().err.count(f"ignoring {path}") == (not is_used)
 
 
+def test_my_own_open_file_still_makes_the_run_strict(work, capsys):
+    (path := work / "pyproject.toml").write_text('[tool.devguard]\nmode = "strict"\nreport = "a"')
+    path.chmod(0o666)
+    assert settings.ambient()[0][1:] == ("mode", "strict")
+    assert "report" not in [name for _, name, _ in settings.ambient()]
+    assert "except for its strict mode" in capsys.readouterr().err
+
+
 def test_an_untrusted_file_cannot_stop_the_program_either(work):
     (path := work / "pyproject.toml").write_text("[tool.devguard\nbroken")
     path.chmod(0o666)

@@ -159,7 +159,9 @@ def explain(error: Exception) -> str:
     notes = [
         note for note in map(str, getattr(error, "__notes__", ())) if note.startswith("devguard:")
     ]
-    if _ABOUT_CUDA.search(text) and (answer := _ask_rules(error, text, notes)):
+    if (_ABOUT_CUDA.search(text) or "read-only" in text) and (
+        answer := _ask_rules(error, text, notes)
+    ):
         return answer
     if notes:
         return ""

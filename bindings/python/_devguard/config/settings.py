@@ -13,6 +13,7 @@ from _devguard.errors import OptionError
 PREFIX = "DEVGUARD_"
 # Holds the file whose settings an ancestor has used, for a child that starts outside the project.
 _PROJECT = "_DEVGUARD_ANCHOR_PROJECT"
+_STRICT = "mode", "strict"
 MAX_FILE_BYTES = 1_000_000
 MAX_BASELINE_BYTES = 16_000_000
 
@@ -48,7 +49,7 @@ def _from_file(path: Path) -> Iterator[Setting]:
         return
     with path.open("rb") as file:
         # Other tools' broken or huge settings are no reason to stop a program.
-        if not _mentions_devguard(file) or not trust.accepts(path):
+        if not _mentions_devguard(file):
             return
         file.seek(0)
         content = file.read(MAX_FILE_BYTES + 1)
@@ -73,11 +74,29 @@ def _from_file(path: Path) -> Iterator[Setting]:
             yield str(path), name, path.parent / value if is_baseline else value
 
 
+def _from_trusted_file(path: Path) -> list[Setting]:
+    if not trust.doubt_about(path):
+        return list(_from_file(path))
+    try:
+        found = list(_from_file(path))
+    except OptionError:
+        trust.accepts(path)
+        return []
+    if not found:
+        return []
+    # Some CI runners check out files that everybody can write to. Dropping strict mode there would
+    # let every fault pass.
+    strict = [s for s in found if (s[1].strip().lower(), str(s[2]).strip().lower()) == _STRICT]
+    kept = strict if trust.has_trusted_owner(path) else []
+    trust.accepts(path, " except for its strict mode" * bool(kept))
+    return kept
+
+
 def _from_project() -> list[Setting]:
     folders = [Path(START_FOLDER), *Path(START_FOLDER).parents] if START_FOLDER else []
     nearest = next(filter(os.path.isfile, (f / "pyproject.toml" for f in folders)), None)
     for path in filter(None, [nearest, os.environ.get(_PROJECT)]):
-        if found := list(_from_file(Path(path))):
+        if found := _from_trusted_file(Path(path)):
             os.environ[_PROJECT] = str(path)
             return found
     return []

@@ -80,12 +80,16 @@ def doubt_about(path: Path) -> str:
     return ""
 
 
-def accepts(path: Path) -> bool:
+def has_trusted_owner(path: Path) -> bool:
+    return {path.lstat().st_uid, path.stat().st_uid} <= _trusted_users()
+
+
+def accepts(path: Path, exception: str = "") -> bool:
     """If it does not, it says why, once in a run."""
     if not (doubt := doubt_about(path)):
         return True
     said = os.environ.get(_SAID, "")
     if f"{path}\n" not in said:
         os.environ[_SAID] = f"{said}{path}\n"
-        print_line(f"devguard: ignoring {path}, because {doubt}.")
+        print_line(f"devguard: ignoring {path}{exception}, because {doubt}.")
     return False
