@@ -241,7 +241,6 @@ bool Follow(const Stack& stack, size_t near, Flight& flight, Classes& classes, H
     if (fate.comparison) handling.comparison = fate.comparison;
     if (i < near) handling.at_site |= fate.may_end;
     if (i >= near) handling.further_out |= UserCarriesOn(frame, fate);
-    handling.exits |= fate.may_end && !fate.carries_on && frame.kind() == CodeKind::kUser;
     classes = fate.escapes;
     if (is_kept || handling.at_site || handling.further_out) continue;
     const bool by_task = !classes.empty() && IsTask(stack, i);

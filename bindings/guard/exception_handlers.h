@@ -18,8 +18,6 @@ struct Handling {
   bool at_site = false;
   // Beyond the site, a handler of the user's can carry on after it.
   bool further_out = false;
-  // A handler of the user's ends the program with it, as if it were uncaught.
-  bool exits = false;
   // It ends a task, or a worker's job, so any code may fetch it later.
   bool ends_job = false;
   bool expected = false;  // A test asks for it, with pytest.raises, assertRaises or doctest.

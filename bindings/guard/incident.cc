@@ -19,14 +19,12 @@ namespace {
 PyObject* task_namer = nullptr;
 PyObject* finding_listener = nullptr;
 
-// For a fault that has no error of its own.
-Handling HandlingOfDeviceError(const Stack& stack) {
+// Whether the program catches the error of a fault that has none of its own, or a test asks for it.
+bool AwaitsDeviceError(const Stack& stack) {
   const py::object type = python.device_error();
-  return FindHandling(stack, type.ptr());
+  const Handling handling = FindHandling(stack, type.ptr());
+  return handling.at_site || handling.expected;
 }
-
-// Whether the program catches the error at its site, or a test asks for it.
-bool IsAwaited(const Handling& handling) { return handling.at_site || handling.expected; }
 
 // The innermost frame below the site that is not devguard's own.
 std::optional<Site> LibraryFrame(const Stack& stack) {
@@ -87,7 +85,7 @@ void Incident::Judge(PyObject* error_type, const Error* error, ExpressionId expr
     };
     // A test that asks for the error gets it.
     const auto expected = [&] {
-      return error_type != nullptr ? handling_.expected : IsAwaited(HandlingOfDeviceError(stack_));
+      return error_type != nullptr ? handling_.expected : AwaitsDeviceError(stack_);
     };
     known_ = Runtime::Get().baseline().Covers(rule_, site(), source) && !expected();
     if (known_) situation_.mode = Mode::kMigrate;
@@ -206,8 +204,7 @@ void Incident::Warn() {
 }
 
 void Incident::CountStrictFailure(const std::string& note) {
-  if (!scope_.strict)
-    return Runtime::Get().CountStrictFailure(note, handling_.further_out || !handling_.exits);
+  if (!scope_.strict) return Runtime::Get().CountStrictFailure(note);
   if (scope_.strict->raised.empty()) scope_.strict->raised.push_back(note);
 }
 
@@ -223,8 +220,7 @@ void Incident::Flag(const std::string& outcome, Explainer explain) {
   if (Store(action, 0) && situation_.mode == Mode::kMigrate) Warn();
   if (!strict || !explanation_) return;
   const std::string text = FormatFinding(rule_, site(), *explanation_);
-  handling_ = HandlingOfDeviceError(stack_);
-  if (!IsAwaited(handling_)) CountStrictFailure(text);
+  if (!AwaitsDeviceError(stack_)) CountStrictFailure(text);
   py::set_error(python.device_error(), Text(text));
   throw Interruption(Error::Take());
 }

@@ -32,6 +32,7 @@ py::str RecordUncaught(Rule rule, const Site& site, const std::optional<SiteFiel
 }
 
 PyObject* BeforeExceptHook(const Call& call) {
+  Runtime::Get().has_shown_error() = true;
   if (call.positional().size() == 3) {
     try {
       TryExplaining([&] { python.explain_uncaught(call.positional()[1]); });

@@ -89,11 +89,10 @@ std::vector<Gap> Runtime::gaps() const {
   return run_->gaps;
 }
 
-void Runtime::CountStrictFailure(const std::string& note, bool is_hidden) {
+void Runtime::CountStrictFailure(const std::string& note) {
   constexpr size_t kMaxNotes = 10;
   const std::lock_guard lock(run_->mutex);
   ++run_->strict_failures;
-  if (is_hidden) ++run_->hidden_strict_failures;
   std::vector<std::string>& notes = run_->strict_notes;
   if (notes.size() < kMaxNotes && std::find(notes.begin(), notes.end(), note) == notes.end())
     notes.push_back(note);
@@ -101,7 +100,7 @@ void Runtime::CountStrictFailure(const std::string& note, bool is_hidden) {
 
 std::vector<std::string> Runtime::TakeStrictFailures() {
   const std::lock_guard lock(run_->mutex);
-  run_->strict_failures = run_->hidden_strict_failures = 0;
+  run_->strict_failures = 0;
   run_->has_test_runner = true;
   return std::exchange(run_->strict_notes, {});
 }

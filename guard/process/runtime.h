@@ -70,10 +70,10 @@ class Runtime {
   bool simulated() const { return simulated_; }
 
   // A strict finding must fail the run even if a handler further out swallows its exception.
-  // It is not hidden if that handler exits, as the uncaught error would have.
-  void CountStrictFailure(const std::string& note, bool is_hidden = true);
+  void CountStrictFailure(const std::string& note);
   int strict_failures() const { return run_->strict_failures; }
-  int hidden_strict_failures() const { return run_->hidden_strict_failures; }
+  // The program has passed an error to sys.excepthook, as Python does with an uncaught one.
+  std::atomic<bool>& has_shown_error() { return run_->has_shown_error; }
   // For a test runner, which fails the test instead of the run. Returns the first few notes.
   std::vector<std::string> TakeStrictFailures();
 
@@ -92,7 +92,7 @@ class Runtime {
     StreamOrder stream_order;
     TimelineWriter timeline_writer;
     std::atomic<int> strict_failures = 0;
-    std::atomic<int> hidden_strict_failures = 0;
+    std::atomic<bool> has_shown_error = false;
     std::atomic<bool> has_test_runner = false;
     std::mutex mutex;  // Of the next three.
     std::vector<std::string> strict_notes;

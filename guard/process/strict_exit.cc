@@ -47,9 +47,12 @@ void OnSuccessfulExit(int status, void* /*unused*/) noexcept {
 
 void WatchStrictExit() { on_exit(OnSuccessfulExit, nullptr); }
 
-// A loader takes a worker's failing status for a crash, so a worker keeps its own.
 bool FailsAtAbruptExit(int in_open_scopes) {
-  return !IsWorker() && TellIfFailed(Runtime::Get().hidden_strict_failures() + in_open_scopes);
+  Runtime& runtime = Runtime::Get();
+  // A loader would take a worker's failing status for a crash. A program that has shown its error
+  // as uncaught has swallowed nothing, and chooses its own status.
+  if (IsWorker() || runtime.has_shown_error()) return false;
+  return TellIfFailed(runtime.strict_failures() + in_open_scopes);
 }
 
 }  // namespace devguard

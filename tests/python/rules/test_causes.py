@@ -45,7 +45,8 @@ def test_a_view_that_is_written_to_is_never_rebound(program):
         row = table[0]
         row += torch.ones(2).cuda()
         """)
-    broken.run()
+    with pytest.raises(RuntimeError, match="Not migrated"):
+        broken.run()
     patches = [broken.finding.edits, *broken.finding.alternatives]
     assert {edit.line for patch in patches for edit in patch} <= {2}
 

@@ -149,6 +149,22 @@ def test_workers_that_are_killed_have_reported_their_transfers(program):
     assert "10 d2h" in run.stderr
 
 
+def test_a_spawned_persistent_worker_reports_its_advice(program):
+    written = program("""
+        def score(items):
+            values, total = torch.ones(300, 8).cuda(), 0
+            for row in values:
+                total += (row * 2).sum().item()
+            return total
+        if __name__ == "__main__":
+            loader = torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=score,
+                persistent_workers=True, multiprocessing_context="spawn")
+            list(loader)
+        """)
+    run = written.launch(DEVGUARD_SUMMARY="always")
+    assert (run.stderr.count("sync-in-loop"), "600 d2h" in run.stderr) == (1, True), run.stderr
+
+
 SWALLOW = """
 import multiprocessing, os
 def fault(): torch.ones(2).cuda().numpy()

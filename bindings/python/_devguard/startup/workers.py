@@ -43,12 +43,15 @@ def _end_persistent_workers() -> None:
 
 
 def _watch_loaders() -> None:
-    iterator_type = sys.modules["torch.utils.data.dataloader"]._MultiProcessingDataLoaderIter
+    loaders = sys.modules["torch.utils.data.dataloader"]
+    iterator_type: Any = getattr(loaders, "_MultiProcessingDataLoaderIter", None)
+    if not all(hasattr(iterator_type, name) for name in ("_reset", "_shutdown_workers")):
+        return  # An unknown torch must still import. Its workers' transfers arrive all the same.
     reset = iterator_type._reset
 
     @functools.wraps(reset)
     def note_and_reset(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._persistent_workers and self not in _persistent_loaders:
+        if getattr(self, "_persistent_workers", False) and self not in _persistent_loaders:
             _persistent_loaders.add(self)
             # The latest exit handler runs first, and so before those that kill the workers.
             atexit.unregister(_end_persistent_workers)
