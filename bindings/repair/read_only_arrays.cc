@@ -167,6 +167,24 @@ ExpressionId WhereCopied(PyObject* tensor) {
   return copies.empty() ? kNowhere : copies.Find(torch.api.describe(Unwrap(tensor)).data);
 }
 
+std::string NoteOnUncaughtWrite(const UncaughtError& uncaught) {
+  if (array_type == nullptr || !uncaught.note.empty() ||
+      !absl::StrContains(uncaught.text, "read-only"))
+    return "";
+  for (const py::handle frame : uncaught.frames) {
+    for (const py::handle value : frame.attr("locals").attr("values")()) {
+      const ExpressionId copied = CopiedAt(value.ptr());
+      if (copied == kNowhere) continue;
+      const Site& read = Runtime::Get().sites().SiteOf(copied);
+      return absl::StrFormat(
+          "devguard: %s has made a read-only copy of a GPU tensor. For a copy of your own, call "
+          ".cpu().numpy() there.\n  Not migrated: %s.",
+          FileAndLine(read.file, read.line), Reason(Obstacle::kWrittenCopy));
+    }
+  }
+  return "";
+}
+
 Explanation ExplainWriteToCopy(const Stack& stack, ExpressionId copied) {
   const Site& read = Runtime::Get().sites().SiteOf(copied);
   Explanation explanation = EarlierExplanation(Rule::kHostRead, copied, stack);

@@ -4,6 +4,7 @@
 #define DEVGUARD_BINDINGS_REPAIR_READ_ONLY_ARRAYS_H_
 
 #include "bindings/guard/containment.h"
+#include "bindings/guard/observers.h"
 #include "guard/policy/findings.h"
 
 namespace devguard {
@@ -16,6 +17,9 @@ py::object CopyToArray(py::handle tensor, bool writable);
 ExpressionId WhereCopied(PyObject* tensor);
 
 Explanation ExplainWriteToCopy(const Stack& stack, ExpressionId copied);
+
+// For the ways of writing that have no hook, such as np.fill_diagonal(). Empty for another error.
+std::string NoteOnUncaughtWrite(const UncaughtError& uncaught);
 
 inline bool IsPlainArray(PyObject* object) {
   return absl::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray";

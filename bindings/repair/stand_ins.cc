@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/origin_lookup.h"
 
@@ -71,6 +72,26 @@ void HookProperties() {
   stock_gradient = std::exchange(TensorProperty("grad")->get, MarkGradient);
 }
 
+// torch itself selects and restores real GPUs, so the first may be stale and the second lasts.
+int selected_absent_gpu = kItself;
+bool absent_gpu_was_selected = false;
+
+// Whether the call's results go to the current GPU, whichever that is.
+bool UsesCurrentGpu(const Call& call) {
+  bool uses = true;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+    uses &= !DeviceOf(tensor).is_cuda();
+  });
+  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
+    if (Py_IS_TYPE(argument, torch.device) || PyUnicode_Check(argument))
+      uses &= !absl::StartsWith(Utf8(py::str(argument)), "cuda:");
+    if (PyLong_CheckExact(argument))
+      uses &= !call.hook().copies &&
+              (position.keyword == nullptr || Utf8(position.keyword) != "device");
+  });
+  return uses;
+}
+
 bool NamesOtherGpu(PyObject* argument, int absent) {
   const int index =
       PyLong_CheckExact(argument) ? py::cast<int>(argument) : int{ParseDevice(argument).index};
@@ -87,6 +108,8 @@ void InheritAbsentGpu(const Call& call, PyObject* result) {
   ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
     absent = std::max(absent, MeaningOf(tensor));
   });
+  if (absent == kItself && selected_absent_gpu != kItself && UsesCurrentGpu(call))
+    absent = selected_absent_gpu;
   if (absent == kItself) return;
   if (call.hook().copies && source != nullptr && MeaningOf(source) == absent &&
       AsksForRealDevice(call, source))
@@ -116,6 +139,14 @@ void MarkAsStandIn(const Place& place, Device absent) {
   HookProperties();
   SetInterest(kStandIns, Interest::kEveryCall);
 }
+
+void SelectAbsentGpu(int index) {
+  selected_absent_gpu = index;
+  absent_gpu_was_selected = true;
+  SetInterest(kStandIns, Interest::kEveryCall);
+}
+
+void SelectRealGpu() { selected_absent_gpu = kItself; }
 
 bool IsStandIn(const Place& place) {
   return stock_device != nullptr && StandsInFor(place) != kItself;

@@ -17,8 +17,9 @@ void MarkAsStandIn(const Place& place, Device absent);
 bool IsStandIn(const Place& place);
 void ClearStandIn(const Place& place);
 
-// Once the program has made an absent GPU the current one, "cuda" may mean that GPU.
-inline bool absent_gpu_was_selected = false;
+// The program has made an absent GPU the current one, so that "cuda" means it, or a real one again.
+void SelectAbsentGpu(int index);
+void SelectRealGpu();
 
 // Whether this call of .to() or its kin names the device that `source` really is on. The device of
 // a fellow stand-in, as in `x.to(y.device)`, is not that.

@@ -81,6 +81,11 @@ StateRelocation::~StateRelocation() {
 
 void StateRelocation::FindSharing(const std::vector<PyObject*>& strays,
                                   const std::vector<PyObject*>& targets) {
+  // The fix makes it a buffer, which Module.to() would part from its other holders.
+  for (const py::handle attribute : survey_.attr("attributes").cast<Group>()) {
+    if (HasMemoryOf(targets, attribute.ptr()) && IsHeldElsewhere(attribute.ptr()))
+      obstacle_ = Obstacle::kSharedState;
+  }
   const auto state = survey_.attr("state").cast<Group>();
   absl::flat_hash_map<void*, int> registrations;
   for (const py::handle tensor : state) ++registrations[PlaceOf(tensor.ptr()).storage];

@@ -161,6 +161,10 @@ PyObject* GuardHostArray(const Call& call) {
   // numpy can write to a constant without torch's knowing.
   Origin* origin = FindOrigin(PlaceOf(call.self()));
   if (origin != nullptr && origin->lineage.kind == Lineage::kConstant) origin->lineage = {};
+  // Once its module is moved, this has to become .cpu().numpy().
+  if (origin != nullptr && (origin->aliasing.made_for_parameter || origin->aliasing.detached) &&
+      origin->aliasing.stand_in == StandIn::kNo)
+    origin->aliasing.taken_as_host_copy = true;
   // Until the first repair, there is only a snapshot to take note of.
   if (!IsInterested(kGuardedWrites) && !IsForced(call)) return result;
   auto array = py::reinterpret_steal<py::object>(result);
@@ -221,6 +225,7 @@ void HookHostReads() {
 
 }  // namespace
 
-extern constexpr Observer kHostRead = {.install = HookHostReads};
+extern constexpr Observer kHostRead = {.install = HookHostReads,
+                                       .on_uncaught = NoteOnUncaughtWrite};
 
 }  // namespace devguard

@@ -13,7 +13,6 @@
 namespace devguard {
 namespace {
 
-// torch's own moves, as in Module.cpu(), are of the state itself and take no snapshot.
 bool IsCalledByTorch() {
   const Frame caller = Frame::Innermost();
   return caller.address() != nullptr && caller.kind() == CodeKind::kFramework;
@@ -46,9 +45,14 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
   const bool judged = ContainOrRaise(Part::kOrigins, [&] {
     const Place place = PlaceOf(result);
     const bool stands_in = IsStandIn(place);
-    if ((!stands_in && !place.device.is_cpu()) || IsCalledByTorch() ||
-        !AsksForRealDevice(call, source))
+    if (!stands_in && !place.device.is_cpu()) return;
+    // torch's own moves are of the state itself. After Module.cpu(), a state_dict is a snapshot.
+    if (IsCalledByTorch()) {
+      if (!stands_in && absl::string_view(call.hook().name) == "cpu")
+        OriginFor(place).aliasing.taken_as_host_copy = true;
       return;
+    }
+    if (!AsksForRealDevice(call, source)) return;
     copies = stands_in;
     if (!stands_in) NoteHostCopy(call, source, result);
   });
@@ -91,8 +95,9 @@ bool IsWithin(ExpressionId inner, ExpressionId outer) {
 }
 
 void NoteParameter(PyObject* /*source*/, Origin& origin) {
+  // A second parameter on this memory would follow the first to a GPU, if that is moved earlier.
+  origin.aliasing.detached |= origin.aliasing.made_for_parameter;
   origin.aliasing.made_for_parameter = IsWithin(origin.made, CurrentCallerWithGil().expression);
-  origin.aliasing.detached = false;
 }
 
 void HookAliases() {

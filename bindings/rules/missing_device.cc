@@ -14,9 +14,13 @@
 namespace devguard {
 namespace {
 
+// They only run on failure, until an absent GPU has been selected.
+std::vector<Hook*>* device_choices = nullptr;
+
 // torch.cuda.set_device() and `with torch.cuda.device()`.
 PyObject* GuardSetDevice(const Call& call) {
   PyObject* result = call.Run();
+  if (result != nullptr) SelectRealGpu();
   if (result != nullptr || call.positional().size() != 1 ||
       !PyLong_Check(call.positional().front()))
     return result;
@@ -29,7 +33,8 @@ PyObject* GuardSetDevice(const Call& call) {
     const CallFault fault{
         CallFault::kOrdinal, {Device::kCuda, static_cast<int8_t>(index)}, {Device::kCuda}};
     const auto stay = [&] {
-      absent_gpu_was_selected = true;
+      SelectAbsentGpu(index);
+      for (Hook* hook : *device_choices) hook->only_on_failure = false;
       const py::object current = TorchCuda().attr("current_device")();
       return Checked(call.RunWithFirst(current.ptr()));
     };
@@ -64,8 +69,8 @@ void BindCheckpoints(py::module_& module) {
 }
 
 void HookDeviceChoice() {
-  for (Hook* hook : HookPrivate(PrivateFunction::kSetDevice, GuardSetDevice))
-    hook->only_on_failure = true;
+  device_choices = new std::vector(HookPrivate(PrivateFunction::kSetDevice, GuardSetDevice));
+  for (Hook* hook : *device_choices) hook->only_on_failure = true;
   WatchForks();
 }
 

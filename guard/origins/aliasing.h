@@ -22,7 +22,7 @@ struct Aliasing {
 
   bool made_by_library = false;     // As the buffers of torch's own layers are.
   bool made_for_parameter = false;  // The expression that made it also made it a parameter.
-  bool detached = false;            // state_dict() or Parameter.detach() has made an alias.
+  bool detached = false;            // An alias has come from the module, as in a state_dict.
   bool part_of_array = false;       // It was made from a slice of a larger numpy array.
 
   // A call has asked for it on the host, and has got the same memory.

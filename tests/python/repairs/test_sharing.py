@@ -194,6 +194,13 @@ REPAIRED = {
         model(one); model(one)
         result = [model.count]
         """,
+    "a plain attribute": """
+        model = Counter(None)
+        del model.count
+        model.count = stray(torch.zeros(2))
+        model(one); model(one)
+        result = [model.count]
+        """,
     "rows that name their table": """
         table = stray(torch.zeros(3, 2))
         first = table[0]
@@ -255,6 +262,10 @@ REFUSED = {
     "data = np.ones((4, 2), 'f'); batch = torch.from_numpy(data[:2]); batch -= one": VIEW,
     "data = np.ones((4, 2), 'f'); batch = torch.as_tensor(data)[:2]; batch -= one": VIEW,
     "with torch.inference_mode(): data = torch.ones(4, 2); batch = data[:2]; batch -= one": VIEW,
+    "a = nn.Linear(2, 2); b = nn.Embedding.from_pretrained(a.weight); train(a, one)": STATE,
+    "model = Counter(None); del model.count; model.count = mine = torch.zeros(2); model(one)": STATE,
+    "model = nn.Linear(2, 2); start = model.weight.detach().numpy(); train(model, one)": SNAPSHOT,
+    "model = nn.Linear(2, 2); start = model.cpu().state_dict(); train(model, one)": SNAPSHOT,
     "nn.LazyLinear(2)(one)": "has drawn its first weights",
     "pixels = torch.ones(2, dtype=torch.uint8).cuda(); pixels *= np.array([300, 1])": "wider type",
     "from torch.fx.experimental.proxy_tensor import make_fx\n"
@@ -310,6 +321,16 @@ def test_a_move_back_from_an_absent_gpu_is_a_copy(program, back, replica):
         """).run()
     assert names["replica"].tolist() == [1, 1]
     assert all(alias is names["replica"] for alias in names["aliases"])
+
+
+def test_what_is_made_while_an_absent_gpu_is_current_moves_back_as_a_copy(program):
+    names = program("""
+        with torch.cuda.device(63):
+            there, here = torch.ones(1, device="cuda"), torch.ones(1, device="cuda:0")
+        later = torch.ones(1).cuda()
+        same = [tensor.to("cuda:0") is tensor for tensor in (there, here, later)]
+        """).run()
+    assert names["same"] == [False, True, True]
 
 
 @pytest.mark.parametrize("keep", ["kept = model.state_dict(); run = model", "run = checkpointed"])

@@ -35,7 +35,7 @@ def test_a_model_moves_once_with_its_gradients_and_optimizer(program):
 def test_a_parameter_with_an_alias_stays_and_still_trains(program):
     names = program("""
         weight = nn.Parameter(torch.ones(2))
-        alias = weight.detach().numpy()
+        alias = weight.detach()
         optimizer = torch.optim.SGD([weight], lr=1)
         for _ in range(2):
             optimizer.zero_grad()

@@ -109,6 +109,13 @@ def test_a_write_through_a_tensor_of_the_copy_fails_with_the_hint(program, wrap,
     assert "a write to it would never reach the tensor" in notes(raised.value)
 
 
+def test_a_write_that_no_hook_sees_is_explained_when_it_ends_the_program(program):
+    run = program(
+        "view = torch.eye(2).cuda()[:]; array = view.numpy()\nnp.fill_diagonal(array, 0)"
+    ).launch()
+    assert "read-only copy of a GPU tensor" in run.stderr.partition("ValueError")[2]
+
+
 def test_a_write_through_dlpack_is_not_lost(program):
     # Older releases of torch cannot take a read-only array this way.
     with pytest.raises((devguard.DeviceError, BufferError)):

@@ -14,7 +14,7 @@ from _devguard.analysis.evidence import Holder
 from _devguard.analysis.objects import Frame, fields, is_module, registered, same_memory
 from _devguard.analysis.ownership import Owner, contents, find_owner, modules_of, state_of
 from _devguard.errors import DeviceError
-from _devguard.torch_internals import BUFFERS, PARAMETERS, is_replica
+from _devguard.torch_internals import BUFFERS, MODULE_MOVER, PARAMETERS, is_replica
 
 MAX_STRAYS = 16  # How many are looked up for one call. Later calls move the rest.
 MAX_ALIASES = 1000
@@ -69,6 +69,7 @@ class Survey:
     """`groups` are the tensors to move: each parameter with its optimizer state.
 
     `state` has the parameters and buffers among them, and a buffer once for each of its names.
+    `attributes` has the strays that a running module holds as plain attributes.
     `references` counts, by id, the references to each that would follow it to the GPU had its
     module been moved. A tensor that has any other is also someone else's.
     """
@@ -77,6 +78,7 @@ class Survey:
         self.left_out = self.stale = self.drawn_on_host = self.has_module = False
         self.state: list[torch.Tensor] = []
         self.distributed = _is_distributed(frames, strays)
+        self.attributes: list[torch.Tensor] = []
         self.references: Counter[int] = Counter()
         self._modules: list[nn.Module] = []
         self._roots: dict[int, nn.Module] = {}
@@ -130,6 +132,7 @@ class Survey:
             return loose
         if owner.holder in (Holder.PLAIN_ATTRIBUTE, Holder.DERIVED_ATTRIBUTE):
             self.stale |= owner.holder == Holder.DERIVED_ATTRIBUTE
+            self._note_attribute(frames, owner)
             return []
         modules, tensors = _unit(owner)
         # Replicas share what is not registered, and each would move it to a GPU of its own.
@@ -156,6 +159,14 @@ class Survey:
                 _watch_for_optimizer(owner, trainable[0])
         return tensors
 
+    def _note_attribute(self, frames: list[Frame], owner: Owner) -> None:
+        module = owner.member.module
+        is_running = any(frame.locals.get("self") is module for frame in frames)
+        # A module that moves its own attributes, as a metric does, may share them on purpose.
+        if is_running and getattr(type(module), MODULE_MOVER) is getattr(nn.Module, MODULE_MOVER):
+            self.attributes.append(owner.tensor)
+            self._owners.add(id(module))
+
     def _optimizer_state(self, parameters: list[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
         found: dict[int, list[torch.Tensor]] = {id(parameter): [] for parameter in parameters}
         for optimizer in optimizers.every_optimizer() if found else ():
@@ -170,7 +181,8 @@ class Survey:
         count = self.references.update
         count(id(tensor) for group in self.groups for tensor in group)
         layers = {id(layer): layer for module in self._modules for layer in modules_of(module)}
-        count(map(id, self.state))
+        count(map(id, self.state + self.attributes))
+        count(set(map(id, self.attributes)))  # The module's own reference.
         # Module.to() would give each name of a buffer its own copy, so only one of them counts.
         count({id(t) for layer in layers.values() for t in registered(layer, BUFFERS).values()})
         count(map(id, _holdings_of_parameters([*self._modules, *self._roots.values()])))
