@@ -40,17 +40,6 @@ template <typename Work>
   if (!move.discarded) Notify<&Observer::on_move>(from, to, caller);
 }
 
-bool IsPartOfArray(PyObject* object) {
-  const auto is_array = [](PyObject* value) {
-    return IsNumpyArray(value) || std::strcmp(Py_TYPE(value)->tp_name, "memmap") == 0;
-  };
-  if (!is_array(object)) return false;
-  static PyObject* const base_name = PyUnicode_InternFromString("base");
-  static PyObject* const size_name = PyUnicode_InternFromString("nbytes");
-  const py::object base = py::getattr(object, base_name);
-  return is_array(base.ptr()) && py::getattr(object, size_name) < py::getattr(base, size_name);
-}
-
 [[gnu::hot]] void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller) {
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
@@ -84,8 +73,11 @@ bool IsPartOfArray(PyObject* object) {
     origin.placed = origin.made;
     origin.placed_by = call.hook().name;
     origin.aliasing.made_by_library = !caller.direct;
-    origin.aliasing.part_of_array = result.device.is_cpu() && !call.positional().empty() &&
-                                    IsPartOfArray(call.positional().front());
+    if (result.device.is_cpu() && !call.positional().empty() &&
+        IsArrayOrMap(call.positional().front()) && torch.api.sharing(Unwrap(tensor)).is_foreign) {
+      origin.aliasing.array = call.positional().front();
+      origin.aliasing.array_data = torch.api.describe(Unwrap(tensor)).data;
+    }
   }
   origins->Insert(result.storage) = std::move(origin);
   if (!result.device.is_cuda()) return;

@@ -25,6 +25,10 @@ void RingAlarm();
     RingAlarm();
 }
 
+inline bool IsArrayOrMap(PyObject* object) {
+  return IsNumpyArray(object) || std::strcmp(Py_TYPE(object)->tp_name, "memmap") == 0;
+}
+
 // Without a call. The first byte of a device is its type, and the CPU's is 0.
 [[gnu::always_inline]] inline bool IsOnHost(PyObject* tensor) {
   return static_cast<const char*>(Unwrap(tensor))[torch.api.device_offset] == 0;

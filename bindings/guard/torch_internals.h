@@ -50,6 +50,7 @@ std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor
 Hook& HookRequired(py::handle owner, const char* name, Interceptor interceptor);
 
 void* TensorImplOf(py::handle tensor);
+inline void* StorageImplOf(py::handle storage) { return TensorImplOf(storage); }  // The same name.
 int64_t VersionOf(py::handle tensor);  // It grows with each write.
 py::object BaseOf(py::handle tensor);  // The tensor that it is a view of, or else itself.
 int64_t SequenceNumberOf(py::handle autograd_node);

@@ -10,6 +10,7 @@
 #include "bindings/repair/earlier_finding.h"
 #include "bindings/repair/read_only_arrays.h"
 #include "bindings/repair/references.h"
+#include "bindings/repair/source_arrays.h"
 #include "bindings/repair/stand_ins.h"
 #include "guard/base/paths.h"
 
@@ -53,7 +54,7 @@ bool IsStillShared(const Call& call, PyObject* tensor, const Aliasing& aliasing)
 // Whether the program can reach the larger tensor or array that this is a part of.
 bool IsPartOfMore(const Call& call, PyObject* tensor) {
   const Sharing sharing = torch.api.sharing(Unwrap(tensor));
-  if (sharing.is_foreign) return sharing.is_part || AliasingOf(tensor).part_of_array;
+  if (sharing.is_foreign) return sharing.is_part || IsBatchOfArray(tensor);
   if (!sharing.is_part) return false;
   const size_t others = OtherUsers(tensor, TemporariesOf(call));
   const py::object base = BaseOf(tensor);
@@ -174,7 +175,21 @@ Obstacle ViewObstacle(const Call& call, const RefusedCall& found) {
                                                                           : Obstacle::kNone;
 }
 
+bool HasSnapshotOfGradient(const Call& call, PyObject* tensor) {
+  void* gradient = torch.api.autograd_facts(Unwrap(tensor)).gradient;
+  const Origin* origin = gradient != nullptr ? FindOrigin(torch.api.place(gradient)) : nullptr;
+  if (origin == nullptr || !origin->aliasing.taken_as_host_copy) return false;
+  const InsideGuard inside;
+  const py::object held = py::getattr(tensor, "grad");
+  return OtherUsers(held.ptr(), {}) > 0 || LastingReferences(call, held.ptr()) > 1;
+}
+
 Obstacle SharingObstacle(const Call& call, const RefusedCall& found) {
+  bool changes_snapshot = false;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+    changes_snapshot |= HasSnapshotOfGradient(call, tensor);
+  });
+  if (changes_snapshot) return Obstacle::kSharedHostCopy;
   for (PyObject* target : TargetsOf(call, found)) {
     if (WhereCopied(target) != kNowhere) return Obstacle::kWrittenCopy;
     const Aliasing aliasing = AliasingOf(target);

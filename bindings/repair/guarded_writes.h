@@ -21,6 +21,10 @@ std::vector<PyObject*> TargetsOf(const Call& call, const RefusedCall& found);
 Obstacle ViewObstacle(const Call& call, const RefusedCall& found);
 Obstacle SharingObstacle(const Call& call, const RefusedCall& found);
 
+// Whether the program keeps a host copy of its gradient that is no copy. Autograd's writes to that
+// could not be refused. Throws.
+bool HasSnapshotOfGradient(const Call& call, PyObject* tensor);
+
 // For the repeat of a repair that writes: whether one of its tensors may have such a reason.
 bool MayHaveTargetObstacle(const Call& call);
 

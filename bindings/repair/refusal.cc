@@ -12,6 +12,7 @@
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/absent_gpus.h"
 #include "bindings/repair/guarded_writes.h"
+#include "bindings/repair/source_arrays.h"
 #include "bindings/repair/stand_ins.h"
 #include "bindings/repair/state_relocation.h"
 #include "bindings/repair/ties.h"
@@ -76,6 +77,7 @@ void LeaveOperands(const Call& call, bool stray_is_written, ExpressionId express
     if (!DeviceOf(tensor).is_cpu()) return;
     StandIn certainty = StandIn::kLikely;
     if (IsWritten(call, position)) {
+      NoteWriteToArray(tensor);
       if (stray_is_written) certainty = StandIn::kCertain;
     } else if (torch.api.sharing(Unwrap(tensor)).is_part) {
       certainty = StandIn::kNo;

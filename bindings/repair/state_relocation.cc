@@ -101,6 +101,7 @@ void StateRelocation::FindSharing(const std::vector<PyObject*>& strays,
     PyObject* tensor = handle.ptr();
     const Place place = PlaceOf(tensor);
     if (place.storage == nullptr) continue;
+    if (HasSnapshotOfGradient(call_, tensor)) obstacle_ = Obstacle::kSharedHostCopy;
     const StateTensor facts{tensor,
                             OtherUsers(tensor, temporaries_),
                             is_in_module,

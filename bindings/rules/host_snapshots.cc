@@ -30,9 +30,11 @@ PyObject* SourceOfAlias(const Call& call, PyObject* result) {
 }
 
 void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
-  const bool is_alone = torch.api.sharing(Unwrap(result)).users == 1;
+  const Sharing sharing = torch.api.sharing(Unwrap(result));
+  const bool is_alone = sharing.users == 1;
   const bool is_temporary = source != result || LastingReferences(call, source) <= 1;
-  if (is_alone && is_temporary) return;
+  // Only libtorch holds a gradient.
+  if (is_alone && is_temporary && !sharing.is_referenced) return;
   Aliasing& aliasing = OriginFor(PlaceOf(result)).aliasing;
   aliasing.taken_as_host_copy = true;
   // Any other tensor on the memory shows in the count of its users.

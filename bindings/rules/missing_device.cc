@@ -54,9 +54,14 @@ PyObject* RespondToCheckpoint(py::handle location, py::handle refuse, py::handle
         const Device instead = has_gpu ? Device{Device::kCuda} : Device{};
         if (has_gpu) incident.Obstruct(RemappingObstacle());
         const CallFault fault{CallFault::kCheckpoint, ParseDevice(location.ptr()), instead};
+        const auto load = [&] {
+          py::object storage = restore(DeviceName(instead));
+          if (fault.found.index > 0)
+            MarkAsStandIn({.storage = StorageImplOf(storage), .device = instead}, fault.found);
+          return storage;
+        };
         return incident.Resolve(refusal, [&] { return ExplainFault(incident.stack(), fault); },
-                                {[&] { return restore(DeviceName(instead)); },
-                                 "Loaded onto " + DeviceName(instead) + ".", bytes});
+                                {load, "Loaded onto " + DeviceName(instead) + ".", bytes});
       },
       refusal);
 }

@@ -23,7 +23,7 @@ struct Aliasing {
   bool made_by_library = false;     // As the buffers of torch's own layers are.
   bool made_for_parameter = false;  // The expression that made it also made it a parameter.
   bool detached = false;            // An alias has come from the module, as in a state_dict.
-  bool part_of_array = false;       // It was made from a slice of a larger numpy array.
+  bool wrote_to_array = false;      // An in-place repair has written to `array` through it.
 
   // A call has asked for it on the host, and has got the same memory.
   bool taken_as_host_copy = false;
@@ -31,6 +31,10 @@ struct Aliasing {
   Obstacle write_obstacle = Obstacle::kNone;
   bool shared_for_good = false;  // By a holder that no count of the storage's users shows.
   ExpressionId repaired_at = kNowhere;
+  // The numpy array whose memory it is. The storage keeps that alive while its data is still at
+  // `array_data`; share_memory_() moves it.
+  void* array = nullptr;
+  const void* array_data = nullptr;
   const void* taken_tensor = nullptr;  // The TensorImpl that such a call has returned. Not owned.
 };
 

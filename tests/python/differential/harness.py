@@ -62,6 +62,8 @@ MOVES = (
 )
 # Words in the names of an inner and an outer part.
 NOT_COMPARABLE = [
+    # These transforms forbid a write to captured data, unless a move has copied it first.
+    (["batch of"], ["grad", "jvp"]),
     # Only for an absent GPU does a handler on another thread stop a repair.
     (["thread"], ["fallback"]),
     # Stock torch loses gradients here once it has optimized the script.

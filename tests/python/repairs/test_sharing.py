@@ -201,6 +201,27 @@ REPAIRED = {
         model(one); model(one)
         result = [model.count]
         """,
+    "a new array for each batch": """
+        result = []
+        for _ in range(3):
+            array = np.ones(2, "f")
+            batch = stray(torch.from_numpy(array))
+            batch -= one; batch -= one
+            result.append(batch.clone())
+            del array, batch
+        """,
+    "a snapshot of a gradient that is gone": """
+        model = nn.Linear(2, 2)
+        train(model, torch.ones(2))
+        str(model.weight.grad.cpu())
+        train(stray(model), one)
+        result = [model.weight]
+        """,
+    "an array that shared memory has replaced": """
+        total = stray(torch.from_numpy(np.ones(4, "f")[:2]).share_memory_())
+        total += one
+        result = [total]
+        """,
     "rows that name their table": """
         table = stray(torch.zeros(3, 2))
         first = table[0]
@@ -266,6 +287,9 @@ REFUSED = {
     "model = Counter(None); del model.count; model.count = mine = torch.zeros(2); model(one)": STATE,
     "model = nn.Linear(2, 2); start = model.weight.detach().numpy(); train(model, one)": SNAPSHOT,
     "model = nn.Linear(2, 2); start = model.cpu().state_dict(); train(model, one)": SNAPSHOT,
+    "data = np.ones(2, 'f')\nfor _ in range(2): batch = torch.from_numpy(data); batch -= one": VIEW,
+    "m = nn.Linear(2, 2); train(m, torch.ones(2)); kept = m.bias.grad.cpu(); train(m, one)": SNAPSHOT,
+    "w = torch.ones(2).requires_grad_(); w.sum().backward(); kept = w.grad.cpu(); w * one": SNAPSHOT,
     "nn.LazyLinear(2)(one)": "has drawn its first weights",
     "pixels = torch.ones(2, dtype=torch.uint8).cuda(); pixels *= np.array([300, 1])": "wider type",
     "from torch.fx.experimental.proxy_tensor import make_fx\n"
@@ -331,6 +355,18 @@ def test_what_is_made_while_an_absent_gpu_is_current_moves_back_as_a_copy(progra
         same = [tensor.to("cuda:0") is tensor for tensor in (there, here, later)]
         """).run()
     assert names["same"] == [False, True, True]
+
+
+def test_a_checkpoint_from_an_absent_gpu_moves_back_as_a_copy(program):
+    names = program("""
+        import io
+        from unittest import mock
+        with mock.patch("torch.serialization.location_tag", return_value="cuda:63"):
+            torch.save(torch.ones(2), file := io.BytesIO())
+        loaded = torch.load(io.BytesIO(file.getvalue()))
+        loaded.to("cuda:0").zero_()
+        """).run()
+    assert names["loaded"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("keep", ["kept = model.state_dict(); run = model", "run = checkpointed"])
