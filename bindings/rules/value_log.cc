@@ -77,6 +77,11 @@ bool IsLoggedRead(const Call& call) {
          IsTensor(call.self());
 }
 
+bool WrapsArrays(const Hook& hook) {
+  constexpr absl::string_view kWrappers[] = {"from_numpy", "as_tensor", "asarray", "frombuffer"};
+  return absl::c_linear_search(kWrappers, hook.name);
+}
+
 bool MayDraw(const Hook& hook) {
   static auto* const known = new absl::flat_hash_map<const Hook*, bool>;
   const auto [entry, is_new] = known->try_emplace(&hook);
@@ -135,6 +140,9 @@ bool HoldDraw(Call& call) {
 bool LogCall(const Call& call, PyObject* result) {
   return RunLogged([&] {
     const LoggedLine line = CurrentLoggedLine();
+    if (!call.positional().empty() && IsTensor(result) && WrapsArrays(call.hook()) &&
+        PyObject_CheckBuffer(call.positional().front()) != 0)
+      TellLog("keep_array", py::handle(call.positional().front()), line.place);
     if (!IsLoggedRead(call)) return MarkResults(call, result, line.marks);
     const Place place = PlaceOf(call.self());
     const Origin* origin = FindOrigin(place);

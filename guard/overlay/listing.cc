@@ -117,8 +117,8 @@ DEVGUARD_WRAP(int, scandirat, int folder, const char* name, dirent*** list, Filt
   int count = 0;
   while (const dirent* entry = wrap_readdir(listing)) {
     if (keeps != nullptr && keeps(entry) == 0) continue;
-    auto* longer = static_cast<dirent**>(
-        reallocarray(static_cast<void*>(entries), count + 1, sizeof(dirent*)));
+    auto* longer =
+        static_cast<dirent**>(reallocarray(static_cast<void*>(entries), count + 1, sizeof(void*)));
     if (longer != nullptr) entries = longer;
     void* copy = longer == nullptr ? nullptr : malloc(entry->d_reclen);
     if (copy == nullptr) {
@@ -131,7 +131,7 @@ DEVGUARD_WRAP(int, scandirat, int folder, const char* name, dirent*** list, Filt
   }
   wrap_closedir(listing);
   if (order != nullptr && count > 0)
-    qsort(static_cast<void*>(entries), count, sizeof(dirent*), order);
+    qsort(static_cast<void*>(entries), count, sizeof(void*), order);
   *list = entries;
   return count;
 }

@@ -74,7 +74,7 @@ def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
     )
     run = fix(tmp_path, "--steps", "3", "--", sys.executable, "-m", "pytest", "test_training.py")
     assert '+    model = nn.Linear(2, 1).to("cuda")' in run.stdout, run.stderr
-    assert "3 losses equal" in run.stderr
+    assert "up to step 3: strict mode passes, and 3 losses" in run.stderr
     assert not (tmp_path / "checkpoint").exists()
 
 

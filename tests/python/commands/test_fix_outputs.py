@@ -1,6 +1,8 @@
 """How `devguard fix` compares what two runs have printed and written."""
 
+import gzip
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -66,6 +68,15 @@ def test_every_element_of_a_saved_array_counts(tmp_path, save, last, agree):
         save(file := io.BytesIO(), np.append(np.ones(9999), value))
         runs.append({"scores": file.getvalue()})
     assert (not differing(tmp_path, *runs)) == agree
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_timing_in_a_pickle_does_not_hide_its_array(tmp_path, pack):
+    one, other = (
+        {"results": pack(pickle.dumps({"counts": np.full(4, count), "seconds": seconds}))}
+        for count, seconds in [(3, 1.5), (0, 2.5)]
+    )
+    assert len({pair.part for pair in differing(tmp_path, one, other)}) == 2
 
 
 def test_a_file_with_the_time_in_its_name_meets_its_twin(tmp_path):

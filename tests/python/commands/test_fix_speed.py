@@ -101,7 +101,7 @@ def test_it_drops_an_edit_that_changes_a_result_without_timing_it(program):
     more = "policy.weight.data *= 1 + Categorical._validate_args / 10"
     run = speed_up(program(PROGRAM.format(delay=0.03, more=more)))
     assert (run.returncode, run.stdout) == (0, "")
-    assert "loss number 2 at train.py:13 is -0." in run.stderr
+    assert "loss number 2 at train.py:12 is -0." in run.stderr
     assert "timed" not in run.stderr
 
 

@@ -29,8 +29,12 @@ def verdict(run):
             "element 5 of saved value number 2 at train.py:6 is 0.0, and 3.0",
         ),
         ("print(torch.ones(1).cuda().item())", "no result that could be compared depends on it"),
+        (
+            "import os; total.sum().item(); open('a', 'wb').write(bytes(scores) + os.urandom(4))",
+            "writes no longer reach the array at train.py:3",
+        ),
     ],
-    ids=["file", "checkpoint", "unrelated value"],
+    ids=["file", "checkpoint", "unrelated value", "file that does not repeat"],
 )
 def test_an_edit_that_loses_a_write_is_not_kept(program, tmp_path, use, reason):
     program(THROUGH_NUMPY + use)

@@ -13,12 +13,12 @@ from _devguard.commands.report import MAX_REPORT_BYTES
 from _devguard.config.settings import read_json_text
 from _devguard.errors import OptionError, print_line
 from _devguard.fix import speed, wording
-from _devguard.fix.protocol import Setup
+from _devguard.fix.protocol import Setup, name_of
 from _devguard.fix.runs import Program, Run
 from _devguard.fix.sandbox import Sandbox
 from _devguard.fix.search import Search, by_cause
 from _devguard.fix.sources import Sources, Version, root_of
-from _devguard.fix.trials import Trials, name_of
+from _devguard.fix.trials import Trials
 from _devguard.reports.results import Report, TextEdit
 
 DEFAULT_TIMEOUT_SECONDS = 600

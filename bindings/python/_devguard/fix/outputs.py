@@ -1,11 +1,16 @@
 """Lines up what two runs have printed and written, as pairs of series that should agree."""
 
+import contextlib
 import filecmp
 import functools
+import gzip
 import io
 import os
+import pickle
+import pickletools
 import re
 import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -100,15 +105,42 @@ def _whole_array(content: bytes) -> Sample:
     return samples.of_array(array, 2 * array.size)
 
 
+def _pickled(content: bytes) -> list[Sample]:
+    """Each instruction by itself. Loading it could run any code."""
+    return [
+        samples.of_number(value)
+        if isinstance(value, float)
+        else samples.of_bytes(f"{opcode.name} {value!r}".encode())
+        for opcode, value, _ in pickletools.genops(content)
+        if opcode.name != "FRAME"  # It only gives a length.
+    ]
+
+
+def _unpacked(subject: str, a: bytes, b: bytes) -> list[Pair] | None:
+    """For the formats in which one timing or date would hide all else."""
+    if a[:6] == b[:6] == b"\x93NUMPY":
+        return [Pair(subject, "", [_whole_array(a)], [_whole_array(b)])]
+    if a[:2] == b[:2] == b"\x1f\x8b":
+        one, other = (
+            gzip.GzipFile(fileobj=io.BytesIO(c)).read(MAX_ARRAY_BYTES + 1) for c in (a, b)
+        )
+        return list(_contents(subject, one, other)) if len(one) <= MAX_ARRAY_BYTES else None
+    if a[:1] == b[:1] == pickle.PROTO and len(a) <= MAX_TEXT_BYTES:
+        steps = _pickled(a), _pickled(b)
+        if len(steps[0]) == len(steps[1]):
+            both = enumerate(zip(*steps, strict=True))
+            return [Pair(subject, step, [x], [y]) for step, (x, y) in both if x != y]
+    return None
+
+
 def _contents(subject: str, a: bytes, b: bytes) -> Iterator[Pair]:
     if a == b:
         return
-    if a.startswith(b"\x93NUMPY") and b.startswith(b"\x93NUMPY"):
-        try:
-            yield Pair(subject, "", [_whole_array(a)], [_whole_array(b)])
+    # A run that was stopped may have left half a file.
+    with contextlib.suppress(ImportError, ValueError, EOFError, OSError, zlib.error):
+        if (unpacked := _unpacked(subject, a, b)) is not None:
+            yield from unpacked
             return
-        except (ImportError, ValueError, EOFError):
-            pass
     if max(len(a), len(b)) <= MAX_TEXT_BYTES and b"\0" not in a + b:
         yield from _texts(subject, a, b)
     else:

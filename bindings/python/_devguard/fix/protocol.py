@@ -1,5 +1,6 @@
 """What `devguard fix` tells the processes of a run, and what they tell it."""
 
+import os
 from dataclasses import dataclass, field
 
 from _devguard.fix.samples import Sample
@@ -7,6 +8,10 @@ from _devguard.fix.samples import Sample
 Place = tuple[str, int]  # A real path, and a line of the version that runs.
 # "loss", "read" or "saved", its line, and a bit for each edit on trial that it depends on.
 Record = tuple[str, Place, int, Sample]
+
+
+def name_of(place: Place) -> str:
+    return f"{os.path.relpath(place[0])}:{place[1]}"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Log:
 
     rank: int
     records: list[Record] = field(default_factory=list)
+    # What is left at the end in the last array that each line has made a tensor of.
+    arrays: dict[Place, Sample] = field(default_factory=dict)
     gaps: set[str] = field(default_factory=set)  # What it could not log.
     draws: bytes = b""  # For each call that may draw random numbers, whether it ran on the CPU.
     held_draws: set[Place] = field(default_factory=set)

@@ -1,6 +1,5 @@
 """The run of the program as devguard repairs it, which a patched program has to match."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 from _devguard import _native
 from _devguard.fix import outputs
 from _devguard.fix.outputs import Pair
-from _devguard.fix.protocol import Place, Record
+from _devguard.fix.protocol import Place, Record, name_of
 from _devguard.fix.runs import Run
 from _devguard.fix.sources import Sources
 
@@ -57,8 +56,10 @@ def _describe(pair: Pair, index: int, name: str) -> str:
     if isinstance(pair, _Values):
         subject = f"{pair.noun} number {index + 1} at {pair.subject}"
     elif pair.rows or pair.part == "lines":
-        subject = f"line {pair.rows[min(index, len(pair.rows) - 1)] if pair.rows else index + 1}"
-        subject += f" of {pair.subject}"
+        subject = f"line {index + 1} of {pair.subject}"
+        if pair.rows:
+            row = pair.rows[min(index, len(pair.rows) - 1)]
+            subject = f"a number in line {row} of {pair.subject}"
     mismatch = _native.find_mismatch(pair.expected, pair.found, 1)
     if mismatch is None and isinstance(pair, _Values):
         return (
@@ -100,9 +101,9 @@ class Reference:
         alone = [[key] for key in {**expected, **found} if key not in moved]
         for keys in [*alone, moved] if moved else alone:
             a, b = ([r for key in keys for r in side[key]] for side in (expected, found))
-            kind, (file, line), _ = keys[0]
+            kind, place, _ = keys[0]
             yield _Values(
-                f"{os.path.relpath(file)}:{line}",
+                name_of(place),
                 keys[0],
                 [record[3] for record in a],
                 [record[3] for record in b],
@@ -118,10 +119,22 @@ class Reference:
         if all(fault.rule != "cpu-argument" for fault in self.run.faults):
             yield Pair(_RANDOM, "", self.run.random_states, run.random_states)
 
+    def _arrays(self, run: Run) -> Iterator[Pair]:
+        expected, found = (
+            {
+                (self._sources.original(one.version, place), log.rank): sample
+                for log in one.logs
+                for place, sample in log.arrays.items()
+            }
+            for one in (self.run, run)
+        )
+        for key in sorted(expected.keys() & found.keys()):
+            yield Pair(f"the array at {name_of(key[0])}", key, [expected[key]], [found[key]])
+
     def _learn_noise(self) -> None:
         self._repeats += 1
         again = self._repeat()
-        for pair in self._pairs(again, set()):
+        for pair in (*self._pairs(again, set()), *self._arrays(again)):
             index = _first_difference(pair, again.completed, _NOISE_LEEWAY)
             if index is not None:
                 key, start = (pair.subject, pair.part), 0 if pair.rows else index
@@ -130,6 +143,12 @@ class Reference:
     def _is_noise(self, pair: Pair, index: int) -> bool:
         return self._noise.get((pair.subject, pair.part), index + 1) <= index
 
+    def _is_blamed(self, pair: Pair, index: int, repeats_again: bool) -> bool:
+        """Whether the patch has made this difference, and not chance."""
+        if not self._is_noise(pair, index) and (repeats_again or not self._repeats):
+            self._learn_noise()
+        return not self._is_noise(pair, index)
+
     def _differences(self, run: Run, patched: set[Place]) -> Iterator[tuple[Pair, int | None]]:
         is_whole = self.run.completed and run.completed
         for pair in self._pairs(run, patched):
@@ -137,23 +156,25 @@ class Reference:
 
     def compare(self, run: Run, patched: set[Place]) -> Comparison:
         """`patched` has the lines that were edited or had a fault, by their first numbers."""
-        comparison, may_repeat = Comparison(), True
+        comparison, repeats = Comparison(), self._repeats
         for pair, index in self._differences(run, patched):
             if isinstance(pair, _Values) and pair.is_patched:
                 self._count_moved_reads(pair, comparison)
                 continue
-            if index is not None and not self._is_noise(pair, index):
-                # A later run may print another time of day than the earlier repeats did.
-                is_due = self._repeats < (1 if isinstance(pair, _Values) else MAX_REPEATS)
-                if may_repeat and is_due:
-                    may_repeat = False
-                    self._learn_noise()
-                if not self._is_noise(pair, index):
-                    return Comparison(_describe(pair, index, self.name))
+            # A later run may print another time of day than the earlier repeats did.
+            is_text = not isinstance(pair, _Values)
+            again = is_text and self._repeats == repeats < MAX_REPEATS
+            if index is not None and self._is_blamed(pair, index, again):
+                return Comparison(_describe(pair, index, self.name))
             self._count(pair, index, comparison)
         self._count_outputs(run, comparison)
         for log in (*self.run.logs, *run.logs):
             comparison.gaps["it was not logged"] |= dict.fromkeys(sorted(log.gaps))
+        # The write may have been meant for a result that was not compared, or not reached.
+        if run.setup.steps or any(comparison.gaps.values()):
+            for pair in self._arrays(run):
+                if _first_difference(pair, False) is not None and self._is_blamed(pair, 0, False):
+                    return Comparison(f"writes no longer reach {pair.subject}")
         return comparison
 
     def _count(self, pair: Pair, index: int | None, comparison: Comparison) -> None:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from _devguard.fix.protocol import Place
+from _devguard.fix.protocol import Place, name_of
 from _devguard.fix.reference import Comparison, Reference
 from _devguard.fix.runs import Run
 from _devguard.fix.sources import real_path
-from _devguard.fix.trials import MAX_CURES_AT_ONCE, Cure, Trial, Trials, name_of
+from _devguard.fix.trials import MAX_CURES_AT_ONCE, Cure, Trial, Trials
 from _devguard.reports.results import Finding, TextEdit
 
 MAX_RUNS = 40  # No further edit is tried after this many.

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from _devguard.fix.distortion import distorted
-from _devguard.fix.protocol import Place, Setup
+from _devguard.fix.protocol import Place, Setup, name_of
 from _devguard.fix.reference import Comparison, Reference
 from _devguard.fix.runs import Program, Run
 from _devguard.fix.sources import Sources, Version, real_path
@@ -32,10 +31,6 @@ class Cure:
 class Trial:
     run: Run
     comparison: Comparison
-
-
-def name_of(place: Place) -> str:
-    return f"{os.path.relpath(place[0])}:{place[1]}"
 
 
 class Trials:

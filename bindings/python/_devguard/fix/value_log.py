@@ -24,6 +24,7 @@ from _devguard.fix.protocol import Log, Place, Record, Setup
 # All of these hold for one process.
 MAX_VALUES = 500_000
 MAX_SAMPLED_ELEMENTS = 8_000_000  # After that, samples are small.
+MAX_KEPT_ARRAY_BYTES = 256 << 20
 ELEMENTS = 4096
 FEW_ELEMENTS = 64
 
@@ -48,6 +49,7 @@ class ValueLog:
         self._log = Log(self._rank)
         self._losses: list[tuple[Place, int, samples.PickedElements]] = []
         self._from_threads: list[Record] = []  # Their order is chance, so they get sorted.
+        self._arrays: dict[Place, Any] = {}
         self._count = self._elements = 0
         self._latest_array: Callable[[], object] = lambda: None
 
@@ -106,6 +108,11 @@ class ValueLog:
         else:
             self._add_tensor("read", place, marks, tensor, was_downloaded or not is_array)
 
+    def keep_array(self, array: Any, place: Place) -> None:
+        """A tensor shares its memory. If an edit makes a copy of it, writes no longer arrive."""
+        if 0 < getattr(array, "nbytes", 0) <= MAX_KEPT_ARRAY_BYTES:
+            self._arrays[place] = array
+
     def _add_saved(self, saved: object) -> None:
         """Each tensor and number of a checkpoint by itself, and all of its text as one value."""
         place, marks = _native.logged_line()
@@ -154,6 +161,7 @@ class ValueLog:
             # A loss from inside vmap has no value of its own.
             with contextlib.suppress(*_UNREADABLE):
                 log.records.append(("loss", place, marks, picked.sample()))
+        log.arrays = {p: samples.of_array(array, ELEMENTS) for p, array in self._arrays.items()}
         log.draws, log.held_draws = bytes(self._draws.on_cpu), self._draws.held
         if torch := sys.modules.get("torch"):
             log.random_state = samples.of_bytes(bytes(torch.get_rng_state().tolist()))

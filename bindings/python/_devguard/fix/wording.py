@@ -4,10 +4,11 @@ import os
 import textwrap
 
 from _devguard.fix import speed
+from _devguard.fix.protocol import name_of
 from _devguard.fix.reference import Comparison
 from _devguard.fix.runs import Run
 from _devguard.fix.search import by_cause
-from _devguard.fix.trials import UNPROVED, Trial, Trials, name_of
+from _devguard.fix.trials import UNPROVED, Trial, Trials
 from _devguard.reports.results import Finding
 
 _MAX_NAMED = 4
