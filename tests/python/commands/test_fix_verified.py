@@ -74,11 +74,16 @@ def test_what_does_not_repeat_is_named_and_costs_the_word(program, tmp_path):
         start = time.perf_counter()
         print((torch.ones(2).cuda() + torch.ones(2)).sum().item(), time.perf_counter() - start)
         open("id.bin", "wb").write(b"\\0" + os.urandom(8))
+        if os.fork() == 0:
+            torch.save(1, os.devnull)
+            os._exit(0)
+        os.wait()
         """)
     run = fix(tmp_path, "train.py")
     assert run.returncode == 0, run.stderr
     assert "verified" not in run.stderr
     assert "Not compared: part of the printed output and id.bin, since two runs" in verdict(run)
+    assert "the values of a process that was forked" in verdict(run)
 
 
 def test_a_line_that_no_longer_runs_is_not_cured(program, tmp_path):

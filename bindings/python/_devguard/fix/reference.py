@@ -169,7 +169,7 @@ class Reference:
             self._count(pair, index, comparison)
         self._count_outputs(run, comparison)
         for log in (*self.run.logs, *run.logs):
-            comparison.gaps["it was not logged"] |= dict.fromkeys(sorted(log.gaps))
+            comparison.gaps["that could not be logged"] |= dict.fromkeys(sorted(log.gaps))
         # The write may have been meant for a result that was not compared, or not reached.
         if run.setup.steps or any(comparison.gaps.values()):
             for pair in self._arrays(run):

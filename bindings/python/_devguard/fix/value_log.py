@@ -50,13 +50,26 @@ class ValueLog:
         self._losses: list[tuple[Place, int, samples.PickedElements]] = []
         self._from_threads: list[Record] = []  # Their order is chance, so they get sorted.
         self._arrays: dict[Place, Any] = {}
-        self._count = self._elements = 0
+        self._count = self._elements = self._expected_in = 0
         self._latest_array: Callable[[], object] = lambda: None
 
     def meet_line(self, file: bytes, line: int) -> tuple[Place, int]:
         place = os.path.realpath(os.fsdecode(file)), line
         self._lines.note(place)
         return place, self._setup.marks.get(place, 0)
+
+    def _write(self, log: Log) -> None:
+        name = f"values-{self._rank:05}-{os.getpid():010}"
+        with open(os.path.join(self._setup.folder, name), "wb") as file:
+            pickle.dump(log, file)
+
+    def _expect_save(self) -> None:
+        """A forked process runs no exit handlers, and nor does one that is killed."""
+        if self._expected_in != os.getpid():
+            self._expected_in = os.getpid()
+            self._write(
+                Log(self._rank, gaps={"the values of a process that was forked or ended abruptly"})
+            )
 
     def _has_room(self) -> bool:
         self._count += 1
@@ -82,6 +95,7 @@ class ValueLog:
             self._log.gaps.add(f"a {type(tensor).__name__} without plain numbers")
 
     def add_loss(self, root: Any, place: Place, marks: int) -> None:
+        self._expect_save()
         # It stays on the GPU until the end, since a sync here could hide a race.
         is_captured = root.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
         if not is_captured and self._has_room():
@@ -94,6 +108,9 @@ class ValueLog:
     ) -> None:
         if _is_read_by_torch_itself():
             return
+        # What a loader's workers read on the CPU only goes into the batches.
+        if was_downloaded or os.getpid() == self._pid:
+            self._expect_save()
         is_array = type(result).__name__ == "ndarray"
         # A repaired .numpy() passes the same array through two hooks.
         if is_array and self._latest_array() is result:
@@ -115,6 +132,7 @@ class ValueLog:
 
     def _add_saved(self, saved: object) -> None:
         """Each tensor and number of a checkpoint by itself, and all of its text as one value."""
+        self._expect_save()
         place, marks = _native.logged_line()
         try:
             parts = checkpoints.parts_of(saved)
@@ -148,10 +166,9 @@ class ValueLog:
     def save(self) -> None:
         if os.getpid() != self._pid:
             return  # A forked worker.
+        self._expected_in = self._pid
         _native.run_unlogged(self._finish)
-        name = f"values-{self._rank:05}-{self._pid:010}"
-        with open(os.path.join(self._setup.folder, name), "wb") as file:
-            pickle.dump(self._log, file)
+        self._write(self._log)
         self._pid = 0
 
     def _finish(self) -> None:
