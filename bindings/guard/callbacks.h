@@ -37,6 +37,8 @@ namespace devguard {
       py::object(py::handle frames, size_t site, py::handle stray, py::handle position,           \
                  py::handle anchor, std::string device, py::handle placed, py::handle discarded,  \
                  py::handle made, bool written))                                                  \
+  ROW(indexed_target, py::object(py::handle frame))                                               \
+  ROW(gpu_arguments, py::object(py::handle frame, py::handle positions))                          \
   ROW(call_evidence,                                                                              \
       py::object(py::handle frames, size_t site, std::string function, std::string literal))      \
   ROW(host_read_evidence, py::object(py::handle frames, size_t site, py::handle tensor))          \

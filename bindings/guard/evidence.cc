@@ -138,6 +138,11 @@ py::object ToPython(ExpressionId id) {
                         expression.end_column);
 }
 
+py::object ToPython(Call::Position position) {
+  return position.keyword != nullptr ? py::reinterpret_borrow<py::object>(position.keyword)
+                                     : py::int_(position.index);
+}
+
 ExpressionId DiscardedMove(const Origin& origin, Device destination) {
   if (!origin.moves) return kNowhere;
   const Move& last = origin.moves->back();
@@ -150,13 +155,20 @@ StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py:
                                    Device destination) {
   const Origin* known = FindOrigin(stray.place);
   const Origin origin = known == nullptr ? Origin{} : *known;
-  const py::object position = stray.position.keyword != nullptr
-                                  ? py::reinterpret_borrow<py::object>(stray.position.keyword)
-                                  : py::int_(stray.position.index);
-  return Collect<StrayEvidence>(python.stray_evidence, stack, stray.value, position, anchor,
-                                DeviceName(destination), ToPython(origin.placed),
+  return Collect<StrayEvidence>(python.stray_evidence, stack, stray.value, ToPython(stray.position),
+                                anchor, DeviceName(destination), ToPython(origin.placed),
                                 ToPython(DiscardedMove(origin, destination)), ToPython(origin.made),
                                 stray.written);
+}
+
+std::vector<Piece> CollectGpuArguments(const Stack& stack,
+                                       const std::vector<Call::Position>& positions) {
+  if (stack.to_site != 1) return {};
+  return CollectFrom<std::vector<Piece>>([&] {
+    py::list wanted;
+    for (const Call::Position position : positions) wanted.append(ToPython(position));
+    return python.gpu_arguments(ToPython(stack.frames.front()), wanted);
+  });
 }
 
 Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,

@@ -24,6 +24,10 @@ struct Suspect {
 StrayEvidence CollectStrayEvidence(const Stack& stack, const Suspect& stray, py::handle anchor,
                                    Device destination);
 
+// Where the user's statement has these arguments of its own call. All of them, or none.
+std::vector<Piece> CollectGpuArguments(const Stack& stack,
+                                       const std::vector<Call::Position>& positions);
+
 // For a tensor that has to go to `destination` before `function` takes it.
 Explanation ExplainTensor(const Stack& stack, const char* function, const char* argument,
                           const Suspect& stray, py::handle anchor, Device destination);

@@ -1,5 +1,5 @@
-// Every private name of torch's that the bindings use. A new release of torch that renames one
-// needs a change only here. Everything here needs the GIL, and may throw.
+// The private names of torch's that the bindings share. A few others are beside their use, as
+// docs/architecture.md says. Everything here needs the GIL, and may throw.
 #ifndef DEVGUARD_BINDINGS_GUARD_TORCH_INTERNALS_H_
 #define DEVGUARD_BINDINGS_GUARD_TORCH_INTERNALS_H_
 

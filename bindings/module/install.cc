@@ -10,6 +10,7 @@
 #include "bindings/guard/tensor_copies.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/operators.h"
+#include "bindings/rules/host_snapshots.h"
 
 namespace devguard {
 namespace {
@@ -44,7 +45,10 @@ void HookOpsFunction(py::handle function, absl::string_view qualified_name) {
   // Optimizers mark each step for the profiler, with no tensor.
   if (definition == nullptr || absl::StartsWith(qualified_name, "profiler::")) return;
   // They all share one C function, and so one hook, which cannot know what each of them does.
-  Hook& hook = HookDefinition(*definition, "torch.ops", GuardOperator);
+  // Those that may return their input in place of a copy get a second one.
+  const bool moves = qualified_name == "aten::to" || qualified_name == "aten::type_as";
+  Hook& hook = HookDefinition(*definition, "torch.ops", moves ? GuardMove : GuardOperator);
+  hook.sees_host_results = moves;
   hook.access = Hook::kUnknown;
   hook.traces = Hook::kMayLeaveSome;
   hook.plain = true;

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "bindings/guard/evidence.h"
@@ -37,6 +38,70 @@ Suspect FindSuspect(const Call& call, const Operand& operand) {
     }
   });
   return suspect;
+}
+
+// The tensor on an array's memory that the call or its statement writes to, or None. A parameter
+// does not count: it parts from its array, in the repair as in Module.to().
+py::object WrittenArray(const Call& call, const RefusedCall& found, const Stack& stack) {
+  py::object written = py::none();
+  const auto consider = [&](PyObject* tensor) {
+    if (IsTensor(tensor) && DeviceOf(tensor).is_cpu() &&
+        !PyObject_TypeCheck(tensor, torch.parameter) && IsOnProgramsArray(tensor))
+      written = py::reinterpret_borrow<py::object>(tensor);
+  };
+  TryExplaining([&] {
+    const InsideGuard inside;
+    for (PyObject* target : TargetsOf(call, found)) consider(target);
+    if (written.is_none() && stack.to_site == 1)
+      consider(python.indexed_target(ToPython(stack.frames.front())).ptr());
+  });
+  return written;
+}
+
+// The GPU arguments, if .cpu() on each of them makes the call do what its repair does.
+std::vector<Piece> ArgumentsToDownload(const Call& call, PyObject* written, const Stack& stack) {
+  // The CPU would draw other numbers. A batch may not be meant to change its data set.
+  bool is_possible = false;
+  TryExplaining([&] { is_possible = !call.hook().random && !IsBatchOfArray(written); });
+  size_t on_gpu = 0;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
+    if (!DeviceOf(tensor).is_cuda()) return;
+    ++on_gpu;
+    is_possible &= !IsWritten(call, position);
+  });
+  std::vector<Call::Position> positions;
+  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
+    if (IsTensor(argument) && DeviceOf(argument).is_cuda()) positions.push_back(position);
+  });
+  // Any others are inside a list.
+  if (!is_possible || positions.size() != on_gpu) return {};
+  return CollectGpuArguments(stack, positions);
+}
+
+// Nothing, unless moving the CPU tensor would take a write away from an array.
+std::optional<Explanation> ExplainIfArrayIsWritten(const Call& call, const RefusedCall& found,
+                                                   const Stack& stack) {
+  if (found.plan.rule != Rule::kMixedDevices) return std::nullopt;
+  const py::object written = WrittenArray(call, found, stack);
+  if (written.is_none()) return std::nullopt;
+  const auto& operands = found.operands;
+  const auto gpu = absl::c_find_if(operands, [](const auto& o) { return o.device().is_cuda(); });
+  if (gpu == operands.end()) return std::nullopt;
+  const auto own = absl::c_find_if(operands, [&](const Operand& operand) {
+    return operand.tensor.place.storage == PlaceOf(written.ptr()).storage;
+  });
+  // In `table[indices] += x`, the sum is made on a copy of the rows.
+  Operand target =
+      own != operands.end() ? *own : Operand{torch.api.describe(Unwrap(written.ptr()))};
+  target.destination = gpu->device();
+  const Suspect suspect{written, FindSuspect(call, target).position, target.tensor.place, true};
+  const StrayEvidence evidence =
+      CollectStrayEvidence(stack, suspect, FindSuspect(call, *gpu).value, target.destination);
+  // The state of a module or an optimizer moves with its owner.
+  if (evidence.holder > Holder::kTensorDict && evidence.holder != Holder::kPlainAttribute)
+    return std::nullopt;
+  return ExplainWriteToArray({found.op, target, true, HistoryOf(suspect.place, stack.expression)},
+                             evidence, ArgumentsToDownload(call, written.ptr(), stack));
 }
 
 std::vector<PyObject*> Uploads(const Call& call, const RefusedCall& found) {
@@ -104,6 +169,7 @@ void NoteAbsentGpu(const Call& call, PyObject* result, Device absent) {
 
 Explanation Explain(const Call& call, const RefusedCall& found, const Stack& stack) {
   if (const std::optional<CallFault> fault = found.fault()) return ExplainFault(stack, *fault);
+  if (auto write = ExplainIfArrayIsWritten(call, found, stack)) return *std::move(write);
   const Operand* anchor = found.plan.anchor >= 0 ? &found.operands[found.plan.anchor] : nullptr;
   Holder holder{};
   const auto explain = [&](const Operand& operand, const Operand* other) {

@@ -20,6 +20,13 @@ py::object WholeArray(py::handle array) {
   return IsArrayOrMap(base.ptr()) ? base : py::reinterpret_borrow<py::object>(array);
 }
 
+// Whether only its tensor holds the array, and only the array holds its memory.
+bool IsOutOfReach(py::handle array) {
+  if (!IsArrayOrMap(array.ptr()) || Py_REFCNT(array.ptr()) > 1) return false;
+  const py::handle base = py::getattr(array, "base").ptr();  // The array keeps it alive.
+  return base.is_none() || IsOutOfReach(base);
+}
+
 // By their ids.
 py::handle WrittenArrays() {
   static PyObject* arrays = nullptr;
@@ -39,6 +46,12 @@ bool IsBatchOfArray(PyObject* tensor) {
   if (py::getattr(array, "nbytes") < py::getattr(whole, "nbytes")) return true;
   return !OriginFor(PlaceOf(tensor)).aliasing.wrote_to_array &&
          WrittenArrays().contains(IdOf(whole));
+}
+
+bool IsOnProgramsArray(PyObject* tensor) {
+  if (!torch.api.sharing(Unwrap(tensor)).is_foreign) return false;
+  if (const py::handle array = SourceArrayOf(tensor)) return !IsOutOfReach(array);
+  return !py::handle(tensor).attr("is_shared")().cast<bool>();
 }
 
 void NoteWriteToArray(PyObject* tensor) {

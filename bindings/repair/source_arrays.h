@@ -10,6 +10,10 @@ namespace devguard {
 // or from an array that a repair has already written to through another tensor. Throws.
 bool IsBatchOfArray(PyObject* tensor);
 
+// Whether a write to the tensor shows in an array or buffer that the program may still read. Memory
+// that processes share does not count, since they would share it on a GPU too. Throws.
+bool IsOnProgramsArray(PyObject* tensor);
+
 // After an in-place repair. Throws.
 void NoteWriteToArray(PyObject* tensor);
 

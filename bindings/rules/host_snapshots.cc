@@ -1,6 +1,8 @@
 // mixed-devices and missing-device: a move that would have copied in the fixed program still does.
 // Before the first repair that cannot be known, so this notes which memory has come to be shared.
 // See bindings/repair/stand_ins.h and guarded_writes.h. Needs the GIL.
+#include "bindings/rules/host_snapshots.h"
+
 #include <utility>
 
 #include "bindings/guard/containment.h"
@@ -16,6 +18,15 @@ namespace {
 bool IsCalledByTorch() {
   const Frame caller = Frame::Innermost();
   return caller.address() != nullptr && caller.kind() == CodeKind::kFramework;
+}
+
+// A call of torch.ops passes through one frame of torch's. A dispatch mode only forwards another
+// call, whose device object it has replaced.
+bool IsUsersCallOfOps(const Call& call) {
+  if (call.hook().access != Hook::kUnknown) return false;
+  const Stack stack = Stack::Capture();
+  return stack.to_site == 2 &&
+         Utf8(py::handle(stack.frames[1].code()).attr("co_name")) != "__torch_dispatch__";
 }
 
 // The call's first tensor, if the result has its memory.
@@ -49,7 +60,7 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
     const bool stands_in = IsStandIn(place);
     if (!stands_in && !place.device.is_cpu()) return;
     // torch's own moves are of the state itself. After Module.cpu(), a state_dict is a snapshot.
-    if (IsCalledByTorch()) {
+    if (IsCalledByTorch() && !IsUsersCallOfOps(call)) {
       if (!stands_in && absl::string_view(call.hook().name) == "cpu")
         OriginFor(place).aliasing.taken_as_host_copy = true;
       return;
@@ -65,10 +76,41 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
   return copy;
 }
 
-[[gnu::hot]] PyObject* GuardMove(const Call& call) {
-  PyObject* result = GuardOperator(call);
-  PyObject* source = SourceOfAlias(call, result);
-  return source == nullptr ? result : KeepApart(call, source, result);
+// As in np.from_dlpack(x, device="cpu"). With copy=, the caller has settled the matter itself.
+bool ExportsToHost(const Call& call) {
+  constexpr int kDlpackCpu = 1;
+  bool to_host = false;
+  bool is_settled = false;
+  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
+    if (position.keyword == nullptr || argument == Py_None) return;
+    const std::string keyword = Utf8(position.keyword);
+    is_settled |= keyword == "copy";
+    if (keyword == "dl_device" && PyTuple_Check(argument) && PyTuple_GET_SIZE(argument) > 0)
+      to_host = py::int_(kDlpackCpu).equal(py::handle(PyTuple_GET_ITEM(argument, 0)));
+  });
+  return to_host && !is_settled;
+}
+
+PyObject* GuardExport(const Call& call) {
+  PyObject* source = call.positional().empty() ? nullptr : call.positional().front();
+  if (source == nullptr || !IsTensor(source) || !IsOnHost(source) || InsideGuard::Active())
+    return call.Run();
+  py::object exported;
+  const bool judged = ContainOrRaise(Part::kOrigins, [&] {
+    const Place place = PlaceOf(source);
+    if (place.storage == nullptr || place.opaque || !ExportsToHost(call)) return;
+    const InsideGuard inside;
+    const bool stands_in = IsStandIn(place);
+    // The capsule gets a tensor of its own, so that it counts among the users of the memory.
+    exported = py::handle(source).attr(stands_in ? "clone" : "detach")();
+    if (stands_in) {
+      ClearStandIn(PlaceOf(exported.ptr()));
+    } else {
+      OriginFor(place).aliasing.taken_as_host_copy = true;
+    }
+  });
+  if (!judged) return nullptr;
+  return exported ? call.RunWithFirst(exported.ptr()) : call.Run();
 }
 
 template <void (*kNote)(PyObject* source, Origin& origin)>
@@ -111,9 +153,16 @@ void HookAliases() {
   for (const char* function : {"as_tensor", "asarray"})
     hooks.push_back(&HookRequired(TorchModule(), function, GuardMove));
   for (Hook* hook : hooks) hook->plain = hook->sees_host_results = true;
+  HookPrivate(PrivateFunction::kExportTensor, GuardExport);
 }
 
 }  // namespace
+
+[[gnu::hot]] PyObject* GuardMove(const Call& call) {
+  PyObject* result = GuardOperator(call);
+  PyObject* source = SourceOfAlias(call, result);
+  return source == nullptr ? result : KeepApart(call, source, result);
+}
 
 extern constexpr Observer kHostSnapshots = {.install = HookAliases};
 

@@ -159,7 +159,11 @@ MaybeCure RegisterBuffer(const Case& c) {
               excerpt.Replace()};
 }
 
-constexpr char kModuleLeftBehind[] = "belongs to a module that was left there";
+std::string ModuleLeftBehind(const Case& c) {
+  const std::string& name = c.evidence.reference;
+  return absl::StrFormat("belongs to %s, which was not moved to %s",
+                         name.empty() ? "a module" : name, DeviceName(c.stray.operand.destination));
+}
 
 MaybeCure MoveModuleWhereBuilt(const Case& c) {
   const auto& assignment = c.evidence.assignment;
@@ -168,7 +172,7 @@ MaybeCure MoveModuleWhereBuilt(const Case& c) {
       c.stray.history.moved)
     return std::nullopt;
   const Excerpt& excerpt = assignment->excerpt;
-  return Cure{kModuleLeftBehind,
+  return Cure{ModuleLeftBehind(c),
               excerpt.With(assignment->value,
                            excerpt.Receiver(assignment->value) + c.Move(assignment->device)),
               excerpt.Replace()};
@@ -177,8 +181,8 @@ MaybeCure MoveModuleWhereBuilt(const Case& c) {
 MaybeCure MoveModule(const Case& c) {
   if (c.evidence.holder != Holder::kModuleState || c.to_host()) return std::nullopt;
   const std::string& module = c.evidence.reference;
-  if (module.empty() || !c.evidence.before) return Cure{kModuleLeftBehind};
-  return Cure{kModuleLeftBehind, module + c.Move(c.evidence.device),
+  if (module.empty() || !c.evidence.before) return Cure{ModuleLeftBehind(c)};
+  return Cure{ModuleLeftBehind(c), module + c.Move(c.evidence.device),
               c.evidence.before->InsertBefore()};
 }
 
@@ -274,6 +278,14 @@ MaybeCure MoveVariable(const Case& c) {
   return Cure{"", hint, c.evidence.before->InsertBefore()};
 }
 
+// `values` are in source order.
+std::string MoveEach(Excerpt excerpt, const std::vector<Piece>& values, const std::string& move) {
+  // From the right, so that the offsets of earlier pieces stay valid.
+  for (size_t i = values.size(); i-- > 0;)
+    excerpt.text = excerpt.With(values[i], excerpt.Receiver(values[i]) + move);
+  return std::move(excerpt.text);
+}
+
 Cure MoveAtEntry(const Case& c, const Entry& entry) {
   const Excerpt& excerpt = entry.excerpt;
   const std::string move = c.Move(entry.device);
@@ -302,15 +314,12 @@ Cure MoveAtEntry(const Case& c, const Entry& entry) {
                 : absl::StrFormat("goes back to %s, which %s puts on the CPU", entry.name, place),
             excerpt.With(*entry.replaced, excerpt.Receiver(entry.values.front()) + move), replace};
   }
-  // From the right, so that the offsets of earlier pieces stay valid.
-  Excerpt fixed = excerpt;
-  for (size_t i = entry.values.size(); i-- > 0;)
-    fixed.text = fixed.With(entry.values[i], fixed.Receiver(entry.values[i]) + move);
+  const std::string fixed = MoveEach(excerpt, entry.values, move);
   if (entry.kind == Entry::kTrace) {
     return {absl::StrFormat("belongs to %s, which was traced on the CPU at %s", entry.name, place),
-            fixed.text, replace};
+            fixed, replace};
   }
-  return {cause, fixed.text, replace};
+  return {cause, fixed, replace};
 }
 
 MaybeCure MoveOperand(const Case& c) {
@@ -431,6 +440,22 @@ Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence) {
   explanation.origin = stray.history.made;
   for (size_t i = 1; i < cures.size(); ++i)
     explanation.lesser_fixes.push_back({cures[i].hint, cures[i].edit});
+  return explanation;
+}
+
+Explanation ExplainWriteToArray(const Stray& target, const StrayEvidence& evidence,
+                                const std::vector<Piece>& gpu_arguments) {
+  Explanation explanation;
+  explanation.message =
+      absl::StrCat(Conflict({target, evidence}),
+                   "\nIt shares its memory with an array, which a write to a copy on the "
+                   "GPU would not reach.");
+  explanation.origin = target.history.made;
+  if (!evidence.statement) return explanation;
+  explanation.source = evidence.statement->text;
+  if (gpu_arguments.empty()) return explanation;
+  explanation.hint = MoveEach(*evidence.statement, gpu_arguments, ".cpu()");
+  explanation.edit = evidence.statement->Replace();
   return explanation;
 }
 

@@ -3,6 +3,7 @@
 #define DEVGUARD_GUARD_RULES_MIXED_DEVICES_H_
 
 #include <string>
+#include <vector>
 
 #include "guard/abi/tensor_facts.h"
 #include "guard/origins/history.h"
@@ -20,6 +21,11 @@ struct Stray {
 };
 
 Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence);
+
+// For a write to a CPU tensor that shares its memory with an array. The tensor cannot move, so the
+// hint brings `gpu_arguments` to it. They are in source order. Without them there is no hint.
+Explanation ExplainWriteToArray(const Stray& target, const StrayEvidence& evidence,
+                                const std::vector<Piece>& gpu_arguments);
 
 // For a CPU tensor with a GPU index. The repair moves the index, but the cause is usually that the
 // indexed tensor was never moved.

@@ -511,7 +511,7 @@ CASES = {
             model(torch.ones(2, device=device))
         """,
         "model.to(device)",
-        "left there",
+        "belongs to model, which was not moved to cuda:0",
     ),
     "alias of an array that changes": (
         """

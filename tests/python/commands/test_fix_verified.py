@@ -4,12 +4,12 @@ import pytest
 
 from support import fix
 
-# The first edit that is offered moves `total` where it is made, and so cuts it off from the array.
+# The fault only reads `total`, so its first edit moves it, and the later write misses the array.
 THROUGH_NUMPY = """
 scores = np.zeros(3000, np.float32)
 total = torch.from_numpy(scores)
-total[5] += torch.ones((1,)).cuda()[0] * 3
-total += torch.zeros(3000).cuda()
+total + torch.zeros(3000).cuda()
+total[5] += 3
 """
 
 

@@ -3,6 +3,7 @@
 In each program, `stray(value)` leaves a tensor or module on the CPU, and moves it in the fixed one.
 """
 
+import inspect
 import textwrap
 
 import pytest
@@ -71,6 +72,9 @@ DOWNLOADS = [
     "{}.numpy(force=True)",
     "{}.detach().cpu().numpy()",
     "{}[:1].cpu()",
+    "torch.ops.aten.to({}, CPU, torch.float32)",
+    "torch.ops.aten.to.dtype_layout({}, device=CPU)",
+    "torch.ops.aten.type_as({}, other)",
 ]
 
 
@@ -92,6 +96,22 @@ def test_a_snapshot_after_a_repair_is_a_copy(program, download, first_use):
 def test_a_write_that_an_earlier_snapshot_would_show_is_refused(program, download, write):
     source = f"total = stray(torch.zeros(2)); kept = {download.format('total')}\n{write}"
     assert_refused(program, source, SNAPSHOT)
+
+
+@pytest.mark.skipif(
+    "dl_device" not in inspect.signature(torch.Tensor.__dlpack__).parameters,
+    reason="this torch cannot export to another device",
+)
+@pytest.mark.parametrize("library", ["np", "torch"])
+def test_a_snapshot_through_dlpack_is_copied_or_guarded(program, library):
+    start = "total = torch.zeros(2)\n"
+    take = f"kept = {library}.from_dlpack(total, device='cpu')\n"
+    add = "total += one\n"
+    copied = run(program, start + add + take + add + "result = [kept, total]", fixed=False)
+    assert copied == [[1, 1], [2, 2]]
+    assert_refused(program, start + take + add, SNAPSHOT)
+    names = program(start + take + "total += 1", "no_fault.py").run()
+    assert names["kept"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("download", ["{}.cpu()", "{}.to(CPU)", "{}.numpy(force=True)"])
@@ -123,6 +143,7 @@ REPAIRED = {
         a, b = stray(torch.zeros(2)), stray(torch.zeros(2))
         a += one; b += one
         a.to(b.device).add_(1); a.type_as(b).add_(1); a.to((b * 2).device).add_(1)
+        torch.ops.aten.to(a, b.device, a.dtype).add_(1); torch.ops.aten.to(a, a.dtype).add_(1)
         result = [a]
         """,
     "a snapshot of what is computed from a stand-in": """

@@ -114,6 +114,18 @@ def stray_evidence(
     )
 
 
+def indexed_target(frame: Frame) -> object:
+    from _devguard.analysis import write_evidence
+
+    return write_evidence.indexed_target(frame)
+
+
+def gpu_arguments(frame: Frame, positions: list[int | str]) -> object:
+    from _devguard.analysis import write_evidence
+
+    return write_evidence.gpu_arguments(frame, positions)
+
+
 def call_evidence(frames: list[Frame], site: int, function: str, literal: str) -> object:
     from _devguard.analysis import call_evidence
 
