@@ -33,7 +33,7 @@ int RenameFile(const Path& from, const Path& to, unsigned flags) {
 
 // The layer may be on another file system than a shared folder, which the program cannot know.
 int MoveByCopying(const Path& from, const Path& to, unsigned flags) {
-  if ((flags & RENAME_EXCHANGE) != 0 || TypeOf(from.c_str()) != S_IFREG) return Fail(EXDEV);
+  if (TypeOf(from.c_str()) != S_IFREG) return Fail(EXDEV);
   Path copy(ParentOf(to.view()), "/.devguard-");
   AppendUniqueName(copy);
   if (!CopyFile(from.c_str(), copy.c_str())) return -1;
@@ -43,11 +43,34 @@ int MoveByCopying(const Path& from, const Path& to, unsigned flags) {
   return result;
 }
 
+bool CopyTree(const Path& from, const Path& to) {
+  if (Path target; target.ReadLink(from.c_str()))
+    return Kernel(SYS_symlinkat, target.c_str(), AT_FDCWD, to.c_str()) == 0;
+  struct stat status {};
+  if (!StatusOf(from.c_str(), status)) return false;
+  if (S_ISREG(status.st_mode)) return CopyFile(from.c_str(), to.c_str());
+  if (!S_ISDIR(status.st_mode))
+    return Kernel(SYS_mknodat, AT_FDCWD, to.c_str(), status.st_mode, status.st_rdev) == 0;
+  return Kernel(SYS_mkdirat, AT_FDCWD, to.c_str(), status.st_mode | S_IRWXU) == 0 &&
+         ForEachName(Descriptor(from.c_str(), O_RDONLY | O_DIRECTORY), [&](const char* name) {
+           return CopyTree(Path(from.view(), "/", name), Path(to.view(), "/", name));
+         });
+}
+
+// The layer is thrown away, so a real file that is moved into it also stays where it is.
+int CopyIntoLayer(const Path& from, Location& to, unsigned flags) {
+  Path copy(RunFolder(), "/work/");
+  AppendUniqueName(copy);
+  if (!MakePrivate(to, Copy::kMovable) || !CopyTree(from, copy)) return -1;
+  const LayerLock lock(LOCK_SH);
+  return RenameFile(copy, to.file, flags);
+}
+
 int Rename(Location& from, Location& to, unsigned flags) {
   if ((from.kind == Location::kShared) != (to.kind == Location::kShared)) {
+    if ((flags & RENAME_EXCHANGE) != 0) return Fail(EXDEV);
+    if (from.kind == Location::kShared) return CopyIntoLayer(from.file, to, flags);
     if (!MakeTreePrivate(from)) return -1;
-    if (!((flags & RENAME_EXCHANGE) != 0 ? MakeTreePrivate(to) : MakePrivate(to, Copy::kMovable)))
-      return -1;
     const int result = RenameFile(from.file, to.file, flags);
     return result != 0 && errno == EXDEV ? MoveByCopying(from.file, to.file, flags) : result;
   }

@@ -39,13 +39,14 @@ std::span<Record> ReadRecords(const char* name) {
 }
 
 // Runs at the latest as a constructor: before the program has threads or clears its environment.
+// Until the variable appears, the process is outside a run.
 [[gnu::constructor]] void ReadSettings() {
   if (settings.is_read || environ == nullptr) return;
-  settings.is_read = true;
   // Not getenv, which bash replaces with one that is not ready yet.
   const Path start(kRunVariable, "=");
   for (char** variable = environ; *variable != nullptr; ++variable) {
     if (!std::string_view(*variable).starts_with(start.view())) continue;
+    settings.is_read = true;
     const KeptErrno kept;
     const char* folder = *variable + start.size();
     const Path root(folder, kFilesFolder);

@@ -227,6 +227,21 @@ def test_only_caches_and_writable_paths_are_really_written(project, monkeypatch)
     assert left == [".cache", ".cache/torch", ".cache/torch/hub", ".cache/torch/hub/weights"]
 
 
+def test_what_is_moved_out_of_a_writable_folder_is_not_lost(project):
+    plant({"inbox/scan": "a", "inbox/batch/inner/scan": "b"})
+    Path("inbox/batch/latest").symlink_to("inner/scan")
+    before = regular_files(project)
+    program = """
+        import shutil
+        shutil.move("inbox/scan", "done"); shutil.move("inbox/batch", "batch")
+        open("done", "a").write("!")
+        print(open("done").read(), open("batch/latest").read())
+        """
+    with Sandbox(python(program), 200, [Path("inbox")]) as sandbox:
+        assert [output_of(sandbox), output_of(sandbox)] == ["a! b\n"] * 2
+    assert regular_files(project) == before
+
+
 @pytest.mark.parametrize("writable", [[], [Path(".")]])
 def test_a_patch_is_seen_and_only_its_own_file_is_compiled_again(project, writable):
     plant({"a/utils.py": "x = 1", "b/utils.py": "x = 2", "c/utils.py": "x = 3"})
