@@ -36,13 +36,26 @@ target_link_libraries(devguard_core
          absl::node_hash_map absl::span absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json)
 
-file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc guard/import_slots/*.cc guard/witness/*.cc)
-file(READ guard/witness/kernel.ptx ptx)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS guard/witness/kernel.ptx)
-file(CONFIGURE OUTPUT generated/witness_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc guard/import_slots/*.cc guard/check_kernel/*.cc)
+file(READ guard/check_kernel/kernel.ptx ptx)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS guard/check_kernel/kernel.ptx)
+file(CONFIGURE OUTPUT generated/check_kernel_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
 include_directories(${PROJECT_BINARY_DIR}/generated)
 add_library(devguard_cupti STATIC ${cupti_sources})
 target_link_libraries(devguard_cupti PUBLIC devguard_core cupti_headers ${CMAKE_DL_LIBS})
+
+# Makes `name`, a copy of the two libraries above under these sanitizers. What links it is
+# instrumented too. abseil is not, and NDEBUG_SANITIZER keeps the layout of its containers.
+function(devguard_add_instrumented name sanitizers)
+  add_library(${name} STATIC EXCLUDE_FROM_ALL ${core_sources} ${cupti_sources})
+  target_compile_definitions(${name} PUBLIC NDEBUG_SANITIZER)
+  target_compile_options(${name} PUBLIC -O0 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all)
+  target_link_options(${name} PUBLIC -fsanitize=${sanitizers})
+  get_target_property(libraries devguard_core LINK_LIBRARIES)
+  target_link_libraries(${name} PUBLIC ${libraries} cupti_headers ${CMAKE_DL_LIBS})
+endfunction()
+devguard_add_instrumented(devguard_asan address,undefined)
+devguard_add_instrumented(devguard_tsan thread)
 
 add_library(devguard SHARED guard/preload/preload.cc)
 target_include_directories(devguard SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
@@ -65,6 +78,5 @@ if(DEVGUARD_LIBTORCH)
 endif()
 
 if(DEVGUARD_TESTS)
-  enable_testing()
   add_subdirectory(tests/core)
 endif()

@@ -5,6 +5,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(if $(VENV),$(BIN):)$(PATH)
 SOURCES := $(shell find bindings cmake cupti_hooks guard -type f -not -name '*.pyc') CMakeLists.txt NOTICES.md pyproject.toml
+BUILD := build/native
 HEADERS := $(abspath build/cuda)
 DEPENDENCIES := $(abspath build/sources)
 WITH_PROGRESS := cmake/with_progress.sh
@@ -20,7 +21,7 @@ demo: install
 	DEVGUARD_SIMULATE=auto devguard fix examples/broken_training.py
 
 test: install $(VENV)/.test-needs cpp build/sources/sarif
-	build/cpp/tests/core/core_tests --gtest_brief=1
+	$(BUILD)/tests/core/core_tests --gtest_brief=1
 	python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 # With `VENV=`, these two install nothing and measure the devguard of the python on PATH.
@@ -40,19 +41,18 @@ bench-without-gpu: $(if $(VENV),$(VENV)/.bench-needs)
 
 install: $(VENV)/.installed
 
-# The C++ tests, and the guard for C++ programs with its example.
-cpp: $(VENV)/.torch
-	cmake -S . -B build/cpp -G Ninja -DDEVGUARD_TESTS=ON -DDEVGUARD_SOURCES=$(DEPENDENCIES) \
-	  -DCMAKE_INCLUDE_PATH=$(HEADERS)/nvidia/cu13/include -DCMAKE_INSTALL_LIBDIR=lib \
+# The C++ tests, and the guard for C++ programs with its example. They share the package's core.
+cpp: $(VENV)/.torch $(VENV)/.built
+	cmake -Wno-deprecated -S . -B $(BUILD) -DDEVGUARD_TESTS=ON -DCMAKE_INSTALL_LIBDIR=lib \
 	  -DDEVGUARD_LIBTORCH="$$(python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')"
-	cmake --build build/cpp -j $$(nproc) --target all mixed_devices
-	cmake --install build/cpp --component standalone --prefix build/cpp/install
+	cmake --build $(BUILD) -j $$(nproc) --target core_tests devguard_libtorch mixed_devices
+	cmake --install $(BUILD) --component standalone --prefix $(BUILD)/install
 
 # The oldest NVRTC of CUDA 12, so that every driver for CUDA 12 or newer can load the result.
 ptx: $(VENV)/.tools
 	$(INSTALL) -q --upgrade --no-deps --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.0.76
-	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib python guard/witness/make_ptx.py libnvrtc.so.12 >build/kernel.ptx
-	cmp -s build/kernel.ptx guard/witness/kernel.ptx || cp build/kernel.ptx guard/witness
+	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib python guard/check_kernel/make_ptx.py libnvrtc.so.12 >build/kernel.ptx
+	cmp -s build/kernel.ptx guard/check_kernel/kernel.ptx || cp build/kernel.ptx guard/check_kernel
 
 # For its copy of the SARIF schema. Without it, one test is skipped.
 build/sources/sarif:
@@ -76,7 +76,7 @@ $(VENV)/.built: $(VENV)/.tools $(SOURCES)
 	@echo 'Building devguard. The first time takes two or three minutes.'
 	@rm -rf $(VENV)/wheel
 	@$(WITH_PROGRESS) $(BIN)/python -m pip wheel -v --no-build-isolation --no-deps --wheel-dir $(VENV)/wheel \
-	  --config-settings=build-dir=build/python \
+	  --config-settings=build-dir=$(BUILD) \
 	  --config-settings=cmake.define.DEVGUARD_SOURCES=$(DEPENDENCIES) \
 	  --config-settings=cmake.define.CMAKE_INCLUDE_PATH=$(HEADERS)/nvidia/cu13/include .
 	@touch $@

@@ -52,7 +52,7 @@ def tokens(made_on_gpu=False):
 
 
 def tokens_from_gpu():
-    """Both of its checks need the witness kernel."""
+    """Both of its checks need the check kernel."""
     return tokens(made_on_gpu=True)
 
 

@@ -15,18 +15,11 @@ target_link_options(_native PRIVATE -static-libstdc++ -Wl,--gc-sections -Wl,--ex
                     "-Wl,--version-script=${PROJECT_SOURCE_DIR}/bindings/module/exports.map")
 target_compile_definitions(_native PRIVATE PYBIND11_COMPILER_TYPE="_devguard")
 
-# The same module for .ci/sanitize. abseil is not instrumented, and NDEBUG_SANITIZER keeps the layout
-# of its containers as it was built.
-get_target_property(core_libraries devguard_core LINK_LIBRARIES)
-pybind11_add_module(sanitized NO_EXTRAS EXCLUDE_FROM_ALL ${binding_sources} ${core_sources} ${cupti_sources})
-set_target_properties(sanitized PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY sanitized
-                      UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
-set_source_files_properties(${core_sources} ${cupti_sources} PROPERTIES UNITY_GROUP core)
-target_compile_definitions(sanitized PRIVATE NDEBUG_SANITIZER PYBIND11_COMPILER_TYPE="_devguard")
-target_compile_options(sanitized PRIVATE -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-target_link_options(sanitized PRIVATE -fsanitize=address,undefined)
-target_link_libraries(sanitized PRIVATE ${core_libraries} cupti_headers ${CMAKE_DL_LIBS})
+# The same module for .ci/sanitize.
+pybind11_add_module(sanitized NO_EXTRAS EXCLUDE_FROM_ALL ${binding_sources})
+set_target_properties(sanitized PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY sanitized)
+target_compile_definitions(sanitized PRIVATE PYBIND11_COMPILER_TYPE="_devguard")
+target_link_libraries(sanitized PRIVATE devguard_asan)
 
 install(TARGETS _native devguard devguard_overlay LIBRARY DESTINATION _devguard)
 # These are compiled on the user's machine, for a build of torch that has no prebuilt parts.

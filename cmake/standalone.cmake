@@ -12,8 +12,11 @@ add_library(devguard_libtorch SHARED ${standalone_sources})
 target_link_libraries(devguard_libtorch PRIVATE devguard_core libtorch ${CMAKE_DL_LIBS})
 target_link_options(devguard_libtorch PRIVATE -Wl,--gc-sections -Wl,--exclude-libs,ALL)
 
+# `make cpp` builds it in the wheel's folder, but it is no part of the wheel.
+set_target_properties(devguard_libtorch PROPERTIES EXCLUDE_FROM_ALL "$<BOOL:${SKBUILD}>")
+
 include(GNUInstallDirs)
-install(TARGETS devguard devguard_libtorch LIBRARY COMPONENT standalone)
+install(TARGETS devguard devguard_libtorch LIBRARY COMPONENT standalone EXCLUDE_FROM_ALL)
 
 add_executable(mixed_devices EXCLUDE_FROM_ALL examples/mixed_devices.cc)
 target_compile_options(mixed_devices PRIVATE -g1 -O1)

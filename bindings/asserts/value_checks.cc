@@ -8,16 +8,17 @@
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/scopes.h"
+#include "guard/check_kernel/launcher.h"
 #include "guard/transfers/step_counter.h"
-#include "guard/witness/witness.h"
 
 namespace devguard {
 namespace {
 
-// After this many waits for nothing, an expression is left to the witness.
+// After this many clean reads, devguard stops waiting for the GPU there, and uses the check kernel.
 constexpr int kMaxFruitlessReads = 8;
 // A stream may be held at a gate that the program opens later, so a read gives up after this long,
-// and leaves the values to the witness. Each time it does, that expression's next wait is shorter.
+// and leaves the values to the check kernel. Each time it does, that expression's next wait is
+// shorter.
 constexpr std::chrono::microseconds kLongestWait = std::chrono::seconds(1);
 constexpr std::chrono::microseconds kShortestWait = std::chrono::milliseconds(1);
 
@@ -41,7 +42,7 @@ struct Checks {
   absl::flat_hash_map<ExpressionId, std::chrono::microseconds> shortened_waits;
   // The latest read that gave up, by GPU and stream. Until it has run, no other is tried there.
   absl::flat_hash_map<std::pair<int, uintptr_t>, int64_t> overdue_tickets;
-  // CUDA queues about a thousand kernels, and each witness has an operator after it.
+  // CUDA queues about a thousand kernels, and each check kernel has an operator after it.
   std::array<Launch, 512> launches;
 };
 
@@ -83,21 +84,21 @@ bool ReadOnGpu(GpuStream stream, const Elements& elements, const Bounds& bounds,
   const std::pair key(stream.gpu, stream.handle);
   if (const auto overdue = checks.overdue_tickets.find(key);
       overdue != checks.overdue_tickets.end()) {
-    if (!witness::HasFinished(overdue->second)) return false;
+    if (!check_kernel::HasFinished(overdue->second)) return false;
     checks.overdue_tickets.erase(overdue);
   }
   const int64_t ticket = ++checks.latest_ticket;
-  if (!witness::LaunchAndMark(stream, elements, bounds, ticket)) return false;
+  if (!check_kernel::LaunchAndMark(stream, elements, bounds, ticket)) return false;
   const ExpressionId expression = CurrentCallerWithGil().expression;
   const auto shortened = checks.shortened_waits.find(expression);
   const auto limit = shortened != checks.shortened_waits.end() ? shortened->second : kLongestWait;
   bool is_done = false;
   {
     const py::gil_scoped_release unlocked;
-    is_done = witness::Await(stream, ticket, limit);
+    is_done = check_kernel::Await(stream, ticket, limit);
   }
   if (is_done) {
-    sighting = witness::SightingOf(ticket);
+    sighting = check_kernel::SightingOf(ticket);
   } else {
     checks.overdue_tickets[key] = ticket;
     checks.shortened_waits[expression] = std::max(limit / 4, kShortestWait);
@@ -125,7 +126,7 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   const Bounds& bounds = demanded.demand.bounds;
   const Extent extent = values.readable().extent;
   const GpuStream stream = StreamOf(values);
-  if (IsProfiling() || !witness::CanLaunch(stream)) return std::nullopt;
+  if (IsProfiling() || !check_kernel::CanLaunch(stream)) return std::nullopt;
   Checks& checks = Checks::Get();
   const Scope scope = CurrentScope();
   if (scope.mode() == Mode::kOff || Has(scope.allowed, Rule::kDeviceAssert)) return std::nullopt;
@@ -149,7 +150,7 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
     if (sighting) return checks.fruitless_reads.erase(CurrentCallerWithGil().expression), sighting;
   } else {
     const int64_t ticket = ++checks.latest_ticket;
-    witness::Launch(stream, values.elements(), bounds, ticket);
+    check_kernel::Launch(stream, values.elements(), bounds, ticket);
     checks.LaunchOf(ticket) = {ticket, step_counter.clean_syncs(),
                                UseOf(call, demanded, values, &known)};
   }
@@ -172,9 +173,9 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   if (known && !Runtime::Get().simulated()) {
     // Now, while torch is loading its own kernels. Later the program may count on there being no
     // wait.
-    if (witness::NeedsLoading(values.device().index) && !IsProfiling() &&
+    if (check_kernel::NeedsLoading(values.device().index) && !IsProfiling() &&
         CurrentScope().mode() != Mode::kOff) [[unlikely]]
-      witness::Load(StreamOf(values));
+      check_kernel::Load(StreamOf(values));
     if (known->NeedsNoLook(values.readable().extent, bounds)) return std::nullopt;
     sighting = CheckOnGpu(call, demanded, values, *known);
   } else if ((known || values.device().is_cpu()) &&
@@ -195,11 +196,11 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   return bad;
 }
 
-std::optional<BadValue> WitnessedBadValue() {
-  const int64_t ticket = witness::LatestTicketWithSighting();
+std::optional<BadValue> BadValueSeenOnGpu() {
+  const int64_t ticket = check_kernel::LatestTicketWithSighting();
   if (ticket == 0) return std::nullopt;
   const Launch& launch = Checks::Get().LaunchOf(ticket);
-  const std::optional<Sighting> sighting = witness::SightingOf(ticket);
+  const std::optional<Sighting> sighting = check_kernel::SightingOf(ticket);
   if (launch.ticket != ticket || !sighting) return std::nullopt;
   // After a clean sync, the operator has evidently accepted the value. That sync says nothing of
   // other streams, so only a value that may have wrapped around is doubted.

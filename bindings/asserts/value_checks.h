@@ -1,5 +1,5 @@
 // Decides how to learn whether a call's values are in bounds: from what is known, by reading them
-// now, or from a witness that speaks only once the kernel has failed. Needs the GIL.
+// now, or from a check kernel, whose result is read once the operator has failed. Needs the GIL.
 #ifndef DEVGUARD_BINDINGS_ASSERTS_VALUE_CHECKS_H_
 #define DEVGUARD_BINDINGS_ASSERTS_VALUE_CHECKS_H_
 
@@ -18,8 +18,8 @@ struct BadValue {
 // Returns only what is certain before the launch. It may release the GIL.
 std::optional<BadValue> CheckValues(const Call& call, const DemandedValues& demanded);
 
-// What a witness has seen just before a kernel that asserts on it.
-std::optional<BadValue> WitnessedBadValue();
+// What a check kernel has seen just before a kernel that asserts on it.
+std::optional<BadValue> BadValueSeenOnGpu();
 
 // For a process whose CUDA context is worth a wait before each launch, as a notebook's is.
 void CheckBeforeEachLaunch();

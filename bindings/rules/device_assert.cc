@@ -13,8 +13,8 @@
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/repair/operators.h"
+#include "guard/check_kernel/launcher.h"
 #include "guard/transfers/step_counter.h"
-#include "guard/witness/witness.h"
 
 namespace devguard {
 namespace {
@@ -115,7 +115,7 @@ Explanation ExplainByCandidates(absl::string_view error, const Site& site) {
 std::string NoteOnDeadContext(absl::string_view error, ExpressionId surfaced) {
   if (cause_of_death != nullptr) return *cause_of_death;
   SiteTable& sites = Runtime::Get().sites();
-  const std::optional<BadValue> bad = WitnessedBadValue();
+  const std::optional<BadValue> bad = BadValueSeenOnGpu();
   Incident incident(Rule::kDeviceAssert,
                     bad ? sites.OuterOf(bad->use.caller.expression) : surfaced);
   cause_of_death = new std::string;
@@ -130,7 +130,7 @@ std::string NoteOnDeadContext(absl::string_view error, ExpressionId surfaced) {
 
 bool ContextIsDead() {
   const py::gil_scoped_release unlocked;
-  return witness::ContextIsDead();
+  return check_kernel::ContextIsDead();
 }
 
 initproc init_cuda_error = nullptr;
@@ -161,7 +161,7 @@ std::string ExplainUncaughtCudaError(const UncaughtError& uncaught) {
 // The program may have caught a library's error, or never have asked the GPU again.
 void ReportUntoldAssert() {
   ContainAll(Part::kAsserts, [] {
-    if (cause_of_death == nullptr && WitnessedBadValue() && ContextIsDead())
+    if (cause_of_death == nullptr && BadValueSeenOnGpu() && ContextIsDead())
       NoteOnDeadContext("", kNowhere);
   });
 }

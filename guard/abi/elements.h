@@ -1,4 +1,4 @@
-// Where a tensor's elements lie, and which values an operator accepts in them. The witness kernel
+// Where a tensor's elements lie, and which values an operator accepts in them. The check kernel
 // is compiled from this header too, so it includes nothing.
 #ifndef DEVGUARD_GUARD_ABI_ELEMENTS_H_
 #define DEVGUARD_GUARD_ABI_ELEMENTS_H_

@@ -14,7 +14,7 @@
 
 namespace devguard {
 
-// One tensor of one call. It is kept for each launch of the witness, so it holds no text.
+// One tensor of one call. It is kept for each launch of the check kernel, so it holds no text.
 struct CheckedUse {
   Demand demand;
   TensorFacts tensor;
@@ -51,7 +51,7 @@ struct Candidate {
 };
 
 inline constexpr size_t kMaxCandidates = 12;
-// For when no witness has seen the cause. `left_out` counts further candidates.
+// For when no check kernel has seen the cause. `left_out` counts further candidates.
 Explanation ExplainDeadContext(absl::string_view error, const std::vector<Candidate>& candidates,
                                size_t left_out);
 

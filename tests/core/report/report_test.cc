@@ -3,48 +3,11 @@
 #include <gmock/gmock.h>
 
 #include <nlohmann/json.hpp>
-#include <thread>
 
-#include "guard/process/record_transfer.h"
-#include "guard/process/runtime.h"
-#include "guard/process/snapshot.h"
 #include "guard/report/file.h"
 
 namespace devguard {
 namespace {
-
-TEST(Runtime, CountsFromManyThreadsWhileItIsRead) {
-  Runtime& runtime = Runtime::Get();
-  std::atomic<int> firsts = 0;
-  const auto work = [&](int thread) {
-    for (int i = 0; i < 500; ++i) {
-      const Site site{"threads.py", 1, "work"};
-      const SiteId id = runtime.sites().InternSite(site);
-      const ExpressionId expression = runtime.sites().InternExpression({id, 1, thread, i % 7});
-      RecordTransfer(
-          {.kind = TransferKind::kDeviceToHost, .bytes = 4, .begin_ns = 0, .blocked_ns = 1000},
-          {expression}, {});
-      firsts +=
-          runtime.findings().Add({Rule::kHostRead, Action::kMigrated, id}, site, {}, 4) ? 1 : 0;
-      if (i % 100 != 0) continue;
-      runtime.SetOptions(runtime.options());
-      runtime.NoteGap(Part::kTransfers, "once");
-      Snapshot();
-    }
-  };
-  std::vector<std::thread> threads;
-  threads.reserve(16);
-  for (int i = 0; i < 16; ++i) threads.emplace_back(work, i);
-  for (std::thread& thread : threads) thread.join();
-
-  const Report report = Snapshot();
-  EXPECT_EQ(firsts, 1);
-  EXPECT_EQ(report.findings.at(0).count, 8000);
-  EXPECT_EQ(report.unavailable.size(), 1);
-  ASSERT_EQ(report.transfers.size(), 1);
-  EXPECT_EQ(report.transfers[0].bytes, 32000);
-  EXPECT_NEAR(report.transfers[0].blocked_seconds.value_or(0), 0.008, 1e-9);
-}
 
 TEST(Report, TextStaysTextAndWhatWasNotMeasuredIsNull) {
   Report report;

@@ -238,7 +238,7 @@ with torch.cuda.stream(torch.cuda.{stream}()):
 
 
 @pytest.mark.gpu
-def test_a_capture_gets_no_witness_and_its_replay_is_a_candidate(program):
+def test_a_capture_gets_no_check_kernel_and_its_replay_is_a_candidate(program):
     graphed = program(
         f"""{START}
 i = up(0, 1)

@@ -4,8 +4,8 @@ import pytest
 
 from support import ROOT, launch, read_report
 
-EXAMPLE = ROOT / "build/cpp/mixed_devices"
-PRELOAD = ROOT / "build/cpp/install/lib/libdevguard.so"
+EXAMPLE = ROOT / "build/native/mixed_devices"
+PRELOAD = ROOT / "build/native/install/lib/libdevguard.so"
 SOURCE = (ROOT / "examples/mixed_devices.cc").read_text().splitlines()
 
 pytestmark = pytest.mark.skipif(not PRELOAD.exists(), reason="run `make cpp` first")

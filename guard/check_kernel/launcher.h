@@ -1,12 +1,12 @@
-// Launches the witness kernel through the CUDA driver that the program has loaded.
-#ifndef DEVGUARD_GUARD_WITNESS_WITNESS_H_
-#define DEVGUARD_GUARD_WITNESS_WITNESS_H_
+// Launches the check kernel through the CUDA driver that the program has loaded.
+#ifndef DEVGUARD_GUARD_CHECK_KERNEL_LAUNCHER_H_
+#define DEVGUARD_GUARD_CHECK_KERNEL_LAUNCHER_H_
 
 #include <chrono>
 #include <cstdint>
 #include <optional>
 
-#include "guard/witness/kernel_interface.h"
+#include "guard/check_kernel/kernel_interface.h"
 
 namespace devguard {
 
@@ -18,7 +18,7 @@ struct GpuStream {
 
 // Only Await() and ContextIsDead() may run on several threads at once. A failure of the
 // driver costs only the answer: the operator that comes next reports it as usual.
-namespace witness {
+namespace check_kernel {
 
 // Loads the kernel, once for each GPU. That may wait for all of the GPU's work, as the first launch
 // of any kernel may.
@@ -43,7 +43,7 @@ int64_t LatestTicketWithSighting();
 // Waits for the current GPU.
 bool ContextIsDead();
 
-}  // namespace witness
+}  // namespace check_kernel
 }  // namespace devguard
 
-#endif  // DEVGUARD_GUARD_WITNESS_WITNESS_H_
+#endif  // DEVGUARD_GUARD_CHECK_KERNEL_LAUNCHER_H_

@@ -1,10 +1,10 @@
 // Looks for values that are out of bounds, just before the operator that would assert on them.
 // Pinned memory stays readable after an assert has ended the context. Run make_ptx.py after a change.
-#include "guard/witness/kernel_interface.h"
+#include "guard/check_kernel/kernel_interface.h"
 
 using devguard::Whole;
 
-extern "C" __global__ void devguard_witness(const devguard::WitnessArguments arguments) {
+extern "C" __global__ void devguard_check_values(const devguard::CheckArguments arguments) {
   const devguard::Elements& elements = arguments.elements;
   Whole own_first = elements.count;
   Whole own_last = -1;
@@ -23,9 +23,9 @@ extern "C" __global__ void devguard_witness(const devguard::WitnessArguments arg
   atomicMax(&last, own_last);
   __syncthreads();
   if (threadIdx.x != 0) return;
-  devguard::Testimony& testimony = arguments.testimonies[blockIdx.x];
-  testimony.sighting = devguard::SightingAt(elements, first, last);
+  devguard::BlockResult& result = arguments.block_results[blockIdx.x];
+  result.sighting = devguard::SightingAt(elements, first, last);
   __threadfence_system();
-  testimony.ticket = arguments.ticket;
+  result.ticket = arguments.ticket;
   __threadfence_system();
 }

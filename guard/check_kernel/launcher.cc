@@ -1,4 +1,4 @@
-#include "guard/witness/witness.h"
+#include "guard/check_kernel/launcher.h"
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -12,16 +12,16 @@
 #include "guard/base/host_memory.h"
 #include "guard/base/uncounted.h"
 
-namespace devguard::witness {
+namespace devguard::check_kernel {
 namespace {
 
 constexpr char kPtx[] =
-#include "witness_ptx.inc"
+#include "check_kernel_ptx.inc"
     ;
 
 constexpr int kMaxGpus = 64;
 constexpr int kElementsPerThread = 4;
-// These testimonies follow the blocks' own, and only say that a launch has finished.
+// These results follow the blocks' own, and only say that a launch has finished.
 constexpr int kMarks = 64;
 
 // clang-format off
@@ -57,7 +57,7 @@ struct Gpu {
 Driver driver;
 std::array<Gpu, kMaxGpus> gpus;
 CUkernel kernel = nullptr;  // It belongs to no context, so it runs in that of its stream.
-Testimony* testimonies = nullptr;
+BlockResult* block_results = nullptr;
 pid_t owner = 0;
 
 bool LoadDriver() {
@@ -120,41 +120,41 @@ CUstream HandleOf(GpuStream stream) {
 [[gnu::noinline]] void LoadKernel(Gpu& gpu) {
   const BesideCaptures beside;
   gpu.was_tried = true;
-  if (testimonies == nullptr) {
+  if (block_results == nullptr) {
     const InContext lasting(gpu.primary);  // A green context may end before the process does.
     void* memory = nullptr;
-    if (driver.MemHostAlloc(&memory, (kWitnessBlocks + kMarks) * sizeof(Testimony),
+    if (driver.MemHostAlloc(&memory, (kCheckBlocks + kMarks) * sizeof(BlockResult),
                             CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP) != CUDA_SUCCESS)
       return;
-    testimonies = static_cast<Testimony*>(memory);
-    std::fill_n(testimonies, kWitnessBlocks + kMarks, Testimony{});
+    block_results = static_cast<BlockResult*>(memory);
+    std::fill_n(block_results, kCheckBlocks + kMarks, BlockResult{});
     owner = getpid();
   }
   CUlibrary library = nullptr;
   if (kernel == nullptr && driver.LibraryLoadData(&library, kPtx, nullptr, nullptr, 0, nullptr,
                                                   nullptr, 0) == CUDA_SUCCESS)
-    driver.LibraryGetKernel(&kernel, library, "devguard_witness");
+    driver.LibraryGetKernel(&kernel, library, "devguard_check_values");
   // Or else the driver would load it at its first launch.
   CUfunction loaded = nullptr;
   gpu.has_kernel = kernel != nullptr && driver.KernelGetFunction(&loaded, kernel) == CUDA_SUCCESS;
 }
 
-bool LaunchKernel(GpuStream stream, WitnessArguments arguments) {
+bool LaunchKernel(GpuStream stream, CheckArguments arguments) {
   const InContext context(stream.gpu);
   void* pointers[] = {&arguments};
   const Whole blocks =
-      1 + (arguments.elements.count - 1) / (Whole{kWitnessThreads} * kElementsPerThread);
+      1 + (arguments.elements.count - 1) / (Whole{kCheckThreads} * kElementsPerThread);
   return driver.LaunchKernel(reinterpret_cast<CUfunction>(kernel),
-                             std::min<Whole>(blocks, kWitnessBlocks), 1, 1, kWitnessThreads, 1, 1,
-                             0, HandleOf(stream), pointers, nullptr) == CUDA_SUCCESS;
+                             std::min<Whole>(blocks, kCheckBlocks), 1, 1, kCheckThreads, 1, 1, 0,
+                             HandleOf(stream), pointers, nullptr) == CUDA_SUCCESS;
 }
 
-Testimony* MarkOf(int64_t ticket) { return testimonies + kWitnessBlocks + ticket % kMarks; }
+BlockResult* MarkOf(int64_t ticket) { return block_results + kCheckBlocks + ticket % kMarks; }
 
 // A forked child does not get the memory, and resetting the device frees it.
-std::span<const Testimony> Testimonies() {
-  if (owner != getpid() || !IsHostReadable(testimonies)) return {};
-  return {testimonies, kWitnessBlocks};
+std::span<const BlockResult> BlockResults() {
+  if (owner != getpid() || !IsHostReadable(block_results)) return {};
+  return {block_results, kCheckBlocks};
 }
 
 }  // namespace
@@ -188,7 +188,7 @@ void Load(GpuStream stream) {
 
 [[gnu::hot, gnu::flatten]] bool Launch(GpuStream stream, const Elements& elements,
                                        const Bounds& bounds, int64_t ticket) {
-  return LaunchKernel(stream, {elements, bounds, ticket, testimonies});
+  return LaunchKernel(stream, {elements, bounds, ticket, block_results});
 }
 
 // The mark is a second launch, for which no value is in bounds. Unlike an event, it works in any
@@ -225,10 +225,10 @@ bool Await(GpuStream stream, int64_t ticket, std::chrono::microseconds limit) {
 
 std::optional<Sighting> SightingOf(int64_t ticket) {
   std::optional<Sighting> found;
-  for (const Testimony& testimony : Testimonies()) {
-    if (testimony.ticket != ticket) continue;
-    const Whole last = std::max(found ? found->last : 0, testimony.sighting.last);
-    if (!found || testimony.sighting.first < found->first) found = testimony.sighting;
+  for (const BlockResult& result : BlockResults()) {
+    if (result.ticket != ticket) continue;
+    const Whole last = std::max(found ? found->last : 0, result.sighting.last);
+    if (!found || result.sighting.first < found->first) found = result.sighting;
     found->last = last;
   }
   return found;
@@ -236,7 +236,7 @@ std::optional<Sighting> SightingOf(int64_t ticket) {
 
 int64_t LatestTicketWithSighting() {
   Whole latest = 0;
-  for (const Testimony& testimony : Testimonies()) latest = std::max(latest, testimony.ticket);
+  for (const BlockResult& result : BlockResults()) latest = std::max(latest, result.ticket);
   return latest;
 }
 
@@ -249,4 +249,4 @@ bool ContextIsDead() {
          result == CUDA_ERROR_ASSERT;
 }
 
-}  // namespace devguard::witness
+}  // namespace devguard::check_kernel
