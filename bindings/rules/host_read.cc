@@ -83,24 +83,32 @@ py::object NumpyResultType(const TensorFacts& tensor, py::handle array, bool div
   return TorchModule().attr(result.attr("dtype").attr("name"));
 }
 
-py::object ComputeWithArray(py::handle tensor, absl::string_view name, py::handle array,
-                            const TensorFacts& facts) {
-  // A fresh copy has no negative strides and is writable, which torch wants.
-  const py::object host = TorchModule().attr("from_numpy")(array.attr("copy")());
-  const py::object moved = host.attr("to")(tensor.attr("device"));
-  if (NumpyLacks(facts.dtype_name)) return tensor.attr(Text(name))(moved);
-  const bool divides = absl::StrContains(name, "div");
-  const py::object dtype = NumpyResultType(facts, array, divides);
-  const py::object operand = moved.attr("to")(dtype);
-  if (absl::StartsWith(name, "__i")) return tensor.attr(Text(name))(operand);
-  return tensor.attr("to")(dtype).attr(Text(name))(operand);
+// A fresh copy has no negative strides and is writable, which torch wants.
+py::object AsTensor(py::handle array) {
+  return TorchModule().attr("from_numpy")(array.attr("copy")());
 }
 
-// In place, a float only rounds, but an integer that should have grown would wrap around.
-bool OutgrowsTarget(py::handle tensor, absl::string_view name, py::handle array,
-                    const TensorFacts& facts) {
-  return absl::StartsWith(name, "__i") && !tensor.attr("is_floating_point")().cast<bool>() &&
-         !NumpyResultType(facts, array, absl::StrContains(name, "div")).is(tensor.attr("dtype"));
+// The Fix moves the array, but on the CPU numpy would compute. They must agree on the type.
+Obstacle PromotionObstacle(py::handle tensor, absl::string_view name, py::handle array,
+                           const TensorFacts& facts) {
+  if (NumpyLacks(facts.dtype_name)) return Obstacle::kNone;
+  const bool divides = absl::StrContains(name, "div");
+  const py::object numpys = NumpyResultType(facts, array, divides);
+  // In place, a float only rounds, but an integer that should have grown would wrap around.
+  if (absl::StartsWith(name, "__i")) {
+    const bool fits =
+        tensor.attr("is_floating_point")().cast<bool>() || numpys.is(tensor.attr("dtype"));
+    return fits ? Obstacle::kNone : Obstacle::kWiderResult;
+  }
+  // Only the dtype counts, and whether there are dimensions.
+  const py::object like = py::module_::import("numpy").attr("ones")(
+      array.attr("ndim").cast<int>() == 0 ? py::tuple() : py::tuple(py::make_tuple(1)),
+      array.attr("dtype"));
+  py::object torchs = TorchModule().attr("result_type")(tensor, AsTensor(like));
+  if (divides && !torchs.attr("is_floating_point").cast<bool>() &&
+      !torchs.attr("is_complex").cast<bool>())
+    torchs = TorchModule().attr("get_default_dtype")();
+  return numpys.is(torchs) ? Obstacle::kNone : Obstacle::kOtherResultType;
 }
 
 PyObject* RespondToArray(const Call& call, py::handle array) {
@@ -117,9 +125,17 @@ PyObject* RespondToArray(const Call& call, py::handle array) {
     const InsideGuard inside;
     return PyObject_CallMethod(tensor.ptr(), "numpy", nullptr);
   };
-  const auto attempt = [&] { return ComputeWithArray(tensor, call.hook().name, array, facts); };
-  if (OutgrowsTarget(tensor, call.hook().name, array, facts))
-    incident.Obstruct(Obstacle::kWiderResult);
+  const auto attempt = [&] {
+    return tensor.attr(Text(call.hook().name))(AsTensor(array).attr("to")(tensor.attr("device")));
+  };
+  try {
+    const InsideGuard inside;
+    incident.Obstruct(PromotionObstacle(tensor, call.hook().name, array, facts));
+  } catch (const py::error_already_set& failure) {
+    // One of the two lacks a type, or cannot combine them.
+    if (!failure.matches(PyExc_Exception)) throw;
+    incident.Obstruct(Obstacle::kOtherResultType);
+  }
   incident.ObstructIfCapturing();
   return incident.Resolve(refusal, explain,
                           {attempt, "Migrated to " + DeviceName(facts.place.device) + ".",
@@ -139,43 +155,43 @@ bool IsForced(const Call& call) {
 }
 
 // `array` has the memory of a CPU tensor. Returns what it would be in the fixed program.
-py::object AsInFixedProgram(const Call& call, py::object array) {
-  const Place place = PlaceOf(call.self());
-  const Sharing sharing = torch.api.sharing(Unwrap(call.self()));
-  if (WhereCopied(call.self()) != kNowhere) array.attr("setflags")(false);
+py::object AsInFixedProgram(PyObject* tensor, bool is_forced, py::object array) {
+  const Place place = PlaceOf(tensor);
+  const Sharing sharing = torch.api.sharing(Unwrap(tensor));
+  if (WhereCopied(tensor) != kNowhere) array.attr("setflags")(false);
   // The array is the second user.
-  if (place.storage == nullptr || (IsTemporary(call.self()) && sharing.users <= 2)) return array;
-  if (IsForced(call)) {
+  if (place.storage == nullptr || (IsTemporary(tensor) && sharing.users <= 2)) return array;
+  if (is_forced) {
     if (IsStandIn(place)) return array.attr("copy")();
     OriginFor(place).aliasing.taken_as_host_copy = true;
   }
   const Origin* origin = FindOrigin(place);
   if (origin != nullptr && origin->aliasing.stand_in == StandIn::kCertain && !sharing.is_foreign)
-    return CopyToArray(call.self(), /*writable=*/false);
+    return CopyToArray(tensor, /*writable=*/false);
   return array;
 }
 
-PyObject* GuardHostArray(const Call& call) {
+PyObject* GuardHostArray(const Call& call, PyObject* tensor, bool is_forced) {
   PyObject* result = call.Run();
   if (result == nullptr) return nullptr;
   // numpy can write to a constant without torch's knowing.
-  Origin* origin = FindOrigin(PlaceOf(call.self()));
+  Origin* origin = FindOrigin(PlaceOf(tensor));
   if (origin != nullptr && origin->lineage.kind == Lineage::kConstant) origin->lineage = {};
   // Once its module is moved, this has to become .cpu().numpy().
   if (origin != nullptr && (origin->aliasing.made_for_parameter || origin->aliasing.detached) &&
       origin->aliasing.stand_in == StandIn::kNo)
     origin->aliasing.taken_as_host_copy = true;
   // Until the first repair, there is only a snapshot to take note of.
-  if (!IsInterested(kGuardedWrites) && !IsForced(call)) return result;
+  if (!IsInterested(kGuardedWrites) && !is_forced) return result;
   auto array = py::reinterpret_steal<py::object>(result);
-  const auto adjust = [&] { array = AsInFixedProgram(call, array); };
+  const auto adjust = [&] { array = AsInFixedProgram(tensor, is_forced, array); };
   return InsideGuard::Active() || ContainOrRaise(Part::kGuard, adjust) ? array.release().ptr()
                                                                        : nullptr;
 }
 
 // Tensor.numpy(), in which np.asarray() and the libraries that use it end up too.
 PyObject* GuardNumpy(const Call& call) {
-  if (IsOnHost(call.self())) return GuardHostArray(call);
+  if (IsOnHost(call.self())) return GuardHostArray(call, call.self(), IsForced(call));
   PyObject* result = call.Run();
   if (result != nullptr || !IsPlainGpuTensor(call.self())) return result;
   return OnError([&](const Error& error) {
@@ -188,10 +204,16 @@ PyObject* GuardNumpy(const Call& call) {
 
 // np.from_dlpack().
 PyObject* GuardDlpack(const Call& call) {
+  PyObject* tensor = call.positional().size() == 1 ? call.positional().front() : nullptr;
+  if (tensor == nullptr || !IsTensor(tensor)) return call.Run();
+  // With device= or copy=, the export makes the copy. See host_snapshots.cc.
+  bool is_plain = true;
+  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
+    is_plain &= position.keyword == nullptr || argument == Py_None;
+  });
+  if (is_plain && IsOnHost(tensor)) return GuardHostArray(call, tensor, /*is_forced=*/false);
   PyObject* result = call.Run();
-  if (result != nullptr || call.positional().size() != 1) return result;
-  PyObject* tensor = call.positional().front();
-  if (!IsTensor(tensor) || !IsPlainGpuTensor(tensor)) return nullptr;
+  if (result != nullptr || !IsPlainGpuTensor(tensor)) return result;
   return OnError([&](const Error& error) {
     const bool refused = !error.passed_through_python() && BlamesDevices(error.Text());
     return refused ? RespondToRead(tensor, error) : error.Restore();
@@ -218,9 +240,8 @@ void HookHostReads() {
     if (Hook* hook = HookIfPresent(TensorBaseType().ptr(), name, GuardArithmetic))
       hook->plain = true;
   }
-  if (PyObject* numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy")) {
-    if (Hook* hook = HookIfPresent(numpy, "from_dlpack", GuardDlpack)) hook->only_on_failure = true;
-  }
+  if (PyObject* numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy"))
+    HookIfPresent(numpy, "from_dlpack", GuardDlpack);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_lookup.h"
@@ -22,11 +23,13 @@ bool IsCalledByTorch() {
 
 // A call of torch.ops passes through one frame of torch's. A dispatch mode only forwards another
 // call, whose device object it has replaced.
-bool IsUsersCallOfOps(const Call& call) {
+bool IsOutsideCallOfOps(const Call& call) {
   if (call.hook().access != Hook::kUnknown) return false;
   const Stack stack = Stack::Capture();
-  return stack.to_site == 2 &&
-         Utf8(py::handle(stack.frames[1].code()).attr("co_name")) != "__torch_dispatch__";
+  return stack.frames.size() > 1 && stack.frames[1].kind() != CodeKind::kFramework &&
+         absl::c_none_of(stack.frames, [](const Frame& frame) {
+           return Utf8(py::handle(frame.code()).attr("co_name")) == "__torch_dispatch__";
+         });
 }
 
 // The call's first tensor, if the result has its memory.
@@ -60,7 +63,7 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
     const bool stands_in = IsStandIn(place);
     if (!stands_in && !place.device.is_cpu()) return;
     // torch's own moves are of the state itself. After Module.cpu(), a state_dict is a snapshot.
-    if (IsCalledByTorch() && !IsUsersCallOfOps(call)) {
+    if (IsCalledByTorch() && !IsOutsideCallOfOps(call)) {
       if (!stands_in && absl::string_view(call.hook().name) == "cpu")
         OriginFor(place).aliasing.taken_as_host_copy = true;
       return;

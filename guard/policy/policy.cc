@@ -106,6 +106,9 @@ const char* Reason(Obstacle obstacle) {
     case Obstacle::kWiderResult:
       return "the result needs a wider type. numpy would make a new tensor, and torch would write "
              "to this one";
+    case Obstacle::kOtherResultType:
+      return "numpy and torch would give the result different types. Move the array for torch's, "
+             "or the tensor for numpy's";
     case Obstacle::kRetryFailed:
       return "the call also failed with its arguments moved";
     case Obstacle::kRetryFailedAfterMove:

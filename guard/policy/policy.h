@@ -45,6 +45,7 @@ enum class Obstacle : uint8_t {
   kDrawnOnHost,
   kTracedWrite,
   kWiderResult,
+  kOtherResultType,
   kRetryFailedAfterMove,
 };
 

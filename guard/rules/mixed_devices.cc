@@ -402,12 +402,18 @@ std::vector<Cure> FindCures(const Case& c) {
   return cures;
 }
 
+// For a stray that the source does not name. Users never write the schemas' `self` and `other`.
+std::string NameInSchema(const Operand& operand) {
+  const absl::string_view argument = operand.argument;
+  if (argument.empty()) return "a tensor";
+  if (argument == "self") return operand.element < 0 ? "its first operand" : "one of its tensors";
+  if (argument == "other") return "its other operand";
+  return absl::StrFormat("the argument '%s'", argument);
+}
+
 std::string Conflict(const Case& c) {
   const Operand& operand = c.stray.operand;
-  const std::string name = !c.evidence.name.empty() ? c.evidence.name
-                           : *operand.argument == '\0'
-                               ? "a tensor"
-                               : absl::StrFormat("the argument '%s'", operand.argument);
+  const std::string name = c.evidence.name.empty() ? NameInSchema(operand) : c.evidence.name;
   const std::string description =
       c.evidence.description.empty() ? Describe(operand.tensor) : c.evidence.description;
   const std::string stray =

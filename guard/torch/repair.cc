@@ -191,18 +191,23 @@ class StackCall final : public OperatorCall {
       const Slot& slot = slots_[i];
       if (!slot.moved.defined() || operands_[i].written) continue;
       const at::Tensor& copy = slot.moved;
-      if (PlaceOf(*Unbatched(copy).unsafeGetTensorImpl()).storage == nullptr) continue;
+      const bool has_memory = PlaceOf(*Unbatched(copy).unsafeGetTensorImpl()).storage != nullptr;
       const auto is_alias = [&](const c10::IValue& value) {
-        return value.isTensor() && MayAlias(value.toTensor(), Unbatched(copy));
+        if (!value.isTensor()) return false;
+        const at::Tensor& result = value.toTensor();
+        if (has_memory) return MayAlias(result, Unbatched(copy));
+        return result.defined() && result.is_view() && result._base().is_same(copy);
       };
       const auto holds_alias = [&](const c10::IValue& value) {
         if (!value.isList()) return is_alias(value);
         return std::any_of(value.toListRef().begin(), value.toListRef().end(), is_alias);
       };
-      if (std::any_of(stack_.begin() + static_cast<ptrdiff_t>(first_), stack_.end(), holds_alias))
+      if (std::any_of(stack_.begin() + static_cast<ptrdiff_t>(first_), stack_.end(), holds_alias)) {
+        TORCH_CHECK(has_memory, "a view of a copy would not follow the input of torch.func.grad");
         Tie(Unbatched(slot.original), Unbatched(copy));
-      else
+      } else if (has_memory) {
         FollowOriginal(slot.original, copy);
+      }
     }
   }
 

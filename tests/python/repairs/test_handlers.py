@@ -67,6 +67,9 @@ FURTHER_OUT = {
     "shows it and goes on": "try: inner()\nexcept Exception: sys.excepthook(*sys.exc_info())",
     "around a future": "try: ThreadPoolExecutor().submit(inner).result()\nexcept Exception: pass",
     "later, around a future": "with ThreadPoolExecutor() as pool: future = pool.submit(inner)\ntry: future.result()\nexcept RuntimeError: pass",
+    "a future's exception": "ThreadPoolExecutor().submit(inner).exception()",
+    "suppress around a future": "with contextlib.suppress(Exception): ThreadPoolExecutor().submit(inner).result()",
+    "gathered exceptions": "async def job(): inner()\nasync def ask(): await asyncio.gather(job(), return_exceptions=True)\nasyncio.run(ask())",
     "around an event loop": "async def job(): inner()\ntry: asyncio.run(job())\nexcept Exception: pass",
     "around a task": "async def job(): inner()\nasync def wait():\n    try: await asyncio.create_task(job())\n    except Exception: pass\nasyncio.run(wait())",
     "around a task's thread": "async def wait():\n    try: await asyncio.to_thread(inner)\n    except Exception: pass\nasyncio.run(wait())",
@@ -112,6 +115,20 @@ def test_a_handler_further_out_runs_and_the_fault_is_reported(program, case):
     working = write(program, f"def inner(): FAULT\n{FURTHER_OUT[case]}")
     assert working.run()["results"] == []
     assert (working.finding.action, working.finding.count) == ("raised", 2)
+
+
+@pytest.mark.parametrize(("caught", "result"), [("RuntimeError", "fallback"), ("KeyError", "4.0")])
+def test_a_handler_in_the_parent_of_a_worker_process_runs(program, caught, result):
+    run = program(f"""
+        from concurrent.futures import ProcessPoolExecutor
+        def job(): return (torch.ones(2).cuda() + torch.ones(2)).sum().item()
+        def wait(future):
+            try: return future.result()
+            except {caught}: return "fallback"
+        with ProcessPoolExecutor(1, torch.multiprocessing.get_context("fork")) as pool:
+            print(wait(pool.submit(job)))
+        """).launch()
+    assert run.stdout.strip() == result, run.stderr
 
 
 @pytest.mark.parametrize("case", PROBES)

@@ -114,6 +114,13 @@ def test_a_snapshot_through_dlpack_is_copied_or_guarded(program, library):
     assert names["kept"].tolist() == [1, 1]
 
 
+def test_a_snapshot_that_a_library_takes_through_torch_ops_is_a_copy(program):
+    library = "def save(x): return torch.ops.aten.to(x, torch.device('cpu'), x.dtype)"
+    save = program(library, "site-packages/library.py").run()["save"]
+    broken = program("total = torch.zeros(2); total += one; kept = save(total); total += one")
+    assert broken.run(one=torch.ones(2).cuda(), save=save)["kept"].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("download", ["{}.cpu()", "{}.to(CPU)", "{}.numpy(force=True)"])
 @pytest.mark.parametrize("state", ["weight", "running_mean", "num_batches_tracked"])
 def test_an_earlier_snapshot_of_state_does_not_change(program, download, state):
@@ -281,9 +288,9 @@ def test_a_stand_in_gives_numpy_what_a_gpu_tensor_would(program):
         total, history = torch.zeros(1), []
         for _ in range(2):
             total += torch.ones(1).cuda()
-            history += [total.numpy(), np.asarray(total)]
+            history += [total.numpy(), np.asarray(total), np.from_dlpack(total)]
         """).run()
-    assert [array.item() for array in names["history"]] == [1, 1, 2, 2]
+    assert [array.item() for array in names["history"]] == [1, 1, 1, 2, 2, 2]
     assert not names["history"][0].flags.writeable
 
 
@@ -313,6 +320,8 @@ REFUSED = {
     "w = torch.ones(2).requires_grad_(); w.sum().backward(); kept = w.grad.cpu(); w * one": SNAPSHOT,
     "nn.LazyLinear(2)(one)": "has drawn its first weights",
     "pixels = torch.ones(2, dtype=torch.uint8).cuda(); pixels *= np.array([300, 1])": "wider type",
+    "one * np.array([1, None])": "different types",
+    "torch.func.grad(lambda t: torch.meshgrid(t, one, indexing='ij')[0].sum())(other)": "also failed",
     "from torch.fx.experimental.proxy_tensor import make_fx\n"
     "make_fx(lambda x: F.batch_norm(x, other, other + 1, training=True))(one[:, None])": "traced",
 }

@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from cuda_sites import JIT_LINKER, TORCH_SITE, merge, without_driver
-from support import Program, launch, read_report, stack
-
-needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+from support import REAL_GPU, Program, launch, read_report, stack
 
 
 @pytest.fixture
@@ -203,25 +201,35 @@ WITHOUT_PLUGIN = """
 import sys
 sys.modules["jax_plugins.xla_cuda12"] = sys.modules["jax_plugins.xla_cuda13"] = None
 import jax
+{machine}
 print(jax.default_backend())
 """
+# JAX is the real one. Only what the driver would say of the machine is given.
+DESCRIBED_GPU = (
+    "import os; from _devguard.doctor import failures, machine; "
+    "failures.this_machine = lambda: machine.Machine('580.65.06', (13, 0), (machine.Gpu('H100', (9, 0)),)); "
+    "os.path.exists = lambda path, exists=os.path.exists: path == '/dev/dxg' or exists(path)"
+)
 
 
-@pytest.mark.gpu
-@needs_jax
-def test_jax_on_the_cpu_beside_a_gpu(run):
-    result, (finding,) = run(WITHOUT_PLUGIN)
+@pytest.fixture
+def run_jax_beside_a_gpu(run):
+    site = {} if importlib.util.find_spec("jax") else {"PYTHONPATH": stack("jax", importable=True)}
+    source = WITHOUT_PLUGIN.format(machine="" if REAL_GPU else DESCRIBED_GPU)
+    return lambda **variables: run(source, **site, **variables)
+
+
+def test_jax_on_the_cpu_beside_a_gpu(run_jax_beside_a_gpu):
+    result, (finding,) = run_jax_beside_a_gpu()
     assert (result.returncode, result.stdout) == (0, "cpu\n")
-    assert (finding["rule"], finding["site"]["line"]) == ("cpu-fallback", 4)
-    assert torch.cuda.get_device_name() in finding["message"]
-    assert "devguard.DeviceError" in run(WITHOUT_PLUGIN, DEVGUARD_MODE="strict")[0].stderr
+    assert (finding["rule"], finding["site"]["line"]) == ("cpu-fallback", 5)
+    assert (torch.cuda.get_device_name() if REAL_GPU else "H100") in finding["message"]
+    assert "devguard.DeviceError" in run_jax_beside_a_gpu(DEVGUARD_MODE="strict")[0].stderr
 
 
-@pytest.mark.gpu
-@needs_jax
 @pytest.mark.parametrize("choice", [{"JAX_PLATFORMS": "cpu"}, {"CUDA_VISIBLE_DEVICES": ""}])
-def test_the_cpu_by_choice_is_no_fallback(run, choice):
-    result, findings = run(WITHOUT_PLUGIN, DEVGUARD_MODE="strict", **choice)
+def test_the_cpu_by_choice_is_no_fallback(run_jax_beside_a_gpu, choice):
+    result, findings = run_jax_beside_a_gpu(DEVGUARD_MODE="strict", **choice)
     assert (result.returncode, result.stdout, findings) == (0, "cpu\n", [])
 
 

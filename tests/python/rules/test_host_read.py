@@ -36,11 +36,24 @@ def test_arithmetic_with_an_array_stays_on_the_gpu(program):
 
 @pytest.mark.parametrize("dtype", ["float64", "int64", "float16"])
 @pytest.mark.parametrize("start", [torch.float32, torch.int32])
-def test_arithmetic_with_an_array_has_the_type_that_it_has_on_the_cpu(program, start, dtype):
-    source = f"y = x / np.array([3, 7], '{dtype}')"
+@pytest.mark.parametrize("values", [[3, 7], 3])
+@pytest.mark.parametrize("operator", "*/")
+def test_arithmetic_with_an_array_is_repaired_if_both_cures_give_one_type(
+    program, start, dtype, values, operator
+):
+    broken = program(f"y = x {operator} np.array({values}, '{dtype}')")
     x = torch.ones(2, dtype=start)
-    expected = program(source, "cpu.py").run(x=x)["y"]
-    torch.testing.assert_close(program(source).run(x=x.cuda())["y"].cpu(), expected)
+    on_cpu = broken.run(x=x)["y"]
+    try:
+        repaired = broken.run(x=x.cuda())["y"]
+    except TypeError as error:
+        repaired, reason = None, notes(error)
+    fixed = broken.with_hint(broken.finding).run(x=x.cuda())["y"]
+    if fixed.dtype == on_cpu.dtype:
+        torch.testing.assert_close(repaired, fixed, rtol=0, atol=0)
+    else:
+        assert repaired is None
+        assert "different types" in reason
 
 
 def test_from_dlpack_gets_a_hint_that_works(program):

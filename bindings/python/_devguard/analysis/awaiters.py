@@ -1,20 +1,29 @@
 """Finds the code that may be waiting for a future or a task, and would get its error."""
 
+import functools
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
 
 from _devguard import _native
 from _devguard.analysis import handlers
 
+# The standard library's ways to take a job's error without an `except` clause.
+_TAKERS = {"exception", "return_exceptions", "error_callback", "successful", "suppress"}
+
+
+def _is_child_process() -> bool:
+    processes = sys.modules.get("multiprocessing.process")
+    return processes is not None and processes.parent_process() is not None
+
 
 def is_worker() -> bool:
     """Whether another thread or process has started this one, and may ask how it has fared."""
-    processes = sys.modules.get("multiprocessing.process")
-    is_child = processes is not None and processes.parent_process() is not None
-    return is_child or threading.get_ident() != threading.main_thread().ident
+    return _is_child_process() or threading.get_ident() != threading.main_thread().ident
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -36,8 +45,32 @@ def _frames_of_tasks(running: list[FrameType]) -> Iterator[FrameType]:
                 awaited = awaited.cr_await
 
 
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
+
+
+def _may_take(code: CodeType, names: dict[str, Any], raised: type) -> bool:
+    keywords = (word for item in code.co_consts if type(item) is tuple for word in item)
+    words = {*code.co_names, *(word for word in keywords if type(word) is str)}
+    return not _TAKERS.isdisjoint(words) or handlers.carries_on_anywhere(code, names, raised)
+
+
+@functools.cache
+def _parent_may_take(raised: type) -> bool:
+    """Another process's stack cannot be seen, so all of the script that has started it counts."""
+    main = sys.modules["__main__"]
+    path = getattr(main, "__file__", "")
+    if not path or not _native.is_users_file(os.fsencode(path)):
+        return False
+    script = compile(Path(path).read_bytes(), path, "exec")
+    return any(_may_take(code, vars(main), raised) for code in _codes_in(script))
+
+
 def may_handle(raised: type) -> bool:
-    """Whether a function of the user's that runs in another thread or task has a handler for it.
+    """Whether a function of the user's in another thread, task or process may take the error.
 
     Any handler in that function counts, since it may not have reached its `try` yet.
     """
@@ -48,7 +81,7 @@ def may_handle(raised: type) -> bool:
     others = {id(frame.f_code): frame for frame in [*running, *_frames_of_tasks(running)]}
     return any(
         _native.is_users_file(os.fsencode(frame.f_code.co_filename))
-        and handlers.carries_on_anywhere(frame.f_code, frame.f_globals, raised)
+        and _may_take(frame.f_code, frame.f_globals, raised)
         for key, frame in others.items()
         if key not in own
-    )
+    ) or (_is_child_process() and _parent_may_take(raised))
