@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import devguard
+import fork_server
 from support import REAL_GPU, Program
 
 devguard.configure(simulate=int(not REAL_GPU), summary="never")
@@ -14,6 +15,11 @@ devguard.configure(simulate=int(not REAL_GPU), summary="never")
 
 def pytest_report_header():
     return f"torch {torch.__version__} on {'the real' if REAL_GPU else 'the simulated'} GPU"
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in ("sandbox", "startup"):
+        item.add_marker("cold")
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +37,19 @@ def _fresh_options(monkeypatch):
             monkeypatch.delenv(name)
     yield
     devguard.configure(mode=None, suppress=None, user_code=None, timeline=None)
+
+
+@pytest.fixture(scope="session")
+def _fork_server():
+    with fork_server.serving() as variables:
+        yield variables
+
+
+@pytest.fixture(autouse=not REAL_GPU)
+def _fork_programs(request, monkeypatch):
+    if not request.node.get_closest_marker("cold"):
+        for name, value in request.getfixturevalue("_fork_server").items():
+            monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(autouse=REAL_GPU)
