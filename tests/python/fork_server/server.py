@@ -1,5 +1,6 @@
 """Imports torch once, and forks for each script that a client sends. See __init__.py."""
 
+import ctypes
 import gc
 import importlib
 import marshal
@@ -13,7 +14,6 @@ import types
 
 import numpy
 import torch
-import torch._dynamo  # Any optimizer imports it, which takes longer than torch itself.
 
 # These take effect when a process starts, or when torch is imported.
 FIXED_AT_START = (b"LD_", b"PYTHON", b"TORCH", b"PYTORCH", b"OMP_", b"MKL_", b"LC_", b"LANG")
@@ -94,8 +94,24 @@ def become(streams, environment, folder, argv, path, writes_no_bytecode):
     return main
 
 
+def import_dynamo():
+    """Any optimizer imports it, which takes longer than torch itself."""
+    sys.modules["triton"] = None  # It would complain of its frozen objects at exit.
+    importlib.import_module("torch._dynamo")
+    del sys.modules["triton"]
+
+
+def skip_torch_destructors():
+    """They take longer than most jobs. Exit handlers run last to first, so the job's still run."""
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+import_dynamo()
 settings = start_up_settings(os.environb)
 gc.freeze()  # Or each child would touch, and so copy, all of torch's objects.
+skip_torch_destructors()
 main = become(*await_job(socket.socket(fileno=int(sys.argv[1])), settings))
 with open(main.__file__, "rb") as file:
     source = file.read()

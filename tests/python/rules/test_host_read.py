@@ -44,16 +44,16 @@ def test_arithmetic_with_an_array_is_repaired_if_both_cures_give_one_type(
     broken = program(f"y = x {operator} np.array({values}, '{dtype}')")
     x = torch.ones(2, dtype=start)
     on_cpu = broken.run(x=x)["y"]
-    try:
-        repaired = broken.run(x=x.cuda())["y"]
-    except TypeError as error:
-        repaired, reason = None, notes(error)
-    fixed = broken.with_hint(broken.finding).run(x=x.cuda())["y"]
-    if fixed.dtype == on_cpu.dtype:
-        torch.testing.assert_close(repaired, fixed, rtol=0, atol=0)
+    on_gpu = program(
+        f"y = x {operator} torch.as_tensor(np.array({values}, '{dtype}')).cuda()", "b.py"
+    )
+    expected = on_gpu.run(x=x.cuda())["y"]
+    if expected.dtype == on_cpu.dtype:
+        torch.testing.assert_close(broken.run(x=x.cuda())["y"], expected, rtol=0, atol=0)
     else:
-        assert repaired is None
-        assert "different types" in reason
+        with pytest.raises(TypeError) as refusal:
+            broken.run(x=x.cuda())
+        assert "different types" in notes(refusal.value)
 
 
 def test_from_dlpack_gets_a_hint_that_works(program):

@@ -358,3 +358,18 @@ def test_a_stray_gradient_names_the_function_that_was_given_it(program, call, na
     )
     written.run()
     assert written.finding.message.startswith(f"{name} runs on cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        ("torch.add(*pair[::-1])", "its first operand"),
+        ("torch.add(*pair)", "its other operand"),
+    ],
+)
+def test_a_stray_without_a_name_is_told_by_its_place(program, call, name):
+    names = {"pair": (torch.ones(2).cuda(), torch.ones(2))}
+    written = program(f"exec(compile({call!r}, '<no source>', 'exec'))")
+    with devguard.record() as report:
+        written.run(**names)
+    assert f"but {name} " in report.findings[0].message

@@ -57,5 +57,7 @@ def hand_over():
 
 
 has_no_flags = getattr(sys, "orig_argv", [])[1:] == sys.argv
-if "FORK_SERVER" in os.environ and has_no_flags and imports_torch_first(sys.argv[0]):
+# devguard's preload runs this file once more in the forked process, which has torch already.
+is_waiting = "FORK_SERVER" in os.environ and "torch" not in sys.modules
+if is_waiting and has_no_flags and imports_torch_first(sys.argv[0]):
     hand_over()
