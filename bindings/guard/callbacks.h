@@ -28,7 +28,7 @@ namespace devguard {
   ROW(manager_kind, std::pair<int, py::bytes>(py::handle manager))                                \
   ROW(catcher, std::tuple<bool, bool, py::object>(py::handle manager, py::handle error_type,      \
                                                   py::handle error))                              \
-  ROW(is_worker, bool())                                                                          \
+  ROW(is_worker, bool(uint64_t))                                                                  \
   ROW(awaiter_may_handle, bool(py::handle error_type))                                            \
   ROW(doctest_expects, bool(py::handle frame))                                                    \
   ROW(allows_note, bool(py::handle comparison, py::handle error, py::handle note))                \

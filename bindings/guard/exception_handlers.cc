@@ -214,8 +214,8 @@ bool UserCarriesOn(const Frame& frame, const Fate& fate) {
 
 // A library or a task that has caught the error may raise it again: in the user's frames from
 // `first` on, or in code that waits for this job.
-void FollowKept(const Stack& stack, size_t first, bool by_task, Flight& flight,
-                Handling& handling) {
+void FollowKept(const Stack& stack, size_t first, bool by_task, const PyThreadState* thread,
+                Flight& flight, Handling& handling) {
   for (size_t i = first; i < stack.frames.size() && !handling.further_out; ++i) {
     if (stack.frames[i].kind() != CodeKind::kUser) continue;
     Fate fate;
@@ -224,12 +224,13 @@ void FollowKept(const Stack& stack, size_t first, bool by_task, Flight& flight,
   }
   if (handling.further_out) return;
   const InsideGuard inside;
-  handling.ends_job = by_task || python.is_worker();
+  handling.ends_job = by_task || python.is_worker(thread->thread_id);
   handling.further_out = handling.ends_job && python.awaiter_may_handle(flight.type());
 }
 
 // Returns whether the error may leave the outermost of the frames.
-bool Follow(const Stack& stack, size_t near, Flight& flight, Classes& classes, Handling& handling) {
+bool Follow(const Stack& stack, const PyThreadState* thread, size_t near, Flight& flight,
+            Classes& classes, Handling& handling) {
   bool is_kept = false;
   for (size_t i = 0; i < stack.frames.size() && !classes.empty(); ++i) {
     const Frame& frame = stack.frames[i];
@@ -245,7 +246,7 @@ bool Follow(const Stack& stack, size_t near, Flight& flight, Classes& classes, H
     if (is_kept || handling.at_site || handling.further_out) continue;
     const bool by_task = !classes.empty() && IsTask(stack, i);
     is_kept = by_task || (fate.may_end && frame.kind() != CodeKind::kUser);
-    if (is_kept) FollowKept(stack, i + 1, by_task, flight, handling);
+    if (is_kept) FollowKept(stack, i + 1, by_task, thread, flight, handling);
   }
   return !classes.empty();
 }
@@ -257,12 +258,14 @@ Handling FindHandling(const Stack& stack, PyObject* error_type, const Error* err
   const bool read = TryExplaining([&] {
     Flight flight(error_type, error);
     Classes classes = {error_type};
-    if (!Follow(stack, FramesOfSite(stack), flight, classes, handling)) return;
+    if (!Follow(stack, PyThreadState_Get(), FramesOfSite(stack), flight, classes, handling)) return;
     // Autograd passes an error from its own threads on to the caller of backward().
     const PassReader reader;
     if (reader.pass() != nullptr && reader.pass()->thread != PyThreadState_Get() &&
         torch.api.in_backward())
-      Follow(Stack::Capture(reader.pass()->caller), 0, flight, classes, handling);
+      Follow(Stack::Capture(reader.pass()->caller),
+             static_cast<const PyThreadState*>(reader.pass()->thread), 0, flight, classes,
+             handling);
   });
   handling.may_end |= !read;
   handling.further_out |= !read;

@@ -69,7 +69,7 @@ def with_printed_fix(source, findings, path):
 
 def judge(case, stock_fixed, stock_broken, path):
     fails_in_fallback = "error" in stock_broken and "fallback" in stock_broken["seen"]
-    if "error" in stock_fixed or fails_in_fallback or not case.is_comparable:
+    if "error" in stock_fixed or fails_in_fallback:
         return "invalid", ""
     if case.fault == "race" and "fallback" in stock_fixed["seen"]:
         return "invalid", ""  # The reader fails for another reason, before it has read anything.
@@ -92,6 +92,8 @@ def judge(case, stock_fixed, stock_broken, path):
         detail = detail or "the race was not found"
     if detail:
         return "failed" if error else "wrong", detail
+    if FAULTS[case.fault].fix_may_differ:
+        return "repaired", ""
     cured = with_printed_fix(case.source(False), findings, path)
     if cured is None:
         return "repaired", ""
@@ -107,7 +109,8 @@ def compare(seeds, folder, verbose):
     subprocess.run(list(map(str, command)), env=os.environ | {"DEVGUARD_MODE": "off"}, check=True)
     for seed, references in zip(seeds, torch.load(stock), strict=True):
         case = Case.from_seed(seed)
-        verdict, detail = judge(case, *references, folder / f"{seed}.py")
+        path = folder / f"{seed}.py"
+        verdict, detail = judge(case, *references, path) if references else ("invalid", "")
         if verdict not in GOOD or (verbose and verdict == "refused"):
             print(f"{verdict}: seed {seed}, {case}: {detail[:600]}", flush=True)
         yield verdict
@@ -140,6 +143,8 @@ def main():
             cases = map(Case.from_seed, seeds)
             results = [
                 [run(c.source(fixed), fixed, folder / "p.py") for fixed in (True, False)]
+                if c.is_comparable
+                else None
                 for c in cases
             ]
             return torch.save(results, arguments.reference)

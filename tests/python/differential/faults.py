@@ -12,6 +12,7 @@ class Fault:
     body: str
     input_is_stray: bool = False
     may_refuse: bool = False  # Otherwise every checkpointed program with it has to be repaired.
+    fix_may_differ: bool = False  # The repair keeps what the program meant, and the Fix may not.
 
 
 LEAF = "c = stray(torch.randn(4, 4)).requires_grad_()"
@@ -140,8 +141,13 @@ FAULTS = {
     "generator": Fault(
         "g = torch.Generator().manual_seed(1)",
         "return x * (torch.randn(4, generator=g).cuda() if fixed else torch.randn(4, generator=g, device='cuda'))",
+        fix_may_differ=True,  # Inside a mode, it moves the generator, which draws other numbers.
     ),
-    "absent GPU": Fault("", "return (x.clone() if fixed else x.to('cuda:63')).mul_(x)"),
+    "absent GPU": Fault(
+        "",
+        "return (x.clone() if fixed else x.to('cuda:63')).mul_(x)",
+        fix_may_differ=True,  # A move to the tensor's own GPU makes no copy.
+    ),
     "host read": Fault(
         "", "d = x.detach(); return x * float((d.cpu() if fixed else d).numpy().sum())"
     ),

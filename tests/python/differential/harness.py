@@ -66,6 +66,8 @@ NOT_COMPARABLE = [
     (["batch of"], ["grad", "jvp"]),
     # Only for an absent GPU does a handler on another thread stop a repair.
     (["thread"], ["fallback"]),
+    # Stock torch crashes.
+    (["lazy"], ["vmap", "grad", "jvp"]),
     # Stock torch loses gradients here once it has optimized the script.
     (["script"], ["vmap", "grad", "jvp", "make_fx"]),
     # A function mode would log make_fx's own calls.

@@ -131,6 +131,15 @@ def test_a_handler_in_the_parent_of_a_worker_process_runs(program, caught, resul
     assert run.stdout.strip() == result, run.stderr
 
 
+def test_autograds_thread_is_no_worker(program):
+    names = program("""
+        from torch.utils.checkpoint import checkpoint
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        checkpoint(lambda x: x.to("cuda:63") * x, x, use_reentrant=False).sum().backward()
+        """).run()
+    assert names["x"].grad.tolist() == [2, 2]
+
+
 @pytest.mark.parametrize("case", PROBES)
 def test_a_probe_finds_no_absent_gpu(program, case):
     probing = program(f"{IMPORTS}def probe(): torch.zeros(1, device='cuda:63')\n{PROBES[case]}")

@@ -21,9 +21,9 @@ def _is_child_process() -> bool:
     return processes is not None and processes.parent_process() is not None
 
 
-def is_worker() -> bool:
+def is_worker(thread: int) -> bool:
     """Whether another thread or process has started this one, and may ask how it has fared."""
-    return _is_child_process() or threading.get_ident() != threading.main_thread().ident
+    return _is_child_process() or thread != threading.main_thread().ident
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

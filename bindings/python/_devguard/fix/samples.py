@@ -11,6 +11,7 @@ from _devguard import _native
 
 # A CPU and a GPU round differently, and the difference grows from layer to layer.
 PRECISION = 1e-3
+_SERIAL_ELEMENTS = 2048  # torch indexes more with all its threads, which then spin.
 _ROUNDING_STEPS = 2  # Allowed in a type that is coarser than that.
 
 
@@ -66,9 +67,9 @@ def _indices(shape: tuple[int, ...], count: int, device: Any) -> Any:
         positions = _native.sample_positions(torch.Size(shape).numel(), count)
         rest, indices = torch.tensor(positions, device="cpu"), []
         for extent in reversed(shape):
-            indices.append((rest % extent).to(device))
+            indices.append((rest % extent).to(device).split(_SERIAL_ELEMENTS))
             rest = rest // extent
-    return tuple(reversed(indices))
+    return tuple(zip(*reversed(indices), strict=True))
 
 
 def _memory(tensor: Any) -> Any:
@@ -99,7 +100,8 @@ class PickedElements:
             if with_checksum:
                 tensor = tensor.cpu().contiguous()
                 self._checksum = zlib.crc32(_memory(tensor))
-            tensor = tensor[_indices(tuple(tensor.shape), count, tensor.device)]
+            parts = _indices(tuple(tensor.shape), count, tensor.device)
+            tensor = torch.cat([tensor[part] for part in parts])
         self._picked = tensor.clone()
 
     def sample(self) -> Sample:

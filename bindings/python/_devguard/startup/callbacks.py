@@ -68,11 +68,11 @@ def catcher(
     return handlers.catcher(manager, error_type, error)
 
 
-def is_worker() -> bool:
+def is_worker(thread: int) -> bool:
     """Whether another thread or process may ask how this one has fared."""
     from _devguard.analysis import awaiters
 
-    return awaiters.is_worker()
+    return awaiters.is_worker(thread)
 
 
 def awaiter_may_handle(error_type: Any) -> bool:
