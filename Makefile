@@ -12,7 +12,7 @@ WITH_PROGRESS := cmake/with_progress.sh
 # `uv pip install` is faster, but does not read pip's settings, such as a mirror.
 INSTALL ?= $(BIN)/python -m pip install
 
-.PHONY: demo test bench bench-without-gpu cpp ptx install clean
+.PHONY: demo test sweeps bench bench-without-gpu cpp ptx install clean
 
 demo: install
 	@if python -c 'import sys; from _devguard.simulator.runtime import real_gpu_present as p; sys.exit(not p())'; \
@@ -22,7 +22,11 @@ demo: install
 
 test: install $(VENV)/.test-needs cpp build/sources/sarif
 	$(BUILD)/tests/core/core_tests --gtest_brief=1
-	python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	python -m pytest -n auto --maxprocesses 8 --dist worksteal $$(.ci/sweeps --ignores)
+
+# The slow tests that `make test` leaves out. Commit the .ci/swept that this writes.
+sweeps:
+	.ci/run tools build install_for_older_torch all_sweeps
 
 # With `VENV=`, these two install nothing and measure the devguard of the python on PATH.
 bench: $(if $(VENV),$(VENV)/.bench-needs)
