@@ -79,7 +79,7 @@ TEST(Concurrency, ACopyIsOrderedByItsOwnWaitsAlone) {
             is_dead);
   RunTogether(
       [&](int thread, int round) {
-        const uintptr_t handle = 10 * (thread + 1);
+        const uintptr_t handle = uintptr_t{10} * (thread + 1);
         const Fence copying{Fence::kNonBlockingStream, handle, 1};
         const Fence reading{Fence::kNonBlockingStream, handle + 1, 1};
         const Fence event{Fence::kEvent, handle + 2};
