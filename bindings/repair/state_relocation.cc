@@ -159,6 +159,10 @@ bool StateRelocation::MustStay(py::handle tensor, size_t sharers) const {
 StateRelocation::Moved StateRelocation::MoveTo(Device device) {
   if (!survey_) return {};
   Separate();
+  // Whatever replays a watched call, as checkpointing does, must find its state where it was.
+  const bool is_watched = torch.api.watchers().any();
+  const bool is_inside = is_watched || survey_.attr("in_checkpoint").cast<bool>();
+  bool is_checkpointed = survey_.attr("note_checkpointing")(is_inside).cast<bool>() || is_inside;
   // One survey serves all of these tensors, however many calls they go to.
   const auto groups = survey_.attr("groups").cast<std::vector<Group>>();
   for (const Group& group : groups) {
@@ -166,10 +170,9 @@ StateRelocation::Moved StateRelocation::MoveTo(Device device) {
     if (place.storage == nullptr) continue;
     Origin& origin = OriginFor(place);
     origin.next_survey = 2 * origin.repair_copies + 1;
+    origin.checkpointed |= is_inside;
+    is_checkpointed |= origin.checkpointed;
   }
-  // Whatever replays a watched call, as checkpointing does, must find its state where it was.
-  const bool is_watched = torch.api.watchers().any();
-  const bool is_checkpointed = survey_.attr("note_checkpointing")(is_watched).cast<bool>();
   if (is_watched || (is_checkpointed && python.may_recompute())) return {};
   std::vector<py::handle> tensors;
   std::vector<void*> impls;

@@ -44,9 +44,10 @@ struct Origin {
   std::shared_ptr<const std::vector<Move>> moves;
   std::shared_ptr<KnownValues> values;  // Of GPU memory. See guard/asserts.
   Lineage lineage;
-  uint32_t edit_marks = 0;  // Under `devguard fix`. See bindings/rules/value_log.cc.
-  bool moved_leaf = false;  // `made` is a differentiable move of a leaf.
-  int8_t absent_gpu = -1;   // The ordinal that the program asked for, if another stood in for it.
+  uint32_t edit_marks = 0;    // Under `devguard fix`. See bindings/rules/value_log.cc.
+  bool checkpointed = false;  // A repair has met it inside a checkpointed function.
+  bool moved_leaf = false;    // `made` is a differentiable move of a leaf.
+  int8_t absent_gpu = -1;     // The ordinal that the program asked for, if another stood in for it.
   // Of state that stays on the CPU: how many repairs have copied it, and at which count it is next
   // tried whether it can move. 0 if it has never been surveyed.
   uint32_t repair_copies = 0;

@@ -67,6 +67,22 @@ def test_a_pending_checkpoint_holds_back_only_its_own_model(program, reentrant):
     assert (names["used"].weight.is_cpu, names["other"].weight.is_cuda) == (True, True)
 
 
+def test_a_checkpointed_model_that_is_gone_holds_back_no_later_one(program):
+    names = program("""
+        from torch.utils.checkpoint import checkpoint
+        x = torch.ones(2).cuda().requires_grad_()
+        pending = checkpoint(torch.sin, x, use_reentrant=False)
+        moved = []
+        for _ in range(20):  # Python gives the new objects the addresses of the old.
+            checkpoint(nn.Linear(2, 2), x, use_reentrant=False).sum().backward()
+            layer = nn.Linear(2, 2)
+            layer(x)
+            moved.append(layer.weight.is_cuda)
+            del layer
+        """).run()
+    assert all(names["moved"])
+
+
 def test_a_part_that_is_kept_on_the_cpu_stays(program):
     names = program("""
         class Split(nn.Module):

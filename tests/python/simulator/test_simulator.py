@@ -143,8 +143,9 @@ def test_it_says_what_it_cannot_run():
 
 @pytest.mark.simulated
 def test_it_says_that_it_cannot_run_compiled_kernels(program):
-    with pytest.raises(Exception, match="simulated GPU cannot run Inductor"):
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="cuda"))
+    # After a failed compile, torch 2.6 leaves its frame hook on, so this gets its own process.
+    compiled = program("torch.compile(lambda x: x.sin() + 1)(torch.ones(2).cuda())").launch()
+    assert "simulated GPU cannot run Inductor" in compiled.stderr
     with pytest.raises(NotImplementedError, match="custom CUDA kernels"):
         program("from torch.utils.cpp_extension import load\nload('a', ['a.cu'])").run()
     triton = pytest.importorskip("triton")

@@ -20,9 +20,8 @@ MAX_STRAYS = 16  # How many are looked up for one call. Later calls move the res
 MAX_ALIASES = 1000
 _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "ReplicateModule"}
 
-# The ids of the modules and state that were met by a repair inside a checkpointed function. An id
-# that is used again only keeps a tensor on the CPU for longer.
-_checkpointed: set[int] = set()
+# The modules that were met by a repair inside a checkpointed function, by id.
+_checkpointed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def _held(holders: list[Optimizer]) -> set[int]:
@@ -97,16 +96,16 @@ class Survey:
         self.running = any(id(frame.locals.get("self")) in self._owners for frame in frames)
         self._count_references(frames)
         self._callers = [m for frame in frames if is_module(m := frame.locals.get("self"))]
-        self._in_checkpoint = any(
+        self.in_checkpoint = any(
             frame.globals.get("__name__") == "torch.utils.checkpoint" for frame in frames
         )
 
-    def note_checkpointing(self, is_watched: bool) -> bool:
-        """Whether a checkpointed function may use this state, now or going by earlier repairs."""
-        users = set(map(id, [*self._roots.values(), *self._callers, *self.state]))
-        if is_watched or self._in_checkpoint:
+    def note_checkpointing(self, is_inside: bool) -> bool:
+        """Whether a checkpointed function has used these modules, now or at an earlier repair."""
+        users = {id(module): module for module in [*self._roots.values(), *self._callers]}
+        if is_inside:
             _checkpointed.update(users)
-        return is_watched or self._in_checkpoint or not _checkpointed.isdisjoint(users)
+        return any(key in _checkpointed for key in users)
 
     def settle(self, device: str) -> None:
         """Do the rest of what nn.Module.to() does."""
