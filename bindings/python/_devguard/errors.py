@@ -6,11 +6,13 @@ import sys
 import warnings
 from types import FrameType, TracebackType
 
-from _devguard import _native, paths
+from _devguard import paths
 
 
 def printable(text: str) -> str:
     """Without the control characters that source lines and names may hold."""
+    from _devguard import _native  # Not at the top, since `make wheel` runs this file unbuilt.
+
     masked = _native.printable(text.encode(errors="surrogatepass"))
     return masked.decode(errors="surrogatepass")
 
