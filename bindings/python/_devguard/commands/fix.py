@@ -1,5 +1,6 @@
 """`devguard fix`: prints a patch for a program's device faults, verified by running it."""
 
+import importlib.util
 import math
 import os
 import shlex
@@ -12,12 +13,12 @@ from _devguard import _native
 from _devguard.commands.report import MAX_REPORT_BYTES
 from _devguard.config.settings import read_json_text
 from _devguard.errors import OptionError, print_line
-from _devguard.fix import speed, wording
+from _devguard.fix import notebook, speed, wording
 from _devguard.fix.protocol import Setup, name_of
 from _devguard.fix.runs import Program, Run
 from _devguard.fix.sandbox import Sandbox
 from _devguard.fix.search import Search, by_cause
-from _devguard.fix.sources import Sources, Version, root_of
+from _devguard.fix.sources import Sources, Version, real_path, root_of
 from _devguard.fix.trials import Trials
 from _devguard.reports.results import Report, TextEdit
 
@@ -137,10 +138,10 @@ def _speed_up(trials: Trials, start: Run) -> tuple[Version, list[str]]:
     return outcome.version, wording.speed_outcome(trials, start, outcome)
 
 
-def _by_running(program: Program, write: bool, for_speed: bool) -> int:
-    trials = Trials(program, Sources(), _say)
+def _by_running(program: Program, sources: Sources, write: bool, for_speed: bool) -> int:
+    trials = Trials(program, sources, lambda text: _say(sources.with_cells(text)))
     first = _first_run(trials)
-    _say(wording.causes(first.faults) if first.faults else "no device faults.")
+    trials.progress(wording.causes(first.faults) if first.faults else "no device faults.")
     search = Search(trials, trials.reference(first, "repaired"))
     best = search.improve()
     if not first.completed:
@@ -167,8 +168,20 @@ def _by_running(program: Program, write: bool, for_speed: bool) -> int:
         remarks += about_speed
     _hand_over(trials.sources, version, write)
     for line in (*remarks, *left):
-        _say(line)
+        trials.progress(line)
     return FAULTS_LEFT if left else NO_FAULT_LEFT
+
+
+def _command_for_notebook(sources: Sources, file: str, *arguments: str) -> list[str]:
+    if arguments:
+        raise _CannotTell("a notebook takes no arguments.")
+    if not all(map(importlib.util.find_spec, ("nbclient", "ipykernel"))):
+        raise _CannotTell("for a notebook, run `pip install nbclient ipykernel` first.")
+    try:
+        sources.content(real_path(file))
+    except (OSError, ValueError) as error:
+        raise _CannotTell(f"cannot read {file}: {getattr(error, 'strerror', error)}.") from None
+    return [sys.executable, "-P", "-m", "_devguard.fix.notebook_run", file]
 
 
 def _positive(flags: dict[str, str], name: str, kind: type, default: float) -> float:
@@ -204,7 +217,9 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
     try:
         if "from" in flags:
             return _from_report(Path(flags["from"]), "write" in flags, "unsafe" in flags)
-        paths = [Path(path).expanduser() for path in writable]
+        paths, sources = [Path(path).expanduser() for path in writable], Sources()
+        if command[0] == sys.executable and "".join(command[1:2]).endswith(notebook.SUFFIX):
+            command = _command_for_notebook(sources, *command[1:])
         with Sandbox(command, timeout, paths) as sandbox:
             # The command is not shown, because its arguments may hold a token.
             opening = "this runs the program several times, each on a private copy of your files"
@@ -212,7 +227,7 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
             for line in (opening, *sandbox.caveats):
                 _say(line)
             program = Program(sandbox, steps, timeout, paths)
-            return _by_running(program, "write" in flags, "speed" in flags)
+            return _by_running(program, sources, "write" in flags, "speed" in flags)
     except OSError as error:
         _say(f"cannot run {command[0] if command else 'fix'}: {error.strerror}.")
         return CANNOT_TELL

@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         "fix",
         help="print a patch for a program's device faults, verified by running it",
         usage="devguard fix [--write] [--steps N] [--OPTION VALUE]... "
-        "(SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND | --from REPORT)",
+        "(SCRIPT [ARGS] | NOTEBOOK | -m MODULE [ARGS] | -- COMMAND | --from REPORT)",
     )
     for flag, value, text in fix_command.FLAGS:
         if value:

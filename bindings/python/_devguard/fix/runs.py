@@ -82,7 +82,7 @@ class Program:
     writable: list[Path]
     is_eager: bool = False  # torch.compile does nothing, except in strict and timed runs.
 
-    def run(self, version: Version, setup: Setup) -> Run:
+    def run(self, version: Version, files: dict[Path, bytes], setup: Setup) -> Run:
         folder = self.sandbox.new_folder()
         setup = dataclasses.replace(setup, steps=self.steps, folder=str(folder))
         (folder / "setup").write_bytes(pickle.dumps(setup))
@@ -100,7 +100,7 @@ class Program:
             environment["TORCHDYNAMO_DISABLE"] = "1"
         preload.add(paths.PRELOAD_LIBRARY, environment)
         before = self._writable_files()
-        execution = self.sandbox.run(version, environment)
+        execution = self.sandbox.run(files, environment)
         run = _collect(version, setup, execution, self._writable_files() != before)
         shutil.rmtree(folder)
         # Its checkpoints may be large.

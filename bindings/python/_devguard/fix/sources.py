@@ -5,6 +5,7 @@ import difflib
 import functools
 import io
 import os
+import re
 import signal
 import tokenize
 import warnings
@@ -12,11 +13,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from _devguard import _native
+from _devguard import _native, parsing
+from _devguard.fix import notebook
 from _devguard.fix.protocol import Place
 from _devguard.reports.results import TextEdit
 
-Version = dict[Path, bytes]  # The files that differ from what is on disk.
+# The Python source of the files that differ from what is on disk. Of a notebook, its script.
+Version = dict[Path, bytes]
 
 
 def real_path(file: str) -> Path:
@@ -44,12 +47,31 @@ def _uninterrupted() -> Iterator[None]:
 
 class Sources:
     def __init__(self) -> None:
-        self._originals: Version = {}
+        self._originals: dict[Path, bytes] = {}
+        self._notebooks: dict[Path, notebook.Notebook] = {}
 
     def content(self, path: Path) -> bytes:
         if path not in self._originals:
-            self._originals[path] = path.read_bytes()
-        return self._originals[path]
+            content = path.read_bytes()
+            if path.suffix == notebook.SUFFIX:
+                self._notebooks[path] = notebook.Notebook(content)
+            self._originals[path] = content
+        return self._notebooks[path].script if path in self._notebooks else self._originals[path]
+
+    def files(self, version: Version) -> dict[Path, bytes]:
+        """As they would be on disk."""
+        return {
+            path: self._notebooks[path].with_script(source) if path in self._notebooks else source
+            for path, source in version.items()
+        }
+
+    def with_cells(self, text: str) -> str:
+        """Turns the lines of a notebook's script into those of its cells."""
+        for path, book in self._notebooks.items():
+            parts = re.split(rf"(?<={re.escape(path.name)}):(\d+)", text)
+            parts[1::2] = (f" {book.name_of(int(line))}" for line in parts[1::2])
+            text = "".join(parts)
+        return text
 
     def patched(self, version: Version, edits: Sequence[TextEdit]) -> Version:
         """Raises ValueError, with the reason, if the edits do not fit or give no valid Python."""
@@ -60,6 +82,10 @@ class Sources:
                 content = version[path] if path in version else self.content(path)
                 encoding = _encoding(content)
                 result[path] = _native.apply_edits(content.decode(encoding), own).encode(encoding)
+                if path in self._notebooks:
+                    parsing.parse(result[path].decode())  # A cell may await outside a function.
+                    self.files({path: result[path]})
+                    continue
                 with warnings.catch_warnings(action="ignore"):
                     compile(result[path], path, "exec", dont_inherit=True)
             except (OSError, SyntaxError, ValueError) as error:
@@ -97,10 +123,12 @@ class Sources:
 
     def diff(self, version: Version) -> bytes:
         parts, root = [], root_of(version)
-        for path, content in sorted(version.items()):
+        for path, content in sorted(self.files(version).items()):
             name = os.fsencode(path.relative_to(root))
             name += b"\t" * (b" " in name)  # git takes a tab as the end of a name with spaces.
-            before, after = (io.BytesIO(text).readlines() for text in (self.content(path), content))
+            before, after = (
+                io.BytesIO(text).readlines() for text in (self._originals[path], content)
+            )
             for line in difflib.diff_bytes(
                 difflib.unified_diff, before, after, b"a/" + name, b"b/" + name
             ):
@@ -114,12 +142,12 @@ class Sources:
         for path in version:
             if not os.access(path, os.W_OK):
                 raise ValueError(f"{os.path.relpath(path)} is read-only")
-            if path.read_bytes() != self.content(path):
+            if path.read_bytes() != self._originals[path]:
                 raise ValueError(f"{os.path.relpath(path)} has changed since it was read")
         with _uninterrupted(), contextlib.ExitStack() as undo:
-            for path, content in version.items():
+            for path, content in self.files(version).items():
                 _native.replace_file(os.fsencode(path), content)
-                undo.callback(_native.replace_file, os.fsencode(path), self.content(path))
+                undo.callback(_native.replace_file, os.fsencode(path), self._originals[path])
             undo.pop_all()
 
 

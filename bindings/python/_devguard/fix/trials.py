@@ -45,7 +45,7 @@ class Trials:
     def run(self, version: Version, purpose: str, setup: Setup) -> Run:
         self.runs += 1
         self.progress(f"run {self.runs}: {purpose}")
-        return self.program.run(version, setup)
+        return self.program.run(version, self.sources.files(version), setup)
 
     def reference(self, run: Run, name: str) -> Reference:
         again = dataclasses.replace(run.setup, skews_meters=True, watched=frozenset(), marks={})
