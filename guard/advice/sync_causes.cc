@@ -86,6 +86,20 @@ Fixes SkipLinearAlgebraCheck(const AdviceEvidence& evidence) {
   return {Rewrite(call.excerpt, call.whole, text + "[0]")};
 }
 
+Fixes MultiplyByAlpha(const AdviceEvidence& evidence) {
+  const SourceCall& call = *evidence.call;
+  const size_t count = call.arguments.size();
+  if (count < 2 || call.keywords[count - 1] != "alpha" || !call.keywords[count - 2].empty())
+    return {};
+  const Piece& term = call.arguments[count - 2];
+  const Piece& alpha = call.arguments[count - 1];
+  // Parentheses or a comment between the two would be cut in half.
+  if (call.excerpt.Text({term.end, alpha.begin}).find_first_of("()#") != std::string::npos)
+    return {};
+  return {Rewrite(call.excerpt, {term.begin, alpha.end},
+                  absl::StrCat(call.excerpt.Receiver(term), " * ", call.excerpt.Receiver(alpha)))};
+}
+
 Fixes SkipLossFilter(const AdviceEvidence& evidence) {
   return AddKeyword(evidence.library.named_call, "logging_nan_inf_filter", "False");
 }
@@ -184,6 +198,15 @@ constexpr SyncCause kCauses[] = {
     {.functions = "nonzero argwhere masked_select",
      .message = "The host waits while the GPU counts the hits, which set the result's size.\n"
                 "torch.where(mask, a, b) and torch.nonzero_static() keep a fixed size."},
+    {.functions = "add add_ sub sub_",
+     .message =
+         "alpha= takes a number, so the host waits to read the GPU tensor that it is given.\n"
+         "Multiplying by that tensor does not.",
+     .cure = MultiplyByAlpha},
+    {.functions = "addcmul addcmul_ addcdiv addcdiv_",
+     .message =
+         "value= takes a number, so the host waits to read the GPU tensor that it is given.\n"
+         "Multiplying by that tensor does not."},
     {.functions = "repeat_interleave",
      .message = "The host waits while the GPU adds up the repeats. With output_size= it does not."},
     {.functions = "one_hot",

@@ -96,6 +96,18 @@ for _ in range(20):
         total += data[rows].sum() + data[rows, 0].sum()  # slow
 result = total.item()
 """),
+    "rows of an index": ("repeated-upload", "pairs = torch.as_tensor(pairs, device=data.device)", """
+total, pairs = 0, torch.triu_indices(8, 8)
+for step in range(40):
+    total += data[pairs[0], pairs[1]].sum() * step  # slow
+result = total.item()
+"""),
+    "GPU scalar as alpha": ("sync-in-loop", "total.add_((x + 1) * rate)", """
+total, rate = torch.zeros(8).cuda(), torch.tensor(0.5).cuda()
+for x in data:
+    total.add_(x + 1, alpha=rate)  # slow
+result = total.sum().item()
+"""),
     "slices of an index": ("repeated-upload", "order = torch.as_tensor(order, device=data.device)", """
 total, order = 0, torch.randperm(40)
 for start in range(len(order)):
@@ -182,6 +194,12 @@ for x in data:
 """),
     "through a number": ("round-trip", "for x in data: torch.tensor([x.sum().item()], device=device)  # slow"),
     "index list": ("repeated-upload", "for x in data: x[[0, 2]]  # slow"),
+    "tuple of indices": ("repeated-upload", """
+hits = torch.eye(8).nonzero(as_tuple=True)
+for _ in data:
+    data[hits[0], hits[1]]  # slow
+"""),
+    "GPU scalar as value": ("sync-in-loop", "for x in data: x.addcmul(x, x, value=x[0])  # slow"),
     "index that numpy needs too": ("repeated-upload", """
 for _ in data:
     rows = np.random.permutation(40)

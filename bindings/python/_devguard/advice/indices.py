@@ -11,6 +11,11 @@ from _devguard.analysis.source import Source, Span, Statement, function_name, is
 # Each index that has been on the host, with the GPU tensor that it has indexed.
 Seen = dict[ast.expr, ast.expr]
 
+_MAKE_ONE_ARRAY = {
+    *(f"torch.{name}" for name in ("tensor", "stack", "randint", "triu_indices", "tril_indices")),
+    *("torch.from_numpy", "np.array", "np.stack", "np.random.randint"),
+}
+
 
 def _host_items(subscript: ast.AST | None, places: int) -> Iterator[tuple[ast.expr, ast.expr]]:
     if not isinstance(subscript, ast.Subscript):
@@ -27,6 +32,12 @@ def _is_slice(node: ast.AST) -> bool:
     return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice)
 
 
+def _is_part(node: ast.AST) -> bool:
+    """A slice, or one fixed row as in `x[i[0], i[1]]`."""
+    is_row = isinstance(node, ast.Subscript) and type(getattr(node.slice, "value", None)) is int
+    return is_row or _is_slice(node)
+
+
 def _only_indexes(source: Source, node: ast.expr, seen: Seen) -> bool:
     """Whether this use of the index works as well with a GPU tensor."""
     parent = source.parents[node]
@@ -39,7 +50,7 @@ def _only_indexes(source: Source, node: ast.expr, seen: Seen) -> bool:
         return False
     if parent.value is node:
         is_read = isinstance(parent.ctx, ast.Load)
-        return is_read and _is_slice(parent) and _only_indexes(source, parent, seen)
+        return is_read and _is_part(parent) and _only_indexes(source, parent, seen)
     # In a branch that has not run, it may index a tensor that is known from another line.
     return ast.unparse(parent.value) in map(ast.unparse, seen.values())
 
@@ -84,8 +95,13 @@ def _can_be_copied(source: Source, use: ast.Name) -> bool:
     return not any(variables.has_alias_in(source, use.id, loop) for loop in loops)
 
 
+def _is_made_whole(source: Source, name: ast.Name) -> bool:
+    value = variables.only_value(source, name)
+    return isinstance(value, ast.Call) and ast.unparse(value.func) in _MAKE_ONE_ARRAY
+
+
 def _variable(source: Source, index: ast.expr, seen: Seen) -> IndexEvidence | None:
-    name = getattr(index, "value", None) if _is_slice(index) else index
+    name = getattr(index, "value", None) if _is_part(index) else index
     if not isinstance(name, ast.Name) or not (uses := variables.all_uses(source, name.id, name)):
         return None
     reads = [use for use in variables.reads(uses) if use in seen or source.parents[use] in seen]
@@ -108,7 +124,9 @@ def _variable(source: Source, index: ast.expr, seen: Seen) -> IndexEvidence | No
             else None
         )
     evidence = IndexEvidence(name.id, f"{ast.unparse(tensor)}.device", is_reused=True)
-    if _all_index(source, uses, seen) and _can_be_copied(source, first):
+    # Rows may also be those of a tuple, as nonzero() returns, and that cannot move as a whole.
+    is_whole = index is name or _is_slice(index) or _is_made_whole(source, name)
+    if is_whole and _all_index(source, uses, seen) and _can_be_copied(source, first):
         evidence.before = _place_to_move(source, first, tensor)
     return evidence
 

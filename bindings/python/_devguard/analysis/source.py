@@ -5,6 +5,7 @@ import bisect
 import functools
 import linecache
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType
@@ -80,6 +81,28 @@ class Source:
             index[(*label, self.scope(node))].append(node)
             index[(*label, None)].append(node)
         return index
+
+    @functools.cached_property
+    def rebound_from_outside(self) -> set[str]:
+        """The names that a `global` or `nonlocal` statement has."""
+        return {
+            name
+            for n in self.parents
+            if isinstance(n, ast.Global | ast.Nonlocal)
+            for name in n.names
+        }
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.text))
+
+    def within(self, kind: str, name: str, scope: ast.AST) -> list[Any]:
+        """Those on the lines of that scope, also in the functions inside it."""
+        nodes = self.find(kind, name)
+        if not isinstance(scope, Function):
+            return nodes
+        start = bisect.bisect_left(nodes, scope.lineno, key=lambda node: node.lineno)
+        return nodes[start : bisect.bisect(nodes, _end(scope)[0], key=lambda node: node.lineno)]
 
     def find(self, kind: str, name: str, scope: ast.AST | None = None) -> list[Any]:
         """In source order: those in that scope itself, or else in the whole file."""

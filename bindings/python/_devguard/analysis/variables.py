@@ -2,7 +2,6 @@
 
 import ast
 import itertools
-import re
 
 from _devguard.analysis.definitions import block_of, statement_around
 from _devguard.analysis.source import Function, Source, Statement, function_name, method_call
@@ -57,12 +56,10 @@ def is_bound_within(source: Source, name: str, statement: ast.AST) -> bool:
 def all_uses(source: Source, name: str, near: ast.AST) -> list[ast.Name] | None:
     """Those of a local variable. None if it is not local, or if another function can reach it."""
     scope = source.scope(near)
-    if not bindings(source, name, near) or re.search(
-        rf"\b(global|nonlocal)\b[\w ,]*\b{re.escape(name)}\b", source.text
-    ):
+    if not bindings(source, name, near) or name in source.rebound_from_outside:
         return None
     uses = []
-    for use in source.find("name", name):
+    for use in source.within("name", name, scope):
         if (owner := source.scope(use)) is scope:
             uses.append(use)
         elif is_within(source, use, scope) and not source.find("binding", name, owner):
@@ -206,7 +203,7 @@ def sibling_around(source: Source, node: ast.AST, other: ast.AST) -> ast.stmt | 
 
 def spare_name(source: Source, wanted: str) -> str:
     names = (f"{wanted}{number if number > 1 else ''}" for number in itertools.count(1))
-    return next(name for name in names if not re.search(rf"\b{name}\b", source.text))
+    return next(name for name in names if name not in source.words)
 
 
 def torch_spelling(source: Source, near: ast.AST) -> str:
