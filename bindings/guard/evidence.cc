@@ -3,6 +3,7 @@
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/tensors.h"
 #include "guard/base/format.h"
+#include "guard/base/uncounted.h"
 #include "guard/fix/text_edits.h"
 #include "guard/rules/cpu_argument.h"
 #include "guard/rules/missing_device.h"
@@ -83,7 +84,8 @@ struct Reader {
     FIELD(sync), FIELD(library), FIELD(upload), FIELD(index);
   }
   static void Read(py::handle object, AssertEvidence& value) {
-    FIELD(statement), FIELD(call), FIELD(subscript), FIELD(name), FIELD(library_line);
+    FIELD(statement), FIELD(call), FIELD(subscript), FIELD(name), FIELD(library_line),
+        FIELD(keyword), FIELD(input);
   }
   static void Read(py::handle object, GrowthEvidence& value) {
     FIELD(statement), FIELD(function), FIELD(tensor), FIELD(keeps_one_per_step), FIELD(is_limited),
@@ -92,7 +94,7 @@ struct Reader {
   }
   static void Read(py::handle object, FullGpuEvidence& value) {
     FIELD(source), FIELD(evaluated_module), FIELD(evaluation), FIELD(torch),
-        FIELD(expands_segments);
+        FIELD(expands_segments), FIELD(is_loading), FIELD(load);
   }
   static void Read(py::handle object, Edit& value) {
     FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert);
@@ -245,12 +247,16 @@ AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query) {
 }
 
 AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running,
-                                     py::handle values) {
+                                     py::handle values, std::optional<int64_t> wanted) {
   return CollectFrom<AssertEvidence>([&] {
-    const bool has_frame = running != nullptr && running->to_site > 0;
-    return python.assert_evidence(
-        ToPython(expression), ToPython(Runtime::Get().sites().expression(expression).library),
-        has_frame ? ToPython(running->frames[running->to_site - 1]) : py::none(), values);
+    const Uncounted uncounted;
+    py::list frames;
+    for (size_t i = 0; running != nullptr && i < running->to_site; ++i)
+      frames.append(ToPython(running->frames[i]));
+
+    return python.assert_evidence(ToPython(expression),
+                                  ToPython(Runtime::Get().sites().expression(expression).library),
+                                  frames, values, wanted);
   });
 }
 

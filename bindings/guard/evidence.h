@@ -49,7 +49,7 @@ AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query);
 
 // `running` is null once the call has returned.
 AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running,
-                                     py::handle values);
+                                     py::handle values, std::optional<int64_t> wanted);
 
 // Whether the expression is the call in `x = torch.cat([x, ...])`, and the loop does not use x.
 bool OnlyAccumulates(ExpressionId expression);

@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "bindings/guard/backward_passes.h"
 #include "bindings/guard/containment.h"
+#include "bindings/guard/evidence.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/memory/object_paths.h"
 
@@ -22,41 +23,44 @@ int64_t LengthOf(PyObject* object) {
   return is_deque || PyAnySet_CheckExact(object) ? PyObject_Size(object) : 0;
 }
 
+bool IsTableOfHooks(const std::string& path) {
+  return path.ends_with("._forward_hooks") || path.ends_with("._forward_pre_hooks") ||
+         path.ends_with("._backward_hooks");
+}
+
 class HolderSearch {
  public:
-  explicit HolderSearch(int64_t block_bytes) : block_bytes_(block_bytes) {
+  explicit HolderSearch(bool in_blocks) : in_blocks_(in_blocks) {
     origins->ForEach([&](void* storage, ExpressionId made) {
       if (const GpuStorage live = torch.api.describe_storage(storage); live.bytes > 0)
         storages_[storage] = {.made = made, .gpu = live.gpu, .live = Rounded(live.bytes)};
     });
   }
 
-  // Each is a function's name, or nothing, and a dict of variables. The shortest path wins within
-  // one, and otherwise the earlier.
+  // Each is a function's name, or nothing, a dict of variables, and their keeper. The shortest path
+  // wins within one, and otherwise the earlier.
   void Search(py::handle namespaces) {
     for (const py::handle entry : namespaces) {
-      const auto [function, variables] = entry.cast<std::pair<std::string, py::dict>>();
+      const auto [function, variables, keeper] =
+          entry.cast<std::tuple<std::string, py::dict, Keeper>>();
       for (const auto& [name, value] : variables) {
         if (IsWorthVisiting(value.ptr()))
-          Reach(paths_.AddRoot(value, name.cast<std::string>(), function));
+          Reach(paths_.AddRoot(value, name.cast<std::string>(), function, keeper));
       }
       Drain();
     }
     // A data set must not use up the time, and parameters belong to their model.
-    while (!postponed_.empty() && HasTime()) {
-      const int number = postponed_.front();
-      postponed_.pop_front();
-      Expand(number);
-      Drain();
-    }
-    // A running pass frees saved tensors without the GIL.
-    if (PassReader().pass() != nullptr) is_complete_ = false;
-    // A mean of a list's items reaches all of their graphs too, but the list is what keeps them.
-    std::stable_partition(with_graphs_.begin(), with_graphs_.end(),
-                          [&](int number) { return !paths_.IsRoot(number); });
-    for (const int number : std::exchange(with_graphs_, {})) {
-      if (is_complete_) SearchGraph(number);
-    }
+    Resume(postponed_);
+    SearchGraphs();
+  }
+
+  // After the running frames, so that these are blamed only for what the program has let go of.
+  void SearchCachesAndErrors() {
+    is_searching_last_ = true;
+    Resume(last_);
+    Resume(postponed_);
+    is_searching_last_ = false;
+    SearchGraphs();
   }
 
   bool HasMissedMuch() const {
@@ -72,15 +76,17 @@ class HolderSearch {
   FoundHolders Finish() {
     FoundHolders found{{.is_complete = is_complete_}};
     absl::flat_hash_map<std::string, int> holders;
-    absl::flat_hash_map<std::tuple<int, MemoryKind, ExpressionId, int>, Holding> sums;
+    absl::flat_hash_map<std::tuple<int, MemoryKind, ExpressionId, int, Keeper>, Holding> sums;
     for (auto& [storage, holding] : storages_)
-      sums.try_emplace({holding.holder, holding.kind, holding.made, holding.gpu})
+      sums.try_emplace({holding.holder, holding.kind, holding.made, holding.gpu, holding.keeper})
           .first->second.live.Add(holding.live);
     for (const auto& [key, sum] : sums) {
       Holding holding{.live = sum.live};
-      std::tie(holding.holder, holding.kind, holding.made, holding.gpu) = key;
+      std::tie(holding.holder, holding.kind, holding.made, holding.gpu, holding.keeper) = key;
       if (holding.holder != Holding::kNoHolder) {
         const ObjectPath& path = paths_.path(holding.holder);
+        if (holding.keeper == Keeper::kVariable && IsTableOfHooks(path.holder.path))
+          holding.keeper = Keeper::kHook;
         const auto [entry, added] = holders.try_emplace(path.holder.Name(), found.objects.size());
         if (added) {
           found.objects.emplace_back(path.object, path.owner);
@@ -97,7 +103,7 @@ class HolderSearch {
 
  private:
   LiveMemory Rounded(int64_t bytes) const {
-    return {(bytes + block_bytes_ - 1) / block_bytes_ * block_bytes_, 1};
+    return {in_blocks_ ? LiveMemory::Of(nullptr, bytes).allocated_bytes : bytes, 1};
   }
 
   bool HasTime() {
@@ -117,8 +123,19 @@ class HolderSearch {
     PyObject* object = paths_.object(number).ptr();
     // A wrapper subclass keeps its data in its attributes.
     if (IsTensor(object) && !PlaceOf(object).opaque) return ClaimTensor(number);
+    if (paths_.keeper(number) >= Keeper::kCache && !is_searching_last_)
+      return last_.push_back(number);
     const bool can_wait = paths_.IsOptimizer(object) || LengthOf(object) > kLargeContainer;
     (can_wait ? postponed_ : queue_).push_back(number);
+  }
+
+  void Resume(std::deque<int>& waiting) {
+    while (!waiting.empty() && HasTime()) {
+      const int number = waiting.front();
+      waiting.pop_front();
+      Expand(number);
+      Drain();
+    }
   }
 
   void Drain() {
@@ -151,11 +168,11 @@ class HolderSearch {
     for (const py::object& child : children_) Reach(paths_.Add(child, number));
   }
 
-  void Claim(void* tensor, int path, MemoryKind kind) {
+  void Claim(void* tensor, int path, MemoryKind kind, Keeper keeper) {
     const Place place = torch.api.place(tensor);
     if (place.storage == nullptr) {
       for (void* part : torch.api.sparse_parts(tensor)) {
-        if (part != nullptr) Claim(part, path, kind);
+        if (part != nullptr) Claim(part, path, kind, keeper);
       }
       return;
     }
@@ -164,7 +181,10 @@ class HolderSearch {
     Holding& holding =
         storages_.try_emplace(place.storage, Holding{.gpu = live.gpu, .live = Rounded(live.bytes)})
             .first->second;
-    if (kind < holding.kind) holding.holder = path, holding.kind = kind;
+    const bool is_taken = keeper >= Keeper::kCache && holding.kind != MemoryKind::kUnheld &&
+                          holding.keeper < Keeper::kCache;
+    if (kind < holding.kind && !is_taken)
+      holding.holder = path, holding.kind = kind, holding.keeper = keeper;
   }
 
   void ClaimTensor(int number) {
@@ -175,8 +195,22 @@ class HolderSearch {
     const bool is_parameter = PyObject_TypeCheck(tensor, torch.parameter) != 0;
     const int path =
         is_parameter ? paths_.OwnerOfParameter(paths_.PathOf(number)) : paths_.PathOf(number);
-    Claim(Unwrap(tensor), path, is_parameter ? MemoryKind::kParameters : paths_.path(path).kind);
-    if (autograd.gradient != nullptr) Claim(autograd.gradient, path, MemoryKind::kGradients);
+    const Keeper keeper = paths_.keeper(number);
+    Claim(Unwrap(tensor), path, is_parameter ? MemoryKind::kParameters : paths_.path(path).kind,
+          keeper);
+    if (autograd.gradient != nullptr)
+      Claim(autograd.gradient, path, MemoryKind::kGradients, keeper);
+  }
+
+  void SearchGraphs() {
+    // A running pass frees saved tensors without the GIL.
+    if (PassReader().pass() != nullptr) is_complete_ = false;
+    // A mean of a list's items reaches all of their graphs too, but the list is what keeps them.
+    std::stable_partition(with_graphs_.begin(), with_graphs_.end(),
+                          [&](int number) { return !paths_.IsRoot(number); });
+    for (const int number : std::exchange(with_graphs_, {})) {
+      if (is_complete_) SearchGraph(number);
+    }
   }
 
   void SearchGraph(int number) {
@@ -187,6 +221,7 @@ class HolderSearch {
     PyErr_Clear();
     if (!root || root.is_none()) return;
     const int path = paths_.PathOf(number);
+    const Keeper keeper = paths_.keeper(number);
     // The flag marks the chain of first inputs, along which `total += loss` leaves a node per step.
     std::vector<std::pair<py::object, bool>> stack = {{root, true}};
     while (!stack.empty() && HasTime()) {
@@ -197,9 +232,10 @@ class HolderSearch {
       if (is_on_chain && Py_TYPE(node.ptr()) == Py_TYPE(root.ptr())) ++terms_[tensor.ptr()];
       for (const py::object& saved : SavedTensorsOf(node)) {
         if (torch.api.saved_data != nullptr) {
-          Claim(torch.api.saved_data(SavedVariableOf(saved)), path, MemoryKind::kSavedActivations);
+          Claim(torch.api.saved_data(SavedVariableOf(saved)), path, MemoryKind::kSavedActivations,
+                keeper);
         } else if (const py::object data = DataOfSaved(saved); IsTensor(data.ptr())) {
-          Claim(Unwrap(data.ptr()), path, MemoryKind::kSavedActivations);
+          Claim(Unwrap(data.ptr()), path, MemoryKind::kSavedActivations, keeper);
         }
       }
       const py::tuple edges = py::getattr(node, next_functions_, py::tuple());
@@ -208,18 +244,20 @@ class HolderSearch {
     }
   }
 
-  const int64_t block_bytes_;
+  const bool in_blocks_;
   const int64_t deadline_ns_ = NowNs() + kSearchNs;
   const py::object grad_fn_ = TensorBaseType().attr("grad_fn");
   const py::str next_functions_{"next_functions"};
   int turns_ = 0;
   bool is_complete_ = true;
   bool is_out_of_time_ = false;
+  bool is_searching_last_ = false;
   ObjectPaths paths_;
   absl::flat_hash_map<void*, Holding> storages_;  // Until the end, `holder` is a path's number.
   absl::flat_hash_set<PyObject*> seen_;
   std::deque<int> queue_;
   std::deque<int> postponed_;
+  std::deque<int> last_;
   std::vector<py::object> children_;
   std::vector<int> with_graphs_;
   absl::flat_hash_set<PyObject*> seen_nodes_;
@@ -237,7 +275,7 @@ void MaskKeys(std::vector<MemoryHolder>& holders) {
 
 }  // namespace
 
-FoundHolders FindHolders(py::handle frames, int64_t block_bytes) {
+FoundHolders FindHolders(py::handle frames, bool in_blocks) {
   if (origins == nullptr) return {};
   const InsideGuard inside;
   const py::object own = python.memory_roots(frames, 0);
@@ -246,13 +284,27 @@ FoundHolders FindHolders(py::handle frames, int64_t block_bytes) {
   const absl::Cleanup resume = [was_on = PyGC_Disable()] {
     if (was_on != 0) PyGC_Enable();
   };
-  HolderSearch search(block_bytes);
+  HolderSearch search(in_blocks);
   search.Search(own);
   search.Search(beneath);
-  if (search.HasMissedMuch()) search.Search(python.memory_roots(frames, 2));
+  search.SearchCachesAndErrors();
+  if (search.HasMissedMuch()) {
+    search.Search(python.memory_roots(frames, 2));
+    search.SearchCachesAndErrors();
+  }
   FoundHolders found = search.Finish();
   MaskKeys(found.survey.holders);
   return found;
+}
+
+GrowthEvidence FindAdderOf(const FoundHolders& found, int holder, const MemoryByOrigin& lines,
+                           py::handle frames) {
+  if (holder == Holding::kNoHolder) return {};
+  std::vector<std::string> files;
+  for (const MemoryLine& line : MemoryByLine(lines, Runtime::Get().sites()))
+    files.push_back(line.site.file);
+  const auto& [object, owner] = found.objects[holder];
+  return CollectGrowthEvidence(frames, files, found.survey.holders[holder].path, object, owner);
 }
 
 py::list AllFrames(const Stack& stack) {

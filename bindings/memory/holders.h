@@ -6,6 +6,7 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/cpython/python_error.h"
 #include "guard/memory/survey.h"
+#include "guard/rules/memory_growth.h"
 
 namespace devguard {
 
@@ -15,8 +16,13 @@ struct FoundHolders {
   std::vector<std::pair<py::object, py::object>> objects;
 };
 
-// `frames` are as the callbacks take them. Each storage is rounded up to whole blocks.
-FoundHolders FindHolders(py::handle frames, int64_t block_bytes = 1);
+// `frames` are as the callbacks take them. `in_blocks` rounds each storage up as the allocator
+// does.
+FoundHolders FindHolders(py::handle frames, bool in_blocks = false);
+
+// What the source shows of the statement that adds to a holder. `lines` have made its tensors.
+GrowthEvidence FindAdderOf(const FoundHolders& found, int holder, const MemoryByOrigin& lines,
+                           py::handle frames);
 
 // All of them, also those beyond the site.
 py::list AllFrames(const Stack& stack);

@@ -39,7 +39,7 @@ TrackedMemory LiveTrackedMemory() {
   origins->ForEach([&](void* storage, ExpressionId made) {
     const GpuStorage live = torch.api.describe_storage(storage);
     if (live.bytes == 0) return;
-    tracked.origins[made].Add({live.bytes, 1});
+    tracked.origins[made].Add(LiveMemory::Of(storage, live.bytes));
     tracked.gpus.insert(live.gpu);
     ++tracked.tensors;
   });
@@ -76,7 +76,9 @@ void SampleMemory(const TrackedMemory& tracked, bool is_last) {
     sample.reserved_bytes += usage.reserved;
     peak_bytes += usage.peak;
   }
-  if (peak_bytes > 0) sampling.history.Add(sample, peak_bytes, tracked.origins);
+  if (peak_bytes == 0) return;
+  is_last ? sampling.history.AddLast(sample, peak_bytes, tracked.origins)
+          : sampling.history.Add(sample, peak_bytes, tracked.origins);
 }
 
 std::optional<MemorySummary> SummarizeMemory() {

@@ -41,15 +41,28 @@ ObjectPaths::ObjectPaths()
     : module_type_(TorchModule().attr("nn").attr("Module")),
       optimizer_type_(TorchModule().attr("optim").attr("Optimizer")) {}
 
-int ObjectPaths::AddRoot(py::handle object, std::string name, std::string function) {
-  const int number = Add(object, ObjectPath::kNone);
+int ObjectPaths::AddRoot(py::handle object, std::string name, std::string function, Keeper keeper) {
+  const auto number = static_cast<int>(nodes_.size());
+  nodes_.push_back({py::reinterpret_borrow<py::object>(object), ObjectPath::kNone,
+                    KeeperOf(object.ptr(), keeper)});
   nodes_[number].path = Open({{std::move(name), std::move(function)}, nodes_[number].object});
   return number;
 }
 
 int ObjectPaths::Add(py::handle object, int parent) {
-  nodes_.push_back({py::reinterpret_borrow<py::object>(object), parent});
+  nodes_.push_back({py::reinterpret_borrow<py::object>(object), parent,
+                    KeeperOf(object.ptr(), nodes_[parent].keeper)});
   return static_cast<int>(nodes_.size() - 1);
+}
+
+Keeper ObjectPaths::KeeperOf(PyObject* object, Keeper outer) const {
+  // Clearing a cache does not free what its function holds.
+  if (outer == Keeper::kCache && PyFunction_Check(object)) return Keeper::kVariable;
+  if (outer != Keeper::kVariable) return outer;
+  if (PyExceptionInstance_Check(object) || PyTraceBack_Check(object)) return Keeper::kStoredError;
+  const bool is_cache =
+      absl::string_view(Py_TYPE(object)->tp_name) == "functools._lru_cache_wrapper";
+  return is_cache ? Keeper::kCache : outer;
 }
 
 bool ObjectPaths::IsOptimizer(PyObject* object) const {

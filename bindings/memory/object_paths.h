@@ -29,12 +29,13 @@ class ObjectPaths {
   ObjectPaths();
 
   // These return the object's number.
-  int AddRoot(py::handle object, std::string name, std::string function);
+  int AddRoot(py::handle object, std::string name, std::string function, Keeper keeper);
   int Add(py::handle object, int parent);
 
   py::handle object(int number) const { return nodes_[number].object; }
   bool IsRoot(int number) const { return nodes_[number].parent == ObjectPath::kNone; }
   bool IsOptimizer(PyObject* object) const;
+  Keeper keeper(int number) const { return nodes_[number].keeper; }
 
   // Names are only worked out when they are asked for. Each has a number too.
   int PathOf(int number);
@@ -45,8 +46,11 @@ class ObjectPaths {
   struct Node {
     py::object object;
     int parent;
+    Keeper keeper;
     int path = ObjectPath::kNone;
   };
+
+  Keeper KeeperOf(PyObject* object, Keeper outer) const;
 
   int Step(int from, py::handle parent, py::handle child);
   int StepIntoDict(int from, py::handle dict, py::handle child, bool is_attributes);

@@ -30,6 +30,14 @@ py::tuple SurveyMemory() {
 
 }  // namespace
 
-void BindMemory(py::module_& module) { module.def("survey_memory", SurveyMemory); }
+void BindMemory(py::module_& module) {
+  module.def("survey_memory", SurveyMemory);
+  py::enum_<Keeper>(module, "Keeper")
+      .value("VARIABLE", Keeper::kVariable)
+      .value("RUNNING_CALL", Keeper::kRunningCall)
+      .value("PREDICTIONS", Keeper::kPredictions)
+      .value("HANDLED_ERROR", Keeper::kHandledError)
+      .value("LATEST_ERROR", Keeper::kLatestError);
+}
 
 }  // namespace devguard

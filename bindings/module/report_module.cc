@@ -24,14 +24,14 @@ py::list LinesForPage(const std::vector<LineCost>& lines) {
   using py::literals::operator""_a;
   py::list rows;
   for (const LineCost& line : lines) {
-    rows.append(py::dict("file"_a = Text(line.site.file), "line"_a = line.site.line,
-                         "function"_a = Text(line.site.function), "kinds"_a = line.copies,
-                         "copies"_a = line.copy_count, "syncs"_a = line.syncs,
-                         "bytes"_a = line.bytes, "lost"_a = line.lost_seconds,
-                         "blocked"_a = line.blocked_seconds,
-                         "kernel_wait"_a = line.kernel_wait_seconds, "copying"_a = line.gpu_seconds,
-                         "idle"_a = line.idle_seconds, "in_loop"_a = line.in_loop,
-                         "inside"_a = LinesForPage(line.inside)));
+    rows.append(
+        py::dict("file"_a = Text(line.site.file), "line"_a = line.site.line,
+                 "function"_a = Text(line.site.function), "kinds"_a = line.copies,
+                 "copies"_a = line.copy_count, "syncs"_a = line.syncs, "bytes"_a = line.bytes,
+                 "lost"_a = line.lost_seconds, "blocked"_a = line.blocked_seconds,
+                 "kernel_wait"_a = line.kernel_wait_seconds, "copying"_a = line.gpu_seconds,
+                 "idle"_a = line.idle_seconds, "in_loop"_a = line.in_loop,
+                 "in_training"_a = line.in_training, "inside"_a = LinesForPage(line.inside)));
   }
   return rows;
 }

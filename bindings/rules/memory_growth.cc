@@ -3,6 +3,7 @@
 #include "guard/rules/memory_growth.h"
 
 #include <algorithm>
+#include <map>
 
 #include "bindings/guard/backward_passes.h"
 #include "bindings/guard/evidence.h"
@@ -17,6 +18,11 @@
 namespace devguard {
 namespace {
 
+struct Told {
+  Plateau plateau;
+  bool was_withdrawn = false;
+};
+
 struct GrowthWatch {
   static GrowthWatch& Get() {
     static auto* const watch = new GrowthWatch;
@@ -25,6 +31,7 @@ struct GrowthWatch {
 
   GrowthTracker more_tensors{Rise::kMoreTensors};
   GrowthTracker larger_tensor{Rise::kLargerTensor};
+  std::map<SiteId, Told> told;
   uint32_t passes_at_alarm = 0;
 };
 
@@ -39,7 +46,9 @@ void SetNextAlarm(int64_t tensors) {
                         soonest);
 }
 
-void Tell(const Site& site, Explanation explanation) {
+// `lines` are followed for an end of the growth. A tensor that is extended has none, since a sample
+// may see it twice.
+void Tell(const Site& site, Explanation explanation, const MemoryByOrigin& lines) {
   SiteTable& sites = Runtime::Get().sites();
   const SiteId line = sites.InternSite(site);
   const ExpressionId expression = sites.InternExpression({line});
@@ -48,6 +57,8 @@ void Tell(const Site& site, Explanation explanation) {
                                     {Rule::kMemoryGrowth, Action::kObserved, line}, expression))
     return;
   const std::string text = incident.Word(std::move(explanation));
+  GrowthWatch::Get().told.insert_or_assign(
+      line, Told{{lines, step_counter.operators(), step_counter.operators_in_phase()}});
   // Not a warning, which a filter could turn into an error.
   if (incident.Record(Action::kObserved) && FirstOnNode(text.substr(0, text.find('\n'))))
     python.print_line(Text(text));
@@ -61,24 +72,31 @@ void LookIntoGrowth(const Growth& growth) {
   const FoundHolders found = FindHolders(frames);
   for (const GrowingHolder& growing : GrowingHolders(growth, found.survey)) {
     const std::vector<MemoryLine> lines = MemoryByLine(growing.origins, sites);
-    const bool is_held = growing.holder != Holding::kNoHolder;
-    const MemoryHolder holder = is_held ? found.survey.holders[growing.holder] : MemoryHolder{};
     if (lines.empty()) continue;
-    std::vector<std::string> files(lines.size());
-    std::ranges::transform(lines, files.begin(),
-                           [](const MemoryLine& line) { return line.site.file; });
-    const GrowthEvidence evidence =
-        is_held
-            ? CollectGrowthEvidence(frames, files, holder.path, found.objects[growing.holder].first,
-                                    found.objects[growing.holder].second)
-            : GrowthEvidence{};
+    const GrowthEvidence evidence = FindAdderOf(found, growing.holder, growing.origins, frames);
     std::optional<Explanation> explanation =
         ExplainGrowth(growth, growing, found.survey, FillOf(growing.gpu).Room(), sites, evidence);
     if (!explanation) continue;
     const auto& keeper = evidence.statement;
     const InsideGuard inside;
     Tell(keeper ? Site{keeper->file, keeper->line, evidence.function} : lines.front().site,
-         std::move(*explanation));
+         std::move(*explanation),
+         growth.rise == Rise::kMoreTensors ? growing.origins : MemoryByOrigin{});
+  }
+}
+
+void WithdrawWhatHasStopped(const MemoryByOrigin& now) {
+  std::vector<std::string> news;
+  for (auto& [line, told] : GrowthWatch::Get().told) {
+    const bool has_stopped = told.plateau.Observe(now, step_counter.operators());
+    Runtime::Get().findings().SetWithdrawn({Rule::kMemoryGrowth, Action::kObserved, line},
+                                           has_stopped);
+    if (has_stopped && !std::exchange(told.was_withdrawn, true))
+      news.push_back(DescribeEndOfGrowth(Runtime::Get().sites().site(line), told.plateau.bytes()));
+  }
+  // Afterwards, since another thread may take its turn while Python runs.
+  for (const std::string& text : news) {
+    if (FirstOnNode(text)) python.print_line(Text(text));
   }
 }
 
@@ -92,6 +110,7 @@ void LookAtMemory() {
     samples_before_backward = false;
     SampleMemory(tracked);
   }
+  WithdrawWhatHasStopped(tracked.origins);
   for (GrowthTracker* tracker : {&watch.more_tensors, &watch.larger_tensor}) {
     const std::optional<Growth> growth =
         tracker->Observe(tracked.origins, passes, step_counter.phase());

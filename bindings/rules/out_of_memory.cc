@@ -16,8 +16,6 @@ namespace {
 // A search for the batch size fails many times, and must not slow down.
 constexpr int kMaxNotesUnderHandler = 2;
 
-constexpr int64_t kAllocatorBlockBytes = 512;
-
 struct Noted {
   std::string note;
   ExpressionId expression = kNowhere;
@@ -43,8 +41,11 @@ Explanation ExplainFullGpu(const FailedAllocation& failed, py::handle frames, si
   GpuFill fill = FillOf(failed.gpu);
   if (!Runtime::Get().simulated())
     fill.other_processes = (InsideGuard(), python.other_processes(failed.gpu));
-  return ExplainOutOfMemory(failed, fill, FindHolders(frames, kAllocatorBlockBytes).survey,
-                            Runtime::Get().sites(), CollectFullGpuEvidence(frames, site));
+  const FoundHolders found = FindHolders(frames, /*in_blocks=*/true);
+  return ExplainOutOfMemory(failed, fill, found.survey, Runtime::Get().sites(),
+                            CollectFullGpuEvidence(frames, site), [&](const MemoryShare& share) {
+                              return FindAdderOf(found, share.holder, share.origins, frames);
+                            });
 }
 
 void RecordFullGpu(Incident& incident) {

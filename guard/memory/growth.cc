@@ -53,4 +53,25 @@ std::optional<Growth> GrowthTracker::Observe(const MemoryByOrigin& now, int64_t 
   return growth;
 }
 
+bool Plateau::Observe(const MemoryByOrigin& now, uint32_t operators) {
+  constexpr int kMinTurnovers = 2;
+  LiveMemory live;
+  for (const auto& [expression, before] : lines_) {
+    if (const auto found = now.find(expression); found != now.end()) live.Add(found->second);
+  }
+  const int64_t level_for = operators - risen_at_;
+  const bool has_turned_over = std::exchange(identity_, live.identity) != live.identity;
+  if (live.bytes > highest_) {
+    highest_ = live.bytes;
+    risen_at_ = operators;
+    turnovers_ = 0;
+    return has_stopped_ = false;
+  }
+  // What each epoch fills anew has not come to rest.
+  was_emptied_ |= 2 * live.bytes < highest_;
+  turnovers_ += has_turned_over ? 1 : 0;
+  has_stopped_ |= !was_emptied_ && turnovers_ >= kMinTurnovers && level_for >= rise_;
+  return has_stopped_;
+}
+
 }  // namespace devguard

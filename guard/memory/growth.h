@@ -4,6 +4,7 @@
 #define DEVGUARD_GUARD_MEMORY_GROWTH_H_
 
 #include <optional>
+#include <utility>
 
 #include "guard/memory/history.h"
 
@@ -51,6 +52,29 @@ class GrowthTracker {
   const Rise rise_;
   absl::flat_hash_map<ExpressionId, Trend> trends_;
   absl::flat_hash_map<ExpressionId, Returned> returned_;
+};
+
+// Follows lines whose growth has been reported. A store that has filled up, such as a dict with an
+// entry for each class, stays level while its lines go on making tensors.
+class Plateau {
+ public:
+  // `operators` is the step counter's reading, and `rise` is how many of them the growth has taken.
+  Plateau(MemoryByOrigin lines, uint32_t operators, uint32_t rise)
+      : lines_(std::move(lines)), rise_(rise), risen_at_(operators) {}
+
+  // Returns whether the growth has stopped, as of now.
+  bool Observe(const MemoryByOrigin& now, uint32_t operators);
+  int64_t bytes() const { return highest_; }
+
+ private:
+  MemoryByOrigin lines_;
+  int64_t rise_;
+  uint32_t risen_at_;
+  int64_t highest_ = 0;
+  size_t identity_ = 0;
+  int turnovers_ = 0;  // Since the latest rise.
+  bool was_emptied_ = false;
+  bool has_stopped_ = false;
 };
 
 }  // namespace devguard

@@ -12,7 +12,8 @@ std::vector<MemoryLine> MemoryByLine(const MemoryByOrigin& origins, const SiteTa
   }
   std::vector<MemoryLine> lines;
   lines.reserve(by_site.size());
-  for (const auto& [site, live] : by_site) lines.push_back({site, live.bytes, live.tensors});
+  for (const auto& [site, live] : by_site)
+    lines.push_back({site, live.bytes, live.tensors, live.allocated_bytes});
   std::ranges::stable_sort(lines, std::greater(), &MemoryLine::bytes);
   return lines;
 }
@@ -42,6 +43,13 @@ void MemoryHistory::Add(const MemorySample& sample, int64_t peak_bytes,
     samples_.erase(samples_.begin() + static_cast<ptrdiff_t>(is_lower ? closest : closest - 1));
   }
   samples_.push_back(sample);
+}
+
+void MemoryHistory::AddLast(const MemorySample& sample, int64_t peak_bytes,
+                            const MemoryByOrigin& origins) {
+  peak_bytes_ = std::max(peak_bytes_, peak_bytes);
+  if (samples_.empty() || sample.allocated_bytes >= samples_.back().allocated_bytes)
+    Add(sample, peak_bytes, origins);
 }
 
 MemorySummary MemoryHistory::Summarize(const SiteTable& sites) const {

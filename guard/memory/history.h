@@ -6,19 +6,29 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
 #include "guard/base/sites.h"
 
 namespace devguard {
 
 // Views of one storage count as one tensor.
 struct LiveMemory {
+  static LiveMemory Of(const void* storage, int64_t bytes) {
+    constexpr int64_t kBlock = 512;
+    return {bytes, 1, (bytes + kBlock - 1) / kBlock * kBlock, absl::HashOf(storage)};
+  }
+
   void Add(const LiveMemory& more) {
     bytes += more.bytes;
     tensors += more.tensors;
+    allocated_bytes += more.allocated_bytes;
+    identity += more.identity;
   }
 
   int64_t bytes = 0;
   int64_t tensors = 0;
+  int64_t allocated_bytes = 0;  // torch's allocator hands out whole blocks.
+  size_t identity = 0;          // Changes when a tensor gives way to another.
 };
 using MemoryByOrigin = absl::flat_hash_map<ExpressionId, LiveMemory>;
 
@@ -26,6 +36,7 @@ struct MemoryLine {
   Site site;
   int64_t bytes = 0;
   int64_t tensors = 0;
+  int64_t allocated_bytes = 0;
 };
 
 // The largest first.
@@ -53,6 +64,10 @@ class MemoryHistory {
   // Samples get rarer as the run gets longer, so that their cost vanishes.
   bool IsDue(double seconds) const;
   void Add(const MemorySample& sample, int64_t peak_bytes, const MemoryByOrigin& origins);
+
+  // For the moment of a report, by which the program may have freed everything. That fall is no
+  // part of the run, so only a sample that is at least as high as the last one is kept.
+  void AddLast(const MemorySample& sample, int64_t peak_bytes, const MemoryByOrigin& origins);
 
   bool empty() const { return samples_.empty(); }
   MemorySummary Summarize(const SiteTable& sites) const;

@@ -17,12 +17,13 @@ const char* MemoryKindName(MemoryKind kind) {
 }
 
 std::vector<MemoryShare> SharesOf(const MemorySurvey& survey) {
-  std::map<std::tuple<int, MemoryKind, int>, size_t> positions;
+  std::map<std::tuple<int, MemoryKind, int, Keeper>, size_t> positions;
   std::vector<MemoryShare> shares;
   for (const Holding& holding : survey.holdings) {
-    const auto [entry, added] =
-        positions.try_emplace({holding.holder, holding.kind, holding.gpu}, shares.size());
-    if (added) shares.push_back({holding.holder, holding.kind, holding.gpu});
+    const auto [entry, added] = positions.try_emplace(
+        {holding.holder, holding.kind, holding.gpu, holding.keeper}, shares.size());
+    if (added)
+      shares.push_back({holding.holder, holding.kind, holding.gpu, {}, {}, holding.keeper});
     shares[entry->second].live.Add(holding.live);
     shares[entry->second].origins[holding.made].Add(holding.live);
   }

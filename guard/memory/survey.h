@@ -21,6 +21,18 @@ enum class MemoryKind : uint8_t {
 inline constexpr int kMemoryKinds = static_cast<int>(MemoryKind::kUnheld) + 1;
 const char* MemoryKindName(MemoryKind kind);
 
+// What keeps memory alive, where that decides the cure.
+enum class Keeper : uint8_t {
+  kVariable,
+  kRunningCall,   // A library's frames.
+  kPredictions,   // What transformers' Trainer gathers for its metrics.
+  kHook,          // The closure or object behind a module's hook.
+  kCache,         // functools.lru_cache.
+  kStoredError,   // These three keep their tracebacks' frames.
+  kHandledError,  // Its `except` block is running.
+  kLatestError,   // A notebook keeps it for the debugger.
+};
+
 struct Holding {
   static constexpr int kNoHolder = -1;
 
@@ -29,6 +41,7 @@ struct Holding {
   ExpressionId made = kNowhere;
   int gpu = 0;
   LiveMemory live;
+  Keeper keeper = Keeper::kVariable;
 };
 
 struct MemoryHolder {
@@ -52,6 +65,7 @@ struct MemoryShare {
   int gpu;
   LiveMemory live;
   MemoryByOrigin origins;
+  Keeper keeper = Keeper::kVariable;
 };
 
 // The largest first.

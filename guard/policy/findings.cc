@@ -1,5 +1,7 @@
 #include "guard/policy/findings.h"
 
+#include <algorithm>
+
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -137,6 +139,14 @@ bool FindingStore::Add(const Key& key, const Site& site, const Explanation& expl
   announced->second.expressions.push_back(expression);
   if (first) finding.explanation = explanation;
   return first || AddStray(finding.explanation, explanation);
+}
+
+void FindingStore::SetWithdrawn(const Key& key, bool is_withdrawn) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = positions_.find(key); found != positions_.end()) {
+    int64_t& count = findings_[found->second].count;
+    count = is_withdrawn ? 0 : std::max<int64_t>(count, 1);
+  }
 }
 
 bool FindingStore::AnnounceCause(const std::string& cause) {

@@ -136,6 +136,9 @@ class FindingStore {
   bool Add(const Key& key, const Site& site, const Explanation& explanation, int64_t bytes,
            ExpressionId expression = kNowhere);
 
+  // A withdrawn finding has a count of 0, and is left out of reports.
+  void SetWithdrawn(const Key& key, bool is_withdrawn);
+
   // Returns true only the first time.
   bool AnnounceCause(const std::string& cause);
 

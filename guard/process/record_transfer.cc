@@ -45,6 +45,8 @@ void CountIfLong(const HostStall& stall, Ledger::Row& row) {
     const bool after_work =
         std::exchange(row.operators[static_cast<int>(event.kind)], operators) != operators;
     sums.runs += caller.direct || after_work ? 1 : 0;
+    const uint32_t step = step_counter.backward_passes();
+    sums.steps += std::exchange(row.step, step) != step ? 1 : 0;
     sums.timed += event.begin_ns != TransferEvent::kUntimed ? 1 : 0;
     sums.blocked_ns += event.blocked_ns;
     booked = &row;

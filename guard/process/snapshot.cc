@@ -128,7 +128,7 @@ Report Snapshot(const Bookmark* since) {
   // A loader's worker, or the parent of the workers that train, has no steps to speak of.
   if (!costs.empty() || !(IsWorker() || HasHeardFromWorkers())) AppendTimelineWindow(report);
   AppendAdvice(costs, report);
-  report.transfers = TransfersByLine(costs, runtime.sites());
+  report.transfers = TransfersByLine(costs, runtime.sites(), report.steps);
   if (since == &start) report.memory = memory_source();
   if (report.memory) {
     for (MemoryLine& line : report.memory->lines) line.site.file = KnownName(line.site.file);

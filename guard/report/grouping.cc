@@ -20,6 +20,7 @@ void AddTransfer(LineCost& line, const Transfer& transfer) {
   }
   line.bytes += transfer.bytes;
   line.in_loop = std::max(line.in_loop, transfer.in_loop);
+  line.in_training = std::max(line.in_training, transfer.in_training);
   Accumulate(line.blocked_seconds, transfer.blocked_seconds);
   Accumulate(line.lost_seconds, transfer.lost_seconds);
   Accumulate(line.kernel_wait_seconds, transfer.kernel_wait_seconds);

@@ -38,6 +38,7 @@ struct LineCost {
   std::optional<double> gpu_seconds;
   std::optional<double> idle_seconds;
   std::optional<bool> in_loop;
+  std::optional<bool> in_training;
   std::vector<LineCost> inside;  // The same transfers, by the library's lines that made them.
 };
 

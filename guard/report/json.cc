@@ -31,7 +31,7 @@ FIELDS_OF(Process) {
 }
 FIELDS_OF(CloseUpSpan) { FIELD(lane), FIELD(begin_seconds), FIELD(seconds), FIELD(place); }
 FIELDS_OF(TimelineSummary) { FIELD(file), FIELD(records), FIELD(lost_records), FIELD(picture); }
-FIELDS_OF(MemoryLine) { FIELD(site), FIELD(bytes), FIELD(tensors); }
+FIELDS_OF(MemoryLine) { FIELD(site), FIELD(bytes), FIELD(tensors), FIELD(allocated_bytes); }
 FIELDS_OF(MemorySample) {
   FIELD(seconds), FIELD(step), FIELD(allocated_bytes), FIELD(reserved_bytes);
 }
@@ -53,7 +53,7 @@ FIELDS_OF(LibraryLine) {
 FIELDS_OF(Transfer) {
   FIELD(site), FIELD(kind), FIELD(count), FIELD(bytes), FIELD(blocked_seconds), FIELD(gpu_seconds);
   FIELD(kernel_wait_seconds), FIELD(copy_seconds), FIELD(idle_seconds);
-  FIELD(lost_seconds), FIELD(in_loop), FIELD(inside);
+  FIELD(lost_seconds), FIELD(in_loop), FIELD(in_training), FIELD(inside);
 }
 FIELDS_OF(Report) {
   FIELD(mode), FIELD(simulated), FIELD(run_seconds), FIELD(processes), FIELD(transfers);

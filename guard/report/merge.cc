@@ -30,6 +30,7 @@ void Join(Transfer& total, const Transfer& part) {
     Accumulate(total.*time, part.*time);
   }
   total.in_loop = std::max(total.in_loop, part.in_loop);
+  total.in_training = std::max(total.in_training, part.in_training);
   for (const LibraryLine& line : part.inside) {
     const auto same = std::ranges::find(total.inside, line.site, &LibraryLine::site);
     same != total.inside.end() ? Join(*same, line) : total.inside.push_back(line);

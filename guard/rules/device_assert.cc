@@ -192,17 +192,20 @@ std::string CureForLabel(const CheckedUse& use, double value, const AssertEviden
   return absl::StrCat(skip, "give the loss ignore_index=", label, ".");
 }
 
-std::string CureForEmbedding(double value, absl::string_view callee) {
+std::string CureForEmbedding(double value, absl::string_view callee, bool is_librarys) {
   if (value < 0)
     return "An id cannot be negative. A label such as -100 may have got into the input.";
   if (MentionsAny(callee, {"wpe", "position", "pos_emb"}) || absl::EndsWith(callee, "pos"))
     return "These are positions, so the sequence is longer than the model allows. Truncate the "
            "input, or generate fewer tokens.";
+  if (MentionsAny(callee, {"token_type"}))
+    return "These are segment ids, and type_vocab_size sets how many the model has. Leave out "
+           "token_type_ids for a model with one.";
   if (MentionsAny(callee,
                   {"wte", "embed_tokens", "word_embeddings", "embed_in", "get_input_embeddings"}))
     return "If the tokenizer has gained tokens, call resize_token_embeddings(len(tokenizer)) on "
            "the model.";
-  return "num_embeddings has to be one more than the largest id.";
+  return is_librarys ? "" : "num_embeddings has to be one more than the largest id.";
 }
 
 std::string CureForProbability(const CheckedUse& use, double value, const AssertEvidence& evidence,
@@ -229,9 +232,11 @@ std::string CureFor(const CheckedUse& use, double value, const AssertEvidence& e
   switch (use.demand.call->kind) {
     case Kind::kEmbedding:
     case Kind::kEmbeddingBag:
-      return CureForEmbedding(value, evidence.library_line.empty() && evidence.call
-                                         ? evidence.call->function
-                                         : evidence.library_line);
+      return CureForEmbedding(value,
+                              evidence.library_line.empty() && evidence.call
+                                  ? evidence.call->function
+                                  : evidence.library_line,
+                              use.caller.through_library);
     case Kind::kClassLoss:
     case Kind::kOneHot:
       return CureForLabel(use, value, evidence, explanation);
@@ -260,7 +265,11 @@ Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, con
                 : absl::StrCat("The ", RoleOf(use.demand), " (", Describe(use.tensor), ") hold ",
                                value, position.empty() ? "" : " at ", position);
   absl::StrAppend(&message, ", but ", DescribeLimit(use.demand, names.Indexed()), ".");
-  if (use.made != kNowhere) {
+  if (!evidence.keyword.empty() && evidence.keyword != name)
+    absl::StrAppend(&message, " It was passed as ", evidence.keyword, "=.");
+  if (!evidence.input.empty()) {
+    absl::StrAppend(&message, " Of this call's arguments, ", evidence.input, " holds that value.");
+  } else if (use.made != kNowhere) {
     const Site& made = explanation.origin.emplace(sites.SiteOf(use.made));
     absl::StrAppend(&message, use.was_uploaded ? " It was uploaded at " : " It was made at ",
                     FileAndLine(made.file, made.line), ".");

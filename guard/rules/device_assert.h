@@ -34,6 +34,8 @@ struct AssertEvidence {
   std::vector<Piece> subscript;  // What is indexed, and then each item of the key.
   std::string name;              // Of the variable that holds the values, if its frame still runs.
   std::string library_line;      // What the library's frame beneath the site is calling.
+  std::string keyword;           // Under which the user's call has passed the values on.
+  std::string input;  // Otherwise the one argument of that call that has the bad value too.
 };
 
 Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, const SiteTable& sites,

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "guard/base/format.h"
+#include "guard/base/paths.h"
 
 namespace devguard {
 namespace {
@@ -93,18 +94,28 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
       DescribeOrigins(growing.origins, sites), ".");
   if (!is_graph) {
     message += "\nKeep only the part that is needed, or move it to the CPU.";
-  } else if (evidence.statement && evidence.tensor &&
-             (!evidence.may_be_differentiated || (evidence.is_evaluation && !trains))) {
-    const Excerpt& statement = *evidence.statement;
-    explanation.hint =
-        statement.With(*evidence.tensor, statement.Receiver(*evidence.tensor) + ".detach()");
-    explanation.edit = statement.Replace();
+  } else if (const std::optional<Fix> fix = DetachWhatIsAdded(evidence);
+             fix && (!evidence.may_be_differentiated || (evidence.is_evaluation && !trains))) {
+    explanation.hint = fix->hint;
+    explanation.edit = fix->edit;
   } else {
     message +=
         "\nIf no backward pass needs that graph, detach what is kept, or compute it under "
         "torch.no_grad().";
   }
   return explanation;
+}
+
+std::optional<Fix> DetachWhatIsAdded(const GrowthEvidence& evidence) {
+  if (!evidence.statement || !evidence.tensor) return std::nullopt;
+  const Excerpt& statement = *evidence.statement;
+  return Fix{statement.With(*evidence.tensor, statement.Receiver(*evidence.tensor) + ".detach()"),
+             statement.Replace()};
+}
+
+std::string DescribeEndOfGrowth(const Site& site, int64_t bytes) {
+  return absl::StrCat("devguard: the memory-growth at ", FileAndLine(site.file, site.line),
+                      " has stopped at ", FormatBytes(bytes), ", so that finding is withdrawn.");
 }
 
 }  // namespace devguard

@@ -41,6 +41,11 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
                                          const MemorySurvey& survey, int64_t room,
                                          const SiteTable& sites, const GrowthEvidence& evidence);
 
+// The statement, changed to keep no graph. Nothing if it adds more than one plain tensor.
+std::optional<Fix> DetachWhatIsAdded(const GrowthEvidence& evidence);
+
+std::string DescribeEndOfGrowth(const Site& site, int64_t bytes);
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_GUARD_RULES_MEMORY_GROWTH_H_

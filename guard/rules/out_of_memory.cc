@@ -1,7 +1,6 @@
 #include "guard/rules/out_of_memory.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "absl/strings/numbers.h"
@@ -10,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "guard/base/format.h"
+#include "guard/rules/memory_cures.h"
 
 namespace devguard {
 namespace {
@@ -99,8 +99,6 @@ std::string DescribeShare(const MemoryShare& share, const MemorySurvey& survey,
                          origins.empty() ? "" : ", from ", origins);
 }
 
-using BytesByKind = std::array<int64_t, kMemoryKinds>;
-
 std::string DescribeTotals(const BytesByKind& kinds, const GpuFill& fill) {
   std::vector<std::string> parts;
   const auto add = [&](absl::string_view name, int64_t bytes) {
@@ -117,67 +115,6 @@ std::string DescribeTotals(const BytesByKind& kinds, const GpuFill& fill) {
   add("cached and free", fill.reserved - fill.allocated);
   add("other processes", fill.other_processes.value_or(0));
   return parts.empty() ? "" : absl::StrCat("\nIn all: ", absl::StrJoin(parts, ", "), ".");
-}
-
-std::string CureForActivations(const MemoryShare& share, const MemorySurvey& survey,
-                               const FullGpuEvidence& evidence, Explanation& explanation) {
-  constexpr int64_t kManyGraphs = 3;
-  if (!evidence.evaluated_module.empty()) {
-    if (const auto& statement = evidence.evaluation; statement && !evidence.torch.empty()) {
-      explanation.hint = absl::StrCat("with ", evidence.torch, ".no_grad():\n    ",
-                                      absl::StrReplaceAll(statement->text, {{"\n", "\n    "}}));
-      explanation.edit = statement->Replace();
-    }
-    return absl::StrCat(evidence.evaluated_module,
-                        " is in eval mode, but still saves activations for a backward pass. "
-                        "If none follows, evaluate under torch.no_grad().");
-  }
-  const MemoryHolder& holder = survey.holders[share.holder];
-  const std::string detach =
-      holder.items < kManyGraphs || holder.path.starts_with("a running call")
-          ? ""
-          : absl::StrCat("If ", holder.Name(),
-                         " only collects results, .detach() what goes into it. ");
-  return detach +
-         "Without a backward pass, use torch.no_grad(). For training, use a smaller batch, "
-         "autocast or activation checkpointing.";
-}
-
-std::string CureForLiveData(const FailedAllocation& failed, const std::vector<MemoryShare>& shares,
-                            const BytesByKind& kinds, const MemorySurvey& survey,
-                            const FullGpuEvidence& evidence, Explanation& explanation) {
-  const auto of = [&](MemoryKind kind) { return kinds[static_cast<int>(kind)]; };
-  const auto largest = [&](MemoryKind kind) {
-    return *std::ranges::find(shares, kind, &MemoryShare::kind);
-  };
-  const int64_t state =
-      of(MemoryKind::kParameters) + of(MemoryKind::kGradients) + of(MemoryKind::kOptimizerState);
-  const int64_t saved = of(MemoryKind::kSavedActivations);
-  const int64_t tensors = of(MemoryKind::kTensors);
-  // Activations that a running layer has in its variables count as tensors.
-  if (saved > 0 && (saved >= std::max(state, tensors) ||
-                    (!evidence.evaluated_module.empty() && saved >= failed.bytes)))
-    return CureForActivations(largest(MemoryKind::kSavedActivations), survey, evidence,
-                              explanation);
-  if (std::max({state, tensors, of(MemoryKind::kUnheld)}) < failed.bytes)
-    return "This one tensor is larger than anything that could be freed. Use a smaller batch, or "
-           "work in pieces.";
-  if (state >= std::max(tensors, of(MemoryKind::kUnheld))) {
-    return state == of(MemoryKind::kParameters)
-               ? "The weights take the most. Load them in a narrower type, or spread them over "
-                 "several GPUs."
-               : "The model's state takes the most, which a smaller batch does not change. Train "
-                 "fewer parameters, or shard them.";
-  }
-  if (tensors < of(MemoryKind::kUnheld)) return "";
-  const MemoryHolder& holder = survey.holders[largest(MemoryKind::kTensors).holder];
-  // _devguard/analysis/memory_evidence.py gives these two their names.
-  if (holder.path.starts_with("a running call")) return "Use a smaller batch, or work in pieces.";
-  if (holder.path.starts_with("sys.last_traceback"))
-    return "The previous error keeps its frames alive. Raising a trivial one, such as 1/0, frees "
-           "them.";
-  return absl::StrCat("Keep ", holder.Name(),
-                      " on the CPU, make it smaller, or delete it once it has been used.");
 }
 
 absl::StatusOr<int64_t> ParseRequest(absl::string_view size) {
@@ -213,7 +150,7 @@ std::optional<FailedAllocation> ParseOutOfMemory(absl::string_view text) {
 
 Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill,
                                const MemorySurvey& survey, const SiteTable& sites,
-                               const FullGpuEvidence& evidence) {
+                               const FullGpuEvidence& evidence, FindAdder find_adder) {
   std::vector<MemoryShare> shares = SharesOf(survey);
   std::erase_if(shares, [&](const MemoryShare& share) { return share.gpu != failed.gpu; });
   BytesByKind kinds{};
@@ -239,7 +176,8 @@ Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fi
     // What has no known origin might be the real cause.
     const int64_t known = std::accumulate(kinds.begin(), kinds.end(), int64_t{0});
     if (fill.allocated - known <= std::max(known, failed.bytes))
-      cure = CureForLiveData(failed, shares, kinds, survey, evidence, explanation);
+      cure =
+          CureForLiveData({failed, fill, survey, shares, kinds, evidence, find_adder}, explanation);
   } else if (shortage == Shortage::kTooLarge) {
     cure = "Check the shapes on this line for a broadcast that was not meant, or work in pieces.";
   } else if (!is_unclear) {

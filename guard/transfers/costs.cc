@@ -47,19 +47,23 @@ const char* TransferKindName(TransferKind kind) {
   return kNames[static_cast<int>(kind)];
 }
 
-std::vector<Transfer> TransfersByLine(const CostTable& table, const SiteTable& sites) {
+std::vector<Transfer> TransfersByLine(const CostTable& table, const SiteTable& sites,
+                                      int64_t steps) {
   struct Line {
     Costs total;
     std::map<Site, Costs> inside;
     std::array<int64_t, kTransferKinds> most_runs{};
+    int64_t most_steps = 0;
   };
   std::map<Site, Line> lines;
   for (const auto& [expression, costs] : table) {
     Line& line = lines[sites.SiteOf(expression)];
     line.total.Add(costs);
     if (const Site* inside = sites.InsideOf(expression)) line.inside[*inside].Add(costs);
-    for (int kind = 0; kind < kTransferKinds; ++kind)
+    for (int kind = 0; kind < kTransferKinds; ++kind) {
       line.most_runs[kind] = std::max(line.most_runs[kind], costs.transfers[kind].runs);
+      line.most_steps = std::max(line.most_steps, costs.transfers[kind].steps);
+    }
   }
   std::vector<Transfer> rows;
   for (const auto& [site, line] : lines) {
@@ -70,6 +74,7 @@ std::vector<Transfer> TransfersByLine(const CostTable& table, const SiteTable& s
       Transfer& row = rows.emplace_back(Transfer{site, kind, sums.count, sums.bytes});
       SetTimes(sums, kind, row);
       row.in_loop = line.most_runs[number] >= kRunsOfLoop;
+      if (steps >= kRunsOfLoop) row.in_training = line.most_steps > 1;
       if (sums.timed_on_gpu > 0) row.gpu_seconds = Seconds(sums.gpu_ns);
       if (const Costs::Stalls& stalls = line.total.stalls;
           kind == TransferKind::kSync && stalls.count > 0) {

@@ -19,7 +19,8 @@ struct Costs {
   struct Transfers {
     int64_t count = 0;
     int64_t bytes = 0;
-    int64_t runs = 0;  // One call that moves many tensors, such as Module.to(), counts once.
+    int64_t runs = 0;   // One call that moves many tensors, such as Module.to(), counts once.
+    int64_t steps = 0;  // The stretches between two backward passes in which it ran.
     int64_t timed = 0;
     int64_t blocked_ns = 0;
     int64_t lost_ns = 0;
@@ -98,6 +99,8 @@ struct Transfer {
   std::optional<double> idle_seconds;
   std::optional<double> lost_seconds;  // Estimated without a timeline.
   std::optional<bool> in_loop;         // False for set-up: the line ran only a few times.
+  // False if all of its runs fell between the same two steps. Absent if the process does not train.
+  std::optional<bool> in_training;
   std::vector<LibraryLine> inside;
 };
 
@@ -111,8 +114,9 @@ const char* TransferKindName(TransferKind kind);
 
 inline double Seconds(int64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e9; }
 
-// In the order of file, line and kind.
-std::vector<Transfer> TransfersByLine(const CostTable& table, const SiteTable& sites);
+// In the order of file, line and kind. `steps` are those that the table covers.
+std::vector<Transfer> TransfersByLine(const CostTable& table, const SiteTable& sites,
+                                      int64_t steps = 0);
 
 }  // namespace devguard
 

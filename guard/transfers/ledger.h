@@ -35,6 +35,7 @@ class Ledger {
     std::atomic<int64_t> long_waits = 0;
     // For each kind of transfer, the step counter's operators at the latest one.
     std::array<uint32_t, kTransferKinds> operators{};
+    uint32_t step = UINT32_MAX;  // The count of backward passes at the latest transfer.
   };
 
   template <typename Change>

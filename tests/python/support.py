@@ -137,5 +137,16 @@ def read_report(path):
     return json.loads(path.read_text())
 
 
+def fill(program, source, megabytes=300):
+    """Runs it in a process of its own with that much memory. Returns the finding and the run."""
+    limit = (
+        f"torch.cuda.set_per_process_memory_fraction({megabytes}e6 / torch.cuda.mem_get_info()[1])"
+    )
+    script = program(f"{limit}\n{source}")
+    run = script.launch(DEVGUARD_REPORT="report.json", DEVGUARD_SUPPRESS="memory-growth")
+    findings = read_report(script.path.with_name("report.json"))["findings"]
+    return script, [f for f in findings if f["rule"] == "out-of-memory"], run
+
+
 def notes(error):
     return "\n".join(getattr(error, "__notes__", []))

@@ -80,7 +80,9 @@ TEST(OutOfMemory, TellsItsCausesApart) {
     constexpr int64_t kGigabyte = 1000 * kMegabyte;
     const GpuFill fill{allocated * kGigabyte, reserved * kGigabyte, 0,
                        16 * kGigabyte,        16 * kGigabyte,       others};
-    return ExplainOutOfMemory({0, kGigabyte}, fill, {}, SiteTable(), {}).message;
+    return ExplainOutOfMemory({0, kGigabyte}, fill, {}, SiteTable(), {},
+                              [](const MemoryShare& /*share*/) { return GrowthEvidence{}; })
+        .message;
   };
   EXPECT_THAT(said(15, 15, 0), testing::HasSubstr("live data"));
   EXPECT_THAT(said(10, 15, 0), testing::HasSubstr("fragmentation"));

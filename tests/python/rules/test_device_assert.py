@@ -172,6 +172,31 @@ def test_inside_a_library_it_names_the_users_tensor_and_the_cure(program):
         program(source.format(ids=[1] * 5), "long.py").run()
 
 
+def test_a_library_that_builds_its_own_index_names_the_argument_behind_it(program):
+    pytest.importorskip("torch_geometric")
+    with pytest.raises(devguard.DeviceError, match=r"907.*arguments, graph\.edge_index holds"):
+        program("""
+            from torch_geometric.data import Data
+            from torch_geometric.nn import GCNConv
+            graph = Data(x=torch.ones(3, 2), edge_index=torch.tensor([[0, 1], [907, 2]])).cuda()
+            with devguard.strict():
+                GCNConv(2, 2).cuda()(graph.x, graph.edge_index)
+            """).run()
+
+
+def test_it_names_the_keyword_that_has_passed_the_values(program):
+    pytest.importorskip("transformers")
+    words = r"(?s)parts\[0, 1\] is 1.*passed as token_type_ids=.*type_vocab_size"
+    with pytest.raises(devguard.DeviceError, match=words):
+        program("""
+            from transformers import BertConfig, BertModel
+            sizes = dict(hidden_size=4, num_hidden_layers=1, num_attention_heads=1, vocab_size=4)
+            model = BertModel(BertConfig(**sizes, type_vocab_size=1)).cuda()
+            ids, parts = torch.tensor([[1, 1]]).cuda(), torch.tensor([[0, 1]]).cuda()
+            model(ids, token_type_ids=parts)
+            """).run()
+
+
 def test_strict_mode_checks_values_from_the_gpu_at_no_cost_to_a_budget():
     x, i = torch.zeros(3).cuda(), torch.arange(3, device="cuda")
     with devguard.strict(), devguard.budget(syncs=0, copies=0):

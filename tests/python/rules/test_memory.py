@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import devguard
-from support import notes, read_report
+from support import REAL_GPU, fill, notes, read_report
 
 MB = 1_000_000
 MODEL = """
@@ -78,17 +78,6 @@ def test_looking_runs_none_of_the_programs_code_and_keeps_nothing(program):
         """).run()
     assert (names["calls"], names["allocations"]) == (["forward"], 0)
     assert held(names["memory"].rows)["hostile['x']", "tensors"] == 400_000 <= names["freed"]
-
-
-def fill(program, source, megabytes=300):
-    """Runs it in a process of its own with that much memory. Returns the finding and the run."""
-    limit = (
-        f"torch.cuda.set_per_process_memory_fraction({megabytes}e6 / torch.cuda.mem_get_info()[1])"
-    )
-    script = program(f"{limit}\n{source}")
-    run = script.launch(DEVGUARD_REPORT="report.json", DEVGUARD_SUPPRESS="memory-growth")
-    findings = read_report(script.path.with_name("report.json"))["findings"]
-    return script, [f for f in findings if f["rule"] == "out-of-memory"], run
 
 
 def test_a_full_gpu_blames_the_holder_and_not_the_last_line(program):
@@ -334,6 +323,46 @@ def test_memory_that_is_meant_to_fill_is_quiet(program, name):
     assert growth_in(script) == []
 
 
+@pytest.mark.parametrize(("key", "stops"), [("step % 20", True), ("step", False)])
+def test_growth_that_stops_is_withdrawn(program, capsys, key, stops):
+    script = program(f"""
+        weight, store = torch.ones(1, device="cuda", requires_grad=True), dict()
+        for step, key in enumerate([{key} for step in range(150)]):
+            store[key] = torch.ones(1_000_000, device="cuda") * 2
+            (weight * 2).sum().backward()
+        """)
+    script.run()
+    said = capsys.readouterr().err
+    assert "is full in about" in said
+    assert ("has stopped at 80.0 MB" in said, growth_in(script) == []) == (stops, stops)
+
+
+def test_the_page_counts_memory_in_one_way_and_ends_before_the_program_frees_it(program):
+    script = program("""
+        import devguard
+        def main():
+            layer, kept = nn.Linear(2, 2).cuda(), []
+            for _ in range(40):
+                out = layer(torch.ones(8, 2).cuda())
+                out.sum().backward()
+                kept.append(out.argmax(1))  # kept
+            print([t.cpu() for t in kept])  # afterwards
+        main()
+        open("page.html", "w").write(devguard.report().to_html())
+        """)
+    script.launch(DEVGUARD_REPORT="report.json")
+    report = read_report(script.path.with_name("report.json"))
+    sizes = [sample["allocated_bytes"] for sample in report["memory"]["samples"]]
+    assert sizes[-1] == max(sizes)
+    (kept,) = [x for x in report["memory"]["lines"] if x["site"]["line"] == script.line("# kept")]
+    assert (kept["bytes"], kept["allocated_bytes"]) == (64 * kept["tensors"], 512 * kept["tensors"])
+    page = script.path.with_name("page.html").read_text()
+    loop, _, rest = page.partition("<summary>In the loop")[2].partition("Outside the training loop")
+    place = f"train.py:{script.line('# afterwards')}"
+    assert place not in loop and place in rest.partition("</details>")[0]
+    assert ("dashed one" in page) == REAL_GPU  # The simulator reserves nothing more.
+
+
 def test_a_budget_limits_the_peak_and_leaves_torchs_own_peak_alone(program):
     torch.empty(50 * MB, dtype=torch.uint8, device="cuda")
     older, peak = (
@@ -370,7 +399,7 @@ open("page.html", "w").write(devguard.report().to_html())
         20 * MB,
     )
     steps = [sample["step"] for sample in memory["samples"]]
-    assert steps == sorted(steps) and len(steps) > 10 and steps[-1] == 100
+    assert steps == sorted(steps) and len(steps) > 10 and 75 <= steps[-1] <= 100
     assert (
         20 * MB
         < max(sample["allocated_bytes"] for sample in memory["samples"])

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from _devguard import paths
+from _devguard._native import Keeper
 from _devguard.analysis import source
-from _devguard.analysis.evidence import Excerpt
+from _devguard.analysis.evidence import Excerpt, SourceCall
 from _devguard.analysis.gradient_flow import ADDERS, Flow, follow, last_name
 from _devguard.analysis.objects import Frame, fields, is_module, name_in
 from _devguard.analysis.variables import torch_spelling
 
-Namespace = tuple[str, dict[str, Any]]  # A function's name or nothing, and its variables.
+Namespace = tuple[str, dict[str, Any], Keeper]  # A function's name or nothing, and its variables.
 
 # Whoever calls these runs the backward pass.
 _TRAINING_CALLBACKS = ("training_step", "compute_loss")
@@ -21,13 +22,15 @@ _TRAINING_CALLBACKS = ("training_step", "compute_loss")
 
 @dataclass
 class FullGpuEvidence:
-    """guard/rules/out_of_memory.h documents the fields."""
+    """guard/rules/full_gpu.h documents the fields."""
 
     source: str = ""
     evaluated_module: str = ""
     evaluation: Excerpt | None = None
     torch: str = ""
     expands_segments: bool = False
+    is_loading: bool = False
+    load: SourceCall | None = None
 
 
 def _named(variables: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -43,7 +46,7 @@ def _named(variables: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def _locals_of(frame: Frame) -> Namespace:
     is_function = frame.code.co_name.isidentifier()
-    return frame.code.co_name * is_function, _named(frame.locals)
+    return frame.code.co_name * is_function, _named(frame.locals), Keeper.VARIABLE
 
 
 def _in_libraries(frames: list[Frame]) -> Namespace:
@@ -52,7 +55,17 @@ def _in_libraries(frames: list[Frame]) -> Namespace:
     for frame in frames:
         package = str(frame.globals.get("__name__")).partition(".")[0]
         calls.setdefault(f"a running call of {package}", []).extend(frame.locals.values())
-    return "", calls
+    return "", calls, Keeper.RUNNING_CALL
+
+
+def _is_in(frame: Frame, module: str, function: str) -> bool:
+    return (frame.globals.get("__name__"), frame.code.co_name) == (module, function)
+
+
+def _predictions(frames: list[Frame]) -> Namespace:
+    loops = [f for f in frames if _is_in(f, "transformers.trainer", "evaluation_loop")]
+    gathered = [value for f in loops for name, value in f.locals.items() if name.startswith("all_")]
+    return "", {"the Trainer's predictions": gathered}, Keeper.PREDICTIONS
 
 
 def roots(frames: list[Frame], distance: int) -> list[Namespace]:
@@ -62,17 +75,20 @@ def roots(frames: list[Frame], distance: int) -> list[Namespace]:
     if distance == 0:
         own = [frame for frame in frames if frame.is_user]
         files = {id(frame.globals): frame.globals for frame in own}.values()
-        return [*(("", _named(names)) for names in files), *map(_locals_of, own)]
+        handled = "", {"the exception being handled": [sys.exception()]}, Keeper.HANDLED_ERROR
+        globals_ = [("", _named(names), Keeper.VARIABLE) for names in files]
+        return [handled, *globals_, *map(_locals_of, own)]
     if distance == 1:
-        return [_in_libraries([frame for frame in frames[first:] if not frame.is_user])]
+        beneath = [frame for frame in frames[first:] if not frame.is_user]
+        return [_predictions(beneath), _in_libraries(beneath)]
     modules = [(name, fields(module)) for name, module in list(sys.modules.items())]
     users = [
-        ("", _named(names, f"{name}."))
+        ("", _named(names, f"{name}."), Keeper.VARIABLE)
         for name, names in modules
         if type(file := names.get("__file__")) is str and source.is_editable(file)
     ]
     # A notebook keeps the frames of its latest error, with all of their tensors.
-    error = "", {"sys.last_traceback": getattr(sys, "last_traceback", None)}
+    error = "", {"sys.last_traceback": getattr(sys, "last_traceback", None)}, Keeper.LATEST_ERROR
     return [*users, error, _in_libraries(frames[:first])]
 
 
@@ -115,6 +131,19 @@ def _add_evaluation(frames: list[Frame], site: int, evidence: FullGpuEvidence) -
         evidence.torch = torch_spelling(statement.source, statement.node)
 
 
+def _add_load(frames: list[Frame], site: int, evidence: FullGpuEvidence) -> None:
+    loads = [frame for frame in frames[:site] if _is_in(frame, "torch.serialization", "load")]
+    evidence.is_loading = bool(loads)
+    statement = source.statement_of(frames[site])
+    if statement is None or not loads or loads[-1] is not frames[site - 1]:
+        return
+    # That copies to wherever the weights are. Any other use may need the tensors on the GPU.
+    match statement.source.parents[statement.focus]:
+        case ast.Call(func=ast.Attribute(attr="load_state_dict"), args=[_], keywords=keywords):
+            if all(keyword.arg == "strict" for keyword in keywords):
+                evidence.load = statement.call()
+
+
 def collect(frames: list[Frame], site: int) -> FullGpuEvidence:
     evidence = FullGpuEvidence(source.statement_text(frames, site))
     settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
@@ -122,4 +151,5 @@ def collect(frames: list[Frame], site: int) -> FullGpuEvidence:
         "expandable_segments:True" in text or "cudaMallocAsync" in text for text in settings
     )
     _add_evaluation(frames, site, evidence)
+    _add_load(frames, site, evidence)
     return evidence

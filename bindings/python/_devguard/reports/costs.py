@@ -25,7 +25,12 @@ class Line:
     copying: float | None
     idle: float | None
     in_loop: bool | None
+    in_training: bool | None
     inside: "list[Line]"
+
+    @property
+    def is_per_step(self) -> bool:
+        return self.in_loop is not False and self.in_training is not False
 
 
 @dataclass(frozen=True)
@@ -91,18 +96,23 @@ class Costs:
         # What nobody measured gets no column. The first that is left is the cost to lead with.
         self.columns = [c for c in COLUMNS.values() if c.total(self.lines) is not None]
         self.lead = self.columns[0] if self.columns else COLUMNS["bytes"]
-        self.set_up = {(line.file, line.line) for line in self.lines if line.in_loop is False}
+        self.not_per_step = {(line.file, line.line) for line in self.lines if not line.is_per_step}
         self._largest = {False: 0.0, True: 0.0}
         for line in self.lines:
             is_set_up = line.in_loop is False
             self._largest[is_set_up] = max(self._largest[is_set_up], self.lead.of(line) or 0)
         told_apart = any(line.in_loop is not None for line in self.lines)
         parts = [
-            Part(name, [line for line in self.lines if line.in_loop is in_loop], steps)
-            for name, in_loop, steps in [
-                ("In the loop", True, self.steps),
-                ("Loop or set-up" if told_apart else "", None, self.steps),
-                ("Set-up", False, 0),
+            Part(
+                name,
+                [x for x in self.lines if (x.in_loop, x.is_per_step) == (in_loop, is_per_step)],
+                self.steps * is_per_step,
+            )
+            for name, in_loop, is_per_step in [
+                ("In the loop", True, True),
+                ("Loop or set-up" if told_apart else "", None, True),
+                ("Outside the training loop", True, False),
+                ("Set-up", False, False),
             ]
         ]
         self.parts = [part for part in parts if part.lines]

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-LEFT, WIDTH, TOP, HEIGHT = 100, 890, 12, 170
+LEFT, WIDTH, TOP, HEIGHT, STROKE = 100, 890, 12, 170, 2
 
 
 class MemoryPlot:
@@ -15,6 +15,16 @@ class MemoryPlot:
         self._places = steps if self.by_step else [sample.seconds for sample in self.samples]
         self.first, self.last = min(self._places), max(self._places)
         self.highest = max(1, self.peak, *(sample.reserved_bytes for sample in self.samples))
+
+    @property
+    def shows_reserved(self) -> bool:
+        """Whether that line ever comes out from under the other."""
+        gaps = (sample.reserved_bytes - sample.allocated_bytes for sample in self.samples)
+        return bool(HEIGHT * max(gaps) / self.highest > STROKE)
+
+    def size_of(self, line: SimpleNamespace) -> int:
+        """Counted as the plot counts, if the report is new enough to tell."""
+        return int(line.allocated_bytes or line.bytes)
 
     def height_of(self, size: int) -> float:
         return float(round(TOP + HEIGHT * (1 - size / self.highest), 1))

@@ -113,6 +113,7 @@ class Transfer:
     lost_seconds: float | None = None
     in_loop: bool | None = None
     inside: tuple[LibraryLine, ...] = ()
+    in_training: bool | None = None
 
 
 def _text_edit(proved: bool, safe: bool, **place: Any) -> TextEdit:

@@ -160,11 +160,15 @@ def advice_evidence(
 
 
 def assert_evidence(
-    expression: Span | None, library: Span | None, frame: Frame | None, values: object
+    expression: Span | None,
+    library: Span | None,
+    frames: list[Frame],
+    values: object,
+    wanted: int | None,
 ) -> object:
     from _devguard.analysis import assert_evidence
 
-    return assert_evidence.collect(expression, library, frame, values)
+    return assert_evidence.collect(expression, library, frames, values, wanted)
 
 
 def growth_evidence(
