@@ -49,7 +49,8 @@ struct Reader {
     FIELD(holder), FIELD(line), FIELD(leads);
   }
   static void Read(py::handle object, StrayEvidence& value) {
-    FIELD(entries), FIELD(torch), FIELD(description), FIELD(is_training);
+    FIELD(entries), FIELD(torch), FIELD(description), FIELD(is_training),
+        FIELD(buffer_would_be_overwritten), FIELD(is_forked);
     FIELD(statement), FIELD(before), FIELD(operand), FIELD(holder), FIELD(name), FIELD(reference);
     FIELD(anchor), FIELD(device), FIELD(nn), FIELD(assignment), FIELD(placed), FIELD(discarded);
   }

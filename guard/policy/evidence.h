@@ -127,6 +127,11 @@ struct StrayEvidence {
   // The layers in a plain container are in training mode, and neither frozen nor under no_grad().
   bool is_training = false;
   std::string torch;  // How the site's file spells torch. Empty if it cannot.
+  // transformers' from_pretrained leaves a buffer that it does not load uninitialized, and DDP
+  // replaces each rank's buffers by those of rank 0.
+  bool buffer_would_be_overwritten = false;
+  // The process is a fork that cannot use CUDA. `assignment` is then that of the anchor.
+  bool is_forked = false;
 };
 
 // For a fault in the arguments of a call, rather than in where a tensor is.

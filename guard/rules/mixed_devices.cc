@@ -41,6 +41,8 @@ struct Case {
   }
 };
 
+constexpr const char* kLeftBehind = "is a plain attribute, so .to(\"cuda\") left it behind";
+
 constexpr absl::string_view kFactories[] = {"arange",
                                             "as_tensor",
                                             "asarray",
@@ -150,7 +152,7 @@ MaybeCure RegisterBuffer(const Case& c) {
   const size_t end = begin < value.begin && excerpt.text[begin] == '('
                          ? excerpt.text.find(')', value.end) + 1
                          : value.end;
-  return Cure{"is a plain attribute, so .to(\"cuda\") left it behind",
+  return Cure{kLeftBehind,
               excerpt.With({0, end}, absl::StrFormat("%s.register_buffer(\"%s\", %s%s)",
                                                      assignment->target.substr(0, dot),
                                                      assignment->target.substr(dot + 1),
@@ -368,6 +370,27 @@ std::vector<Cure> CureContainer(const Case& c) {
   return {*moving};
 }
 
+std::vector<Cure> MoveAttributeWhereUsed(const Case& c) {
+  std::vector<Cure> cures;
+  for (const MaybeCure& cure : {MoveVariable(c), MoveOperand(c)}) {
+    if (cure) cures.push_back({kLeftBehind, cure->hint, cure->edit});
+  }
+  return cures;
+}
+
+// The other operand has to come to the CPU, before the fork.
+Cure KeepAnchorOnHost(const Case& c) {
+  Cure cure{absl::StrCat("has to stay there, since a forked worker cannot use CUDA.\nBring ",
+                         c.evidence.anchor.empty() ? "the other operand" : c.evidence.anchor,
+                         " to the CPU before the workers start")};
+  if (const auto& assignment = c.evidence.assignment) {
+    const Excerpt& excerpt = assignment->excerpt;
+    cure.hint = excerpt.With(assignment->value, excerpt.Receiver(assignment->value) + ".cpu()");
+    cure.edit = excerpt.Replace();
+  }
+  return cure;
+}
+
 // For state that a module or an optimizer holds.
 constexpr MaybeCure (*kStateCures[])(const Case&) = {RecomputeAttribute,   RegisterBuffer<false>,
                                                      RegisterBuffer<true>, MoveModuleWhereBuilt,
@@ -380,6 +403,8 @@ bool IsPlainData(Holder holder) {
 
 // The best first: those that mend the cause come before those that mend a symptom.
 std::vector<Cure> FindCures(const Case& c) {
+  if (c.evidence.is_forked) return {KeepAnchorOnHost(c)};
+  if (c.evidence.buffer_would_be_overwritten) return MoveAttributeWhereUsed(c);
   std::vector<Cure> cures;
   const auto add = [&](MaybeCure cure) {
     const auto is_same = [&](const Cure& known) { return known.hint == cure->hint; };

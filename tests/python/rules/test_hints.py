@@ -69,3 +69,69 @@ def test_hint_does_not_depend_on_how_the_file_was_saved(program, save):
     broken.path.write_bytes(save(broken.source))
     broken.run()
     assert broken.finding.hint == "y = 'é', torch.ones(2).cuda().mul(2).cpu().numpy()"
+
+
+TABLE = """
+class Model({base}):
+    def __init__(self, *config):
+        super().__init__(*config)
+        self.head = nn.Linear(2, 2)
+        self.table = torch.ones(2)
+    def reset(self):
+        self.table = {empty}
+    def forward(self, x):
+        return self.head(x) + self.table
+model = {model}
+model(torch.ones(2, device="cuda"))
+"""
+
+
+@pytest.mark.parametrize(("empty", "is_buffer"), [("None", True), ("0.0", False)])
+def test_an_attribute_that_also_holds_a_number_does_not_become_a_buffer(program, empty, is_buffer):
+    broken = program(TABLE.format(base="nn.Module", empty=empty, model="Model().cuda()"))
+    broken.run()
+    assert ("register_buffer" in broken.finding.hint) == is_buffer
+    with devguard.strict():
+        broken.with_hint(broken.finding).run()["model"].reset()
+
+
+@pytest.mark.parametrize(
+    ("start", "base", "model"),
+    [
+        ("import transformers as t", "t.PreTrainedModel", "Model(t.PretrainedConfig()).cuda()"),
+        (
+            "torch.distributed.init_process_group('gloo', 'file://' + __file__ + '.store', rank=0, world_size=1)",
+            "nn.Module",
+            "nn.parallel.DistributedDataParallel(Model().cuda())",
+        ),
+    ],
+    ids=["transformers", "DDP"],
+)
+def test_no_buffer_is_offered_where_it_would_be_overwritten(program, start, base, model):
+    if "transformers" in start:
+        pytest.importorskip("transformers")
+    run = program(start + TABLE.format(base=base, empty="None", model=model)).launch()
+    assert "self.table = self.table.to(x.device)" in run.stderr
+    assert "register_buffer" not in run.stderr
+
+
+def test_in_a_forked_worker_the_cure_goes_towards_the_cpu(program):
+    source = """
+        class Rows(torch.utils.data.Dataset):
+            def __init__(self, mean):
+                self.rows = torch.ones(2, 2)
+                self.mean = mean
+            def __len__(self):
+                return 2
+            def __getitem__(self, i):
+                return self.rows[i] - self.mean
+        rows = Rows(torch.zeros(2, device="cuda"))
+        list(torch.utils.data.DataLoader(rows, num_workers=1, multiprocessing_context="fork"))
+        """
+    said = program(source).launch().stderr
+    assert "a forked worker cannot use CUDA" in said
+    assert "self.mean = mean.cpu()" in said
+    assert (
+        program(source.replace("= mean", "= mean.cpu()")).launch(DEVGUARD_MODE="strict").returncode
+        == 0
+    )

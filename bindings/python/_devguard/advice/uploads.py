@@ -126,6 +126,8 @@ def _constructor_assignment(source: Source, attribute: ast.expr) -> SourceAssign
     if owner is None or value is None or target.rpartition(".")[0] != "self":
         return None
     is_module = any(ast.unparse(base).endswith("Module") for base in owner.bases)
+    # Both would overwrite a buffer.
+    is_module &= source.words.isdisjoint({"PreTrainedModel", "DistributedDataParallel"})
     # Any other use may need the tensor on the host.
     uses = [n for n in ast.walk(source.tree) if getattr(n, "attr", "") == target[len("self.") :]]
     moves = [use for use in uses if getattr(source.parents[use], "attr", "") in ("to", "cuda")]

@@ -104,6 +104,8 @@ class StrayEvidence:
     discarded: SourceCall | None = None
     entries: list[Entry] = field(default_factory=list)
     is_training: bool = False
+    buffer_would_be_overwritten: bool = False
+    is_forked: bool = False
     torch: str = ""
 
 

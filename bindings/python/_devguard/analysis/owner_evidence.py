@@ -26,6 +26,7 @@ from _devguard.analysis.ownership import Member, Owner, contents, state_of
 from _devguard.analysis.source import Statement, is_path
 
 MAX_STATEMENTS_SEARCHED = 10  # For the initialization of a module, after it is built.
+_OVERWRITE_BUFFERS = ("PreTrainedModel", "DistributedDataParallel")
 
 
 def _assigns(node: ast.AST, target: str) -> bool:
@@ -33,6 +34,12 @@ def _assigns(node: ast.AST, target: str) -> bool:
         case ast.Assign(targets=[assigned]) | ast.AnnAssign(target=assigned, value=ast.expr()):
             return ast.unparse(assigned) == target
     return False
+
+
+def _is_also_a_number(assignment: SourceAssignment) -> bool:
+    file = source.load(assignment.excerpt.file)
+    values = [node.value for node in file.find("assignment", assignment.target)] if file else []
+    return any(isinstance(value, ast.Constant) and value.value is not None for value in values)
 
 
 def _after_initialization(built: Statement, reference: str) -> Statement | None:
@@ -70,9 +77,13 @@ class OwnerReader:
         evidence.name = prefix + owner.member.path_from(root) + owner.step
         evidence.holder, evidence.description = owner.holder, describe(owner.tensor)
         if owner.hidden_by:
-            self._find_attribute_assignment(*owner.hidden_by)
+            self.find_attribute_assignment(*owner.hidden_by)
             if owner.holder != Holder.PLAIN_ATTRIBUTE:
                 self._read_container(owner, *owner.hidden_by)
+            elif evidence.assignment and self._overwrites_buffers(owner):
+                evidence.buffer_would_be_overwritten = True
+            elif evidence.assignment and _is_also_a_number(evidence.assignment):
+                evidence.assignment = None  # A buffer takes only tensors and None.
             elif evidence.assignment is None and not self.is_direct:
                 # A library's class has no line to edit, so the attribute is set from outside.
                 self._find_reference(owner.member)
@@ -83,6 +94,11 @@ class OwnerReader:
             left = [sum(t.is_cpu for t in state_of(m.module)) for m in (member, root)]
             self._find_reference(root if left[0] < left[1] else member)
             self._find_construction(member, placed)
+
+    def _overwrites_buffers(self, owner: Owner) -> bool:
+        modules = [member.module for member in owner.member.lineage()]
+        modules += filter(is_module, (frame.locals.get("self") for frame in self.frames))
+        return any(c.__name__ in _OVERWRITE_BUFFERS for m in modules for c in type(m).__mro__)
 
     def _read_container(self, owner: Owner, holder: nn.Module, name: str) -> None:
         evidence = self.evidence
@@ -164,7 +180,7 @@ class OwnerReader:
                 return
             holder, _, name = reference.partition(".")
             if holder == "self" and name.isidentifier() and not is_module(frame.variable("self")):
-                self._find_attribute_assignment(frame.variable("self"), name)
+                self.find_attribute_assignment(frame.variable("self"), name)
                 if self.evidence.assignment:
                     return
 
@@ -189,7 +205,7 @@ class OwnerReader:
         binding = definitions.reaching(file, reference, running.node, frame, builds_it)
         return definitions.assigned_value(file, binding) if binding else None
 
-    def _find_attribute_assignment(self, holder: object, name: str) -> None:
+    def find_attribute_assignment(self, holder: object, name: str) -> None:
         for cls in type(holder).__mro__:
             constructor: Any = vars(cls).get("__init__")
             code = getattr(constructor, "__code__", None)

@@ -25,6 +25,7 @@ from _devguard.analysis.objects import (
     evaluate,
     fields,
     is_frozen,
+    is_module,
     is_tensor,
     members,
     name_in,
@@ -52,6 +53,15 @@ def _name_of(statement: Statement, frame: Frame, value: object) -> ast.expr | No
 
 def _users(statement: Statement | None) -> Statement | None:
     return statement if statement and source.is_editable(statement.source.file) else None
+
+
+def _is_forked_from(device: str) -> bool:
+    """Whether this process was forked after that device had started, and so cannot use it."""
+    try:
+        torch.empty(0, device=device)
+    except RuntimeError as error:
+        return "forked subprocess" in str(error)
+    return False
 
 
 class _Collector:
@@ -259,6 +269,15 @@ class _Collector:
     def call(self, statement: Statement | None) -> SourceCall | None:
         return statement.call(self.speller.at(statement, prefer_tensor=True)) if statement else None
 
+    def read_forked_worker(self, anchor: object) -> None:
+        self.evidence.is_forked = True
+        node = _name_of(self.statement, self.frame, anchor) if self.statement else None
+        if isinstance(node, ast.Attribute) and not is_module(
+            holder := evaluate(node.value, self.frame)
+        ):
+            reader = OwnerReader(self.frames, self.site, self.speller, self.evidence)
+            reader.find_attribute_assignment(holder, node.attr)
+
     def read_optimizer(self, optimizer: Optimizer, key: str) -> None:
         evidence, statement = self.evidence, self.statement
         node = _name_of(statement, self.frame, optimizer) if statement else None
@@ -295,6 +314,11 @@ def collect(
     collector = _Collector(frames, site, stray, device)
     placed, made = (_users(source.statement_at(span)) for span in (placed_at, made_at))
     collector.read_site(position, anchor, made)
+    if _is_forked_from(device):
+        collector.read_forked_worker(anchor)
+        _hide_keys(collector.evidence, None)
+        return collector.evidence
+
     owner = owner_for_hint(frames, stray)
     if owner is None and (computed_from := collector.only_source()) is not stray:
         owner = owner_for_hint(frames, computed_from)
