@@ -27,8 +27,9 @@ std::string* note_for_this_call = nullptr;
 Explanation ExplainValue(const BadValue& bad, const Stack* running, py::handle values) {
   // A library may have built the index from the user's. But a position that is too large for an
   // embedding would only match a token by chance.
-  const bool is_traced = bad.use.caller.through_library && bad.use.type == ElementType::kInt64 &&
-                         bad.use.demand.call->kind != CheckedCall::kEmbedding;
+  const bool is_traced =
+      bad.use.caller.through_library && bad.use.type == ElementType::kInt64 &&
+      (bad.use.demand.call->kind != CheckedCall::kEmbedding || bad.sighting.value < 0);
   const auto wanted = is_traced ? std::optional<int64_t>(bad.sighting.exact) : std::nullopt;
   return ExplainBadValue(bad.use, bad.sighting, Runtime::Get().sites(),
                          CollectAssertEvidence(bad.use.caller.expression, running, values, wanted));

@@ -232,6 +232,7 @@ std::string CureFor(const CheckedUse& use, double value, const AssertEvidence& e
   switch (use.demand.call->kind) {
     case Kind::kEmbedding:
     case Kind::kEmbeddingBag:
+      if (!evidence.input.empty()) return "";  // It may be a label, which a library has shifted.
       return CureForEmbedding(value,
                               evidence.library_line.empty() && evidence.call
                                   ? evidence.call->function

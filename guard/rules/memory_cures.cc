@@ -136,7 +136,10 @@ std::string CureForLiveData(const FullGpu& gpu, Explanation& explanation) {
     return CureForActivations(gpu, largest(MemoryKind::kSavedActivations), explanation);
   if (std::max({state, tensors, unheld}) < gpu.failed.bytes)
     return "This one tensor is larger than anything that could be freed.";
-  if (state >= std::max(tensors, unheld)) {
+  // The model is not to blame if it would have fitted without a good share of other tensors.
+  const bool tensors_decide =
+      tensors >= gpu.fill.allocated / 5 && gpu.fill.Room() + tensors >= gpu.failed.bytes;
+  if (state >= std::max(tensors, unheld) && !tensors_decide) {
     return state == of(MemoryKind::kParameters)
                ? "The weights take the most. Load them in a narrower type, or spread them over "
                  "several GPUs."

@@ -69,7 +69,7 @@ while True:
         ('{"nbformat": 3}', "no notebook of format 4"),
         ('{"nbformat": 4, "cells": 1}', "no valid notebook"),
         (json.dumps(notebook("1", kernelspec={"language": "R"})), "its language is R"),
-        (json.dumps(notebook("1 / 0")), "ZeroDivisionError: division by zero"),
+        (json.dumps(notebook("a = 0", "1 / a")), "work.ipynb cell 2, line 1"),
         (json.dumps(notebook("import os; os._exit(3)")), "fails for another reason"),
     ],
     ids=["script", "old", "broken", "R", "raises", "dies"],
@@ -91,6 +91,14 @@ def test_a_file_keeps_its_layout(layout, mark, newline):
     book = Notebook(saved("a = 1\n", "%pwd\na = 'é\u2028'\nb = a"))
     script = book.script.replace(b"b = a", b"a = +a\nb = a.x")
     assert book.with_script(script) == saved("a = 1\n", "%pwd\na = 'é\u2028'\na = +a\nb = a.x")
+
+
+def test_a_timed_line_is_edited_and_stays_timed():
+    book = Notebook(json.dumps(notebook("if a:\n    %time b = a @ w")).encode())
+    after = book.with_script(
+        book.script.replace(b"    b = a @ w", b"    f()\n    b = a @ w.cuda()")
+    )
+    assert json.loads(after) == notebook("if a:\n    f()\n    %time b = a @ w.cuda()")
 
 
 def test_an_edit_to_a_magic_is_refused():

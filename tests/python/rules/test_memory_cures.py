@@ -109,3 +109,14 @@ work()
     _, (finding,), _ = fill(program, source)
     assert "rows in work()" in finding["message"]
     assert finding["message"].splitlines()[-1].startswith("In all")  # No cure is known.
+
+
+def test_the_model_is_not_blamed_for_a_copy_of_its_weights(program):
+    source = """
+model = nn.Embedding(30_000, 1000, device="cuda")
+saved = dict(weights=model.weight.detach()[:29_000].clone())
+model(torch.zeros(1, dtype=torch.long, device="cuda")).sum().backward()
+"""
+    _, (finding,), _ = fill(program, source)
+    assert "saved['weights']" in finding["message"]
+    assert "take the most" not in finding["message"]

@@ -174,7 +174,7 @@ def _by_running(program: Program, sources: Sources, write: bool, for_speed: bool
 
 def _command_for_notebook(sources: Sources, file: str, *arguments: str) -> list[str]:
     if arguments:
-        raise _CannotTell("a notebook takes no arguments.")
+        raise _CannotTell("a notebook takes no arguments. Put the flags before its name.")
     if not all(map(importlib.util.find_spec, ("nbclient", "ipykernel"))):
         raise _CannotTell("for a notebook, run `pip install nbclient ipykernel` first.")
     try:
@@ -214,10 +214,11 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
     # The program has a session of its own, so these would not reach it.
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.default_int_handler)
+    sources = Sources()
     try:
         if "from" in flags:
             return _from_report(Path(flags["from"]), "write" in flags, "unsafe" in flags)
-        paths, sources = [Path(path).expanduser() for path in writable], Sources()
+        paths = [Path(path).expanduser() for path in writable]
         if command[0] == sys.executable and "".join(command[1:2]).endswith(notebook.SUFFIX):
             command = _command_for_notebook(sources, *command[1:])
         with Sandbox(command, timeout, paths) as sandbox:
@@ -232,7 +233,7 @@ def main(flags: dict[str, str], writable: list[str], command: list[str]) -> int:
         _say(f"cannot run {command[0] if command else 'fix'}: {error.strerror}.")
         return CANNOT_TELL
     except _CannotTell as reason:
-        _say(str(reason))
+        _say(sources.with_cells(str(reason)))
         return CANNOT_TELL
     except KeyboardInterrupt:
         _say("interrupted.")

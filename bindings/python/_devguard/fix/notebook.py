@@ -16,8 +16,9 @@ MAX_BYTES = 256 << 20
 
 # Stands above each cell of the script. A cell's own first line is then no encoding declaration.
 _SEPARATOR = "# The next cell. coding: utf-8\n"
-# These only report on their cell, and would hide its lines from the runs.
+# These only report on their code, and would hide its lines from the runs.
 _WRAPPING_MAGIC = re.compile(r"\A\s*%%(time|devguard)\b.*")
+_TIMED_LINE = re.compile(r"^([ \t]*)(%time +)(?=\w)", re.MULTILINE)
 _SOURCE_KEY = re.compile(r'"source"\s*:\s*')
 
 
@@ -35,13 +36,17 @@ def _lines(text: str) -> list[str]:
     return re.split(r"\r?\n", text.removesuffix("\n").removesuffix("\r"))
 
 
+def _untimed(text: str) -> str:
+    return _TIMED_LINE.sub(r"\1", text)
+
+
 def _translate(source: str) -> tuple[str, str]:
     """The `python` and `code` of a cell."""
     from IPython.core.inputtransformer2 import TransformerManager
 
     transformer: Any = TransformerManager
     try:
-        python = transformer().transform_cell(_WRAPPING_MAGIC.sub("", source))
+        python = transformer().transform_cell(_untimed(_WRAPPING_MAGIC.sub("", source)))
         python = "".join(f"{line}\n" for line in _lines(python))
         parsing.parse(python)
     except (SyntaxError, ValueError):
@@ -52,7 +57,9 @@ def _translate(source: str) -> tuple[str, str]:
 def _carry_over(cell: Cell, python: str) -> str:
     """The cell's source, with the changes that lead from its Python to `python`."""
     own, before, after = _lines(cell.source), _lines(cell.python), _lines(python)
-    matches = difflib.SequenceMatcher(None, before, own, autojunk=False).get_matching_blocks()
+    matches = difflib.SequenceMatcher(
+        None, before, [*map(_untimed, own)], autojunk=False
+    ).get_matching_blocks()
     places = {a + i: b + i for a, b, size in matches for i in range(size)}
     changes = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
     for kind, start, end, new_start, new_end in reversed(changes):
@@ -60,7 +67,12 @@ def _carry_over(cell: Cell, python: str) -> str:
             if any(line not in places for line in range(start, end)):
                 raise ValueError("the edit falls on a line in IPython's own syntax")
             at = places.get(start, places.get(start - 1, -1) + 1)
-            own[at : at + end - start] = after[new_start:new_end]
+            new = after[new_start:new_end]
+            for old in own[at : at + end - start]:
+                if (timed := _TIMED_LINE.match(old)) and new:
+                    [edited] = difflib.get_close_matches(_untimed(old), new, n=1, cutoff=0)
+                    new[new.index(edited)] = timed[0] + edited.lstrip()
+            own[at : at + end - start] = new
     newline = "\r\n" if "\r\n" in cell.source else "\n"
     return newline.join(own) + newline * cell.source.endswith("\n")
 

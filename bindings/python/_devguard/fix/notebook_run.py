@@ -25,6 +25,7 @@ _KERNEL_FLAGS = [
     "--IPKernelApp.log_level=ERROR",
     "--HistoryManager.enabled=False",
     "--colors=nocolor",
+    "--InteractiveShell.xmode=Plain",
 ]
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
