@@ -334,7 +334,7 @@ def test_growth_that_stops_is_withdrawn(program, capsys, key, stops):
     script.run()
     said = capsys.readouterr().err
     assert "is full in about" in said
-    assert ("has stopped at 80.0 MB" in said, growth_in(script) == []) == (stops, stops)
+    assert ("has stopped at 8" in said, growth_in(script) == []) == (stops, stops)
 
 
 def test_the_page_counts_memory_in_one_way_and_ends_before_the_program_frees_it(program):

@@ -50,13 +50,17 @@ class Sources:
         self._originals: dict[Path, bytes] = {}
         self._notebooks: dict[Path, notebook.Notebook] = {}
 
-    def content(self, path: Path) -> bytes:
+    def _file(self, path: Path) -> bytes:
         if path not in self._originals:
-            content = path.read_bytes()
-            if path.suffix == notebook.SUFFIX:
-                self._notebooks[path] = notebook.Notebook(content)
-            self._originals[path] = content
-        return self._notebooks[path].script if path in self._notebooks else self._originals[path]
+            self._originals[path] = path.read_bytes()
+        return self._originals[path]
+
+    def content(self, path: Path) -> bytes:
+        if path.suffix != notebook.SUFFIX:
+            return self._file(path)
+        if path not in self._notebooks:
+            self._notebooks[path] = notebook.Notebook(self._file(path))
+        return self._notebooks[path].script
 
     def files(self, version: Version) -> dict[Path, bytes]:
         """As they would be on disk."""
@@ -126,9 +130,7 @@ class Sources:
         for path, content in sorted(self.files(version).items()):
             name = os.fsencode(path.relative_to(root))
             name += b"\t" * (b" " in name)  # git takes a tab as the end of a name with spaces.
-            before, after = (
-                io.BytesIO(text).readlines() for text in (self._originals[path], content)
-            )
+            before, after = (io.BytesIO(text).readlines() for text in (self._file(path), content))
             for line in difflib.diff_bytes(
                 difflib.unified_diff, before, after, b"a/" + name, b"b/" + name
             ):
@@ -142,12 +144,12 @@ class Sources:
         for path in version:
             if not os.access(path, os.W_OK):
                 raise ValueError(f"{os.path.relpath(path)} is read-only")
-            if path.read_bytes() != self._originals[path]:
+            if path.read_bytes() != self._file(path):
                 raise ValueError(f"{os.path.relpath(path)} has changed since it was read")
         with _uninterrupted(), contextlib.ExitStack() as undo:
             for path, content in self.files(version).items():
                 _native.replace_file(os.fsencode(path), content)
-                undo.callback(_native.replace_file, os.fsencode(path), self._originals[path])
+                undo.callback(_native.replace_file, os.fsencode(path), self._file(path))
             undo.pop_all()
 
 
