@@ -102,9 +102,7 @@ class HolderSearch {
   }
 
  private:
-  LiveMemory Rounded(int64_t bytes) const {
-    return {in_blocks_ ? LiveMemory::Of(nullptr, bytes).allocated_bytes : bytes, 1};
-  }
+  LiveMemory Rounded(int64_t bytes) const { return {in_blocks_ ? InWholeBlocks(bytes) : bytes, 1}; }
 
   bool HasTime() {
     constexpr int kTurnsPerLook = 256;
@@ -123,7 +121,7 @@ class HolderSearch {
     PyObject* object = paths_.object(number).ptr();
     // A wrapper subclass keeps its data in its attributes.
     if (IsTensor(object) && !PlaceOf(object).opaque) return ClaimTensor(number);
-    if (paths_.keeper(number) >= Keeper::kCache && !is_searching_last_)
+    if (IsCacheOrError(paths_.keeper(number)) && !is_searching_last_)
       return last_.push_back(number);
     const bool can_wait = paths_.IsOptimizer(object) || LengthOf(object) > kLargeContainer;
     (can_wait ? postponed_ : queue_).push_back(number);
@@ -181,8 +179,8 @@ class HolderSearch {
     Holding& holding =
         storages_.try_emplace(place.storage, Holding{.gpu = live.gpu, .live = Rounded(live.bytes)})
             .first->second;
-    const bool is_taken = keeper >= Keeper::kCache && holding.kind != MemoryKind::kUnheld &&
-                          holding.keeper < Keeper::kCache;
+    const bool is_taken = IsCacheOrError(keeper) && holding.kind != MemoryKind::kUnheld &&
+                          !IsCacheOrError(holding.keeper);
     if (kind < holding.kind && !is_taken)
       holding.holder = path, holding.kind = kind, holding.keeper = keeper;
   }

@@ -35,6 +35,16 @@ DictKey KeyOf(py::handle dict, py::handle value) {
   return {};
 }
 
+Keeper KeeperOf(PyObject* object, Keeper outer) {
+  // Clearing a cache does not free what its function holds.
+  if (outer == Keeper::kCache && PyFunction_Check(object)) return Keeper::kVariable;
+  if (outer != Keeper::kVariable) return outer;
+  if (PyExceptionInstance_Check(object) || PyTraceBack_Check(object)) return Keeper::kStoredError;
+  const bool is_cache =
+      absl::string_view(Py_TYPE(object)->tp_name) == "functools._lru_cache_wrapper";
+  return is_cache ? Keeper::kCache : outer;
+}
+
 }  // namespace
 
 ObjectPaths::ObjectPaths()
@@ -53,16 +63,6 @@ int ObjectPaths::Add(py::handle object, int parent) {
   nodes_.push_back({py::reinterpret_borrow<py::object>(object), parent,
                     KeeperOf(object.ptr(), nodes_[parent].keeper)});
   return static_cast<int>(nodes_.size() - 1);
-}
-
-Keeper ObjectPaths::KeeperOf(PyObject* object, Keeper outer) const {
-  // Clearing a cache does not free what its function holds.
-  if (outer == Keeper::kCache && PyFunction_Check(object)) return Keeper::kVariable;
-  if (outer != Keeper::kVariable) return outer;
-  if (PyExceptionInstance_Check(object) || PyTraceBack_Check(object)) return Keeper::kStoredError;
-  const bool is_cache =
-      absl::string_view(Py_TYPE(object)->tp_name) == "functools._lru_cache_wrapper";
-  return is_cache ? Keeper::kCache : outer;
 }
 
 bool ObjectPaths::IsOptimizer(PyObject* object) const {

@@ -50,8 +50,6 @@ class ObjectPaths {
     int path = ObjectPath::kNone;
   };
 
-  Keeper KeeperOf(PyObject* object, Keeper outer) const;
-
   int Step(int from, py::handle parent, py::handle child);
   int StepIntoDict(int from, py::handle dict, py::handle child, bool is_attributes);
   int Open(ObjectPath path);

@@ -11,11 +11,16 @@
 
 namespace devguard {
 
+// torch's allocator hands out whole blocks.
+inline int64_t InWholeBlocks(int64_t bytes) {
+  constexpr int64_t kBlock = 512;
+  return (bytes + kBlock - 1) / kBlock * kBlock;
+}
+
 // Views of one storage count as one tensor.
 struct LiveMemory {
   static LiveMemory Of(const void* storage, int64_t bytes) {
-    constexpr int64_t kBlock = 512;
-    return {bytes, 1, (bytes + kBlock - 1) / kBlock * kBlock, absl::HashOf(storage)};
+    return {bytes, 1, InWholeBlocks(bytes), absl::HashOf(storage)};
   }
 
   void Add(const LiveMemory& more) {
@@ -27,7 +32,7 @@ struct LiveMemory {
 
   int64_t bytes = 0;
   int64_t tensors = 0;
-  int64_t allocated_bytes = 0;  // torch's allocator hands out whole blocks.
+  int64_t allocated_bytes = 0;  // In whole blocks.
   size_t identity = 0;          // Changes when a tensor gives way to another.
 };
 using MemoryByOrigin = absl::flat_hash_map<ExpressionId, LiveMemory>;

@@ -33,6 +33,12 @@ enum class Keeper : uint8_t {
   kLatestError,   // A notebook keeps it for the debugger.
 };
 
+// These often refer to what the program still uses, so they are blamed only for the rest.
+inline bool IsCacheOrError(Keeper keeper) {
+  return keeper == Keeper::kCache || keeper == Keeper::kStoredError ||
+         keeper == Keeper::kHandledError || keeper == Keeper::kLatestError;
+}
+
 struct Holding {
   static constexpr int kNoHolder = -1;
 

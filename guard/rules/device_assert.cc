@@ -192,7 +192,7 @@ std::string CureForLabel(const CheckedUse& use, double value, const AssertEviden
   return absl::StrCat(skip, "give the loss ignore_index=", label, ".");
 }
 
-std::string CureForEmbedding(double value, absl::string_view callee, bool is_librarys) {
+std::string CureForEmbedding(double value, absl::string_view callee, bool through_library) {
   if (value < 0)
     return "An id cannot be negative. A label such as -100 may have got into the input.";
   if (MentionsAny(callee, {"wpe", "position", "pos_emb"}) || absl::EndsWith(callee, "pos"))
@@ -205,7 +205,7 @@ std::string CureForEmbedding(double value, absl::string_view callee, bool is_lib
                   {"wte", "embed_tokens", "word_embeddings", "embed_in", "get_input_embeddings"}))
     return "If the tokenizer has gained tokens, call resize_token_embeddings(len(tokenizer)) on "
            "the model.";
-  return is_librarys ? "" : "num_embeddings has to be one more than the largest id.";
+  return through_library ? "" : "num_embeddings has to be one more than the largest id.";
 }
 
 std::string CureForProbability(const CheckedUse& use, double value, const AssertEvidence& evidence,

@@ -6,6 +6,7 @@ import re
 from _devguard.advice.evidence import UploadEvidence, WayBack
 from _devguard.analysis import variables
 from _devguard.analysis.evidence import SourceAssignment, SourceCall
+from _devguard.analysis.objects import OVERWRITE_BUFFERS
 from _devguard.analysis.source import Source, Statement, function_name, is_path, root_name
 
 MAX_HOPS = 4
@@ -126,14 +127,18 @@ def _constructor_assignment(source: Source, attribute: ast.expr) -> SourceAssign
     if owner is None or value is None or target.rpartition(".")[0] != "self":
         return None
     is_module = any(ast.unparse(base).endswith("Module") for base in owner.bases)
-    # Both would overwrite a buffer.
-    is_module &= source.words.isdisjoint({"PreTrainedModel", "DistributedDataParallel"})
+    may_get_buffer = is_module and source.words.isdisjoint(OVERWRITE_BUFFERS)
     # Any other use may need the tensor on the host.
     uses = [n for n in ast.walk(source.tree) if getattr(n, "attr", "") == target[len("self.") :]]
     moves = [use for use in uses if getattr(source.parents[use], "attr", "") in ("to", "cuda")]
     there = Statement(source, value)
     in_constructor = getattr(source.scope(value), "name", "") == "__init__"
-    if not is_module or len(moves) + 1 < len(uses) or not in_constructor or not there.fills_lines:
+    if (
+        not may_get_buffer
+        or len(moves) + 1 < len(uses)
+        or not in_constructor
+        or not there.fills_lines
+    ):
         return None
     is_parameter = "Parameter(" in ast.unparse(value)
     return (

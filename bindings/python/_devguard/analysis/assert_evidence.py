@@ -11,7 +11,6 @@ from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
 from _devguard.analysis.objects import (
     Frame,
     evaluate,
-    is_gpu_tensor,
     is_tensor,
     members,
     name_in,
@@ -68,8 +67,10 @@ def _arguments(call: ast.Call, caller: Frame, callee: Frame) -> Iterator[tuple[s
 
 
 def _holds(tensor: object, wanted: int) -> bool:
-    is_index = is_tensor(tensor) and type(tensor) is torch.Tensor and tensor.dtype == torch.int64
-    return is_index and is_gpu_tensor(tensor) and not tensor.is_sparse and wanted in tensor
+    if type(tensor) is not torch.Tensor:  # A subclass would run the program's own code.
+        return False
+    is_index = tensor.is_cuda and tensor.dtype == torch.int64 and not tensor.is_sparse
+    return is_index and wanted in tensor
 
 
 def _add_argument(

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 MISSING: Any = object()
 MAX_ITEMS = 1000  # Of any one container.
 MAX_CACHED = 32
+# from_pretrained and the broadcast between ranks both replace the values of a buffer.
+OVERWRITE_BUFFERS = ("PreTrainedModel", "DistributedDataParallel")
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")

@@ -15,6 +15,7 @@ from _devguard.analysis.evidence import (
     StrayEvidence,
 )
 from _devguard.analysis.objects import (
+    OVERWRITE_BUFFERS,
     Frame,
     describe,
     evaluate,
@@ -26,7 +27,6 @@ from _devguard.analysis.ownership import Member, Owner, contents, state_of
 from _devguard.analysis.source import Statement, is_path
 
 MAX_STATEMENTS_SEARCHED = 10  # For the initialization of a module, after it is built.
-_OVERWRITE_BUFFERS = ("PreTrainedModel", "DistributedDataParallel")
 
 
 def _assigns(node: ast.AST, target: str) -> bool:
@@ -98,7 +98,7 @@ class OwnerReader:
     def _overwrites_buffers(self, owner: Owner) -> bool:
         modules = [member.module for member in owner.member.lineage()]
         modules += filter(is_module, (frame.locals.get("self") for frame in self.frames))
-        return any(c.__name__ in _OVERWRITE_BUFFERS for m in modules for c in type(m).__mro__)
+        return any(c.__name__ in OVERWRITE_BUFFERS for m in modules for c in type(m).__mro__)
 
     def _read_container(self, owner: Owner, holder: nn.Module, name: str) -> None:
         evidence = self.evidence
