@@ -3,6 +3,7 @@
 #ifndef DEVGUARD_BINDINGS_GUARD_CALLBACKS_H_
 #define DEVGUARD_BINDINGS_GUARD_CALLBACKS_H_
 
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -56,7 +57,9 @@ namespace devguard {
   ROW(full_gpu_evidence, py::object(py::handle frames, size_t site))                             \
   ROW(adapter_hint, py::object(py::handle frames, size_t site, py::handle explain))              \
   ROW(excerpt_before, py::object(py::handle frames, size_t site))                                \
-  ROW(statement_text, py::object(py::handle frames, size_t site))                                \
+  ROW(statement_text, py::object(py::handle expression))                                         \
+  ROW(find_cure, std::optional<std::pair<std::string, std::map<std::string, std::string>>>(      \
+                     std::string name, py::handle facts))                                        \
   ROW(editable_lines, std::vector<py::bytes>(py::handle file, int line, int last_line))          \
   ROW(explain_uncaught, void(py::handle error))                                                  \
   /* Modules, optimizers and checkpoints. */                                                     \

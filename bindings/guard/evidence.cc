@@ -1,5 +1,6 @@
 #include "bindings/guard/evidence.h"
 
+#include "bindings/guard/cures.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/tensors.h"
 #include "guard/base/format.h"
@@ -132,19 +133,8 @@ Evidence Collect(const Callback<Signature>& callback, const Stack& stack,
       [&] { return callback(ToPython(stack), stack.to_site - 1, arguments...); });
 }
 
-py::object ToPython(ExpressionId id) {
-  if (id == kNowhere) return py::none();
-  const SiteTable& sites = Runtime::Get().sites();
-  const Expression& expression = sites.expression(id);
-  const Site& site = sites.site(expression.site);
-  return py::make_tuple(site.file, site.line, expression.end_line, expression.column,
-                        expression.end_column);
-}
-
-py::object ToPython(Call::Position position) {
-  return position.keyword != nullptr ? py::reinterpret_borrow<py::object>(position.keyword)
-                                     : py::int_(position.index);
-}
+py::object ToPython(ExpressionId id) { return SpanOf(id); }
+using devguard::ToPython;
 
 ExpressionId DiscardedMove(const Origin& origin, Device destination) {
   if (!origin.moves) return kNowhere;
@@ -203,6 +193,7 @@ Explanation ExplainTensorInTraceback(py::handle frames, size_t site, const char*
 }
 
 void AddEdits(Rule rule, const Site& site, Explanation& explanation) {
+  if (!explanation.edits.empty()) return;
   const auto read = [](const Edit& edit) {
     std::vector<std::string> lines;
     TryExplaining([&] {
@@ -283,8 +274,6 @@ std::optional<Excerpt> ExcerptBefore(const Stack& stack) {
   return Collect<std::optional<Excerpt>>(python.excerpt_before, stack);
 }
 
-std::string SourceAtSite(const Stack& stack) {
-  return Collect<std::string>(python.statement_text, stack);
-}
+std::string SourceAtSite(const Stack& stack) { return StatementText(stack.expression); }
 
 }  // namespace devguard

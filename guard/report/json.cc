@@ -154,6 +154,12 @@ std::string ToJson(const Finding& finding) {
   return Write(finding).dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
+Explanation ExplanationFromJson(absl::string_view text) {
+  Explanation explanation;
+  Read(Json::parse(text.begin(), text.end()), explanation);
+  return explanation;
+}
+
 absl::StatusOr<Report> FromJson(absl::string_view text) {
   // Copying a value recurses, so depth is limited first.
   constexpr int kMaxDepth = 16;

@@ -52,7 +52,10 @@ struct Report {
 };
 
 std::string ToJson(const Report& report);
-std::string ToJson(const Finding& finding);  // On one line.
+std::string ToJson(const Finding& finding);
+
+// For text that devguard has just written itself. Throws if it is damaged.
+Explanation ExplanationFromJson(absl::string_view text);  // On one line.
 absl::StatusOr<Report> FromJson(absl::string_view text);
 
 // Leaves out known findings. Paths start at the repository that holds `folder`, or else at it.

@@ -401,7 +401,7 @@ def test_a_checkpoint_from_an_absent_gpu_moves_back_as_a_copy(program):
 
 @pytest.mark.parametrize("keep", ["kept = model.state_dict(); run = model", "run = checkpointed"])
 def test_layers_that_stay_are_surveyed_together(program, monkeypatch, keep):
-    from _devguard.analysis import module_state
+    from _devguard.objects import module_state
 
     surveys, survey = [], module_state.Survey
     monkeypatch.setattr(module_state, "Survey", lambda *given: surveys.append(1) or survey(*given))

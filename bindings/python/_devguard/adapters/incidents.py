@@ -10,9 +10,9 @@ from _devguard import _native
 if TYPE_CHECKING:
     import ast
 
-    from _devguard.analysis.objects import Frame
-    from _devguard.analysis.source import Statement
     from _devguard.reports.results import Edit
+    from _devguard.source.frames import Frame
+    from _devguard.source.index import Statement
 
 
 @dataclass
@@ -27,7 +27,7 @@ Explain = Callable[["Statement | None"], Hint]
 
 
 def explain_at(frames: "list[Frame]", site: int, explain: Explain) -> Hint:
-    from _devguard.analysis.source import statement_of
+    from _devguard.source.index import statement_of
 
     statement = statement_of(frames[site])
     if statement:
@@ -59,7 +59,7 @@ def converted(message: str, value: object, pattern: str) -> Explain:
     """Wraps the expression whose value is `value` in `pattern`."""
 
     def explain(statement: "Statement | None") -> Hint:
-        from _devguard.analysis.objects import evaluate
+        from _devguard.objects.values import evaluate
 
         if statement and statement.frame:
             for node in [*statement.operands(), *statement.expressions()]:

@@ -11,9 +11,10 @@ from typing import Any
 
 from _devguard import _native, paths
 from _devguard.adapters import incidents
-from _devguard.analysis import source
-from _devguard.analysis.objects import Frame, evaluate, fields, is_module, is_tensor, members
-from _devguard.analysis.source import Statement
+from _devguard.objects.values import evaluate, fields, is_module, is_tensor, members
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
+from _devguard.source.index import Statement
 
 MAX_FRAMES_SEARCHED = 4  # For the tensors that a check has compared.
 

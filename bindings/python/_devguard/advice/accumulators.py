@@ -5,7 +5,7 @@ import ast
 from _devguard.advice.evidence import Accumulator
 from _devguard.analysis import variables
 from _devguard.analysis.definitions import statement_around
-from _devguard.analysis.source import Source, Statement, function_name
+from _devguard.source.index import Source, Statement, function_name
 
 MAX_READERS = 3
 

@@ -3,7 +3,7 @@
 from _devguard.advice import indices, libraries, syncs, uploads
 from _devguard.advice.evidence import AdviceEvidence
 from _devguard.analysis import variables
-from _devguard.analysis.source import Span, Statement, statement_at
+from _devguard.source.index import Span, Statement, statement_at
 
 
 def collect(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from _devguard.advice.evidence import IndexEvidence
 from _devguard.analysis import variables
 from _devguard.analysis.evidence import Excerpt
-from _devguard.analysis.source import Source, Span, Statement, function_name, is_path, root_name
+from _devguard.source.index import Source, Span, Statement, function_name, is_path, root_name
 
 # Each index that has been on the host, with the GPU tensor that it has indexed.
 Seen = dict[ast.expr, ast.expr]

@@ -5,7 +5,7 @@ import ast
 from _devguard.advice.evidence import LibraryEvidence
 from _devguard.analysis import variables
 from _devguard.analysis.evidence import Excerpt, SourceCall
-from _devguard.analysis.source import Source, Statement, is_path, root_name
+from _devguard.source.index import Source, Statement, is_path, root_name
 
 MAX_HOPS = 3
 

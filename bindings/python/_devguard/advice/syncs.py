@@ -6,7 +6,7 @@ import re
 from _devguard.advice import accumulators
 from _devguard.advice.evidence import SyncEvidence, Use
 from _devguard.analysis import variables
-from _devguard.analysis.source import (
+from _devguard.source.index import (
     Source,
     Statement,
     bound_inside,

@@ -6,8 +6,8 @@ import re
 from _devguard.advice.evidence import UploadEvidence, WayBack
 from _devguard.analysis import variables
 from _devguard.analysis.evidence import SourceAssignment, SourceCall
-from _devguard.analysis.objects import OVERWRITE_BUFFERS
-from _devguard.analysis.source import Source, Statement, function_name, is_path, root_name
+from _devguard.objects.values import OVERWRITE_BUFFERS
+from _devguard.source.index import Source, Statement, function_name, is_path, root_name
 
 MAX_HOPS = 4
 

@@ -6,16 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from _devguard.analysis import keys, source
 from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
-from _devguard.analysis.objects import (
-    Frame,
-    evaluate,
-    is_tensor,
-    members,
-    name_in,
-    same_memory,
-)
+from _devguard.objects import keys
+from _devguard.objects.values import evaluate, is_tensor, members, name_in, same_memory
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
 
 
 @dataclass

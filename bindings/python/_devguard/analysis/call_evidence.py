@@ -4,10 +4,12 @@ import bisect
 
 import torch
 
-from _devguard.analysis import definitions, source
+from _devguard.analysis import definitions
 from _devguard.analysis.evidence import CallEvidence
-from _devguard.analysis.objects import Frame, evaluate
-from _devguard.analysis.source import Statement
+from _devguard.objects.values import evaluate
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
+from _devguard.source.index import Statement
 
 
 def _earlier(frames: list[Frame], kind: str, name: str) -> Statement | None:

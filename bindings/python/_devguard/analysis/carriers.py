@@ -12,9 +12,10 @@ import torch
 from _devguard.analysis import definitions, tracing
 from _devguard.analysis.device_expression import DeviceSpeller
 from _devguard.analysis.evidence import Entry, EntryKind
-from _devguard.analysis.keys import masked_attributes
-from _devguard.analysis.objects import Frame, evaluate, fields, is_tensor, members, same_memory
-from _devguard.analysis.source import Statement, is_path
+from _devguard.objects.keys import masked_attributes
+from _devguard.objects.values import evaluate, fields, is_tensor, members, same_memory
+from _devguard.source.frames import Frame
+from _devguard.source.index import Statement, is_path
 
 MAX_OBJECTS = 5000
 MAX_DEPTH = 6

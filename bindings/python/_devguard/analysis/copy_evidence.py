@@ -3,8 +3,8 @@
 import ast
 
 from _devguard.analysis.evidence import CopyEvidence, Excerpt
-from _devguard.analysis.objects import Frame
-from _devguard.analysis.source import Span, Statement, method_call, statement_at, statement_of
+from _devguard.source.frames import Frame
+from _devguard.source.index import Span, Statement, method_call, statement_at, statement_of
 
 
 def collect(span: Span | None) -> CopyEvidence:

@@ -6,8 +6,9 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from _devguard.analysis.objects import Frame, evaluate
-from _devguard.analysis.source import Comprehension, Source, is_path, method_call, root_name
+from _devguard.objects.values import evaluate
+from _devguard.source.frames import Frame
+from _devguard.source.index import Comprehension, Source, is_path, method_call, root_name
 
 MAX_BINDINGS = 50  # Looked at for one read.
 

@@ -5,15 +5,10 @@ from types import ModuleType
 
 import torch
 
-from _devguard.analysis.objects import (
-    Frame,
-    evaluate,
-    fields,
-    is_module,
-    is_tensor,
-)
-from _devguard.analysis.ownership import state_of
-from _devguard.analysis.source import (
+from _devguard.objects.ownership import state_of
+from _devguard.objects.values import evaluate, fields, is_module, is_tensor
+from _devguard.source.frames import Frame
+from _devguard.source.index import (
     Function,
     Statement,
     bound_inside,

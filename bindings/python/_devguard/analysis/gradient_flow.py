@@ -5,7 +5,7 @@ import builtins
 import re
 from dataclasses import dataclass
 
-from _devguard.analysis.source import Source, function_name, method_call, root_name
+from _devguard.source.index import Source, function_name, method_call, root_name
 
 ADDERS = ("append", "appendleft", "add", "add_", "insert", "put")
 

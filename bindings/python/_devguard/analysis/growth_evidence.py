@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from _devguard.analysis import source
 from _devguard.analysis.evidence import Excerpt, Piece
 from _devguard.analysis.gradient_flow import ADDERS, base_of, follow, last_name, references
-from _devguard.analysis.objects import Frame, fields, is_module, is_tensor, members, rows_of
-from _devguard.analysis.source import Source, Span, Statement
 from _devguard.analysis.variables import Loop, is_condition_between, is_within, loop_around
+from _devguard.objects.values import fields, is_module, is_tensor, members, rows_of
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
+from _devguard.source.index import Source, Span, Statement
 
 _EVALUATES = re.compile("eval|valid|predict|infer|^test$")
 _SPREADERS = ("extend", "update")

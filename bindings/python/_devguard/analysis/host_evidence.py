@@ -6,18 +6,12 @@ from types import FunctionType
 
 import torch
 
-from _devguard.analysis import source, uses
+from _devguard.analysis import uses
 from _devguard.analysis.evidence import HostReadEvidence, HostValue
-from _devguard.analysis.objects import (
-    MISSING,
-    Frame,
-    evaluate,
-    is_gpu_tensor,
-    is_module,
-    members,
-    same_memory,
-)
-from _devguard.analysis.source import Statement, is_path, method_call, root_name
+from _devguard.objects.values import evaluate, is_gpu_tensor, is_module, members, same_memory
+from _devguard.source import index as source
+from _devguard.source.frames import MISSING, Frame
+from _devguard.source.index import Statement, is_path, method_call, root_name
 
 _HOST_RESULTS = {"item", "tolist", "cpu", "numpy", "size", "dim", "numel"}
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from _devguard import paths
 from _devguard._native import Keeper
-from _devguard.analysis import source
 from _devguard.analysis.evidence import Excerpt, SourceCall
 from _devguard.analysis.gradient_flow import ADDERS, Flow, follow, last_name
-from _devguard.analysis.objects import Frame, fields, is_module, name_in
 from _devguard.analysis.variables import torch_spelling
+from _devguard.objects.values import fields, is_module, name_in
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
 
 Namespace = tuple[str, dict[str, Any], Keeper]  # A function's name or nothing, and its variables.
 

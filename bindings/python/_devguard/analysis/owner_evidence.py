@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from _devguard.analysis import definitions, source, uses
+from _devguard.analysis import definitions, uses
 from _devguard.analysis.device_expression import DeviceSpeller
 from _devguard.analysis.evidence import (
     Holder,
     SourceAssignment,
     StrayEvidence,
 )
-from _devguard.analysis.objects import (
+from _devguard.objects.ownership import Member, Owner, contents, state_of
+from _devguard.objects.values import (
     OVERWRITE_BUFFERS,
-    Frame,
     describe,
     evaluate,
     fields,
     is_module,
     name_in,
 )
-from _devguard.analysis.ownership import Member, Owner, contents, state_of
-from _devguard.analysis.source import Statement, is_path
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
+from _devguard.source.index import Statement, is_path
 
 MAX_STATEMENTS_SEARCHED = 10  # For the initialization of a module, after it is built.
 

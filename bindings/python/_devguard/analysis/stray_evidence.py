@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from _devguard.analysis import source, tracing, uses
+from _devguard.analysis import tracing, uses
 from _devguard.analysis.carriers import Carriers
 from _devguard.analysis.device_expression import DeviceSpeller
 from _devguard.analysis.evidence import (
@@ -18,9 +18,11 @@ from _devguard.analysis.evidence import (
     SourceCall,
     StrayEvidence,
 )
-from _devguard.analysis.keys import masked, masked_attributes
-from _devguard.analysis.objects import (
-    Frame,
+from _devguard.analysis.owner_evidence import OwnerReader
+from _devguard.objects.keys import masked, masked_attributes
+from _devguard.objects.optimizers import find_optimizer
+from _devguard.objects.ownership import Owner, owner_for_hint
+from _devguard.objects.values import (
     describe,
     evaluate,
     fields,
@@ -31,10 +33,9 @@ from _devguard.analysis.objects import (
     name_in,
     same_memory,
 )
-from _devguard.analysis.optimizers import find_optimizer
-from _devguard.analysis.owner_evidence import OwnerReader
-from _devguard.analysis.ownership import Owner, owner_for_hint
-from _devguard.analysis.source import Span, Statement, bound_inside, is_path, root_name
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
+from _devguard.source.index import Span, Statement, bound_inside, is_path, root_name
 from _devguard.torch_internals import is_view
 
 

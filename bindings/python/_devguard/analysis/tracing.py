@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from _devguard.analysis import definitions, source, uses
+from _devguard.analysis import definitions, uses
 from _devguard.analysis.device_expression import DeviceSpeller
 from _devguard.analysis.evidence import Entry, EntryKind, Holder
-from _devguard.analysis.objects import (
-    MISSING,
-    Frame,
+from _devguard.objects.values import (
     evaluate,
     is_module,
     is_tensor,
@@ -20,7 +18,9 @@ from _devguard.analysis.objects import (
     same_memory,
     tuple_fields,
 )
-from _devguard.analysis.source import Function, Source, Statement, is_path, method_call
+from _devguard.source import index as source
+from _devguard.source.frames import MISSING, Frame
+from _devguard.source.index import Function, Source, Statement, is_path, method_call
 
 MAX_STEPS = 12
 MAX_ENTRIES = 5

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from _devguard.analysis import definitions
-from _devguard.analysis.objects import MAX_CACHED, Frame, evaluate, fields, is_gpu_tensor, is_tensor
-from _devguard.analysis.source import Source, function_name, is_path, method_call, root_name
+from _devguard.objects.values import evaluate, fields, is_gpu_tensor, is_tensor
+from _devguard.source.frames import MAX_CACHED, Frame
+from _devguard.source.index import Source, function_name, is_path, method_call, root_name
 
 MAX_READS = 40  # Looked at for one variable.
 

@@ -4,7 +4,7 @@ import ast
 import itertools
 
 from _devguard.analysis.definitions import block_of, statement_around
-from _devguard.analysis.source import Function, Source, Statement, function_name, method_call
+from _devguard.source.index import Function, Source, Statement, function_name, method_call
 
 Loop = ast.For | ast.AsyncFor | ast.While
 

@@ -2,10 +2,11 @@
 
 import ast
 
-from _devguard.analysis import source
 from _devguard.analysis.evidence import Piece
-from _devguard.analysis.objects import Frame, evaluate, is_tensor
-from _devguard.analysis.source import Statement
+from _devguard.objects.values import evaluate, is_tensor
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
+from _devguard.source.index import Statement
 
 
 def indexed_target(frame: Frame) -> object:

@@ -5,7 +5,7 @@ import pickle
 import sys
 from typing import Any
 
-from _devguard.analysis.objects import is_tensor
+from _devguard.objects.values import is_tensor
 
 
 class _Walker(pickle.Pickler):

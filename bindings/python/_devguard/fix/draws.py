@@ -9,8 +9,8 @@ import sys
 import threading
 from typing import Any
 
-from _devguard.analysis.objects import is_tensor
 from _devguard.fix.protocol import Place
+from _devguard.objects.values import is_tensor
 
 
 def _gpu_of(args: list[Any], kwargs: dict[str, Any]) -> Any:

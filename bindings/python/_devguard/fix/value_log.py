@@ -15,11 +15,11 @@ from collections.abc import Callable
 from typing import Any
 
 from _devguard import _native
-from _devguard.analysis.objects import is_tensor
 from _devguard.fix import checkpoints, samples
 from _devguard.fix.draws import Draws
 from _devguard.fix.line_watch import LineWatch
 from _devguard.fix.protocol import Log, Place, Record, Setup
+from _devguard.objects.values import is_tensor
 
 # All of these hold for one process.
 MAX_VALUES = 500_000

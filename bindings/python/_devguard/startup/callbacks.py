@@ -5,6 +5,8 @@ Each imports its module when it is first called, because a correct program needs
 
 from __future__ import annotations
 
+import importlib
+
 from _devguard import errors
 
 TYPE_CHECKING = False
@@ -14,8 +16,8 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
-    from _devguard.analysis.objects import Frame
-    from _devguard.analysis.source import Span
+    from _devguard.source.frames import Frame
+    from _devguard.source.index import Span
 
 warn = errors.warn
 print_line = errors.print_line
@@ -28,7 +30,8 @@ def device_error() -> type[Exception]:
 
 def watch_torch(torch: ModuleType) -> None:
     """Hooks what torch does in Python."""
-    from _devguard.analysis import derived, lazy_modules, objects, optimizers
+    from _devguard.objects import derived, lazy_modules, optimizers
+    from _devguard.objects import values as objects
     from _devguard.torch_hooks import allocator, dynamo, loading, recomputation
 
     objects.use_torch(torch)
@@ -40,21 +43,21 @@ def watch_torch(torch: ModuleType) -> None:
 def make_frame(
     code: CodeType, offset: int, globals: dict[str, Any], locals: dict[str, Any], is_user: bool
 ) -> Frame:
-    from _devguard.analysis import objects
+    from _devguard.source.frames import Frame
 
-    return objects.Frame(code, offset, globals, locals, is_user)
+    return Frame(code, offset, globals, locals, is_user)
 
 
 def handler_step(frame: Frame, offset: int, error_type: Any) -> object:
     """Where an error of this type goes from that instruction."""
-    from _devguard.analysis import handlers
+    from _devguard.objects import handlers
 
     return handlers.step(frame, offset, error_type)
 
 
 def manager_kind(manager: object) -> tuple[int, bytes]:
     """What a context manager does with errors."""
-    from _devguard.analysis import handlers
+    from _devguard.objects import handlers
 
     return handlers.manager_kind(manager)
 
@@ -63,34 +66,34 @@ def catcher(
     manager: object, error_type: Any, error: BaseException | None
 ) -> tuple[bool, bool, object]:
     """Whether and how suppress() or a test's assertion catches the error."""
-    from _devguard.analysis import handlers
+    from _devguard.objects import handlers
 
     return handlers.catcher(manager, error_type, error)
 
 
 def is_worker(thread: int) -> bool:
     """Whether another thread or process may ask how this one has fared."""
-    from _devguard.analysis import awaiters
+    from _devguard.objects import awaiters
 
     return awaiters.is_worker(thread)
 
 
 def awaiter_may_handle(error_type: Any) -> bool:
     """Whether the user's code in another thread or task has a handler for the error."""
-    from _devguard.analysis import awaiters
+    from _devguard.objects import awaiters
 
     return awaiters.may_handle(error_type)
 
 
 def doctest_expects(frame: Frame) -> bool:
-    from _devguard.analysis import handlers
+    from _devguard.objects import handlers
 
     return handlers.doctest_expects(frame)
 
 
 def allows_note(comparison: object, error: BaseException, note: str) -> bool:
     """Whether a test of the error's text would still pass with the note."""
-    from _devguard.analysis import handlers
+    from _devguard.objects import handlers
 
     return handlers.allows_note(comparison, error, note)
 
@@ -146,7 +149,7 @@ def copy_evidence(expression: Span | None) -> object:
 
 def array_use_before_wait(frames: list[Frame], begin: int, end: int, is_result: bool) -> int:
     """The line that may touch a copy's buffer through numpy before the next wait, or 0."""
-    from _devguard.analysis import array_aliases
+    from _devguard.objects import array_aliases
 
     return array_aliases.use_before_wait(frames, begin, end, is_result)
 
@@ -234,15 +237,16 @@ def excerpt_before(frames: list[Frame], site: int) -> object:
     return copy_evidence.excerpt_before(frames, site)
 
 
-def statement_text(frames: list[Frame], site: int) -> str:
-    from _devguard.analysis import source
+def statement_text(expression: Span | None) -> str:
+    from _devguard.source import index
 
-    return source.statement_text(frames, site)
+    statement = index.statement_at(expression)
+    return statement.text if statement else ""
 
 
 def editable_lines(file: str, line: int, last_line: int) -> list[bytes]:
     """Empty for a file that is not the user's."""
-    from _devguard.analysis import source
+    from _devguard.source import index as source
 
     return source.editable_lines(file, line, last_line)
 
@@ -257,27 +261,28 @@ def explain_uncaught(error: object) -> None:
 
 def survey_state(frames: list[Frame], strays: list[Tensor]) -> object:
     """Finds the parameters, buffers and optimizer state that belong with these tensors."""
-    from _devguard.analysis import module_state
+    from _devguard.objects import module_state
 
     return module_state.Survey(frames, strays)
 
 
 def optimizer_state_copies(frames: list[Frame], lists: list[list[Any]]) -> object:
-    from _devguard.analysis import optimizers
+    from _devguard.objects import optimizers
 
     return optimizers.StateCopies(frames, lists)
 
 
 def is_derived(tensor: Tensor) -> bool:
     """Whether a hook computes it before each call of its module, as weight_norm does."""
-    from _devguard.analysis import derived
+    from _devguard.objects import derived
 
     return derived.is_derived(tensor)
 
 
 def named_tensors(frame: Frame) -> list[Tensor]:
     """The tensors that the running statement reaches by a name, as `batch` in `batch[0] += x`."""
-    from _devguard.analysis import objects, source
+    from _devguard.objects import values as objects
+    from _devguard.source import index as source
 
     statement = source.statement_of(frame)
     values = (
@@ -313,7 +318,7 @@ def is_one_of_several_ranks() -> bool:
 
 
 def mask_keys(paths: list[str]) -> list[str]:
-    from _devguard.analysis import keys
+    from _devguard.objects import keys
 
     return keys.masked(paths)
 
@@ -335,3 +340,11 @@ def moves_in_graph(roots: Any) -> list[tuple[Any, Any]]:
     from _devguard.torch_hooks import moved_leaf
 
     return moved_leaf.moves_in_graph(roots)
+
+
+def find_cure(name: str, facts: dict[str, Any]) -> tuple[bytes, dict[str, bytes]] | None:
+    """The finding's fields as JSON, and the names for its message."""
+    cure = importlib.import_module(f"_devguard.cures.{name}").cure(**facts)
+    if cure is None:
+        return None
+    return cure.to_json(), {key: text.encode(errors="replace") for key, text in cure.names.items()}

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
-from _devguard.analysis.objects import MISSING, Frame, attribute, cached_by_identity
+from _devguard.objects.values import attribute
+from _devguard.source.frames import MISSING, Frame, cached_by_identity
 
 OUT_OF_FRAME = -1
 _PASS_ON = {"RERAISE", "END_ASYNC_FOR", "CLEANUP_THROW"}

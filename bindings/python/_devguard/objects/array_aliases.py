@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from _devguard.analysis import objects, source
-from _devguard.analysis.objects import Frame
+from _devguard.objects import values as objects
+from _devguard.source import index as source
+from _devguard.source.frames import Frame
 
 _MAX_STATEMENTS = 200
 _WAITS = {"synchronize", "query", "item"}

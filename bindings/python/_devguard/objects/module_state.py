@@ -9,11 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from _devguard.analysis import lazy_modules, optimizers
 from _devguard.analysis.evidence import Holder
-from _devguard.analysis.objects import Frame, fields, is_module, registered, same_memory
-from _devguard.analysis.ownership import Owner, contents, find_owner, modules_of, state_of
 from _devguard.errors import DeviceError
+from _devguard.objects import lazy_modules, optimizers
+from _devguard.objects.ownership import Owner, contents, find_owner, modules_of, state_of
+from _devguard.objects.values import fields, is_module, registered, same_memory
+from _devguard.source.frames import Frame
 from _devguard.torch_internals import BUFFERS, MODULE_MOVER, PARAMETERS, is_replica
 
 MAX_STRAYS = 16  # How many are looked up for one call. Later calls move the rest.

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from _devguard import _native
-from _devguard.analysis import handlers
+from _devguard.objects import handlers
 
 # The standard library's ways to take a job's error without an `except` clause.
 _TAKERS = {"exception", "return_exceptions", "error_callback", "successful", "suppress"}

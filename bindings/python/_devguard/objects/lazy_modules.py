@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from _devguard.analysis.objects import is_gpu_tensor, members, registered
+from _devguard.objects.values import is_gpu_tensor, members, registered
 from _devguard.torch_internals import PARAMETERS
 
 _drawn: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()

@@ -9,17 +9,10 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from _devguard.analysis.derived import derived_attributes
 from _devguard.analysis.evidence import Holder
-from _devguard.analysis.objects import (
-    Frame,
-    fields,
-    is_module,
-    is_tensor,
-    members,
-    registered,
-    same_memory,
-)
+from _devguard.objects.derived import derived_attributes
+from _devguard.objects.values import fields, is_module, is_tensor, members, registered, same_memory
+from _devguard.source.frames import Frame
 from _devguard.torch_internals import BUFFERS, MODULE_MOVER, MODULES, PARAMETERS
 
 MAX_DEPTH = 4  # Of plain containers inside each other.

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from _devguard import _native
-from _devguard.analysis.objects import fields, is_tensor, registered, same_memory
+from _devguard.objects.values import fields, is_tensor, registered, same_memory
 from _devguard.torch_internals import BUFFERS, PARAMETERS
 
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()

@@ -1,80 +1,20 @@
 """Looks at the program's variables without running any of its code."""
 
 import ast
-import builtins
 import inspect
 import itertools
 from collections import UserDict, deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard
 
+from _devguard.source.frames import MAX_ITEMS, MISSING, Frame
 from _devguard.torch_internals import BUFFERS, MODULES, PARAMETERS
 
-# Other libraries' adapters use Frame with no torch in the process.
+# Other libraries' adapters use this with no torch in the process.
 if TYPE_CHECKING:
     import torch
 
-MISSING: Any = object()
-MAX_ITEMS = 1000  # Of any one container.
-MAX_CACHED = 32
 # from_pretrained and the broadcast between ranks both replace the values of a buffer.
 OVERWRITE_BUFFERS = ("PreTrainedModel", "DistributedDataParallel")
-
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
-
-
-def cached_by_identity(compute: Callable[[_Key], _Value]) -> Callable[[_Key], _Value]:
-    """For the latest few code objects or lists, whose hash would cost as much as reading them."""
-    cache: dict[int, tuple[_Key, _Value]] = {}
-
-    def cached(key: _Key) -> _Value:
-        entry = cache.pop(id(key), None) or (key, compute(key))
-        cache[id(key)] = entry
-        for oldest in list(cache)[:-MAX_CACHED]:
-            cache.pop(oldest, None)
-        return entry[1]
-
-    return cached
-
-
-def _ends(names: dict[str, Any]) -> dict[str, Any]:
-    if len(names) <= MAX_ITEMS:
-        return names
-    ends = iter(names.items()), reversed(names.items())
-    return dict(itertools.chain(*(itertools.islice(end, MAX_ITEMS // 4) for end in ends)))
-
-
-@cached_by_identity
-def _local_names(code: CodeType) -> set[str]:
-    return {*code.co_varnames, *code.co_cellvars}
-
-
-@dataclass
-class Frame:
-    code: CodeType
-    offset: int
-    globals: dict[str, Any]
-    locals: dict[str, Any]
-    is_user: bool
-
-    def variable(self, name: str) -> Any:
-        for names in (self.locals, self.globals, vars(builtins)):
-            if name in names:
-                return names[name]
-        return MISSING
-
-    def variables(self) -> dict[str, Any]:
-        """Of very many, the first and the latest."""
-        return (_ends(self.globals) if self.is_user else {}) | _ends(self.locals)
-
-    def can_assign(self, name: str) -> bool:
-        """Whether `name = name.to(...)` would rebind the variable that the frame reads."""
-        is_function = self.code.co_flags & inspect.CO_OPTIMIZED
-        return not is_function or name in _local_names(self.code)
-
 
 _torch: Any = None
 

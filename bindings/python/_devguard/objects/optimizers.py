@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from _devguard.analysis.objects import Frame, fields, is_tensor, members
+from _devguard.objects.values import fields, is_tensor, members
+from _devguard.source.frames import Frame
 
 _known: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 

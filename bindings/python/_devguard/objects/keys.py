@@ -10,9 +10,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
-from _devguard.analysis import source
-from _devguard.analysis.objects import MAX_ITEMS, fields
+from _devguard.objects.values import fields
 from _devguard.paths import PACKAGE
+from _devguard.source import index as source
+from _devguard.source.frames import MAX_ITEMS
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _SUBSCRIPT = re.compile(rf"(?<=[\w\])])\[\s*({_STRING}|-?\d+)\s*\]")

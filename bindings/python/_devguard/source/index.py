@@ -13,7 +13,7 @@ from typing import Any
 
 from _devguard import _native, parsing
 from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
-from _devguard.analysis.objects import Frame, cached_by_identity
+from _devguard.source.frames import Frame, cached_by_identity
 
 MAX_SOURCE_CHARACTERS = 2_000_000
 MAX_PARSED_FILES = 8
@@ -24,19 +24,31 @@ Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _BLOCKS = {"body", "orelse", "finalbody", "handlers", "cases"}
 _STRING_PARTS = ast.Constant | ast.JoinedStr | ast.FormattedValue
-_PRIMARY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
+PRIMARY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 
-def _start(node: Any) -> tuple[int, int]:
+def start_of(node: Any) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
 
-def _end(node: Any) -> tuple[int, int]:
+def end_of(node: Any) -> tuple[int, int]:
     return node.end_lineno, node.end_col_offset
 
 
 def function_name(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def keyword_of(call: ast.Call, name: str | None) -> ast.expr | None:
+    """The value of a keyword argument. None stands for `**`."""
+    return next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
+
+
+def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
+    """Those that are not empty, in source order."""
+    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    blocks = [getattr(statement, name, []) for name in ("body", "orelse", "finalbody")]
+    return sorted(filter(None, blocks + [c.body for c in clauses]), key=lambda b: start_of(b[0]))
 
 
 def _labels(node: ast.AST) -> Iterator[tuple[str, str]]:
@@ -48,10 +60,19 @@ def _labels(node: ast.AST) -> Iterator[tuple[str, str]]:
                 yield "binding", name
         case ast.arg(arg=name):
             yield "binding", name
+        case ast.Attribute(ctx=ast.Store()):
+            yield "target", ast.unparse(node)
+        case ast.alias(name=name, asname=other):
+            yield "import", other or name.partition(".")[0]
+            yield "imports", ""
+        case ast.ClassDef(name=name):
+            yield "class", name
         case ast.Assign(targets=[target]) | ast.AnnAssign(target=target, value=ast.expr()):
             yield "assignment", ast.unparse(target)
         case ast.Call():
             yield "call", function_name(node)
+            if function_name(node) in ("to", "cuda") or keyword_of(node, "device"):
+                yield "moves", ""
         case ast.Constant(value=str(text)):
             yield "string", text
         case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
@@ -70,15 +91,15 @@ class Source:
         self._on_line: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
         for node in self.parents:
             if isinstance(node, ast.expr | ast.stmt):
-                for line in range(node.lineno, _end(node)[0] + 1):
+                for line in range(node.lineno, end_of(node)[0] + 1):
                     self._on_line[line].append(node)
 
     @functools.cached_property
     def _index(self) -> dict[tuple[str, str, ast.AST | None], list[Any]]:
         index: dict[tuple[str, str, ast.AST | None], list[Any]] = defaultdict(list)
         labelled = [(node, label) for node in self.parents for label in _labels(node)]
-        for node, label in sorted(labelled, key=lambda pair: _start(pair[0])):
-            index[(*label, self.scope(node))].append(node)
+        for node, label in sorted(labelled, key=lambda pair: start_of(pair[0])):
+            index[(*label, self.scope(self.parents[node]))].append(node)
             index[(*label, None)].append(node)
         return index
 
@@ -102,7 +123,7 @@ class Source:
         if not isinstance(scope, Function):
             return nodes
         start = bisect.bisect_left(nodes, scope.lineno, key=lambda node: node.lineno)
-        return nodes[start : bisect.bisect(nodes, _end(scope)[0], key=lambda node: node.lineno)]
+        return nodes[start : bisect.bisect(nodes, end_of(scope)[0], key=lambda node: node.lineno)]
 
     def find(self, kind: str, name: str, scope: ast.AST | None = None) -> list[Any]:
         """In source order: those in that scope itself, or else in the whole file."""
@@ -123,6 +144,35 @@ class Source:
     def scope(self, node: ast.AST) -> ast.AST:
         return next(n for n in self.ancestors(node) if isinstance(n, Function | ast.Module))
 
+    def class_around(self, node: ast.AST) -> ast.ClassDef | None:
+        return next((n for n in self.ancestors(node) if isinstance(n, ast.ClassDef)), None)
+
+    def contains(self, outer: ast.AST, node: ast.AST) -> bool:
+        return outer in self.ancestors(node)
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(n for n in self.ancestors(node) if isinstance(n, ast.stmt))
+
+    def block(self, statement: ast.stmt) -> list[ast.stmt]:
+        blocks = blocks_of(self.parents[statement])
+        return next(b for b in reversed(blocks) if start_of(b[0]) <= start_of(statement))
+
+    def neighbour(self, statement: ast.stmt, step: int) -> ast.stmt | None:
+        block = self.block(statement)
+        place = bisect.bisect_left(block, start_of(statement), key=start_of) + step
+        return block[place] if 0 <= place < len(block) else None
+
+    def text_of(self, node: ast.AST) -> str:
+        """As it is written."""
+        (line, column), (last_line, end_column) = start_of(node), end_of(node)
+        lines = self.lines[line - 1 : last_line]
+        lines[-1] = lines[-1][:end_column]
+        return b"\n".join(lines)[column:].decode()
+
+    def receiver_text(self, node: ast.AST) -> str:
+        """So that ".method()" can follow."""
+        return self.text_of(node) if isinstance(node, PRIMARY) else f"({self.text_of(node)})"
+
     def node_at(self, span: Span) -> ast.AST | None:
         _, line, end_line, column, end_column = span
         if column < 0:
@@ -130,15 +180,15 @@ class Source:
         around = [
             node
             for node in self._on_line.get(line, ())
-            if _start(node) <= (line, column)
-            and (end_line, end_column) <= _end(node)
+            if start_of(node) <= (line, column)
+            and (end_line, end_column) <= end_of(node)
             # Python 3.11 gives each part of an f-string the range of the whole.
-            and not (isinstance(node, _STRING_PARTS) and _end(node) != (end_line, end_column))
+            and not (isinstance(node, _STRING_PARTS) and end_of(node) != (end_line, end_column))
         ]
         # The walk was breadth first, so the last is the innermost. An expression that does not
         # end where the instruction does means that the file has changed.
         node = around[-1] if around else None
-        return node if isinstance(node, ast.stmt) or (node and _end(node) == span[2::2]) else None
+        return node if isinstance(node, ast.stmt) or (node and end_of(node) == span[2::2]) else None
 
 
 _parsed: dict[str, tuple[list[str], Source | None]] = {}
@@ -198,7 +248,7 @@ def _expressions_of(statement: ast.stmt) -> list[ast.expr]:
     items = (item for value in header for item in (value if type(value) is list else [value]))
     parts = [item for item in items if isinstance(item, ast.AST)]
     found = [n for part in parts for n in ast.walk(part) if isinstance(n, ast.expr)]
-    return sorted(found, key=_start)
+    return sorted(found, key=start_of)
 
 
 class Statement:
@@ -209,13 +259,14 @@ class Statement:
         self.frame: Frame | None = None  # If it is running.
         self.node = next(n for n in source.ancestors(node) if isinstance(n, ast.stmt))
         self.line = min(n.lineno for n in [self.node, *getattr(self.node, "decorator_list", ())])
-        last = _end(self.node)[0]
+        last = end_of(self.node)[0]
         if hasattr(self.node, "body"):
-            last = max((_end(part)[0] for part in self.expressions()), default=self.line)
+            last = max((end_of(part)[0] for part in self.expressions()), default=self.line)
         lines = source.lines[self.line - 1 : last]
         self._margin = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
         self._lines = [line.removeprefix(self._margin) for line in lines]
-        self.excerpt = Excerpt(source.file, self.line, last, b"\n".join(self._lines).decode())
+        self.last_line, self.text = last, b"\n".join(self._lines).decode()
+        self.excerpt = Excerpt(source.file, self.line, last, self.text)
 
     def expressions(self) -> list[ast.expr]:
         """In source order, each before those inside it."""
@@ -228,7 +279,7 @@ class Statement:
 
     @property
     def fills_lines(self) -> bool:
-        line, column = _end(self.node)
+        line, column = end_of(self.node)
         return self.starts_line and self.source.lines[line - 1][column:].strip()[:1] in (b"", b"#")
 
     def _offset(self, line: int, column: int) -> int:
@@ -237,8 +288,8 @@ class Statement:
         return sum(len(text) + 1 for text in self._lines[:index]) + column - removed
 
     def piece(self, node: ast.AST) -> Piece:
-        begin, end = self._offset(*_start(node)), self._offset(*_end(node))
-        return Piece(begin, end, isinstance(node, _PRIMARY))
+        begin, end = self._offset(*start_of(node)), self._offset(*end_of(node))
+        return Piece(begin, end, isinstance(node, PRIMARY))
 
     def operands(self) -> list[ast.expr]:
         """The expressions that the running instruction takes, with its receiver first."""
@@ -302,7 +353,7 @@ def root_name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def method_call(node: ast.AST) -> tuple[ast.expr, str] | None:
+def method_call(node: ast.AST | None) -> tuple[ast.expr, str] | None:
     """The receiver and the method's name."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         return node.func.value, node.func.attr

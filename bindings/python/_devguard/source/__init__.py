@@ -1,0 +1,1 @@
+"""Reads and rewrites the user's Python source."""
