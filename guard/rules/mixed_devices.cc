@@ -15,12 +15,12 @@
 namespace devguard {
 namespace {
 
-struct Cure {
+struct Mend {
   std::string cause;  // Continues "It was made at ... and".
   std::string hint;
   std::optional<Edit> edit;
 };
-using MaybeCure = std::optional<Cure>;
+using MaybeCure = std::optional<Mend>;
 
 struct Case {
   const Stray& stray;
@@ -78,7 +78,7 @@ MaybeCure KeepDiscardedMove(const Case& c) {
   const Excerpt& excerpt = call->excerpt;
   const std::string variable = excerpt.Text(*call->receiver);
   if (variable != c.evidence.reference) return std::nullopt;
-  return Cure{absl::StrFormat("was not moved at %s: .%s() returns a copy, which was thrown away",
+  return Mend{absl::StrFormat("was not moved at %s: .%s() returns a copy, which was thrown away",
                               FileAndLine(excerpt.file, excerpt.line), call->function),
               excerpt.With(call->whole, absl::StrCat(variable, " = ", excerpt.Text(call->whole))),
               excerpt.Replace()};
@@ -99,11 +99,11 @@ MaybeCure RegisterContainer(const Case& c) {
                      ", which .to() and .parameters() do not see");
     const auto& assignment = c.evidence.assignment;
     if (!c.evidence.is_training)
-      return Cure{
+      return Mend{
           absl::StrCat(cause, ".\nIf it is meant to be trained and saved, use an nn.", container)};
-    if (!assignment) return Cure{absl::StrCat(cause, ".\nWrap that in an nn.", container)};
+    if (!assignment) return Mend{absl::StrCat(cause, ".\nWrap that in an nn.", container)};
     const Excerpt& excerpt = assignment->excerpt;
-    return Cure{
+    return Mend{
         cause,
         excerpt.With(assignment->value, absl::StrFormat("%s.%s(%s)", c.evidence.nn, container,
                                                         excerpt.Text(assignment->value))),
@@ -119,9 +119,9 @@ MaybeCure RegisterNestedContainers(const Case& c) {
       "sits in nested plain containers, which .to() and .parameters() do not see.\n"
       "To be trained and saved, each level has to be an nn.ModuleList or an nn.ModuleDict";
   const auto& assignment = c.evidence.assignment;
-  if (holder != Holder::kListOfLists || !assignment || !c.evidence.is_training) return Cure{cause};
+  if (holder != Holder::kListOfLists || !assignment || !c.evidence.is_training) return Mend{cause};
   const Excerpt& excerpt = assignment->excerpt;
-  return Cure{cause,
+  return Mend{cause,
               excerpt.With(assignment->value,
                            absl::StrFormat("%1$s.ModuleList(map(%1$s.ModuleList, %2$s))",
                                            c.evidence.nn, excerpt.Text(assignment->value))),
@@ -131,7 +131,7 @@ MaybeCure RegisterNestedContainers(const Case& c) {
 // Moving it would keep the stale value.
 MaybeCure RecomputeAttribute(const Case& c) {
   if (c.evidence.holder != Holder::kDerivedAttribute) return std::nullopt;
-  return Cure{
+  return Mend{
       "is only brought up to date when its module is called.\n"
       "Call the module, or use torch.nn.utils.parametrize, which computes it on every access"};
 }
@@ -152,7 +152,7 @@ MaybeCure RegisterBuffer(const Case& c) {
   const size_t end = begin < value.begin && excerpt.text[begin] == '('
                          ? excerpt.text.find(')', value.end) + 1
                          : value.end;
-  return Cure{kLeftBehind,
+  return Mend{kLeftBehind,
               excerpt.With({0, end}, absl::StrFormat("%s.register_buffer(\"%s\", %s%s)",
                                                      assignment->target.substr(0, dot),
                                                      assignment->target.substr(dot + 1),
@@ -174,7 +174,7 @@ MaybeCure MoveModuleWhereBuilt(const Case& c) {
       c.stray.history.moved)
     return std::nullopt;
   const Excerpt& excerpt = assignment->excerpt;
-  return Cure{ModuleLeftBehind(c),
+  return Mend{ModuleLeftBehind(c),
               excerpt.With(assignment->value,
                            excerpt.Receiver(assignment->value) + c.Move(assignment->device)),
               excerpt.Replace()};
@@ -183,8 +183,8 @@ MaybeCure MoveModuleWhereBuilt(const Case& c) {
 MaybeCure MoveModule(const Case& c) {
   if (c.evidence.holder != Holder::kModuleState || c.to_host()) return std::nullopt;
   const std::string& module = c.evidence.reference;
-  if (module.empty() || !c.evidence.before) return Cure{ModuleLeftBehind(c)};
-  return Cure{ModuleLeftBehind(c), module + c.Move(c.evidence.device),
+  if (module.empty() || !c.evidence.before) return Mend{ModuleLeftBehind(c)};
+  return Mend{ModuleLeftBehind(c), module + c.Move(c.evidence.device),
               c.evidence.before->InsertBefore()};
 }
 
@@ -197,7 +197,7 @@ MaybeCure ReplaceLegacyCast(const Case& c) {
   const std::string type = excerpt.Text(call->arguments.front());
   for (const auto& [legacy, method] : kLegacyTypes) {
     if (!absl::StrContains(type, legacy) || c.to_host()) continue;
-    return Cure{absl::StrFormat("left the GPU because %s is a CPU type", type),
+    return Mend{absl::StrFormat("left the GPU because %s is a CPU type", type),
                 excerpt.With(call->whole,
                              absl::StrCat(excerpt.Receiver(*call->receiver), ".", method, "()")),
                 excerpt.Replace()};
@@ -230,7 +230,7 @@ MaybeCure PlaceFactory(const Case& c) {
       absl::StrAppend(&placed, ".requires_grad_(", needs_gradient == "True" ? "" : needs_gradient,
                       ")");
   }
-  return Cure{absl::StrFormat("comes from a call of %s() with %s device", call->function,
+  return Mend{absl::StrFormat("comes from a call of %s() with %s device", call->function,
                               call->Keyword("device").empty() ? "no" : "the wrong"),
               call->excerpt.With(call->whole, placed), call->excerpt.Replace()};
 }
@@ -238,7 +238,7 @@ MaybeCure PlaceFactory(const Case& c) {
 // `parameter = parameter.to(...)` would make a non-leaf that the optimizer does not hold.
 MaybeCure MoveParameter(const Case& c) {
   if (c.evidence.holder != Holder::kLooseParameter || !c.evidence.before) return std::nullopt;
-  return Cure{
+  return Mend{
       "",
       absl::StrFormat("%1$s.data = %1$s.data%2$s", c.evidence.reference, c.Move(c.evidence.device)),
       c.evidence.before->InsertBefore()};
@@ -277,7 +277,7 @@ MaybeCure MoveVariable(const Case& c) {
   const std::string hint =
       Rebinding(c.evidence.reference, c.evidence.holder, c.Move(c.evidence.device));
   if (hint.empty()) return std::nullopt;
-  return Cure{"", hint, c.evidence.before->InsertBefore()};
+  return Mend{"", hint, c.evidence.before->InsertBefore()};
 }
 
 // `values` are in source order.
@@ -288,7 +288,7 @@ std::string MoveEach(Excerpt excerpt, const std::vector<Piece>& values, const st
   return std::move(excerpt.text);
 }
 
-Cure MoveAtEntry(const Case& c, const Entry& entry) {
+Mend MoveAtEntry(const Case& c, const Entry& entry) {
   const Excerpt& excerpt = entry.excerpt;
   const std::string move = c.Move(entry.device);
   const std::string place = FileAndLine(excerpt.file, entry.line);
@@ -329,7 +329,7 @@ MaybeCure MoveOperand(const Case& c) {
   const auto& operand = c.evidence.operand;
   // A write to a moved copy would be lost.
   if (!statement || !operand || c.stray.operand.written) return std::nullopt;
-  return Cure{"",
+  return Mend{"",
               statement->With(*operand, statement->Receiver(*operand) + c.Move(c.evidence.device)),
               statement->Replace()};
 }
@@ -341,8 +341,8 @@ MaybeCure ReloadOptimizer(const Case& c) {
   const std::string cause =
       "stayed behind when the model was moved after the optimizer had its state";
   if (!before)
-    return Cure{cause + ".\nLoading its own state_dict() into the optimizer moves that state"};
-  return Cure{cause,
+    return Mend{cause + ".\nLoading its own state_dict() into the optimizer moves that state"};
+  return Mend{cause,
               absl::StrFormat("%1$s.load_state_dict(%1$s.state_dict())", c.evidence.reference),
               before->InsertBefore()};
 }
@@ -351,13 +351,13 @@ MaybeCure ReloadOptimizer(const Case& c) {
 MaybeCure MoveAtOrigin(const Case& c) {
   const SourceCall* call = c.Placed();
   if (call == nullptr || c.stray.operand.tensor.needs_gradient) return std::nullopt;
-  return Cure{
+  return Mend{
       "", call->excerpt.With(call->whole, call->excerpt.Text(call->whole) + c.Move(call->device)),
       call->excerpt.Replace()};
 }
 
 // What sits in a plain container can be registered with its module, or moved where it is.
-std::vector<Cure> CureContainer(const Case& c) {
+std::vector<Mend> CureContainer(const Case& c) {
   MaybeCure registering = RegisterContainer(c);
   if (!registering) registering = RegisterNestedContainers(c);
   if (!registering) return {};
@@ -370,8 +370,8 @@ std::vector<Cure> CureContainer(const Case& c) {
   return {*moving};
 }
 
-std::vector<Cure> MoveAttributeWhereUsed(const Case& c) {
-  std::vector<Cure> cures;
+std::vector<Mend> MoveAttributeWhereUsed(const Case& c) {
+  std::vector<Mend> cures;
   for (const MaybeCure& cure : {MoveVariable(c), MoveOperand(c)}) {
     if (cure) cures.push_back({kLeftBehind, cure->hint, cure->edit});
   }
@@ -379,8 +379,8 @@ std::vector<Cure> MoveAttributeWhereUsed(const Case& c) {
 }
 
 // The other operand has to come to the CPU, before the fork.
-Cure KeepAnchorOnHost(const Case& c) {
-  Cure cure{absl::StrCat("has to stay there, since a forked worker cannot use CUDA.\nBring ",
+Mend KeepAnchorOnHost(const Case& c) {
+  Mend cure{absl::StrCat("has to stay there, since a forked worker cannot use CUDA.\nBring ",
                          c.evidence.anchor.empty() ? "the other operand" : c.evidence.anchor,
                          " to the CPU before the workers start")};
   if (const auto& assignment = c.evidence.assignment) {
@@ -402,17 +402,17 @@ bool IsPlainData(Holder holder) {
 }
 
 // The best first: those that mend the cause come before those that mend a symptom.
-std::vector<Cure> FindCures(const Case& c) {
+std::vector<Mend> FindCures(const Case& c) {
   if (c.evidence.is_forked) return {KeepAnchorOnHost(c)};
   if (c.evidence.buffer_would_be_overwritten) return MoveAttributeWhereUsed(c);
-  std::vector<Cure> cures;
+  std::vector<Mend> cures;
   const auto add = [&](MaybeCure cure) {
-    const auto is_same = [&](const Cure& known) { return known.hint == cure->hint; };
+    const auto is_same = [&](const Mend& known) { return known.hint == cure->hint; };
     if (cure && std::none_of(cures.begin(), cures.end(), is_same))
       cures.push_back(*std::move(cure));
   };
   add(KeepDiscardedMove(c));
-  for (const Cure& cure : CureContainer(c)) add(cure);
+  for (const Mend& cure : CureContainer(c)) add(cure);
   for (const auto cure : kStateCures) add(cure(c));
   // Moving one tensor of a layer would keep that layer from training.
   if (!IsPlainData(c.evidence.holder)) return cures;
@@ -458,8 +458,8 @@ std::string Conflict(const Case& c) {
 
 Explanation ExplainStray(const Stray& stray, const StrayEvidence& evidence) {
   const Case c{stray, evidence};
-  std::vector<Cure> cures = FindCures(c);
-  Cure cure = cures.empty() ? Cure{} : std::move(cures.front());
+  std::vector<Mend> cures = FindCures(c);
+  Mend cure = cures.empty() ? Mend{} : std::move(cures.front());
   Explanation explanation;
   explanation.message = Conflict(c);
   std::string story = Provenance(stray.history);
