@@ -47,14 +47,7 @@ namespace devguard {
   ROW(copy_evidence, py::object(py::handle expression))                                          \
   ROW(array_use_before_wait,                                                                     \
       int(py::handle frames, uintptr_t begin, uintptr_t end, bool is_result))                    \
-  ROW(advice_evidence, py::object(py::handle expression, py::handle cause,                       \
-                                  py::handle host_indices, std::string named_calls))             \
-  ROW(assert_evidence, py::object(py::handle expression, py::handle library, py::handle frames,  \
-                                  py::handle values, std::optional<int64_t> wanted))             \
-  ROW(growth_evidence, py::object(py::handle frames, py::handle files, py::handle name,          \
-                                  py::handle holder, py::handle owner))                          \
-  ROW(only_accumulates, py::object(py::handle expression))                                       \
-  ROW(full_gpu_evidence, py::object(py::handle frames, size_t site))                             \
+  ROW(only_accumulates, bool(py::handle expression))                                             \
   ROW(adapter_hint, py::object(py::handle frames, size_t site, py::handle explain))              \
   ROW(excerpt_before, py::object(py::handle frames, size_t site))                                \
   ROW(statement_text, py::object(py::handle expression))                                         \

@@ -4,7 +4,6 @@
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/tensors.h"
 #include "guard/base/format.h"
-#include "guard/base/uncounted.h"
 #include "guard/fix/text_edits.h"
 #include "guard/rules/cpu_argument.h"
 #include "guard/rules/missing_device.h"
@@ -61,42 +60,6 @@ struct Reader {
   }
   static void Read(py::handle object, CopyEvidence& value) {
     FIELD(statement), FIELD(call), FIELD(receiver_call), FIELD(rebound);
-  }
-  static void Read(py::handle object, Accumulator& value) {
-    FIELD(name), FIELD(readers), FIELD(is_float), FIELD(is_scaled);
-  }
-  static void Read(py::handle object, SyncEvidence& value) {
-    FIELD(use), FIELD(whole), FIELD(tensor), FIELD(mask), FIELD(accumulator), FIELD(iterated);
-  }
-  static void Read(py::handle object, LibraryEvidence& value) {
-    FIELD(constructor), FIELD(named_call), FIELD(after_imports), FIELD(imports_torch),
-        FIELD(before), FIELD(has_causal_mask), FIELD(spare_name);
-  }
-  static void Read(py::handle object, UploadEvidence& value) {
-    FIELD(depends_on_step), FIELD(hoist_name), FIELD(only_read), FIELD(rebindable),
-        FIELD(assignment);
-    FIELD(cause), FIELD(chained), FIELD(feeds_only_upload), FIELD(way_back),
-        FIELD(only_views_between), FIELD(loader);
-  }
-  static void Read(py::handle object, IndexEvidence& value) {
-    FIELD(name), FIELD(device), FIELD(is_reused), FIELD(before), FIELD(arange);
-  }
-  static void Read(py::handle object, AdviceEvidence& value) {
-    FIELD(statement), FIELD(call), FIELD(loop), FIELD(torch);
-    FIELD(sync), FIELD(library), FIELD(upload), FIELD(index);
-  }
-  static void Read(py::handle object, AssertEvidence& value) {
-    FIELD(statement), FIELD(call), FIELD(subscript), FIELD(name), FIELD(library_line),
-        FIELD(keyword), FIELD(input);
-  }
-  static void Read(py::handle object, GrowthEvidence& value) {
-    FIELD(statement), FIELD(function), FIELD(tensor), FIELD(keeps_one_per_step), FIELD(is_limited),
-        FIELD(is_working_data), FIELD(may_be_differentiated), FIELD(is_evaluation),
-        FIELD(is_differentiated), FIELD(rows);
-  }
-  static void Read(py::handle object, FullGpuEvidence& value) {
-    FIELD(source), FIELD(evaluated_module), FIELD(evaluation), FIELD(torch),
-        FIELD(expands_segments), FIELD(is_loading), FIELD(load);
   }
   static void Read(py::handle object, Edit& value) {
     FIELD(file), FIELD(line), FIELD(last_line), FIELD(insert);
@@ -226,44 +189,6 @@ HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor) 
 
 CopyEvidence CollectCopyEvidence(ExpressionId expression) {
   return CollectFrom<CopyEvidence>([&] { return python.copy_evidence(ToPython(expression)); });
-}
-
-AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query) {
-  return CollectFrom<AdviceEvidence>([&] {
-    const py::dict host_indices;
-    for (const auto& [expression, places] : query.host_indices)
-      host_indices[ToPython(expression)] = places;
-    return python.advice_evidence(ToPython(query.expression), ToPython(query.cause), host_indices,
-                                  std::string(query.named_calls));
-  });
-}
-
-AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running,
-                                     py::handle values, std::optional<int64_t> wanted) {
-  return CollectFrom<AssertEvidence>([&] {
-    const Uncounted uncounted;
-    py::list frames;
-    for (size_t i = 0; running != nullptr && i < running->to_site; ++i)
-      frames.append(ToPython(running->frames[i]));
-
-    return python.assert_evidence(ToPython(expression),
-                                  ToPython(Runtime::Get().sites().expression(expression).library),
-                                  frames, values, wanted);
-  });
-}
-
-bool OnlyAccumulates(ExpressionId expression) {
-  return CollectFrom<bool>([&] { return python.only_accumulates(ToPython(expression)); });
-}
-
-GrowthEvidence CollectGrowthEvidence(py::handle frames, const std::vector<std::string>& files,
-                                     const std::string& name, py::handle holder, py::handle owner) {
-  return CollectFrom<GrowthEvidence>(
-      [&] { return python.growth_evidence(frames, py::cast(files), Text(name), holder, owner); });
-}
-
-FullGpuEvidence CollectFullGpuEvidence(py::handle frames, size_t site) {
-  return CollectFrom<FullGpuEvidence>([&] { return python.full_gpu_evidence(frames, site); });
 }
 
 Explanation CollectExplanation(const Stack& stack, py::handle explain) {

@@ -5,12 +5,8 @@
 
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/containment.h"
-#include "guard/advice/evidence.h"
 #include "guard/repair/call_fault.h"
-#include "guard/rules/device_assert.h"
-#include "guard/rules/memory_growth.h"
 #include "guard/rules/mixed_devices.h"
-#include "guard/rules/out_of_memory.h"
 
 namespace devguard {
 
@@ -44,21 +40,6 @@ Explanation ExplainFault(const Stack& stack, const CallFault& fault);
 HostReadEvidence CollectHostReadEvidence(const Stack& stack, py::handle tensor);
 
 CopyEvidence CollectCopyEvidence(ExpressionId expression);
-
-AdviceEvidence CollectAdviceEvidence(const EvidenceQuery& query);
-
-// `running` is null once the call has returned.
-AssertEvidence CollectAssertEvidence(ExpressionId expression, const Stack* running,
-                                     py::handle values, std::optional<int64_t> wanted);
-
-// Whether the expression is the call in `x = torch.cat([x, ...])`, and the loop does not use x.
-bool OnlyAccumulates(ExpressionId expression);
-
-// These two take frames as the callbacks do. `holder` is the object that goes by `name`, and
-// `owner` the one whose attribute that is.
-GrowthEvidence CollectGrowthEvidence(py::handle frames, const std::vector<std::string>& files,
-                                     const std::string& name, py::handle holder, py::handle owner);
-FullGpuEvidence CollectFullGpuEvidence(py::handle frames, size_t site);
 
 // `explain` is an adapter's function from the statement at the site to its hint.
 Explanation CollectExplanation(const Stack& stack, py::handle explain);

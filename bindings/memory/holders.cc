@@ -6,7 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "bindings/guard/backward_passes.h"
 #include "bindings/guard/containment.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/memory/object_paths.h"
 
@@ -295,14 +295,18 @@ FoundHolders FindHolders(py::handle frames, bool in_blocks) {
   return found;
 }
 
-GrowthEvidence FindAdderOf(const FoundHolders& found, int holder, const MemoryByOrigin& lines,
-                           py::handle frames) {
-  if (holder == Holding::kNoHolder) return {};
-  std::vector<std::string> files;
-  for (const MemoryLine& line : MemoryByLine(lines, Runtime::Get().sites()))
-    files.push_back(line.site.file);
-  const auto& [object, owner] = found.objects[holder];
-  return CollectGrowthEvidence(frames, files, found.survey.holders[holder].path, object, owner);
+std::optional<Cure> CureHolder(const char* cure, const FoundHolders& found, int holder,
+                               const MemoryByOrigin& lines, py::handle frames, const Facts& facts) {
+  return FindCure(cure, [&] {
+    py::dict all("frames"_a = frames, **py::cast(facts));
+    if (holder == Holding::kNoHolder) return all;
+    py::list files;
+    for (const MemoryLine& line : MemoryByLine(lines, Runtime::Get().sites()))
+      files.append(Text(line.site.file));
+    const auto& [object, owner] = found.objects[holder];
+    return py::dict("path"_a = Text(found.survey.holders[holder].path), "holder"_a = object,
+                    "owner"_a = owner, "files"_a = files, **all);
+  });
 }
 
 py::list AllFrames(const Stack& stack) {

@@ -6,7 +6,7 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/cpython/python_error.h"
 #include "guard/memory/survey.h"
-#include "guard/rules/memory_growth.h"
+#include "guard/policy/cure.h"
 
 namespace devguard {
 
@@ -20,9 +20,9 @@ struct FoundHolders {
 // does.
 FoundHolders FindHolders(py::handle frames, bool in_blocks = false);
 
-// What the source shows of the statement that adds to a holder. `lines` have made its tensors.
-GrowthEvidence FindAdderOf(const FoundHolders& found, int holder, const MemoryByOrigin& lines,
-                           py::handle frames);
+// As FindCure, for a cure that is also told of a holder. `lines` have made its tensors.
+std::optional<Cure> CureHolder(const char* cure, const FoundHolders& found, int holder,
+                               const MemoryByOrigin& lines, py::handle frames, const Facts& facts);
 
 // All of them, also those beyond the site.
 py::list AllFrames(const Stack& stack);

@@ -1,7 +1,8 @@
 // Tells the advice rules in guard/advice what only Python's side can see: the tensors behind a
 // copy, the time that it took to build them, and what kind of index it has. Needs the GIL.
+#include "absl/strings/str_replace.h"
 #include "bindings/guard/containment.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/guard/tensors.h"
@@ -108,31 +109,39 @@ void HookIndexing() {
       Hook::kWrites;
 }
 
-// A report is also made at exit, where nothing could take an exception.
-template <typename Work>
-void PostponingInterruption(const Work& work) {
-  try {
-    work();
-  } catch (const Interruption& interruption) {
-    RaiseLater(interruption.error);
-  }
+py::object FrameOf(const Site* site) {
+  if (site == nullptr) return py::none();
+  return py::make_tuple(Text(site->file), site->line, Text(site->function));
 }
 
-void OfferSourceToAdviceRules(py::module_& /*module*/) {
-  SetAdviceSources(
-      [](const EvidenceQuery& query) {
-        AdviceEvidence evidence;
-        PostponingInterruption([&] { evidence = CollectAdviceEvidence(query); });
-        return evidence;
-      },
-      [](Rule rule, const Site& site, Explanation& explanation) {
-        PostponingInterruption([&] { AddEdits(rule, site, explanation); });
-      });
+py::dict FactsOf(const Habit& habit) {
+  const SiteTable& sites = Runtime::Get().sites();
+  const py::dict host_indices;
+  if (habit.host_indices != nullptr) {
+    for (const auto& [subscript, places] : *habit.host_indices)
+      host_indices[SpanOf(subscript)] = places;
+  }
+  const Site& innermost = sites.SiteOf(sites.expression(habit.expression).innermost);
+  return py::dict("site"_a = SpanOf(habit.expression), "cause"_a = SpanOf(habit.cause),
+                  "inside"_a = FrameOf(sites.InsideOf(habit.expression)),
+                  "innermost"_a = FrameOf(&innermost), "host_indices"_a = host_indices,
+                  **py::cast(habit.facts));
+}
+
+std::optional<Cure> CureHabit(const Habit& habit) {
+  const std::string name = absl::StrReplaceAll(RuleName(habit.rule), {{"-", "_"}});
+  try {
+    return FindCure(name.c_str(), [&] { return FactsOf(habit); });
+  } catch (const Interruption& interruption) {
+    // A report is also made at exit, where nothing could take an exception.
+    RaiseLater(interruption.error);
+    return Cure{};
+  }
 }
 
 }  // namespace
 
-constexpr Observer kAdvice = {.bind = OfferSourceToAdviceRules,
+constexpr Observer kAdvice = {.bind = [](py::module_& /*module*/) { SetCureSource(CureHabit); },
                               .install = HookIndexing,
                               .on_copy = ShowToAdviceRules,
                               .before_call = StartBuildTimer};

@@ -9,7 +9,7 @@
 #include "bindings/asserts/opaque_launches.h"
 #include "bindings/asserts/uploads.h"
 #include "bindings/asserts/value_checks.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/repair/operators.h"
@@ -24,6 +24,7 @@ std::string* cause_of_death = nullptr;
 // Observe mode lets the call go on. On the simulator, that call fails at once.
 std::string* note_for_this_call = nullptr;
 
+// `running` is null once the call has returned.
 Explanation ExplainValue(const BadValue& bad, const Stack* running, py::handle values) {
   // A library may have built the index from the user's. But a position that is too large for an
   // embedding would only match a token by chance.
@@ -31,8 +32,19 @@ Explanation ExplainValue(const BadValue& bad, const Stack* running, py::handle v
       bad.use.caller.through_library && bad.use.type == ElementType::kInt64 &&
       (bad.use.demand.call->kind != CheckedCall::kEmbedding || bad.sighting.value < 0);
   const auto wanted = is_traced ? std::optional<int64_t>(bad.sighting.exact) : std::nullopt;
-  return ExplainBadValue(bad.use, bad.sighting, Runtime::Get().sites(),
-                         CollectAssertEvidence(bad.use.caller.expression, running, values, wanted));
+  const SiteTable& sites = Runtime::Get().sites();
+  const ExpressionId site = bad.use.caller.expression;
+  return ExplainBadValue(bad.use, bad.sighting, sites, [&](const Facts& facts) {
+    const auto with_frames = [&] {
+      py::list frames;
+      for (size_t i = 0; running != nullptr && i < running->to_site; ++i)
+        frames.append(ToPython(running->frames[i]));
+      return py::dict("site"_a = SpanOf(site), "library"_a = SpanOf(sites.expression(site).library),
+                      "frames"_a = frames, "values"_a = values, "wanted"_a = wanted,
+                      **py::cast(facts));
+    };
+    return FindCure("device_assert", with_frames).value_or(Cure{});
+  });
 }
 
 // Whether something stands between this call and the kernel, and may change what that gets.

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "bindings/guard/backward_passes.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/memory/holders.h"
@@ -66,21 +66,21 @@ void Tell(const Site& site, Explanation explanation, const MemoryByOrigin& lines
 
 void LookIntoGrowth(const Growth& growth) {
   // A decoder's cache also gets larger, and must not pay for the search.
-  if (growth.rise == Rise::kLargerTensor && !OnlyAccumulates(growth.lines.begin()->first)) return;
+  if (growth.rise == Rise::kLargerTensor &&
+      !(InsideGuard(), python.only_accumulates(SpanOf(growth.lines.begin()->first))))
+    return;
   const SiteTable& sites = Runtime::Get().sites();
   const py::list frames = AllFrames(Stack::Capture());
   const FoundHolders found = FindHolders(frames);
   for (const GrowingHolder& growing : GrowingHolders(growth, found.survey)) {
-    const std::vector<MemoryLine> lines = MemoryByLine(growing.origins, sites);
-    if (lines.empty()) continue;
-    const GrowthEvidence evidence = FindAdderOf(found, growing.holder, growing.origins, frames);
-    std::optional<Explanation> explanation =
-        ExplainGrowth(growth, growing, found.survey, FillOf(growing.gpu).Room(), sites, evidence);
-    if (!explanation) continue;
-    const auto& keeper = evidence.statement;
+    const auto find_cure = [&](const Facts& facts) {
+      return CureHolder("memory_growth", found, growing.holder, growing.origins, frames, facts);
+    };
+    std::optional<GrowthWarning> warning =
+        ExplainGrowth(growth, growing, found.survey, FillOf(growing.gpu).Room(), sites, find_cure);
+    if (!warning) continue;
     const InsideGuard inside;
-    Tell(keeper ? Site{keeper->file, keeper->line, evidence.function} : lines.front().site,
-         std::move(*explanation),
+    Tell(warning->site, std::move(warning->explanation),
          growth.rise == Rise::kMoreTensors ? growing.origins : MemoryByOrigin{});
   }
 }

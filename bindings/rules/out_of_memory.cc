@@ -4,7 +4,7 @@
 #include "guard/rules/out_of_memory.h"
 
 #include "absl/strings/match.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/memory/holders.h"
@@ -42,10 +42,16 @@ Explanation ExplainFullGpu(const FailedAllocation& failed, py::handle frames, si
   if (!Runtime::Get().simulated())
     fill.other_processes = (InsideGuard(), python.other_processes(failed.gpu));
   const FoundHolders found = FindHolders(frames, /*in_blocks=*/true);
+  const auto at_site =
+      FindCure("out_of_memory", [&] { return py::dict("frames"_a = frames, "site"_a = site); });
+  const auto find_adder = [&](const MemoryShare& share) {
+    const Facts facts = {{"name", found.survey.holders[share.holder].Name()},
+                         {"is_graph", share.kind == MemoryKind::kSavedActivations}};
+    return CureHolder("full_holder", found, share.holder, share.origins, frames, facts)
+        .value_or(Cure{});
+  };
   return ExplainOutOfMemory(failed, fill, found.survey, Runtime::Get().sites(),
-                            CollectFullGpuEvidence(frames, site), [&](const MemoryShare& share) {
-                              return FindAdderOf(found, share.holder, share.origins, frames);
-                            });
+                            at_site.value_or(Cure{}), find_adder);
 }
 
 void RecordFullGpu(Incident& incident) {

@@ -18,14 +18,6 @@ namespace devguard {
   });
 }
 
-Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text) {
-  return {excerpt.With(piece, text), excerpt.Replace()};
-}
-
-Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value) {
-  return Rewrite(call.excerpt, call.whole, call.Spell(keyword, value));
-}
-
 int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns) {
   // Less host work only helps as far as the GPU was waiting for it.
   const Costs::Stalls& stalls = costs.stalls;

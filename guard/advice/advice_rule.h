@@ -1,19 +1,14 @@
-// The interface of an advice rule: it counts a wasteful pattern, predicts what the cure would save,
-// and words the cure. Its hooks run on the thread that made the call, perhaps without the GIL.
+// The interface of an advice rule: it counts a wasteful pattern, and predicts what the cure would
+// save. The module of the same name in _devguard/cures words the cure. The hooks run on the thread
+// that made the call, perhaps without the GIL.
 #ifndef DEVGUARD_GUARD_ADVICE_ADVICE_RULE_H_
 #define DEVGUARD_GUARD_ADVICE_ADVICE_RULE_H_
 
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "absl/functional/function_ref.h"
-#include "absl/strings/string_view.h"
 #include "guard/abi/events.h"
 #include "guard/abi/tensor_facts.h"
-#include "guard/advice/evidence.h"
 #include "guard/origins/lineage.h"
-#include "guard/policy/findings.h"
+#include "guard/policy/cure.h"
 #include "guard/transfers/ledger.h"
 
 namespace devguard {
@@ -70,35 +65,10 @@ struct SeenTensorCopy {
   absl::FunctionRef<bool()> is_pinned;  // Asks the driver, which is slow.
 };
 
-struct SyncCause;
-
-// An expression whose pattern has occurred often enough.
-struct Habit {
-  const Costs& costs;
-  int64_t count;
-  const AdviceEvidence& evidence;
-  std::string cause;         // The place of the factory, cast or download, as in "train.py:9".
-  const Site* inside;        // Where in a library its transfers are made, if it is not direct.
-  const SyncCause* library;  // Why that place syncs, if the table knows.
-};
-
-struct Remedy {
-  std::string message;
-  std::vector<Fix> fixes;  // They go together, and each has an edit. None if no cure is known.
-};
-
-// No advice is safe. It edits code that works, and a run does not show what other callers, later
-// steps or a machine without a GPU need from that code.
-
-// Replaces one piece of the user's code with `text`.
-Fix Rewrite(const Excerpt& excerpt, const Piece& piece, const std::string& text);
-// Sets a keyword argument of the call.
-Fix SetKeyword(const SourceCall& call, const std::string& keyword, const std::string& value);
-
 // The saving of a cure that removes host work as well as the stall.
 int64_t SavingWithoutHostWork(const Costs& costs, int64_t build_ns);
 
-// Only `explain` is required. on_copy and on_sync run for every transfer, so mark them hot.
+// Every field is optional. on_copy and on_sync run for every transfer, so mark them hot.
 struct AdviceRule {
   void (*on_copy)(const TransferEvent& copy, const SiteTable& sites,
                   const Counter& counter) = nullptr;
@@ -108,8 +78,10 @@ struct AdviceRule {
   int64_t (*occurrences)(const Costs& costs) = nullptr;
   // In nanoseconds. By default, the GPU's idle time that the stalls have caused.
   int64_t (*predict_saving)(const Costs& costs, int64_t build_ns) = nullptr;
-  // Nothing if the source shows that the program needs the transfer, or that the rule is mistaken.
-  std::optional<Remedy> (*explain)(const Habit& habit) = nullptr;
+  // What the cure needs to know of the costs.
+  Facts (*facts)(const Costs& costs) = nullptr;
+  // The counts only raise a suspicion, so there is no advice without source to bear it out.
+  bool needs_source = false;
   // The cure also removes the transfers of the cause, which then gets no advice of its own.
   bool includes_cause = false;
 };

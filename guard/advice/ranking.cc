@@ -7,8 +7,6 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "guard/advice/sync_causes.h"
-#include "guard/base/paths.h"
 
 namespace devguard {
 namespace {
@@ -27,46 +25,31 @@ const AdviceRule& DefinitionOf(Rule wanted) {
 struct Diagnosis {
   Rule rule;
   int64_t count;
-  Remedy remedy;
-  std::string source;
+  Explanation explanation;
 };
 
 // The first rule whose pattern has occurred often enough, and which the source bears out.
 std::optional<Diagnosis> Diagnose(ExpressionId expression, const ExpressionCosts& costs,
-                                  const std::map<ExpressionId, uint32_t>& host_indices,
-                                  const AdviceContext& context) {
-  const SiteTable& sites = context.sites;
-  std::optional<AdviceEvidence> evidence;
-  const SyncCause* library = nullptr;
+                                  const HostIndices& host_indices, const AdviceContext& context) {
+  const Site& site = context.sites.SiteOf(expression);
   for (const Rule rule : kAdviceRules) {
     const AdviceRule& definition = DefinitionOf(rule);
     const int64_t count = definition.occurrences != nullptr ? definition.occurrences(costs)
                                                             : costs.habits.of(rule).count;
     if (count < kAdviceRepeats) continue;
-    if (!evidence) {
-      library = FindSyncCause(sites, expression);
-      evidence = context.collect_evidence(
-          {expression, costs.cause, host_indices, library != nullptr ? library->named_calls : ""});
-    }
-    const Site& cause = sites.SiteOf(costs.cause);
-    std::optional<Remedy> remedy =
-        definition.explain({costs, count, *evidence, FileAndLine(cause.file, cause.line),
-                            sites.InsideOf(expression), library});
-    if (!remedy) continue;
-    if (!context.is_wanted(rule, sites.SiteOf(expression))) break;
-    return Diagnosis{rule, count, std::move(*remedy), evidence->statement.value_or(Excerpt{}).text};
+    std::optional<Cure> cure = context.find_cure(
+        {rule, expression, costs.cause, host_indices.contains(expression) ? &host_indices : nullptr,
+         definition.facts != nullptr ? definition.facts(costs) : Facts{}});
+    if (!cure || (definition.needs_source && cure->explanation.message.empty())) continue;
+    if (!context.is_wanted(rule, site)) break;
+    Explanation& found = cure->explanation;
+    if (found.message.empty())
+      found.message = absl::StrCat(RowOf(rule).description, "\n", RowOf(rule).help);
+    if (found.cause.empty()) found.cause = absl::StrCat(site.file, ":", site.line);
+    found.cause = absl::StrCat(RuleName(rule), " ", found.cause);
+    return Diagnosis{rule, count, std::move(found)};
   }
   return std::nullopt;
-}
-
-Explanation Explain(Diagnosis diagnosis) {
-  Explanation explanation{std::move(diagnosis.source), std::move(diagnosis.remedy.message)};
-  const std::vector<Fix>& fixes = diagnosis.remedy.fixes;
-  if (fixes.empty()) return explanation;
-  explanation.hint = fixes.front().hint;
-  explanation.edit = fixes.front().edit;
-  explanation.further_fixes.assign(fixes.begin() + 1, fixes.end());
-  return explanation;
 }
 
 void SetCosts(const Costs& costs, Finding& advice) {
@@ -121,7 +104,7 @@ void Absorb(Finding& total, Finding part) {
 
 std::vector<Finding> FindAdvice(const CostTable& table, const AdviceContext& context) {
   const SiteTable& sites = context.sites;
-  std::map<ExpressionId, uint32_t> host_indices;
+  HostIndices host_indices;
   for (const auto& [expression, costs] : table) {
     if (costs.habits.host_indices > 0) host_indices[expression] = costs.host_index_places;
   }
@@ -144,11 +127,9 @@ std::vector<Finding> FindAdvice(const CostTable& table, const AdviceContext& con
     Finding advice{rule, Action::kObserved, sites.SiteOf(expression), {}, diagnosis->count};
     SetCosts(costs, advice);
     if (IsHarmless(advice, costs.of(TransferKind::kSync), context.run_seconds)) continue;
-    advice.explanation = Explain(std::move(*diagnosis));
+    advice.explanation = std::move(diagnosis->explanation);
     if (own.cause != kNowhere) advice.explanation.origin = sites.SiteOf(own.cause);
     if (const Site* inside = sites.InsideOf(expression)) advice.explanation.inside = *inside;
-    context.add_edits(rule, advice.site, advice.explanation);
-    advice.explanation.alternatives.clear();  // Half a cure is none.
     found.emplace_back(expression, std::move(advice));
   }
 

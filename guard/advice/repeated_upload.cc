@@ -5,8 +5,6 @@
 #include <utility>
 
 #include "absl/hash/hash.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "guard/advice/advice_rule.h"
 #include "guard/base/host_memory.h"
 
@@ -102,52 +100,12 @@ int64_t SameUploadsAndIndices(const Costs& costs) {
   return std::max(SameUploads(costs), costs.habits.host_indices);
 }
 
-Remedy CureHostIndex(const IndexEvidence& index, const std::string& torch) {
-  Remedy remedy{absl::StrCat(
-      index.name, " is on the host, so each use as an index uploads it again and waits for that.")};
-  if (index.before && !torch.empty()) {
-    remedy.fixes = {{absl::StrFormat("%1$s = %2$s.as_tensor(%1$s, device=%3$s)", index.name, torch,
-                                     index.device),
-                     index.before->InsertBefore()}};
-  }
-  return remedy;
-}
-
-std::optional<Remedy> CureRepeatedUpload(const Habit& habit) {
-  const AdviceEvidence& evidence = habit.evidence;
-  if (evidence.index && evidence.index->is_reused)
-    return CureHostIndex(*evidence.index, evidence.torch);
-  const UploadEvidence& upload = evidence.upload;
-  const Costs::Transfers& uploads = habit.costs.of(TransferKind::kHostToDevice);
-  const int64_t same = SameUploads(habit.costs);
-  // Small data can be the same by chance, as a reward or a flag is.
-  const bool by_chance =
-      upload.depends_on_step && uploads.bytes < kSmallestTableBytes * uploads.count;
-  if (same < kAdviceRepeats || by_chance || habit.inside != nullptr) return std::nullopt;
-  if (same < uploads.count) return Remedy{"The same bytes are uploaded on nearly every step."};
-
-  const std::string message = "The same bytes are uploaded on every step.";
-  if (const auto& assignment = upload.assignment) {
-    const size_t dot = assignment->target.rfind('.');
-    return Remedy{
-        message + "\nAs a buffer it moves once, when its module is moved, and is cast with it too.",
-        {{absl::StrFormat("%s.register_buffer(\"%s\", %s, persistent=False)",
-                          assignment->target.substr(0, dot), assignment->target.substr(dot + 1),
-                          assignment->excerpt.Text(assignment->value)),
-          assignment->excerpt.Replace()}}};
-  }
-  const auto& call = evidence.call;
-  const std::string move = call ? call->excerpt.Text(call->whole) : "";
-  if (call && upload.rebindable && call->receiver) {
-    return Remedy{message + "\nKeep the copy. Moving it again then costs nothing.",
-                  {{absl::StrCat(call->excerpt.Text(*call->receiver), " = ", move),
-                    call->excerpt.InsertBefore()}}};
-  }
-  if (!call || !evidence.loop || upload.hoist_name.empty())
-    return Remedy{message + " Upload them once, and keep the copy."};
-  return Remedy{message + " Upload them once, before the loop.",
-                {{absl::StrCat(upload.hoist_name, " = ", move), evidence.loop->InsertBefore()},
-                 Rewrite(call->excerpt, call->whole, upload.hoist_name)}};
+Facts RepeatsOf(const Costs& costs) {
+  const Costs::Transfers& uploads = costs.of(TransferKind::kHostToDevice);
+  const int64_t same = SameUploads(costs);
+  return {{"often", same >= kAdviceRepeats},
+          {"always", same >= uploads.count},
+          {"is_small", uploads.bytes < kSmallestTableBytes * uploads.count}};
 }
 
 }  // namespace
@@ -155,7 +113,7 @@ std::optional<Remedy> CureRepeatedUpload(const Habit& habit) {
 constexpr AdviceRule advice_rules::kRepeatedUpload = {
     .on_copy = CountSameUpload,
     .occurrences = SameUploadsAndIndices,
-    .explain = CureRepeatedUpload,
+    .facts = RepeatsOf,
 };
 
 }  // namespace devguard

@@ -1,5 +1,4 @@
 // round-trip: data is downloaded, and then uploaded again.
-#include "absl/strings/str_cat.h"
 #include "guard/advice/advice_rule.h"
 #include "guard/transfers/step_counter.h"
 
@@ -68,28 +67,13 @@ void CountDownloadedTensor(const SeenTensorCopy& copy, const Counter& counter) {
                                  .build_ns = lineage.build_ns});
 }
 
-// Equal sizes only raise the suspicion. The source has to show that it is the same data.
-std::optional<Remedy> CureRoundTrip(const Habit& habit) {
-  const UploadEvidence& upload = habit.evidence.upload;
-  if (upload.way_back == WayBack::kUnseen) return std::nullopt;
-  Remedy remedy{absl::StrCat("The data is fetched at ", habit.cause,
-                             " and comes straight back. Do the work in between on the GPU.")};
-  const auto& fetch = upload.cause;
-  if (upload.way_back == WayBack::kChain && fetch && fetch->receiver)
-    remedy.fixes = {
-        Rewrite(fetch->excerpt, fetch->whole,
-                fetch->excerpt.Receiver(*fetch->receiver) +
-                    (upload.only_views_between && !upload.only_read ? ".clone()" : ""))};
-  return remedy;
-}
-
 }  // namespace
 
 constexpr AdviceRule advice_rules::kRoundTrip = {
     .on_copy = CountUploadAfterDownload,
     .on_tensor_copy = CountDownloadedTensor,
     .predict_saving = SavingWithoutHostWork,
-    .explain = CureRoundTrip,
+    .needs_source = true,
     .includes_cause = true,
 };
 

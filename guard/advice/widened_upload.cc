@@ -1,7 +1,6 @@
 // widened-upload: data is cast to a wider type on the CPU, and then uploaded.
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "guard/advice/advice_rule.h"
 
 namespace devguard {
@@ -31,29 +30,11 @@ int64_t SavingOfNarrowUpload(const Costs& costs, int64_t build_ns) {
   return std::min(build_ns, costs.stalls.idle_before_ns) + static_cast<int64_t>(share * copying);
 }
 
-std::optional<Remedy> CureWidened(const Habit& habit) {
-  Remedy remedy{
-      "The data is widened on the CPU, so the upload is larger than it need be. Upload first."};
-  const UploadEvidence& upload = habit.evidence.upload;
-  const auto& cast = upload.cause;
-  if (!cast || !cast->receiver || cast->device.empty() || !upload.feeds_only_upload) return remedy;
-  // These casts also choose the device, and would bring the data back.
-  if (cast->function == "type" || cast->function == "type_as") return remedy;
-  const Excerpt& line = cast->excerpt;
-  const std::string moved = absl::StrCat(line.Receiver(*cast->receiver), ".to(", cast->device, ")");
-  const std::string rest = line.Text({cast->callee.end - cast->function.size(), cast->whole.end});
-  const auto& call = habit.evidence.call;
-  remedy.fixes = {Rewrite(line, call && upload.chained ? call->whole : cast->whole,
-                          absl::StrCat(moved, ".", rest))};
-  return remedy;
-}
-
 }  // namespace
 
 constexpr AdviceRule advice_rules::kWidenedUpload = {
     .on_tensor_copy = CountWidenedUpload,
     .predict_saving = SavingOfNarrowUpload,
-    .explain = CureWidened,
 };
 
 }  // namespace devguard

@@ -5,10 +5,14 @@
 #include <map>
 #include <string>
 #include <utility>
+#include <variant>
 
 #include "guard/policy/findings.h"
 
 namespace devguard {
+
+// Keyword arguments for a cure, from code that knows nothing of Python.
+using Facts = std::map<std::string, std::variant<bool, int64_t, std::string>>;
 
 struct Cure {
   std::string Name(const std::string& role, const std::string& fallback = "") const {

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "guard/advice/ranking.h"
 #include "guard/base/clock.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
@@ -18,8 +17,7 @@ namespace devguard {
 namespace {
 
 // A C++ program has no source to read.
-EvidenceSource evidence_source = [](const EvidenceQuery& /*query*/) { return AdviceEvidence{}; };
-EditSource edit_source = [](Rule /*rule*/, const Site& /*site*/, Explanation& /*explanation*/) {};
+CureSource cure_source = [](const Habit& /*habit*/) { return std::optional(Cure{}); };
 
 MemorySource memory_source = [] { return std::optional<MemorySummary>(); };
 
@@ -72,8 +70,8 @@ void AppendAdvice(CostTable costs, Report& report) {
     return !faulty.contains({site.file, site.line}) &&
            !runtime.options().Suppresses(rule, site.file);
   };
-  for (Finding& advice : FindAdvice(
-           costs, {runtime.sites(), report.run_seconds, is_wanted, *evidence_source, *edit_source}))
+  for (Finding& advice :
+       FindAdvice(costs, {runtime.sites(), report.run_seconds, is_wanted, *cure_source}))
     report.findings.push_back(std::move(advice));
 }
 
@@ -106,10 +104,7 @@ Bookmark Bookmark::Now() {
           step_counter.backward_passes(), EndOfWorkerMessages()};
 }
 
-void SetAdviceSources(EvidenceSource evidence, EditSource edits) {
-  evidence_source = evidence;
-  edit_source = edits;
-}
+void SetCureSource(CureSource source) { cure_source = source; }
 
 void SetMemorySource(MemorySource source) { memory_source = source; }
 

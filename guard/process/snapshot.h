@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "guard/advice/evidence.h"
+#include "guard/advice/ranking.h"
 #include "guard/report/report.h"
 #include "guard/transfers/costs.h"
 
@@ -23,9 +23,8 @@ struct Bookmark {
 };
 
 // Reads the source behind advice. It needs the GIL, so then the functions below do too.
-using EvidenceSource = AdviceEvidence (*)(const EvidenceQuery& query);
-using EditSource = void (*)(Rule rule, const Site& site, Explanation& explanation);
-void SetAdviceSources(EvidenceSource evidence, EditSource edits);
+using CureSource = std::optional<Cure> (*)(const Habit& habit);
+void SetCureSource(CureSource source);
 
 // Takes one more sample, for a report on the whole run. It needs the GIL too.
 using MemorySource = std::optional<MemorySummary> (*)();

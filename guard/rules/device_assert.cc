@@ -21,69 +21,25 @@ bool MentionsAny(absl::string_view text, std::initializer_list<absl::string_view
                         [&](absl::string_view word) { return absl::StrContains(text, word); });
 }
 
-// How the user's own line spells the call's tensors, as far as the source proves it.
-class OperandNames {
- public:
-  OperandNames(const CheckedUse& use, const AssertEvidence& evidence)
-      : use_(use), evidence_(evidence) {}
-
-  std::string Values() const {
-    const Kind kind = use_.demand.call->kind;
-    std::string text;
-    if (kind == Kind::kSubscript) {
-      text = OfSubscript(1 + use_.demand.item);
-    } else if (kind == Kind::kEmbedding) {
-      text = OfArgument(use_.caller.direct ? 1 : 0, "input");  // F.embedding takes them first.
-    } else if (kind != Kind::kEmbeddingBag) {                  // That one flattens them.
-      const bool is_loss = kind == Kind::kClassLoss || kind == Kind::kBinaryLoss;
-      text = OfArgument(use_.demand.argument, use_.demand.argument == 0 ? "input"
-                                              : is_loss                 ? "target"
-                                                                        : "index");
-    }
-    return text.empty() ? evidence_.name : text;
-  }
-
-  std::string Indexed() const {
-    return use_.demand.call->kind == Kind::kSubscript ? OfSubscript(0) : OfArgument(0, "input");
-  }
-
- private:
-  std::string OfSubscript(size_t index) const {
-    const bool spelt_out = use_.caller.direct && index < evidence_.subscript.size();
-    return spelt_out ? Short(evidence_.subscript[index]) : "";
-  }
-
-  std::string OfArgument(int index, const std::string& keyword) const {
-    const auto& call = evidence_.call;
-    // torch's losses and embeddings pass their arguments on as they are. Other code may not.
-    const bool is_passed_on =
-        !use_.caller.through_library && absl::c_linear_search(kPassedOn, use_.demand.call->kind);
-    if (!call || !(use_.caller.direct || is_passed_on)) return "";
-    if (use_.caller.direct && use_.is_method) {
-      // `tensor.gather(...)`, and not an alias or `Tensor.gather(tensor, ...)`.
-      if (!call->receiver || absl::EndsWith(call->excerpt.Text(*call->receiver), "Tensor"))
-        return "";
-      if (index-- == 0) return Short(*call->receiver);
-    }
-    for (int i = 0; i < std::ssize(call->arguments); ++i) {
-      if (absl::StartsWith(call->excerpt.Text(call->arguments[i]), "*")) break;
-      if (call->keywords[i].empty() ? i == index : call->keywords[i] == keyword)
-        return Short(call->arguments[i]);
-    }
-    return "";
-  }
-
-  std::string Short(const Piece& piece) const {
-    const std::string text = evidence_.statement->Receiver(piece);
-    return text.size() > kMaxLength || absl::StrContains(text, '\n') ? "" : text;
-  }
-
-  static constexpr size_t kMaxLength = 60;
-  static constexpr Kind kPassedOn[] = {Kind::kEmbedding, Kind::kClassLoss, Kind::kBinaryLoss};
-
-  const CheckedUse& use_;
-  const AssertEvidence& evidence_;
-};
+// Where the user's own line has the values, if it is known to hand them to the operator unchanged.
+Facts PlaceOfValues(const CheckedUse& use) {
+  const Kind kind = use.demand.call->kind;
+  if (kind == Kind::kSubscript)
+    return use.caller.direct ? Facts{{"item", int64_t{use.demand.item}}} : Facts{};
+  const bool is_loss = kind == Kind::kClassLoss || kind == Kind::kBinaryLoss;
+  // torch's losses and embeddings pass their arguments on as they are. Other code may not.
+  const bool is_passed_on = !use.caller.through_library && (is_loss || kind == Kind::kEmbedding);
+  if (kind == Kind::kEmbeddingBag || !(use.caller.direct || is_passed_on)) return {};
+  // F.embedding takes the indices first.
+  const int64_t argument =
+      kind == Kind::kEmbedding ? (use.caller.direct ? 1 : 0) : use.demand.argument;
+  const bool is_input = kind == Kind::kEmbedding || argument == 0;
+  return {{"argument", argument},
+          {"keyword", std::string(is_input  ? "input"
+                                  : is_loss ? "target"
+                                            : "index")},
+          {"is_method", use.caller.direct && use.is_method}};
+}
 
 std::string SpellPosition(const CheckedUse& use, Whole position) {
   std::vector<int64_t> indices(use.tensor.dims);
@@ -147,14 +103,8 @@ std::string DescribeLimit(const Demand& demand, const std::string& indexed) {
   }
 }
 
-void Rewrite(const SourceCall& call, const Piece& piece, const std::string& text,
-             Explanation& explanation) {
-  explanation.hint = call.excerpt.With(piece, text);
-  explanation.edit = call.excerpt.Replace();
-}
-
-std::string CureForLabel(const CheckedUse& use, double value, const AssertEvidence& evidence,
-                         Explanation& explanation) {
+// These two return the advice, and put into `facts` which edit would follow it.
+std::string CureForLabel(const CheckedUse& use, double value, Facts& facts) {
   const Demand& demand = use.demand;
   constexpr double kVoidLabel = 255;
   constexpr double kDefaultIgnored = -100;
@@ -184,32 +134,11 @@ std::string CureForLabel(const CheckedUse& use, double value, const AssertEviden
       use.caller.through_library)
     return absl::StrCat(skip, "replace it by ", demand.bounds.ignored,
                         ", the one label that this loss skips.");
-  const auto& call = evidence.call;
-  if (call && !use.caller.through_library &&
-      (call->function == "cross_entropy" || call->function == "nll_loss") &&
-      absl::c_count(call->keywords, "") <= 3 && !absl::c_linear_search(call->keywords, "**"))
-    Rewrite(*call, call->whole, call->Spell("ignore_index", absl::StrCat(label)), explanation);
+  facts["ignore_index"] = label;
   return absl::StrCat(skip, "give the loss ignore_index=", label, ".");
 }
 
-std::string CureForEmbedding(double value, absl::string_view callee, bool through_library) {
-  if (value < 0)
-    return "An id cannot be negative. A label such as -100 may have got into the input.";
-  if (MentionsAny(callee, {"wpe", "position", "pos_emb"}) || absl::EndsWith(callee, "pos"))
-    return "These are positions, so the sequence is longer than the model allows. Truncate the "
-           "input, or generate fewer tokens.";
-  if (MentionsAny(callee, {"token_type"}))
-    return "These are segment ids, and type_vocab_size sets how many the model has. Leave out "
-           "token_type_ids for a model with one.";
-  if (MentionsAny(callee,
-                  {"wte", "embed_tokens", "word_embeddings", "embed_in", "get_input_embeddings"}))
-    return "If the tokenizer has gained tokens, call resize_token_embeddings(len(tokenizer)) on "
-           "the model.";
-  return through_library ? "" : "num_embeddings has to be one more than the largest id.";
-}
-
-std::string CureForProbability(const CheckedUse& use, double value, const AssertEvidence& evidence,
-                               Explanation& explanation) {
+std::string CureForProbability(const CheckedUse& use, double value, Facts& facts) {
   if (!std::isfinite(value))
     return "An earlier step has overflowed or divided by zero, or every score of a softmax was "
            "masked.";
@@ -221,30 +150,25 @@ std::string CureForProbability(const CheckedUse& use, double value, const Assert
     return "It is only just outside, so clamp it to that range.";
   if (use.demand.argument != 0)
     return "Bring the targets into that range, as for masks of 0 and 255.";
-  if (const auto& call = evidence.call; call && call->function == "binary_cross_entropy" &&
-                                        call->receiver && !use.caller.through_library)
-    Rewrite(*call, call->callee, call->excerpt.Text(call->callee) + "_with_logits", explanation);
+  facts["wants_logits"] = !use.caller.through_library;
   return "If these are raw scores, use a loss with logits, such as BCEWithLogitsLoss.";
 }
 
-std::string CureFor(const CheckedUse& use, double value, const AssertEvidence& evidence,
-                    Explanation& explanation) {
+std::string CureFor(const CheckedUse& use, double value, Facts& facts) {
   switch (use.demand.call->kind) {
     case Kind::kEmbedding:
     case Kind::kEmbeddingBag:
-      if (!evidence.input.empty()) return "";  // It may be a label, which a library has shifted.
-      return CureForEmbedding(value,
-                              evidence.library_line.empty() && evidence.call
-                                  ? evidence.call->function
-                                  : evidence.library_line,
-                              use.caller.through_library);
+      // The advice depends on which of a model's embeddings it is.
+      facts["bad_id"] = static_cast<int64_t>(value);
+      facts["through_library"] = bool{use.caller.through_library};
+      return "";
     case Kind::kClassLoss:
     case Kind::kOneHot:
-      return CureForLabel(use, value, evidence, explanation);
+      return CureForLabel(use, value, facts);
     case Kind::kBinaryLoss:
     case Kind::kProbability:
     case Kind::kWeights:
-      return CureForProbability(use, value, evidence, explanation);
+      return CureForProbability(use, value, facts);
     default:
       return "";
   }
@@ -253,11 +177,13 @@ std::string CureFor(const CheckedUse& use, double value, const AssertEvidence& e
 }  // namespace
 
 Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, const SiteTable& sites,
-                            const AssertEvidence& evidence) {
-  Explanation explanation;
-  explanation.source = evidence.statement.value_or(Excerpt{}).text;
-  const OperandNames names(use, evidence);
-  const std::string name = names.Values();
+                            absl::FunctionRef<Cure(const Facts& facts)> find_cure) {
+  Facts facts = PlaceOfValues(use);
+  std::string advice = CureFor(use, sighting.value, facts);
+  const Cure cure = find_cure(facts);
+  Explanation explanation = cure.explanation;
+  if (advice.empty()) advice = explanation.message;
+  const std::string name = cure.Name("values");
   const std::string position = SpellPosition(use, sighting.first);
   const std::string value = SpellValue(use, sighting);
   std::string& message = explanation.message;
@@ -265,11 +191,11 @@ Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, con
                 ? absl::StrCat(name, position, " is ", value)
                 : absl::StrCat("The ", RoleOf(use.demand), " (", Describe(use.tensor), ") hold ",
                                value, position.empty() ? "" : " at ", position);
-  absl::StrAppend(&message, ", but ", DescribeLimit(use.demand, names.Indexed()), ".");
-  if (!evidence.keyword.empty() && evidence.keyword != name)
-    absl::StrAppend(&message, " It was passed as ", evidence.keyword, "=.");
-  if (!evidence.input.empty()) {
-    absl::StrAppend(&message, " Of this call's arguments, ", evidence.input, " holds that value.");
+  absl::StrAppend(&message, ", but ", DescribeLimit(use.demand, cure.Name("indexed")), ".");
+  if (const std::string keyword = cure.Name("keyword", name); keyword != name)
+    absl::StrAppend(&message, " It was passed as ", keyword, "=.");
+  if (const std::string input = cure.Name("input"); !input.empty()) {
+    absl::StrAppend(&message, " Of this call's arguments, ", input, " holds that value.");
   } else if (use.made != kNowhere) {
     const Site& made = explanation.origin.emplace(sites.SiteOf(use.made));
     absl::StrAppend(&message, use.was_uploaded ? " It was uploaded at " : " It was made at ",
@@ -280,8 +206,7 @@ Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, con
     if (use.caller.through_library)
       absl::StrAppend(&message, "\nThe call is in ", FileAndLine(inside->file, inside->line), ".");
   }
-  if (const std::string cure = CureFor(use, sighting.value, evidence, explanation); !cure.empty())
-    absl::StrAppend(&message, "\n", cure);
+  if (!advice.empty()) absl::StrAppend(&message, "\n", advice);
   return explanation;
 }
 

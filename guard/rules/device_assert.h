@@ -6,11 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "guard/abi/tensor_facts.h"
 #include "guard/asserts/checked_calls.h"
 #include "guard/asserts/recent_work.h"
 #include "guard/origins/history.h"
-#include "guard/policy/evidence.h"
+#include "guard/policy/cure.h"
 
 namespace devguard {
 
@@ -27,19 +28,8 @@ struct CheckedUse {
   bool has_other_bad_labels = false;  // Making the bad one the ignore_index would not be enough.
 };
 
-// Mirrored in _devguard/analysis/assert_evidence.py.
-struct AssertEvidence {
-  std::optional<Excerpt> statement;
-  std::optional<SourceCall> call;
-  std::vector<Piece> subscript;  // What is indexed, and then each item of the key.
-  std::string name;              // Of the variable that holds the values, if its frame still runs.
-  std::string library_line;      // What the library's frame beneath the site is calling.
-  std::string keyword;           // Under which the user's call has passed the values on.
-  std::string input;  // Otherwise the one argument of that call that has the bad value too.
-};
-
 Explanation ExplainBadValue(const CheckedUse& use, const Sighting& sighting, const SiteTable& sites,
-                            const AssertEvidence& evidence);
+                            absl::FunctionRef<Cure(const Facts& facts)> find_cure);
 
 // What a CUDA error's text says has ended the context. Empty for any other error.
 absl::string_view FatalErrorIn(absl::string_view text);

@@ -6,8 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "guard/memory/survey.h"
-#include "guard/policy/evidence.h"
-#include "guard/rules/memory_growth.h"
+#include "guard/policy/cure.h"
 
 namespace devguard {
 
@@ -31,19 +30,8 @@ struct GpuFill {
   std::optional<int64_t> other_processes;
 };
 
-// Mirrored in _devguard/analysis/memory_evidence.py.
-struct FullGpuEvidence {
-  std::string source;
-  std::string evaluated_module;       // In eval mode, with no backward pass in sight.
-  std::optional<Excerpt> evaluation;  // The statement that is calling it.
-  std::string torch;                  // How that file spells torch.
-  bool expands_segments = false;      // Also with cudaMallocAsync, whose pool always does.
-  bool is_loading = false;            // The allocation is torch.load's.
-  std::optional<SourceCall> load;     // If its result only goes to load_state_dict.
-};
-
-// Finds the statement that adds to a share's holder.
-using FindAdder = absl::FunctionRef<GrowthEvidence(const MemoryShare& share)>;
+// Asks which statement adds to a share's holder, and what to do about that.
+using FindAdder = absl::FunctionRef<Cure(const MemoryShare& share)>;
 
 }  // namespace devguard
 

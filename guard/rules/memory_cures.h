@@ -18,12 +18,12 @@ struct FullGpu {
   const MemorySurvey& survey;
   const std::vector<MemoryShare>& shares;  // Of that GPU, the largest first.
   const BytesByKind& kinds;
-  const FullGpuEvidence& evidence;
+  const Cure& at_site;  // Its "activity" is "loading", "evaluating" or neither.
   FindAdder find_adder;
 };
 
-// Returns the sentences, or nothing if no cure is known. An edit goes into `explanation`.
-std::string CureForLiveData(const FullGpu& gpu, Explanation& explanation);
+// The message is empty if no cure is known.
+Explanation CureForLiveData(const FullGpu& gpu);
 
 }  // namespace devguard
 

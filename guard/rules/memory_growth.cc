@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
@@ -14,11 +15,9 @@ constexpr int64_t kMinSteps = 8;
 // With no statement to judge by, only a long rise is telling.
 constexpr int64_t kMinPassesWithoutSource = 32;
 
-bool LooksMeant(bool is_graph, int64_t passes, const GrowthEvidence& evidence) {
-  if (evidence.is_limited || (!evidence.statement && passes < kMinPassesWithoutSource)) return true;
-  if (!is_graph) return evidence.is_working_data;
-  return evidence.is_differentiated ||
-         (passes < kMinSteps && evidence.may_be_differentiated && !evidence.is_evaluation);
+int NumberIn(const Cure& cure, const std::string& role) {
+  int number = 0;
+  return absl::SimpleAtoi(cure.Name(role), &number) ? number : 0;
 }
 
 // To two digits, since it is an estimate.
@@ -54,16 +53,22 @@ std::vector<GrowingHolder> GrowingHolders(const Growth& growth, const MemorySurv
   return holders;
 }
 
-std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHolder& growing,
-                                         const MemorySurvey& survey, int64_t room,
-                                         const SiteTable& sites, const GrowthEvidence& evidence) {
+std::optional<GrowthWarning> ExplainGrowth(
+    const Growth& growth, const GrowingHolder& growing, const MemorySurvey& survey, int64_t room,
+    const SiteTable& sites, absl::FunctionRef<std::optional<Cure>(const Facts& facts)> find_cure) {
+  const std::vector<MemoryLine> lines = MemoryByLine(growing.origins, sites);
+  if (lines.empty()) return std::nullopt;
   const bool is_graph = 2 * growing.saved_bytes > growing.live.bytes;
   const MemoryHolder holder =
       growing.holder == Holding::kNoHolder ? MemoryHolder{} : survey.holders[growing.holder];
   const bool trains = growth.passes >= kMinSteps;
   const bool is_extended = growth.rise == Rise::kLargerTensor;
-  const int64_t items = is_extended ? evidence.rows : holder.items;
-  if (LooksMeant(is_graph, growth.passes, evidence) || (!trains && items < kMinSteps))
+  const std::optional<Cure> cure = find_cure({{"is_graph", is_graph}, {"trains", trains}});
+  if (!cure) return std::nullopt;
+  const Site adder{cure->Name("file"), NumberIn(*cure, "line"), cure->Name("function")};
+  const int64_t items = is_extended ? NumberIn(*cure, "rows") : holder.items;
+  if ((adder.line == 0 && growth.passes < kMinPassesWithoutSource) ||
+      (!trains && items < kMinSteps))
     return std::nullopt;
   // torch.cat needs room for the old tensor and the new one at once.
   if (is_extended) room = std::max<int64_t>(room - growing.live.bytes, 0) / 2;
@@ -77,40 +82,16 @@ std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHold
            static_cast<double>(growing.live.bytes) / static_cast<double>(rising.bytes);
   }
   const int64_t per_step = std::max<int64_t>(static_cast<int64_t>(rate), 1);
-  const char* unit = trains || evidence.keeps_one_per_step ? "step" : "item";
-  if (is_extended && !trains) unit = "row";
+  const std::string unit = trains ? "step" : is_extended ? "row" : cure->Name("unit", "item");
 
-  Explanation explanation;
-  explanation.source = evidence.statement.value_or(Excerpt{}).text;
-  const std::vector<MemoryLine> lines = MemoryByLine(growing.origins, sites);
-  if (!lines.empty()) explanation.origin = lines.front().site;
-  std::string& message = explanation.message;
-  message = absl::StrCat(
-      "GPU memory rises by ", FormatBytes(per_step), " per ", unit,
-      ". At this rate, cuda:", growing.gpu, " is full in about ",
-      Plural(Rounded(room / per_step), unit), ".\n",
+  Explanation explanation = cure->Below(absl::StrCat(
+      "GPU memory rises by ", FormatBytes(per_step), " per ", unit, ". At this rate, cuda:",
+      growing.gpu, " is full in about ", Plural(Rounded(room / per_step), unit), ".\n",
       holder.path.empty() ? "Something that no variable leads to" : holder.Name(), " holds ",
       FormatBytes(growing.live.bytes), is_graph ? " through its autograd graph" : "", ", from ",
-      DescribeOrigins(growing.origins, sites), ".");
-  if (!is_graph) {
-    message += "\nKeep only the part that is needed, or move it to the CPU.";
-  } else if (const std::optional<Fix> fix = DetachWhatIsAdded(evidence);
-             fix && (!evidence.may_be_differentiated || (evidence.is_evaluation && !trains))) {
-    explanation.hint = fix->hint;
-    explanation.edit = fix->edit;
-  } else {
-    message +=
-        "\nIf no backward pass needs that graph, detach what is kept, or compute it under "
-        "torch.no_grad().";
-  }
-  return explanation;
-}
-
-std::optional<Fix> DetachWhatIsAdded(const GrowthEvidence& evidence) {
-  if (!evidence.statement || !evidence.tensor) return std::nullopt;
-  const Excerpt& statement = *evidence.statement;
-  return Fix{statement.With(*evidence.tensor, statement.Receiver(*evidence.tensor) + ".detach()"),
-             statement.Replace()};
+      DescribeOrigins(growing.origins, sites), "."));
+  explanation.origin = lines.front().site;
+  return GrowthWarning{adder.line > 0 ? adder : lines.front().site, std::move(explanation)};
 }
 
 std::string DescribeEndOfGrowth(const Site& site, int64_t bytes) {

@@ -4,9 +4,10 @@
 
 #include <optional>
 
+#include "absl/functional/function_ref.h"
 #include "guard/memory/growth.h"
 #include "guard/memory/survey.h"
-#include "guard/policy/evidence.h"
+#include "guard/policy/cure.h"
 
 namespace devguard {
 
@@ -22,27 +23,15 @@ struct GrowingHolder {
 // The largest first. Leaves out small ones, models and optimizers.
 std::vector<GrowingHolder> GrowingHolders(const Growth& growth, const MemorySurvey& survey);
 
-// Mirrored in _devguard/analysis/growth_evidence.py.
-struct GrowthEvidence {
-  std::optional<Excerpt> statement;  // The one that adds to the holder.
-  std::string function;
-  std::optional<Piece> tensor;  // What it adds, if that is one tensor.
-  int64_t rows = 0;             // Of a tensor that the statement extends by rows.
-  bool keeps_one_per_step = false;
-  bool is_limited = false;             // The program takes items out, or bounds their number.
-  bool is_working_data = false;        // Each step reads it, or each epoch starts it anew.
-  bool is_differentiated = false;      // The source calls backward() on something made from it.
-  bool may_be_differentiated = false;  // It goes on to a caller, or to code that cannot be read.
-  bool is_evaluation = false;          // By the names of the running functions, or by eval mode.
+struct GrowthWarning {
+  Site site;  // The statement that adds to the holder, or else the line that has made the most.
+  Explanation explanation;
 };
 
 // Nothing if the growth looks meant. `room` is what the GPU has left.
-std::optional<Explanation> ExplainGrowth(const Growth& growth, const GrowingHolder& growing,
-                                         const MemorySurvey& survey, int64_t room,
-                                         const SiteTable& sites, const GrowthEvidence& evidence);
-
-// The statement, changed to keep no graph. Nothing if it adds more than one plain tensor.
-std::optional<Fix> DetachWhatIsAdded(const GrowthEvidence& evidence);
+std::optional<GrowthWarning> ExplainGrowth(
+    const Growth& growth, const GrowingHolder& growing, const MemorySurvey& survey, int64_t room,
+    const SiteTable& sites, absl::FunctionRef<std::optional<Cure>(const Facts& facts)> find_cure);
 
 std::string DescribeEndOfGrowth(const Site& site, int64_t bytes);
 

@@ -150,15 +150,14 @@ std::optional<FailedAllocation> ParseOutOfMemory(absl::string_view text) {
 
 Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill,
                                const MemorySurvey& survey, const SiteTable& sites,
-                               const FullGpuEvidence& evidence, FindAdder find_adder) {
+                               const Cure& at_site, FindAdder find_adder) {
   std::vector<MemoryShare> shares = SharesOf(survey);
   std::erase_if(shares, [&](const MemoryShare& share) { return share.gpu != failed.gpu; });
   BytesByKind kinds{};
   for (const MemoryShare& share : shares) kinds[static_cast<int>(share.kind)] += share.live.bytes;
 
   const Shortage shortage = ShortageOf(failed.bytes, fill);
-  Explanation explanation{evidence.source, DescribeShortage(shortage, failed, fill)};
-  std::string& message = explanation.message;
+  std::string message = DescribeShortage(shortage, failed, fill);
   for (const MemoryShare& share : absl::MakeSpan(shares).subspan(0, kHoldersNamed)) {
     if (share.live.bytes >= shares.front().live.bytes / 100)
       message += DescribeShare(share, survey, sites);
@@ -166,9 +165,7 @@ Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fi
   message += DescribeTotals(kinds, fill);
   if (!survey.is_complete) message += "\nThe search for holders ran out of time.";
 
-  std::string cure;
-  if (shortage == Shortage::kFragmentation && !evidence.expands_segments)
-    explanation.hint = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
+  Cure cure;
   // Every full GPU has some fragmentation, which must not hide a cure for the rest.
   const bool is_unclear =
       shortage == Shortage::kFragmentation || shortage == Shortage::kUnknownSize;
@@ -176,14 +173,19 @@ Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fi
     // What has no known origin might be the real cause.
     const int64_t known = std::accumulate(kinds.begin(), kinds.end(), int64_t{0});
     if (fill.allocated - known <= std::max(known, failed.bytes))
-      cure =
-          CureForLiveData({failed, fill, survey, shares, kinds, evidence, find_adder}, explanation);
+      cure.explanation =
+          CureForLiveData({failed, fill, survey, shares, kinds, at_site, find_adder});
   } else if (shortage == Shortage::kTooLarge) {
-    cure = "Check the shapes on this line for a broadcast that was not meant, or work in pieces.";
+    cure.explanation.message =
+        "Check the shapes on this line for a broadcast that was not meant, or work in pieces.";
   } else if (!is_unclear) {
-    cure = "nvidia-smi lists the processes on each GPU, and CUDA_VISIBLE_DEVICES chooses another.";
+    cure.explanation.message =
+        "nvidia-smi lists the processes on each GPU, and CUDA_VISIBLE_DEVICES chooses another.";
   }
-  if (!cure.empty()) absl::StrAppend(&message, "\n", cure);
+  Explanation explanation = cure.Below(std::move(message));
+  explanation.source = at_site.explanation.source;
+  if (shortage == Shortage::kFragmentation && explanation.hint.empty())
+    explanation.hint = at_site.Name("against_fragmentation");
   return explanation;
 }
 

@@ -13,7 +13,7 @@ std::optional<FailedAllocation> ParseOutOfMemory(absl::string_view text);
 
 Explanation ExplainOutOfMemory(const FailedAllocation& failed, const GpuFill& fill,
                                const MemorySurvey& survey, const SiteTable& sites,
-                               const FullGpuEvidence& evidence, FindAdder find_adder);
+                               const Cure& at_site, FindAdder find_adder);
 
 }  // namespace devguard
 

@@ -145,6 +145,25 @@ for x in data:
     total += x + torch.arange(8).to(x.device)  # slow
 result = total.sum().item()
 """),
+    "device that is passed in": ("built-on-host", "return x + torch.ones(8, device=where)", """
+def shift(x, where):
+    return x + torch.ones(8).to(where)  # slow
+result = sum(shift(x, device) for x in data).sum().item()
+"""),
+    "attribute in parentheses": ("repeated-upload", 'this.register_buffer("table", (  # fixed\n    torch.randn(300, 8)\n), persistent=False)', """
+class Base(nn.Linear):
+    "Not a PreTrainedModel."
+class Layer(Base):
+    def __init__(this):
+        super().__init__(1, 1)
+        this.table = (  # fixed
+            torch.randn(300, 8)
+        )
+    def forward(this, x):
+        return x + this.table.to(x.device)  # slow
+layer = Layer().cuda()
+result = sum(layer(x).sum() for x in data).item()
+"""),
     "derived": ("built-on-host", "mask = torch.ones(8, 8, device=device).tril()", """
 total = 0
 for x in data:
@@ -247,6 +266,28 @@ class AverageMeter:
 losses = AverageMeter()
 for x in data: losses.update(x.sum().item())  # slow
 """),
+    "meter that is passed in": ("sync-in-loop", """
+class Mean:
+    total = count = 0
+    def take(self, value, n=1):
+        self.latest = value
+        self.total += value * n
+        self.count += n
+        self.mean = self.total / self.count
+def train(losses):
+    for x in data:
+        losses.take(x.sum().item(), len(x))  # slow
+        print(losses.latest)
+train(Mean())
+"""),
+    "helper that logs": ("sync-in-loop", """
+def show(value): print(f"{value:.3f}")
+for x in data: show(x.sum().item())  # slow
+"""),
+    "constant moved like a parameter": ("built-on-host", """
+def shift(x): return x + torch.ones(8).to(x)  # slow
+for x in data: shift(x)
+"""),
     "total that a flag shows on each step": ("sync-in-loop", """
 total, verbose = 0, True
 for x in data:
@@ -309,6 +350,19 @@ for x in data:
     action = x.argmax().item()
     print(action)
     np.random.default_rng(0).choice([1, 2]) if divmod(action, 2) else None
+""",
+    "function that is only named like a logger": """
+def log(value):
+    if value > 1e9: raise ValueError
+for x in data: log(x.sum().item())
+""",
+    "tokens that an object keeps for the next step": """
+class Text:
+    def __init__(self): self.tokens = [0]
+    def push(self, token): self.tokens.append(token)
+    def last(self): return self.tokens[-1]
+text = Text()
+for x in data: text.push(data[text.last()].argmax().item())
 """,
     "returned value": "def act(x): return x.argmax().item()\nfor x in data: act(x)",
     "tokens that the next step needs": """

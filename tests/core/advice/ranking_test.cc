@@ -28,15 +28,9 @@ std::vector<int> AdvisedLines(const std::vector<LoggedValue>& rows) {
     syncs.lost_ns = row.lost_ms * 1'000'000;
   }
   const auto wanted = [](Rule /*rule*/, const Site& /*site*/) { return true; };
-  const auto logged = [](const EvidenceQuery& /*query*/) {
-    AdviceEvidence evidence;
-    evidence.statement.emplace();
-    evidence.sync.use = Use::kLogged;
-    return evidence;
-  };
-  const auto no_edits = [](Rule /*rule*/, const Site& /*site*/, Explanation& /*explanation*/) {};
+  const auto no_source = [](const Habit& /*habit*/) { return std::optional(Cure{}); };
   std::vector<int> lines;
-  for (const Finding& advice : FindAdvice(table, {sites, 10, wanted, logged, no_edits}))
+  for (const Finding& advice : FindAdvice(table, {sites, 10, wanted, no_source}))
     lines.push_back(advice.site.line);
   return lines;
 }

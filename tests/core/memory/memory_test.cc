@@ -81,7 +81,7 @@ TEST(OutOfMemory, TellsItsCausesApart) {
     const GpuFill fill{allocated * kGigabyte, reserved * kGigabyte, 0,
                        16 * kGigabyte,        16 * kGigabyte,       others};
     return ExplainOutOfMemory({0, kGigabyte}, fill, {}, SiteTable(), {},
-                              [](const MemoryShare& /*share*/) { return GrowthEvidence{}; })
+                              [](const MemoryShare& /*share*/) { return Cure{}; })
         .message;
   };
   EXPECT_THAT(said(15, 15, 0), testing::HasSubstr("live data"));

@@ -4,6 +4,8 @@ import pytest
 
 import devguard
 from advice_cases import CURED, NAMED, QUIET, START
+from renaming import renamed
+from support import Program
 
 pytestmark = pytest.mark.alone
 
@@ -35,6 +37,23 @@ def test_without_a_known_cure_there_is_no_fix(program, name):
     slow.run()
     assert (slow.finding.rule, slow.finding.site.line) == (rule, slow.line("# slow"))
     assert (slow.finding.hint, slow.finding.edit, slow.finding.edits) == ("", None, [])
+
+
+@pytest.mark.parametrize("name", [*CURED, *NAMED, *QUIET])
+def test_names_decide_nothing(program, name):
+    source = QUIET.get(name) or (CURED | NAMED)[name][-1]
+    named = program(START + source)
+    # Without the dotted import, `torch` gets another name too.
+    text = named.source.replace(
+        "import torch.nn.functional as F", "from torch.nn import functional as F"
+    )
+    nameless = Program(named.path.with_stem("nameless"), renamed(text), "")
+    assert "data" not in nameless.source.split() and "torch.randn" not in nameless.source
+    named.run(), nameless.run()
+    first, second = (
+        [(f.rule, f.site.line, len(f.edits)) for f in each.findings] for each in (named, nameless)
+    )
+    assert first == second
 
 
 def test_each_use_of_one_name_gets_its_own_conversions(program):

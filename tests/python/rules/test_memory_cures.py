@@ -21,11 +21,15 @@ Runner()
 def attempt(rows):
     first = torch.ones(rows, 1_000_000, device="cuda")
     return (first * 2).sum()
+# The real allocator would put the retry inside the first attempt's cached block, and not free that.
+def retry():
+    torch.cuda.empty_cache()
+    attempt(28)
 try:
     attempt(55)
 except torch.OutOfMemoryError:
-    attempt(28)
-""", ("    attempt(28)", "    pass\nattempt(28)")),
+    retry()
+""", ("    retry()", "    pass\nretry()")),
     "stored error": ("failures holds an exception", """
 def attempt():
     scratch = torch.ones(45_000_000, device="cuda")

@@ -1,4 +1,4 @@
-"""Each row of guard/advice/sync_causes.cc names its cause, and its cure makes the syncs go."""
+"""Each row of _devguard/cures/sync_causes.py names its cause, and its cure makes the syncs go."""
 
 import pytest
 import torch

@@ -154,50 +154,16 @@ def array_use_before_wait(frames: list[Frame], begin: int, end: int, is_result: 
     return array_aliases.use_before_wait(frames, begin, end, is_result)
 
 
-def advice_evidence(
-    expression: Span | None, cause: Span | None, host_indices: dict[Span, int], named_calls: str
-) -> object:
-    from _devguard.advice import collect
-
-    return collect.collect(expression, cause, host_indices, named_calls)
-
-
-def assert_evidence(
-    expression: Span | None,
-    library: Span | None,
-    frames: list[Frame],
-    values: object,
-    wanted: int | None,
-) -> object:
-    from _devguard.analysis import assert_evidence
-
-    return assert_evidence.collect(expression, library, frames, values, wanted)
-
-
-def growth_evidence(
-    frames: list[Frame], files: list[str], path: str, holder: object, owner: object
-) -> object:
-    from _devguard.analysis import growth_evidence
-
-    return growth_evidence.collect(frames, files, path, holder, owner)
-
-
 def only_accumulates(expression: Span | None) -> bool:
-    from _devguard.analysis import growth_evidence
+    from _devguard.cures import memory_growth
 
-    return growth_evidence.only_accumulates(expression)
-
-
-def full_gpu_evidence(frames: list[Frame], site: int) -> object:
-    from _devguard.analysis import memory_evidence
-
-    return memory_evidence.collect(frames, site)
+    return memory_growth.only_accumulates(expression)
 
 
 def memory_roots(frames: list[Frame], distance: int) -> object:
-    from _devguard.analysis import memory_evidence
+    from _devguard.objects import memory_roots
 
-    return memory_evidence.roots(frames, distance)
+    return memory_roots.roots(frames, distance)
 
 
 def allocator_usage(gpu: int) -> tuple[int, int, int]:

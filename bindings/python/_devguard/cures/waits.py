@@ -1,0 +1,140 @@
+"""What the program does with a value that the host has waited for, or with the wait itself."""
+
+import ast
+import enum
+import functools
+import re
+from collections.abc import Iterator
+
+from _devguard.cures.accumulators import total_of
+from _devguard.source import fates, flow, loops
+from _devguard.source.index import MAX_PARSED_FILES, Source
+
+_PURE_FUNCTIONS = {"abs", "dict", "float", "format", "int", "max", "min", "repr", "round", "str"}
+# A value that passes through one of these is still on its way.
+_PASSING = (
+    *(ast.BinOp, ast.UnaryOp, ast.Tuple, ast.List, ast.Dict, ast.JoinedStr, ast.FormattedValue),
+    *(ast.Starred, ast.keyword, ast.Attribute),
+)
+_TIMERS = re.compile(r"^(time\.(?!sleep)|timeit\.)|\.(now|\w*[tT]imer|elapsed_time)$")
+_STREAMS = re.compile(r"[sS]tream|non_blocking|distributed|multiprocessing|threading|[pP]rofil")
+
+
+class Use(enum.IntEnum):
+    """Of a value with several, the highest counts."""
+
+    UNUSED = enum.auto()
+    LOGGED = enum.auto()
+    SUMMED = enum.auto()
+    COLLECTED = enum.auto()
+    NEEDED = enum.auto()  # The host goes on with it, as an environment does with an action.
+
+
+def _step(file: Source, node: ast.AST) -> list[ast.AST] | None:
+    parent = file.parents[node]
+    if isinstance(parent, ast.Call):
+        is_pure = fates.api_name(file, parent) in _PURE_FUNCTIONS
+        is_pure |= flow.qualified(file, parent.func).startswith(("math.", "numpy."))
+        return [parent] if is_pure or node is parent.func else None
+    if isinstance(parent, ast.AugAssign) and node is parent.target:
+        return []
+    return [parent] if isinstance(parent, _PASSING) else None
+
+
+def _ending(file: Source, node: ast.AST, site: ast.AST) -> tuple[Use, ast.expr | None]:
+    """With what keeps the value, if anything does."""
+    parent = file.parents[node]
+    if total := total_of(file, node):
+        return Use.COLLECTED if isinstance(node, ast.List) else Use.SUMMED, total
+    match parent, fates.api_name(file, parent):
+        case ast.Expr(), _:
+            return Use.UNUSED, None
+        case ast.Call(), name if fates.LOGGERS.fullmatch(name):
+            return Use.LOGGED, None
+        case ast.Call(ast.Attribute(items)), "append":
+            return Use.COLLECTED, items
+        case ast.Call(ast.Attribute(meter)), "update":
+            made = flow.only_value(file, meter)
+            if fates.api_name(file, made).endswith("AverageMeter"):  # As timm has one.
+                return Use.SUMMED, meter
+        case ast.Assign([ast.Attribute() as latest]), _ if file.scope(node) is not file.scope(site):
+            return Use.SUMMED, latest  # A meter keeps the latest value beside the total.
+        case ast.ListComp(item), _ if item is node:
+            return Use.COLLECTED, None
+        case ast.GeneratorExp(item), _ if item is node:
+            if fates.api_name(file, file.parents[parent]) == "sum":
+                return Use.SUMMED, None
+    return Use.NEEDED, None
+
+
+def _steers(file: Source, loop: flow.Loop, home: Source, keeper: ast.expr) -> bool:
+    """Whether each turn of the loop goes on with the sum or the list, and not only to log it."""
+    calls = (n for n in ast.walk(loop) if isinstance(n, ast.Call))
+    helpers = (fates.callee(file, c) for c in calls if not loops.is_occasional(file, c, loop))
+    turn = [loop, *(each[1] for each in helpers if each and each[1] is not home.scope(keeper))]
+    base = keeper
+    while isinstance(base, ast.Subscript):
+        base = base.value
+    uses: list[ast.AST] = [
+        use for use in fates.mentions(home, base) if isinstance(use.ctx, ast.Load)
+    ]
+    if base is not keeper:
+        outer = (
+            node for use in uses for node in home.ancestors(use) if type(node) is ast.Subscript
+        )
+        same = (node for node in outer if ast.unparse(node) == ast.unparse(keeper))
+        uses = [node for node in same if isinstance(node.ctx, ast.Load)]
+    return any(
+        use_of(home, use, is_number=False) == Use.NEEDED
+        for use in uses
+        if getattr(home.parents[use], "attr", "") not in ("append", "update")
+        and not total_of(home, home.parents[use])
+        and any(
+            home.contains(part, use) and not loops.is_occasional(home, use, part) for part in turn
+        )
+    )
+
+
+def use_of(file: Source, value: ast.AST, is_number: bool) -> Use:
+    """NEEDED unless every way that the value takes is seen to end in a log, a sum or a list."""
+
+    def is_added(file: Source, node: ast.AST) -> bool:
+        return total_of(file, node) not in (None, node)
+
+    def uses() -> Iterator[Use]:
+        for home, end in fates.follow(file, [value], _step, is_added, enters_calls=True).ends:
+            use, keeper = _ending(home, end, value)
+            where, loop = home, flow.loop_around(home, end)
+            if loop is None:
+                where, loop = file, flow.loop_around(file, value)
+            if use > Use.LOGGED and not is_number:
+                use = Use.NEEDED
+            yield (
+                Use.NEEDED
+                if is_number and keeper and loop and _steers(where, loop, home, keeper)
+                else use
+            )
+
+    return max(uses(), default=Use.UNUSED)
+
+
+def has_timer(file: Source, within: ast.AST, hops: int = 1) -> bool:
+    """Also in a function that it calls, or a class that it makes."""
+    for call in (node for node in ast.walk(within) if isinstance(node, ast.Call)):
+        if found := fates.callee(file, call):
+            home, function = found
+            is_made = function.name == "__init__"
+            if hops and has_timer(home, home.parents[function] if is_made else function, hops - 1):
+                return True
+        elif _TIMERS.search(flow.qualified(file, call.func) or f".{fates.api_name(file, call)}"):
+            return True
+    return False
+
+
+@functools.lru_cache(MAX_PARSED_FILES)
+def may_need_waits(file: Source) -> bool:
+    """Whether the file has timers, streams or other threads anywhere."""
+    calls = [node for node in file.parents if isinstance(node, ast.Call)]
+    words = [flow.qualified(file, call.func) or fates.api_name(file, call) for call in calls]
+    words += [k.arg or "" for call in calls if fates.api_name(file, call) for k in call.keywords]
+    return has_timer(file, file.tree) or any(map(_STREAMS.search, words))
