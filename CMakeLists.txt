@@ -27,7 +27,7 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 include_directories(${PROJECT_SOURCE_DIR})
 
-set(core_folders base policy fix repair origins transfers asserts memory timeline rules advice report process)
+set(core_folders base policy fix repair history transfers asserts memory timeline rules advice report process)
 list(TRANSFORM core_folders REPLACE "(.+)" "guard/\\1/*.cc" OUTPUT_VARIABLE core_patterns)
 file(GLOB core_sources CONFIGURE_DEPENDS ${core_patterns})
 add_library(devguard_core STATIC ${core_sources})

@@ -7,7 +7,6 @@
 
 #include <vector>
 
-#include "absl/strings/string_view.h"
 #include "guard/abi/events.h"
 
 namespace devguard {

@@ -1,7 +1,5 @@
 #include "bindings/asserts/uploads.h"
 
-#include <algorithm>
-
 #include "absl/container/flat_hash_set.h"
 #include "bindings/guard/origin_lookup.h"
 #include "guard/process/runtime.h"
@@ -19,9 +17,7 @@ absl::flat_hash_set<ExpressionId>* wanted_uploads = nullptr;
 bool IsFreshUpload(const Origin& origin, const Readable& readable) {
   if (readable.version > 0) return false;
   if (origin.moves) return !origin.moves->back().discarded && origin.moves->back().source.is_cpu();
-  const absl::string_view maker = origin.placed_by;
-  return origin.placed == origin.made &&
-         (maker == "tensor" || maker == "as_tensor" || maker == "asarray");
+  return origin.is_from_host_data;
 }
 
 [[gnu::hot]] void Keep(PyObject* tensor, ExpressionId expression,

@@ -3,7 +3,6 @@
 #define DEVGUARD_BINDINGS_CPYTHON_FRAMES_H_
 
 #include <cstddef>
-#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "guard/base/sites.h"

@@ -1,11 +1,23 @@
 #include "bindings/guard/callbacks.h"
 
+#include <stdexcept>
+
+#include "absl/strings/str_split.h"
+
 namespace devguard {
 
-void SetCallbacks(py::handle module) {
-#define DEVGUARD_LOOKUP(name, ...) python.name.function = py::object(module.attr(#name)).release();
-  DEVGUARD_CALLBACKS(DEVGUARD_LOOKUP)
-#undef DEVGUARD_LOOKUP
+static py::handle callbacks;
+
+void SetCallbacks(py::handle module) { callbacks = module.inc_ref(); }
+
+py::object FindCallback(const char* name) {
+  if (!callbacks) throw std::logic_error("devguard has not been started");
+  const std::vector<std::string> path = absl::StrSplit(name, '.');
+  if (path.size() == 1) return callbacks.attr(name);
+  // Not py::module_::import(), which needs __import__ among the builtins of the user's frame.
+  const py::object package = Checked(PyImport_ImportModuleLevel(
+      ("_devguard." + path[0]).c_str(), nullptr, nullptr, py::make_tuple(path[1]).ptr(), 0));
+  return package.attr(path[1].c_str()).attr(path[2].c_str());
 }
 
 py::object ToPython(const Frame& frame) {

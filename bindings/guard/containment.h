@@ -4,9 +4,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <optional>
-#include <string>
-
 #include "absl/functional/function_ref.h"
 #include "bindings/cpython/frames.h"
 #include "bindings/cpython/python_error.h"

@@ -30,25 +30,25 @@ struct Fate {
 };
 
 // What the innermost handler around one instruction does. See handlers.py.
-struct Step {
+struct HandlerStep {
   int with_depth;
   bool may_end;
   bool carries_on;
   std::vector<std::pair<int, py::object>> raises;  // At which offset, or -1 for out of the frame.
 };
 
-std::shared_ptr<const Step> StepAt(const Frame& frame, int offset, PyObject* type) {
+std::shared_ptr<const HandlerStep> StepAt(const Frame& frame, int offset, PyObject* type) {
   using Key = std::tuple<PyObject*, int, int, PyObject*>;
-  static auto* const known = new absl::flat_hash_map<Key, std::shared_ptr<const Step>>;
+  static auto* const known = new absl::flat_hash_map<Key, std::shared_ptr<const HandlerStep>>;
   const Key key(frame.code(), frame.offset(), offset, type);
   if (const auto found = known->find(key); found != known->end()) return found->second;
 
   const InsideGuard inside;
   const py::object answer = python.handler_step(ToPython(frame), offset, py::handle(type));
-  auto step = std::make_shared<const Step>(
-      Step{answer.attr("with_depth").cast<int>(), answer.attr("may_end").cast<bool>(),
-           answer.attr("carries_on").cast<bool>(),
-           answer.attr("raises").cast<decltype(Step::raises)>()});
+  auto step = std::make_shared<const HandlerStep>(
+      HandlerStep{answer.attr("with_depth").cast<int>(), answer.attr("may_end").cast<bool>(),
+                  answer.attr("carries_on").cast<bool>(),
+                  answer.attr("raises").cast<decltype(HandlerStep::raises)>()});
   if (answer.attr("constant").cast<bool>() && known->try_emplace(key, step).second) {
     Py_INCREF(frame.code());  // The key's addresses must not be reused.
     Py_INCREF(type);
@@ -97,7 +97,7 @@ class Flight {
     };
     for (size_t i = 0; i < raises.size(); ++i) {
       const auto [offset, raised] = raises[i];
-      const Step& step = *steps_.emplace_back(StepAt(frame, offset, raised));
+      const HandlerStep& step = *steps_.emplace_back(StepAt(frame, offset, raised));
       fate.may_end |= step.may_end;
       fate.carries_on |= step.carries_on;
       fate.user_carries_on |= step.carries_on && frame.kind() == CodeKind::kUser;
@@ -178,7 +178,7 @@ class Flight {
 
   PyObject* type_;
   const Error* error_;
-  absl::InlinedVector<std::shared_ptr<const Step>, 16> steps_;
+  absl::InlinedVector<std::shared_ptr<const HandlerStep>, 16> steps_;
 };
 
 // A generator or comprehension belongs to the function around it.

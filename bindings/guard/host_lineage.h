@@ -3,7 +3,7 @@
 #define DEVGUARD_BINDINGS_GUARD_HOST_LINEAGE_H_
 
 #include "bindings/cpython/trampolines.h"
-#include "guard/origins/lineage.h"
+#include "guard/history/lineage.h"
 
 namespace devguard {
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/torch_internals.h"
 #include "guard/process/finish.h"
@@ -80,9 +80,7 @@ void Incident::Judge(PyObject* error_type, const Error* error, ExpressionId expr
       handling_.further_out || (rule_ == Rule::kMissingDevice && handling_.ends_job);
   situation_.expected = handling_.expected;
   if (situation_.mode == Mode::kStrict && !situation_.handled) {
-    const auto source = [expression] {
-      return CollectCopyEvidence(expression).statement.value_or(Excerpt{}).text;
-    };
+    const auto source = [expression] { return StatementText(expression); };
     // A test that asks for the error gets it.
     const auto expected = [&] {
       return error_type != nullptr ? handling_.expected : AwaitsDeviceError(stack_);
@@ -108,8 +106,10 @@ void Incident::Obstruct(Obstacle obstacle) {
 }
 
 void Incident::ObstructIfCapturing() {
-  if (cares_for_obstacles() && torch_is_imported && IsCapturingGraph())
-    Obstruct(Obstacle::kCapturing);
+  if (!cares_for_obstacles() || !torch_is_imported) return;
+  // In such a fork, even asking about a capture fails.
+  if (IsInBadFork()) return Obstruct(Obstacle::kForked);
+  if (IsCapturingGraph()) Obstruct(Obstacle::kCapturing);
 }
 
 PyObject* Incident::Resolve(absl::FunctionRef<PyObject*()> refusal, Explainer explain,
@@ -145,7 +145,7 @@ bool Incident::is_first() const {
 void Incident::Explain(Explainer explain) {
   explanation_ = explain();
   explanation_->inside = LibraryFrame(stack_);
-  AddEdits(rule_, site(), *explanation_);
+  NameCause(rule_, site(), *explanation_);
 }
 
 void Incident::PrepareRepair(Explainer explain) {
@@ -227,7 +227,7 @@ void Incident::Flag(const std::string& outcome, Explainer explain) {
 
 std::string Incident::Word(Explanation explanation) {
   explanation_ = std::move(explanation);
-  AddEdits(rule_, site(), *explanation_);
+  NameCause(rule_, site(), *explanation_);
   return FormatFinding(rule_, site(), *explanation_);
 }
 

@@ -10,7 +10,7 @@
 #include "absl/types/span.h"
 #include "bindings/cpython/python_error.h"
 #include "bindings/cpython/trampolines.h"
-#include "guard/origins/lineage.h"
+#include "guard/history/lineage.h"
 #include "guard/process/record_transfer.h"
 
 namespace devguard {

@@ -3,8 +3,7 @@
 #define DEVGUARD_BINDINGS_GUARD_ORIGIN_LOOKUP_H_
 
 #include "bindings/guard/tensors.h"
-#include "guard/origins/history.h"
-#include "guard/origins/origins.h"
+#include "guard/history/origins.h"
 
 namespace devguard {
 
@@ -15,9 +14,6 @@ void StartTracking();
 // Null for a storage that is older than the guard, or that no Python call made. The pointer lasts
 // until the next call into torch.
 Origin* FindOrigin(const Place& place);
-
-// A temporary made on the `fault` line is traced to the line that chose its device.
-History HistoryOf(const Place& place, ExpressionId fault);
 
 // The same as FindOrigin, but adds an empty entry if there is none. The storage must not be null.
 Origin& OriginFor(const Place& place);

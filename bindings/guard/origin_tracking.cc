@@ -2,6 +2,8 @@
 
 #include "bindings/guard/host_lineage.h"
 #include "bindings/guard/observers.h"
+#include "bindings/guard/operator_names.h"
+#include "bindings/guard/step_recording.h"
 #include "bindings/guard/tensor_copies.h"
 #include "bindings/guard/tensors.h"
 #include "guard/process/runtime.h"
@@ -21,7 +23,7 @@ template <typename Work>
   }
 }
 
-[[gnu::noinline]] void TrackMove(const Hook& hook, PyObject* from, PyObject* to,
+[[gnu::noinline]] void TrackMove(const Call& call, PyObject* from, PyObject* to,
                                  const Caller& caller) {
   const Place source = PlaceOf(from);
   const Place result = PlaceOf(to);
@@ -31,47 +33,47 @@ template <typename Work>
   if (move.discarded && source.storage != nullptr) {
     (before != nullptr ? *before : origins->Insert(source.storage)).Add(move);
   } else if (!is_known) {
-    Origin origin = Origin::Moved(before, move, hook.name);
+    Origin origin = Origin::Moved(before, move);
     if (source.device.is_cuda() && result.device.is_cpu())
       origin.lineage = {Lineage::kDownloaded, 0, false, caller.expression};
     origins->Insert(result.storage) = std::move(origin);
   }
   NoteCopy(from, to, caller);
+  if (result.device.is_cpu() && !move.discarded) RecordStep(Step::kDownload, call, to, caller);
   if (!move.discarded) Notify<&Observer::on_move>(from, to, caller);
 }
 
-[[gnu::hot]] void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller) {
+[[gnu::hot]] void TrackTensor(const Call& call, PyObject* tensor, const Caller& caller,
+                              bool is_part) {
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
 
   PyObject* first = nullptr;
   bool is_alias = false;
-  int parents = 0;
+  bool is_written = false;
   Origin origin;
-  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
     if (is_alias || !IsTensor(argument)) return;
     const Place place = PlaceOf(argument);
     if (first == nullptr) first = argument;
     is_alias = place.storage == result.storage;
-    // Hints only trace tensors that were left on the CPU, so GPU work skips the lookups.
+    is_written = is_alias && IsWritten(call, position);
+    // Only tensors that were left on the CPU stand in for others, so GPU work skips the lookups.
     if (is_alias || !result.device.is_cpu() || !place.device.is_cpu()) return;
     const Origin* parent = FindOrigin(place);
-    const ExpressionId placed = parent == nullptr ? kNowhere : parent->placed;
-    origin.placed = parents++ == 0 || origin.placed == placed ? placed : kNowhere;
-    if (parent == nullptr) return;
-    origin.placed_by = parent->placed_by;
-    if (parent->aliasing.stand_in != StandIn::kNo) origin.aliasing.stand_in = StandIn::kLikely;
+    if (parent != nullptr && parent->aliasing.stand_in != StandIn::kNo)
+      origin.aliasing.stand_in = StandIn::kLikely;
   });
+  if (is_written && result.device.is_cpu()) RecordStep(Step::kWrite, call, tensor, caller);
   if (is_alias) return;
   if (call.hook().copies && first != nullptr && PlaceOf(first).device != result.device)
-    return TrackMove(call.hook(), first, tensor, caller);
+    return TrackMove(call, first, tensor, caller);
   if (FindOrigin(result) != nullptr) return;
 
   origin.made = caller.expression;
   if (result.device.is_cpu()) origin.lineage = LineageOf(call, tensor, caller.expression);
   if (first == nullptr) {
-    origin.placed = origin.made;
-    origin.placed_by = call.hook().name;
+    origin.is_from_host_data = call.hook().copies;
     origin.aliasing.made_by_library = !caller.direct;
     if (result.device.is_cpu() && !call.positional().empty() &&
         IsArrayOrMap(call.positional().front()) && torch.api.sharing(Unwrap(tensor)).is_foreign) {
@@ -80,6 +82,8 @@ template <typename Work>
     }
   }
   origins->Insert(result.storage) = std::move(origin);
+  if (result.device.is_cpu())
+    RecordStep(is_part ? Step::kPart : Step::kResult, call, tensor, caller);
   if (!result.device.is_cuda()) return;
   if (first != nullptr) {
     NoteGpuWork(caller);
@@ -96,6 +100,8 @@ template <typename Work>
 }
 
 [[gnu::hot]] void Track(const Call& call, PyObject* result) {
+  if (call.hook().convention == Hook::kSetItem && IsOnHost(call.self()))
+    RecordingOrigins([&] { RecordStep(Step::kWrite, call, call.self(), CurrentCallerWithGil()); });
   const bool is_tensor = IsTensor(result);
   if ((!is_tensor && !PyTuple_Check(result)) || (call.hook().copies && result == call.self()))
     return;
@@ -104,8 +110,7 @@ template <typename Work>
     TrackOtherResult(call, result, caller);
 }
 
-[[gnu::hot]] bool TrackCommonCopy(const Hook& hook, PyObject* self, PyObject* result,
-                                  const Caller& caller) {
+[[gnu::hot]] bool TrackCommonCopy(PyObject* self, PyObject* result, const Caller& caller) {
   if (self == nullptr || !IsTensor(self) || Py_REFCNT(result) != 1) return false;
   const Place source = PlaceOf(self);
   const Place target = PlaceOf(result);
@@ -121,7 +126,7 @@ template <typename Work>
   if (before != nullptr && before->moves) return false;
   void* storage = torch.api.watch_if_new(Unwrap(result)).made;
   if (storage == nullptr) return false;
-  origins->Adopt({storage, hook.name, caller.expression, target.device.index});
+  origins->Adopt({storage, caller.expression, true, target.device.index});
   RecordingOrigins([&] {
     NoteCopy(self, result, caller);
     Notify<&Observer::on_move>(self, result, caller);
@@ -133,7 +138,7 @@ template <typename Work>
   RecordingOrigins([&] {
     ForEachTensor<1>(result, [&](PyObject* tensor) {
       if (tensor == result || !TrackCommonResult(nullptr, tensor, caller))
-        TrackTensor(call, tensor, caller);
+        TrackTensor(call, tensor, caller, tensor != result);
     });
   });
 }
@@ -142,7 +147,7 @@ void TrackRelocation(const Origin* before, Device source, PyObject* tensor,
                      ExpressionId expression) {
   const Place place = PlaceOf(tensor);
   if (FindOrigin(place) != nullptr) return;
-  origins->Insert(place.storage) = Origin::Moved(before, {expression, source, place.device}, "");
+  origins->Insert(place.storage) = Origin::Moved(before, {expression, source, place.device});
 }
 
 }  // namespace devguard

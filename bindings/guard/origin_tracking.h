@@ -34,7 +34,7 @@ inline bool IsArrayOrMap(PyObject* object) {
   return static_cast<const char*>(Unwrap(tensor))[torch.api.device_offset] == 0;
 }
 
-// Most results are new on the GPU, views there, or written in place, and need no look at the
+// Most results are new on the GPU, views there, or written in place there, and need no look at the
 // arguments or in the table. Returns false for any other tensor.
 [[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result,
                                                      const Caller& caller) {
@@ -43,18 +43,20 @@ inline bool IsArrayOrMap(PyObject* object) {
         Py_REFCNT(result) == 1 ? torch.api.watch_if_new(Unwrap(result)) : SeenStorage{};
     if (storage.made == nullptr) return storage.known;
     origins->Adopt({.storage = storage.made, .made = caller.expression});
+  } else if (IsOnHost(result)) {
+    return false;
   }
   NoteGpuWork(caller);
   return true;
 }
 
 // The same for .to() and its kin: a cast on the GPU, or the first move of a CPU tensor.
-bool TrackCommonCopy(const Hook& hook, PyObject* self, PyObject* result, const Caller& caller);
+bool TrackCommonCopy(PyObject* self, PyObject* result, const Caller& caller);
 
 [[gnu::always_inline]] inline bool TrackIfCommon(const Hook& hook, PyObject* self, PyObject* result,
                                                  const Caller& caller) {
   return hook.copies
-             ? (result == self && !IsOnHost(result)) || TrackCommonCopy(hook, self, result, caller)
+             ? (result == self && !IsOnHost(result)) || TrackCommonCopy(self, result, caller)
              : TrackCommonResult(self, result, caller);
 }
 

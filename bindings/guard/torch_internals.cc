@@ -192,6 +192,8 @@ bool IsCapturingGraph() {
   return Checked(PyObject_CallMethodNoArgs(TorchC().ptr(), name)).ptr() == Py_True;
 }
 
+bool IsInBadFork() { return TorchCuda().attr("_is_in_bad_fork")().cast<bool>(); }
+
 bool ProfilerIsRunning() { return TorchAutograd().attr("_profiler_enabled")().cast<bool>(); }
 
 bool UsesDeterministicAlgorithms() {

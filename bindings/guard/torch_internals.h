@@ -68,6 +68,7 @@ bool HasTorchFunction(PyObject* tensor);
 // its kernel. An operator whose autograd is registered in Python takes that way.
 bool LeftTheOperator(const Error& error);
 bool IsCapturingGraph();
+bool IsInBadFork();  // This process was forked after CUDA had started.
 bool ProfilerIsRunning();
 bool UsesDeterministicAlgorithms();
 uintptr_t CurrentRawStream(int gpu);  // Of the current GPU, if `gpu` is negative.

@@ -1,18 +1,24 @@
-#include "bindings/module/adapter_module.h"
-
+// The part of _native through which adapters for other libraries reach the policy and the ledger.
+// None of it needs torch.
 #include <pybind11/stl.h>
 
 #include "bindings/cpython/trampolines.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/containment.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
+#include "bindings/module/parts.h"
 #include "cupti_hooks/subscription.h"
 #include "guard/import_slots/unseen_calls.h"
 
 namespace devguard {
 namespace {
+
+Explanation AskAdapter(const Stack& stack, py::handle explain) {
+  return FindCure("adapter", stack, [&] { return py::dict("explain"_a = explain); }).explanation;
+}
 
 // `refuse` makes the library's own call, or raises its error. `attempt` is None without a repair.
 py::object RespondForAdapter(const std::string& rule, py::handle error_type, py::handle refuse,
@@ -27,8 +33,7 @@ py::object RespondForAdapter(const std::string& rule, py::handle error_type, py:
         if (attempt.is_none() && incident.handled()) return refusal();
         if (attempt.is_none())
           incident.Obstruct(obstacle == "write" ? Obstacle::kWrittenCopy : Obstacle::kNoRepair);
-        return incident.Resolve(refusal,
-                                [&] { return CollectExplanation(incident.stack(), explain); },
+        return incident.Resolve(refusal, [&] { return AskAdapter(incident.stack(), explain); },
                                 {[&] { return attempt(); }, outcome, bytes});
       },
       refusal));
@@ -40,7 +45,7 @@ void FlagForAdapter(const std::string& rule, py::handle explain) {
   Checked(SlowPath(
       [&] {
         Incident incident(parsed, CurrentCallerWithGil().expression);
-        incident.Flag("", [&] { return CollectExplanation(incident.stack(), explain); });
+        incident.Flag("", [&] { return AskAdapter(incident.stack(), explain); });
         return nothing();
       },
       nothing));

@@ -1,9 +1,10 @@
-#include "bindings/module/fix_module.h"
-
+// The part of _native that `devguard fix` uses.
 #include "bindings/cpython/frames.h"
+#include "bindings/module/parts.h"
 #include "guard/fix/agreement.h"
 #include "guard/fix/speedup.h"
 #include "guard/fix/text_edits.h"
+#include "guard/report/report.h"
 
 namespace devguard {
 namespace {
@@ -57,6 +58,12 @@ void BindFix(py::module_& module) {
   module.def("agree_in_other_pieces", [](const py::list& a, const py::list& b) {
     return AgreeInOtherPieces(SamplesOf(a), SamplesOf(b));
   });
+  module.def("format_finding",
+             [](const std::string& rule, const std::tuple<std::string, int, std::string>& site,
+                const std::string& fields) {
+               return Text(FormatFinding(Value(ParseRule(rule)), std::make_from_tuple<Site>(site),
+                                         ExplanationFromJson(fields)));
+             });
   module.def("is_users_file",
              [](const std::string& file) { return KindOfFile(file) == CodeKind::kUser; });
 }

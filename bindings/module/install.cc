@@ -1,6 +1,4 @@
-#include "bindings/module/install.h"
-
-#include <algorithm>
+// Which of torch's entry points get which hook.
 
 #include "absl/strings/match.h"
 #include "bindings/guard/containment.h"
@@ -9,6 +7,7 @@
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/tensor_copies.h"
 #include "bindings/guard/tensors.h"
+#include "bindings/module/parts.h"
 #include "bindings/repair/operators.h"
 #include "bindings/rules/host_snapshots.h"
 

@@ -1,6 +1,6 @@
-#include "bindings/module/memory_module.h"
-
+// What devguard.memory() asks of the C++ layer.
 #include "bindings/memory/holders.h"
+#include "bindings/module/parts.h"
 #include "guard/base/paths.h"
 #include "guard/process/runtime.h"
 

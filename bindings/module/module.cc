@@ -1,22 +1,13 @@
 // _devguard._native: what the Python layer can ask of the C++ one.
 #include <pybind11/stl.h>
 
-#include <limits>
-
 #include "bindings/guard/incident.h"
 #include "bindings/guard/ledger_source.h"
+#include "bindings/guard/observers.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/guard/tensors.h"
-#include "bindings/module/adapter_module.h"
-#include "bindings/module/fix_module.h"
-#include "bindings/module/install.h"
-#include "bindings/module/memory_module.h"
-#include "bindings/module/observer_table.h"
-#include "bindings/module/report_module.h"
-#include "bindings/module/scope_module.h"
-#include "bindings/module/simulator_module.h"
-#include "bindings/module/summary_module.h"
+#include "bindings/module/parts.h"
 #include "bindings/repair/state_relocation.h"
 #include "guard/base/console.h"
 #include "guard/base/format.h"
@@ -167,6 +158,7 @@ PYBIND11_MODULE(_native, module) {
   devguard::BindSummaries(module);
   devguard::BindAdapters(module);
   devguard::BindFix(module);
+  devguard::BindHistory(module);
   devguard::BindMemory(module);
   devguard::BindSimulator(module);
   devguard::observers = devguard::ObserverTable();

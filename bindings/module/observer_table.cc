@@ -1,4 +1,5 @@
-#include "bindings/module/observer_table.h"
+#include "bindings/guard/observers.h"
+#include "bindings/module/parts.h"
 
 namespace devguard {
 

@@ -1,10 +1,10 @@
-#include "bindings/module/report_module.h"
-
+// The part of _native that hands out reports and checks budgets.
 #include <pybind11/stl.h>
 
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/observers.h"
+#include "bindings/module/parts.h"
 #include "guard/base/format.h"
 #include "guard/base/paths.h"
 #include "guard/base/printable.h"

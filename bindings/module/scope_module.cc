@@ -1,12 +1,13 @@
-#include "bindings/module/scope_module.h"
-
+// The part of _devguard._native behind strict(), allow() and budget().
 #include <pybind11/stl.h>
 
 #include "absl/strings/str_cat.h"
 #include "bindings/guard/callbacks.h"
+#include "bindings/guard/containment.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/memory/live_memory.h"
+#include "bindings/module/parts.h"
 #include "guard/base/format.h"
 #include "guard/memory/survey.h"
 #include "guard/process/snapshot.h"

@@ -1,8 +1,8 @@
-#include "bindings/module/simulator_module.h"
-
+// What the simulator's Python half needs from the native module.
 #include <utility>
 
 #include "bindings/guard/transfer_feed.h"
+#include "bindings/module/parts.h"
 #include "guard/process/runtime.h"
 
 namespace devguard {

@@ -1,9 +1,9 @@
-#include "bindings/module/summary_module.h"
-
+// What pytest and notebooks need to sum up a test run or a cell.
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/containment.h"
+#include "bindings/module/parts.h"
 #include "guard/base/printable.h"
 #include "guard/process/runtime.h"
 #include "guard/process/snapshot.h"

@@ -8,7 +8,7 @@
 
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/observers.h"
-#include "guard/origins/aliasing.h"
+#include "guard/history/aliasing.h"
 #include "guard/repair/refused_call.h"
 
 namespace devguard {

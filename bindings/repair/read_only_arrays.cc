@@ -4,10 +4,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/explanations.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/tensors.h"
-#include "bindings/repair/earlier_finding.h"
 #include "bindings/repair/stand_ins.h"
 #include "guard/base/paths.h"
 

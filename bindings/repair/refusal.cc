@@ -5,7 +5,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/explanations.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/operator_names.h"
 #include "bindings/guard/origin_tracking.h"
@@ -23,21 +23,56 @@
 namespace devguard {
 namespace {
 
-constexpr int kMaxStraysNamed = 3;
-
-Suspect FindSuspect(const Call& call, const Operand& operand) {
-  Suspect suspect;
-  suspect.place = operand.tensor.place;
-  suspect.written = operand.written;
+// The argument that an operand of the operator comes from, or else None.
+TensorUse FindUse(const Call& call, const Operand& operand) {
+  TensorUse use{Py_None, {}, operand.written};
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
-    if (suspect.value.is_none() && place.storage == suspect.place.storage &&
-        place.device == operand.device()) {
-      suspect.value = py::reinterpret_borrow<py::object>(tensor);
-      suspect.position = position;
-    }
+    if (use.tensor == Py_None && place.storage == operand.tensor.place.storage &&
+        place.device == operand.device())
+      use = {tensor, position, operand.written};
   });
-  return suspect;
+  return use;
+}
+
+// For a CPU tensor with a GPU index, the repair moves the index. But the cause is usually that the
+// indexed tensor was never moved.
+bool IndexesHost(const RefusedCall& found) {
+  return found.plan.anchor >= 0 && found.operands[found.plan.anchor].device().is_cpu() &&
+         found.stray().device().is_cuda() && absl::StrContains(found.op, "index");
+}
+
+// A bit for each of the call's first tensors that belongs on a GPU, and is not there.
+uint64_t FindStrays(const Call& call, const RefusedCall& found) {
+  if (found.plan.rule != Rule::kMixedDevices) return 0;
+  const Operand* indexed = IndexesHost(found) ? &found.operands[found.plan.anchor] : nullptr;
+  uint64_t strays = 0;
+  uint64_t bit = 1;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+    for (const Operand& operand : found.operands) {
+      if (operand.tensor.place.storage == PlaceOf(tensor).storage &&
+          operand.device() == DeviceOf(tensor) &&
+          (&operand == indexed || (operand.moves() && operand.destination.is_cuda())))
+        strays |= bit;
+    }
+    bit <<= 1;
+  });
+  return strays;
+}
+
+TensorUses UsesOf(const Call& call, uint64_t strays) {
+  TensorUses uses;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
+    if ((strays & 1) != 0) uses.push_back({tensor, position, IsWritten(call, position)});
+    strays >>= 1;
+  });
+  return uses;
+}
+
+// `devguard fix` weighs its edits by how often each fault occurs.
+void CountFault(const Call& call, uint64_t strays, const Stack& stack) {
+  if (step_listener != nullptr && strays != 0)
+    RecordFault(call.hook().name, UsesOf(call, strays), CallerOf(stack));
 }
 
 // The tensor on an array's memory that the call or its statement writes to, or None. A parameter
@@ -59,29 +94,27 @@ py::object WrittenArray(const Call& call, const RefusedCall& found, const Stack&
 }
 
 // The GPU arguments, if .cpu() on each of them makes the call do what its repair does.
-std::vector<Piece> ArgumentsToDownload(const Call& call, PyObject* written, const Stack& stack) {
+py::list ArgumentsToDownload(const Call& call, PyObject* written) {
   // The CPU would draw other numbers. A batch may not be meant to change its data set.
-  bool is_possible = false;
-  TryExplaining([&] { is_possible = !call.hook().random && !IsBatchOfArray(written); });
+  bool is_possible = !call.hook().random && !IsBatchOfArray(written);
   size_t on_gpu = 0;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     if (!DeviceOf(tensor).is_cuda()) return;
     ++on_gpu;
     is_possible &= !IsWritten(call, position);
   });
-  std::vector<Call::Position> positions;
+  py::list positions;
   call.ForEachArgument([&](PyObject* argument, Call::Position position) {
-    if (IsTensor(argument) && DeviceOf(argument).is_cuda()) positions.push_back(position);
+    if (IsTensor(argument) && DeviceOf(argument).is_cuda()) positions.append(ToPython(position));
   });
   // Any others are inside a list.
-  if (!is_possible || positions.size() != on_gpu) return {};
-  return CollectGpuArguments(stack, positions);
+  return is_possible && positions.size() == on_gpu ? positions : py::list();
 }
 
 // Nothing, unless moving the CPU tensor would take a write away from an array.
 std::optional<Explanation> ExplainIfArrayIsWritten(const Call& call, const RefusedCall& found,
                                                    const Stack& stack) {
-  if (found.plan.rule != Rule::kMixedDevices) return std::nullopt;
+  if (found.plan.rule != Rule::kMixedDevices || stack.to_site == 0) return std::nullopt;
   const py::object written = WrittenArray(call, found, stack);
   if (written.is_none()) return std::nullopt;
   const auto& operands = found.operands;
@@ -94,14 +127,14 @@ std::optional<Explanation> ExplainIfArrayIsWritten(const Call& call, const Refus
   Operand target =
       own != operands.end() ? *own : Operand{torch.api.describe(Unwrap(written.ptr()))};
   target.destination = gpu->device();
-  const Suspect suspect{written, FindSuspect(call, target).position, target.tensor.place, true};
-  const StrayEvidence evidence =
-      CollectStrayEvidence(stack, suspect, FindSuspect(call, *gpu).value, target.destination);
-  // The state of a module or an optimizer moves with its owner.
-  if (evidence.holder > Holder::kTensorDict && evidence.holder != Holder::kPlainAttribute)
-    return std::nullopt;
-  return ExplainWriteToArray({found.op, target, true, HistoryOf(suspect.place, stack.expression)},
-                             evidence, ArgumentsToDownload(call, written.ptr(), stack));
+  const std::optional<Cure> cure = FindCure("array_write", [&] {
+    return py::dict("frames"_a = ToPython(stack), "site"_a = stack.to_site - 1,
+                    "target"_a = written, "anchor"_a = py::handle(FindUse(call, *gpu).tensor),
+                    "downloads"_a = ArgumentsToDownload(call, written.ptr()));
+  });
+  if (!cure) return std::nullopt;
+  return ExplainStray({found.op, target, true, ProvenanceOf(target.tensor.place, stack.expression)},
+                      *cure);
 }
 
 std::vector<PyObject*> Uploads(const Call& call, const RefusedCall& found) {
@@ -171,33 +204,15 @@ Explanation Explain(const Call& call, const RefusedCall& found, const Stack& sta
   if (const std::optional<CallFault> fault = found.fault()) return ExplainFault(stack, *fault);
   if (auto write = ExplainIfArrayIsWritten(call, found, stack)) return *std::move(write);
   const Operand* anchor = found.plan.anchor >= 0 ? &found.operands[found.plan.anchor] : nullptr;
-  Holder holder{};
-  const auto explain = [&](const Operand& operand, const Operand* other) {
-    const Suspect stray = FindSuspect(call, operand);
-    const StrayEvidence evidence = CollectStrayEvidence(
-        stack, stray, other != nullptr ? FindSuspect(call, *other).value : py::none(),
-        operand.destination);
-    holder = evidence.holder;
-    return ExplainStray(
-        {found.op, operand, other != nullptr, HistoryOf(stray.place, stack.expression)}, evidence);
-  };
   const Operand& first = found.stray();
-  Explanation explanation = explain(first, anchor);
-  if (anchor != nullptr && anchor->device().is_cpu() && first.device().is_cuda() &&
-      absl::StrContains(found.op, "index")) {
-    Operand indexed = *anchor;
-    indexed.destination = first.device();
-    return PreferCureOfIndexed(std::move(explanation), explain(indexed, &first));
-  }
-  // The cure of a module or a container moves all that it holds.
-  if (holder > Holder::kVariable && holder != Holder::kPlainAttribute) return explanation;
-  int named = 1;
-  for (const Operand& operand : found.operands) {
-    if (operand.moves() && operand.kind == Operand::kTensor &&
-        operand.tensor.place.storage != first.tensor.place.storage && named++ < kMaxStraysNamed)
-      AddStray(explanation, explain(operand, anchor));
-  }
-  return explanation;
+  const TensorUse stray = FindUse(call, first);
+  return ExplainMixedCall(stack, {call.hook().name,
+                                  {found.op, first, anchor != nullptr},
+                                  stray.tensor,
+                                  stray.position,
+                                  anchor != nullptr ? FindUse(call, *anchor).tensor : Py_None,
+                                  UsesOf(call, FindStrays(call, found)),
+                                  IndexesHost(found) ? first.device() : first.destination});
 }
 
 std::string RelocationOutcome(size_t tensors, Device device) {
@@ -210,6 +225,8 @@ Response Respond(const Call& call, const RefusedCall& found, const Error* error)
   PyObject* error_type = error != nullptr ? error->type() : PyExc_RuntimeError;
   Incident incident(rule, error_type, Stack::Capture(), error);
   const auto explain = [&] { return Explain(call, found, incident.stack()); };
+  const uint64_t strays = FindStrays(call, found);
+  CountFault(call, strays, incident.stack());
   const bool remaps = rule == Rule::kMissingDevice;
   if (remaps) incident.Obstruct(RemappingObstacle());
   incident.Obstruct(found.plan.obstacle);
@@ -246,7 +263,8 @@ Response Respond(const Call& call, const RefusedCall& found, const Error* error)
        moved.bytes, /*is_operator=*/true, undo});
   if (result == nullptr || !incident.repair() || moved.tensors > 0 || found.fault())
     return {result};
-  return {result, KnownRepair{rule, error_type, found.writes_host_memory(), found.stray().written}};
+  return {result,
+          KnownRepair{rule, error_type, found.writes_host_memory(), found.stray().written, strays}};
 }
 
 std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known) {
@@ -255,6 +273,7 @@ std::optional<PyObject*> RepairAgain(const Call& call, const KnownRepair& known)
   Incident incident(known.rule, known.error_type);
   incident.ObstructIfCapturing();
   if (!incident.repair() || incident.is_first()) return std::nullopt;
+  CountFault(call, known.strays, incident.stack());
   int64_t bytes = 0;
   const auto explain = [&] {
     const std::optional<RefusedCall> found = Inspect(call, 0);

@@ -16,6 +16,7 @@ struct KnownRepair {
   PyObject* error_type;
   bool writes_host_memory;
   bool stray_is_written;
+  uint64_t strays;  // A bit for each tensor of the call that belongs on a GPU.
 };
 
 struct Response {

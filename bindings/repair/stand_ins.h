@@ -6,7 +6,7 @@
 
 #include "bindings/cpython/trampolines.h"
 #include "bindings/guard/observers.h"
-#include "guard/origins/aliasing.h"
+#include "guard/history/aliasing.h"
 
 namespace devguard {
 

@@ -1,12 +1,10 @@
 // async-race: a call touches a buffer that a non_blocking copy may still be using. Needs the GIL.
-#include "guard/rules/async_race.h"
-
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
@@ -16,6 +14,7 @@
 #include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
 #include "guard/base/paths.h"
+#include "guard/rules/messages.h"
 #include "guard/transfers/stream_order.h"
 
 namespace devguard {
@@ -242,7 +241,10 @@ void RespondToRace(const Race& race) {
   incident.Flag(incident.repair() ? "Waited for the copy." : "", [&] {
     const Stack& stack = incident.stack();
     return ExplainRace(kind, Runtime::Get().sites().SiteOf(stack.expression),
-                       CollectCopyEvidence(race.copy.expression), ExcerptBefore(stack));
+                       FindCure("async_race", stack, [&] {
+                         return py::dict("copy"_a = SpanOf(race.copy.expression),
+                                         "from_stream"_a = kind.from_stream);
+                       }));
   });
 }
 

@@ -1,6 +1,6 @@
 // cpu-argument, for calls that refuse a GPU argument before they reach the dispatcher.
 #include "absl/strings/match.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/explanations.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
@@ -44,16 +44,16 @@ PyObject* GuardRngState(const Call& call) {
   PyObject* result = call.Run();
   if (result != nullptr || !IsOnGpu(call.positional().front())) return result;
   return OnError([&](const Error& error) {
-    const Suspect state{py::reinterpret_borrow<py::object>(call.positional().front()), {0}};
+    const py::handle state = call.positional().front();
     Incident incident(Rule::kCpuArgument, error);
     return incident.Resolve(
         [&] { return error.Restore(); },
         [&] {
-          return ExplainTensor(incident.stack(), "set_state", "new_state", state, py::none(),
-                               Device{});
+          return ExplainMixedCall(
+              incident.stack(), CallWithStray("set_state", "new_state", state, Py_None, Device{}));
         },
-        {[&] { return py::handle(call.self()).attr("set_state")(state.value.attr("cpu")()); },
-         "Migrated to cpu.", torch.api.describe(Unwrap(state.value.ptr())).bytes});
+        {[&] { return py::handle(call.self()).attr("set_state")(state.attr("cpu")()); },
+         "Migrated to cpu.", torch.api.describe(Unwrap(state.ptr())).bytes});
   });
 }
 

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "bindings/asserts/opaque_launches.h"
 #include "bindings/asserts/uploads.h"
 #include "bindings/asserts/value_checks.h"
@@ -107,8 +106,8 @@ std::string LineAt(const Site& site) {
   std::string line;
   TryExplaining([&] {
     const InsideGuard inside;
-    for (const py::bytes& text : python.editable_lines(Text(site.file), site.line, site.line))
-      line = text;
+    if (KindOfFile(site.file) == CodeKind::kUser)
+      line = Utf8(py::module_::import("linecache").attr("getline")(Text(site.file), site.line));
   });
   return std::string(absl::StripAsciiWhitespace(line));
 }

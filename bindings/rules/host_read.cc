@@ -1,12 +1,11 @@
 // host-read: GPU tensors meet numpy. These calls fail before they reach the dispatcher.
-#include "guard/rules/host_read.h"
-
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_tracking.h"
+#include "bindings/guard/step_recording.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/guarded_writes.h"
 #include "bindings/repair/operators.h"
@@ -14,6 +13,7 @@
 #include "bindings/repair/stand_ins.h"
 #include "guard/base/format.h"
 #include "guard/repair/placement.h"
+#include "guard/rules/messages.h"
 
 namespace devguard {
 namespace {
@@ -61,9 +61,9 @@ PyObject* RespondToRead(py::handle tensor, const Error& error) {
   Incident incident(Rule::kHostRead, error.type(), WithoutNumpysHandlers(stack), &error);
   const std::string module = CalledModule(stack);
   const auto explain = [&] {
-    return ExplainHostRead(facts, HistoryOf(facts.place, stack.expression),
-                           module.substr(0, module.find('.')),
-                           CollectHostReadEvidence(stack, tensor));
+    return ExplainHostRead(
+        facts, ProvenanceOf(facts.place, stack.expression), module.substr(0, module.find('.')),
+        FindCure("host_read", stack, [&] { return py::dict("tensor"_a = tensor); }));
   };
   incident.Obstruct(HostReadObstacle(facts, OnlyReads(module) || IsComparedByNumpy(stack)));
   incident.ObstructIfCapturing();
@@ -116,9 +116,8 @@ PyObject* RespondToArray(const Call& call, py::handle array) {
   const TensorFacts facts = torch.api.describe(Unwrap(tensor.ptr()));
   Incident incident(Rule::kMixedDevices, PyExc_TypeError);
   const auto explain = [&] {
-    const Suspect stray{py::reinterpret_borrow<py::object>(array), {0}};
-    return ExplainArrayOperand(
-        facts, CollectStrayEvidence(incident.stack(), stray, tensor, facts.place.device));
+    return ExplainArrayOperand(facts, FindCure("array_operand", incident.stack(),
+                                               [&] { return py::dict("tensor"_a = tensor); }));
   };
   // What numpy would raise a moment later, once torch has declined the array.
   const auto refusal = [&] {
@@ -174,6 +173,10 @@ py::object AsInFixedProgram(PyObject* tensor, bool is_forced, py::object array) 
 PyObject* GuardHostArray(const Call& call, PyObject* tensor, bool is_forced) {
   PyObject* result = call.Run();
   if (result == nullptr) return nullptr;
+  // After .cpu(), the read works wherever the tensor was made.
+  if (const Origin* made = FindOrigin(PlaceOf(tensor)); made && !made->aliasing.taken_as_host_copy)
+    ContainAll(Part::kOrigins,
+               [&] { RecordStep(Step::kHostRead, call, nullptr, CurrentCallerWithGil()); });
   // numpy can write to a constant without torch's knowing.
   Origin* origin = FindOrigin(PlaceOf(tensor));
   if (origin != nullptr && origin->lineage.kind == Lineage::kConstant) origin->lineage = {};

@@ -8,7 +8,7 @@
 #include "absl/algorithm/container.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/observers.h"
-#include "bindings/guard/origin_lookup.h"
+#include "bindings/guard/origin_tracking.h"
 #include "bindings/repair/operators.h"
 #include "bindings/repair/references.h"
 #include "bindings/repair/stand_ins.h"

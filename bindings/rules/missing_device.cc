@@ -2,14 +2,13 @@
 // dispatcher. Everything here needs the GIL.
 
 #include "bindings/guard/containment.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/explanations.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/absent_gpus.h"
 #include "bindings/repair/stand_ins.h"
 #include "guard/base/format.h"
-#include "guard/policy/policy.h"
 
 namespace devguard {
 namespace {

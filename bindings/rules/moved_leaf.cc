@@ -1,15 +1,14 @@
 // moved-leaf: .to() has made a non-leaf of a tensor that was meant to get gradients. The move
 // alone is legal, so a finding needs a later symptom. Needs the GIL.
-#include "guard/rules/moved_leaf.h"
-
 #include "absl/container/flat_hash_set.h"
 #include "bindings/guard/containment.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/tensors.h"
 #include "guard/base/sites.h"
+#include "guard/rules/messages.h"
 
 namespace devguard {
 namespace {
@@ -51,7 +50,9 @@ ExpressionId MovedAt(py::handle tensor) {
 
 Explanation ExplainLeaf(const Incident& incident, LeafSymptom symptom, ExpressionId expression) {
   return ExplainMovedLeaf(symptom, Runtime::Get().sites().SiteOf(incident.stack().expression),
-                          CollectCopyEvidence(expression));
+                          FindCure("moved_leaf", [&] {
+                            return py::dict("move"_a = SpanOf(expression));
+                          }).value_or(Cure{}));
 }
 
 void FlagLeaf(LeafSymptom symptom, ExpressionId expression) {

@@ -9,7 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "bindings/guard/containment.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/tensors.h"
@@ -64,8 +64,7 @@ void FlagSharedGpu(const std::vector<GpuChoice>& choices, bool are_ranks, Expres
   if (!found) return;
   Incident incident(Rule::kSharedGpu, expression);
   const auto explain = [&] {
-    const CopyEvidence evidence = CollectCopyEvidence(expression);
-    if (evidence.statement) found->source = evidence.statement->text;
+    found->source = StatementText(expression);
     return *found;
   };
   incident.Flag("", explain);

@@ -5,7 +5,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "bindings/guard/backward_passes.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/explanations.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
@@ -55,9 +55,10 @@ py::tuple PutInPlace(const py::tuple& gradients, const std::vector<StrayGradient
                      Recipient recipient, BackwardPass& pass) {
   Incident incident(Rule::kMixedDevices, PyExc_RuntimeError, Stack::Capture(pass.caller));
   const auto explain = [&] {
-    const Suspect stray{gradients[strays.front().index], {0}};
-    return ExplainTensor(incident.stack(), recipient.function, recipient.argument, stray,
-                         py::bool_(true), strays.front().destination);
+    const py::object stray = gradients[strays.front().index];
+    return ExplainMixedCall(incident.stack(),
+                            CallWithStray(recipient.function, recipient.argument, stray, Py_True,
+                                          strays.front().destination));
   };
   incident.ObstructIfCapturing();
   if (!incident.repair()) {
@@ -207,23 +208,24 @@ PyObject* GuardGradAssignment(const Call& call) {
     return nullptr;
   return OnError([&](const Error& error) {
     if (error.passed_through_python() || given.place.opaque) return error.Restore();
-    const Suspect gradient{py::reinterpret_borrow<py::object>(call.positional().front()), {0}};
+    const auto gradient = py::reinterpret_borrow<py::object>(call.positional().front());
     Incident incident(Rule::kMixedDevices, error);
     if (wanted.type == Device::kMeta || given.place.device.type == Device::kMeta)
       incident.Obstruct(Obstacle::kHoldsNoData);
     else
-      incident.Obstruct(TieObstacle(gradient.value.ptr(), py::getattr(call.self(), "grad").ptr()));
+      incident.Obstruct(TieObstacle(gradient.ptr(), py::getattr(call.self(), "grad").ptr()));
     incident.ObstructIfCapturing();
     const auto attempt = [&] {
-      const py::object copy = gradient.value.attr("to")(DeviceName(wanted));
+      const py::object copy = gradient.attr("to")(DeviceName(wanted));
       py::object assigned = Checked(call.RunWithFirst(copy.ptr()));
-      TieTensors(gradient.value.ptr(), copy.ptr());
+      TieTensors(gradient.ptr(), copy.ptr());
       return assigned;
     };
     return incident.Resolve([&] { return error.Restore(); },
                             [&] {
-                              return ExplainTensor(incident.stack(), "grad", "grad", gradient,
-                                                   call.self(), wanted);
+                              return ExplainMixedCall(
+                                  incident.stack(),
+                                  CallWithStray("grad", "grad", gradient, call.self(), wanted));
                             },
                             {attempt, "Migrated to " + DeviceName(wanted) + ".", given.bytes});
   });

@@ -1,7 +1,7 @@
 // mixed-devices, for optimizer state.
 // The foreach and fused optimizers sort their tensors by device before they run any operator.
 #include "absl/algorithm/container.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/explanations.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/repair/refusal.h"
@@ -47,8 +47,9 @@ PyObject* GuardGrouping(const Call& call) {
     const Device device = PlaceOf(strays.parameter).device;
     Incident incident(Rule::kMixedDevices, error);
     const auto explain = [&] {
-      const Suspect stray{py::reinterpret_borrow<py::object>(strays.tensors.front())};
-      return ExplainTensor(incident.stack(), "step", "state", stray, strays.parameter, device);
+      return ExplainMixedCall(
+          incident.stack(),
+          CallWithStray("step", "state", strays.tensors.front(), strays.parameter, device));
     };
     incident.ObstructIfCapturing();
     // As load_state_dict() would, this gives the optimizer new tensors. The old ones may still be

@@ -2,7 +2,7 @@
 // explained when they reach the top of the program. See _devguard/adapters/uncaught.py.
 #include "bindings/guard/callbacks.h"
 #include "bindings/guard/containment.h"
-#include "bindings/guard/evidence.h"
+#include "bindings/guard/explanations.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/guard/tensors.h"
@@ -24,7 +24,7 @@ py::str RecordUncaught(Rule rule, const Site& site, const std::optional<SiteFiel
   if (CurrentScope().mode() == Mode::kOff || runtime.options().Suppresses(rule, site.file))
     return "";
   if (inside) explanation.inside = SiteFrom(*inside);
-  AddEdits(rule, site, explanation);
+  NameCause(rule, site, explanation);
   if (runtime.findings().Add({rule, Action::kRaised, runtime.sites().InternSite(site)}, site,
                              explanation, 0))
     SaveFinding({rule, Action::kRaised, site, explanation, 1, 0});
@@ -58,18 +58,24 @@ void BindUncaughtErrors(py::module_& module) {
     }
     return Text(answer);
   });
-  module.def("record_uncaught", [](const std::string& rule, const SiteFields& site,
-                                   const std::optional<SiteFields>& inside, py::handle hint) {
-    return RecordUncaught(Value(ParseRule(rule)), SiteFrom(site), inside, ReadExplanation(hint));
-  });
+  module.def("record_uncaught",
+             [](const std::string& rule, const SiteFields& site,
+                const std::optional<SiteFields>& inside, const std::string& cure) {
+               return RecordUncaught(Value(ParseRule(rule)), SiteFrom(site), inside,
+                                     ExplanationFromJson(cure));
+             });
   module.def("record_uncaught_stray",
              [](const SiteFields& site, const std::optional<SiteFields>& inside, py::handle frames,
                 size_t position, const std::string& function, py::handle stray, int gpu) {
                if (!torch.loaded()) return py::str();
-               return RecordUncaught(
-                   Rule::kMixedDevices, SiteFrom(site), inside,
-                   ExplainTensorInTraceback(frames, position, function.c_str(), stray,
-                                            {Device::kCuda, static_cast<int8_t>(gpu)}));
+               MixedCall call = CallWithStray(function.c_str(), "", stray, Py_True,
+                                              {Device::kCuda, static_cast<int8_t>(gpu)});
+               const auto facts = [&] {
+                 return py::dict("frames"_a = frames, "site"_a = position, **FactsOf(call, {}));
+               };
+               const Cure cure = FindCure("mixed_devices", facts).value_or(Cure{});
+               return RecordUncaught(Rule::kMixedDevices, SiteFrom(site), inside,
+                                     ExplainStray(call.stray, cure));
              });
 }
 

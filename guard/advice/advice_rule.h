@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "guard/abi/events.h"
 #include "guard/abi/tensor_facts.h"
-#include "guard/origins/lineage.h"
+#include "guard/history/lineage.h"
 #include "guard/policy/cure.h"
 #include "guard/transfers/ledger.h"
 

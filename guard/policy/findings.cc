@@ -45,6 +45,11 @@ bool IsSafe(const Patch& patch) {
          absl::c_all_of(patch, [](const TextEdit& edit) { return edit.safe && edit.proved; });
 }
 
+void NameCause(Rule rule, const Site& site, Explanation& explanation) {
+  if (explanation.edits.empty())
+    explanation.cause = absl::StrCat(RuleName(rule), " ", site.file, ":", site.line);
+}
+
 bool AddStray(Explanation& first, const Explanation& second) {
   const auto is_second = [&](const Fix& fix) { return fix.hint == second.hint; };
   const bool same_cure = second.hint == first.hint ||
@@ -55,7 +60,6 @@ bool AddStray(Explanation& first, const Explanation& second) {
   absl::StrAppend(&first.message, "\n", second.message);
   if (!second.hint.empty()) first.further_fixes.push_back({second.hint, second.edit});
   Append(first.further_fixes, second.further_fixes);
-  Append(first.lesser_fixes, second.lesser_fixes);
   // Each cure alone is worth a try, should the two together fail.
   if (!first.edits.empty() && !second.edits.empty())
     first.alternatives.insert(first.alternatives.begin(), {first.edits, second.edits});

@@ -24,11 +24,6 @@ struct Edit {
   int line = 0;
   int last_line = 0;
   bool insert = false;
-  bool safe = false;
-
-  // Only for an edit that is proved to keep the program's results: for every caller of the line, on
-  // later steps, and on a machine without a GPU. Give the proof in a comment.
-  Edit Safe() const { return {file, line, last_line, insert, true}; }
 };
 
 struct Fix {
@@ -65,12 +60,13 @@ struct Explanation {
   bool known = false;              // It is in the baseline.
   std::optional<Site> inside;      // The library's frame, if the site only called the library.
   std::vector<Fix> further_fixes;  // For the line's other strays.
-  std::vector<Fix> lesser_fixes;   // What else might cure it, the best first.
-  // These three are worked out from the fixes, by guard/fix/text_edits.h.
-  std::string cause;  // The same for findings that one patch cures.
+  std::string cause;               // The same for findings that one patch cures.
   Patch edits;
   std::vector<Patch> alternatives;
 };
+
+// One without edits is a cause of its own.
+void NameCause(Rule rule, const Site& site, Explanation& explanation);
 
 // Adds a second stray of the same line. Returns false if `first` already has its cure.
 bool AddStray(Explanation& first, const Explanation& second);

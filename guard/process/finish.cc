@@ -4,11 +4,8 @@
 
 #include <bit>
 #include <climits>
-#include <filesystem>
 
-#include "absl/strings/str_cat.h"
 #include "guard/base/console.h"
-#include "guard/base/format.h"
 #include "guard/base/replace_file.h"
 #include "guard/process/node_ranks.h"
 #include "guard/process/outputs.h"

@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
-#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"

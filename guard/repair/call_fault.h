@@ -3,7 +3,6 @@
 #define DEVGUARD_GUARD_REPAIR_CALL_FAULT_H_
 
 #include <cstdint>
-#include <string>
 
 #include "guard/abi/tensor_facts.h"
 #include "guard/base/rule_table.h"
@@ -24,9 +23,14 @@ struct CallFault {
   };
 
   Rule rule() const { return kind < kOrdinal ? Rule::kCpuArgument : Rule::kMissingDevice; }
-  // What to look for in the source, for CallEvidence's `earlier` and `literal`.
-  const char* earlier_function() const;
-  std::string literal() const;
+  const char* name() const {
+    constexpr const char* kNames[] = {"generator",  "legacy constructor", "pinning", "ordinal",
+                                      "checkpoint", "meta weights",       "fork"};
+    return kNames[kind];
+  }
+
+  // How source spells the device that is wanted.
+  const char* literal() const { return wanted.is_cpu() ? "\"cpu\"" : "\"cuda\""; }
 
   Kind kind;
   Device found;

@@ -1,6 +1,5 @@
 // The report's format. Each type lists its fields once, for writing and for reading.
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "guard/report/report.h"

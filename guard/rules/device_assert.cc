@@ -1,6 +1,5 @@
 #include "guard/rules/device_assert.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "absl/algorithm/container.h"

@@ -2,7 +2,6 @@
 #ifndef DEVGUARD_GUARD_RULES_DEVICE_ASSERT_H_
 #define DEVGUARD_GUARD_RULES_DEVICE_ASSERT_H_
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,7 +9,6 @@
 #include "guard/abi/tensor_facts.h"
 #include "guard/asserts/checked_calls.h"
 #include "guard/asserts/recent_work.h"
-#include "guard/origins/history.h"
 #include "guard/policy/cure.h"
 
 namespace devguard {

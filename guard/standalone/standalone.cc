@@ -28,7 +28,7 @@ Explanation ExplainNatively(const RefusedCall& found) {
   const Operand& stray = found.stray();
   const char* device = stray.destination.is_cpu() ? "torch::kCPU" : "torch::kCUDA";
   Explanation explanation;
-  explanation.message = ExplainStray({found.op, stray, found.plan.anchor >= 0}, {}).message;
+  explanation.message = ExplainStray({found.op, stray, found.plan.anchor >= 0}, Cure{}).message;
   explanation.hint = absl::StrFormat("%1$s = %1$s.to(%2$s);", stray.argument, device);
   return explanation;
 }

@@ -3,12 +3,10 @@
 #define DEVGUARD_GUARD_TIMELINE_TIMELINE_H_
 
 #include <cstdint>
-#include <deque>
 #include <mutex>
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "absl/status/status.h"
 #include "guard/timeline/close_up.h"

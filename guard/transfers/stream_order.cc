@@ -1,7 +1,6 @@
 #include "guard/transfers/stream_order.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "absl/algorithm/container.h"
 

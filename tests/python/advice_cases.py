@@ -364,6 +364,15 @@ class Text:
 text = Text()
 for x in data: text.push(data[text.last()].argmax().item())
 """,
+    "action that an environment keeps": """
+class Environment:
+    def step(self, action):
+        self.position = action
+        return self.look()
+    def look(self): return np.ones(8)[self.position]
+def act(environment, x): environment.step(x.argmax().item())
+for x in data: act(Environment(), x)
+""",
     "returned value": "def act(x): return x.argmax().item()\nfor x in data: act(x)",
     "tokens that the next step needs": """
 tokens = [0]

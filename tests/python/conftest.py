@@ -63,4 +63,4 @@ def _turn_on_the_gpu(request, tmp_path_factory):
 @pytest.fixture
 def program(tmp_path):
     """Writes a user's script to a file of its own, so that its findings are the test's alone."""
-    return lambda source, name="train.py": Program(tmp_path / name, source)
+    return lambda source, name="train.py", **more: Program(tmp_path / name, source, **more)

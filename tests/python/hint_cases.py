@@ -92,7 +92,7 @@ CASES = {
             fit(model)
         main()
         """,
-        "net.judge = [m.to(next(net.parameters()).device) for m in net.judge]",
+        "net.judge = [m.cuda() for m in net.judge]",
         "plain list",
     ),
     "layers without weights": (
@@ -176,7 +176,7 @@ CASES = {
         batch = {"input": torch.from_numpy(np.ones(3, "float32"))}
         model(**batch)
         """,
-        "batch = {k: t.to(next(model.parameters()).device) for k, t in batch.items()}",
+        "batch = {k: t.cuda() for k, t in batch.items()}",
         "batch['input']",
     ),
     "list with a stray": (
@@ -184,7 +184,7 @@ CASES = {
         parts = [torch.ones(2).cuda(), torch.from_numpy(np.ones(2, "float32"))]
         torch.stack(parts)
         """,
-        'parts = [t.to("cuda") for t in parts]',
+        'parts = [torch.ones(2).cuda(), torch.from_numpy(np.ones(2, "float32")).cuda()]',
         "parts[1]",
     ),
     "global read in a function": (
@@ -194,7 +194,7 @@ CASES = {
             return x * scale
         apply(torch.ones(2).cuda())
         """,
-        'scale = torch.from_numpy(np.ones(2)).to("cuda")',
+        "scale = torch.from_numpy(np.ones(2)).cuda()",
         "scale",
     ),
     "move thrown away": (
@@ -228,7 +228,7 @@ CASES = {
         criterion = nn.CrossEntropyLoss(weight=torch.ones(3))
         criterion(torch.ones(2, 3).cuda(), torch.zeros(2).long().cuda())
         """,
-        'criterion = nn.CrossEntropyLoss(weight=torch.ones(3)).to("cuda")',
+        "criterion = nn.CrossEntropyLoss(weight=torch.ones(3)).cuda()",
         "criterion.weight",
     ),
     "model never moved": (
@@ -244,7 +244,7 @@ CASES = {
         model(torch.ones(3, device=device))
         """,
         "model = Net().to(device)",
-        "Net.fc.weight",
+        "model.fc.weight",
     ),
     "head replaced after the move": (
         """
@@ -252,7 +252,7 @@ CASES = {
         model[1] = nn.Linear(3, 2)
         model(torch.ones(3).cuda())
         """,
-        'model[1] = nn.Linear(3, 2).to("cuda")',
+        "model[1] = nn.Linear(3, 2).cuda()",
         "model[1].weight",
     ),
     "index of a CPU table": (
@@ -339,7 +339,7 @@ CASES = {
         x, _ = batch(train, 0)
         nn.Linear(3, 1).to(device)(x)
         """,
-        "return torch.from_numpy(rows).float().to(device)",
+        "x = x.to(device)",
         "x (float32[1, 3])",
     ),
     "value from the loop's last lap": (
@@ -384,7 +384,7 @@ CASES = {
                 self.model(torch.ones(3, device=self.device))
         Trainer("cuda").step()
         """,
-        "self.model = nn.Linear(3, 1).to(device)",
+        "self.model = nn.Linear(3, 1).to(self.device)",
         "weight",
     ),
     "random factory keeps its numbers": (
@@ -433,7 +433,7 @@ CASES = {
         normal = torch.distributions.Normal(mean, torch.ones(3))
         normal.log_prob(torch.ones(3, device=device))
         """,
-        "normal = torch.distributions.Normal(mean.to(device), torch.ones(3).to(device))",
+        "mean = mean.to(device)",
         "normal.loc",
     ),
     "written entry of a container": (
@@ -455,7 +455,7 @@ CASES = {
     "value computed from an attribute": (
         NET.format(member="self.mask = torch.ones(5)", result="x * (self.mask[:3] == 0)"),
         'self.register_buffer("mask", torch.ones(5), persistent=False)',
-        "Net.mask (float32[5])",
+        "goes back to Net.mask",
     ),
     "cache from before the move": (
         """
@@ -470,7 +470,7 @@ CASES = {
         table.cuda()(torch.ones(2).cuda())
         """,
         "self.cache = self.cache.to(x.device)",
-        "Table.cache",
+        "table.cache",
     ),
     "layer that is built on first use": (
         """
@@ -494,12 +494,12 @@ CASES = {
     ),
     "draw in place": (
         "noise = torch.empty(2).normal_()\ntorch.ones(2).cuda() + noise",
-        'noise = torch.empty(2).normal_().to("cuda")',
+        "noise = torch.empty(2).normal_().cuda()",
         "noise",
     ),
     "draw on a later line": (
         "noise = torch.empty(2)\nnn.init.normal_(noise)\ntorch.ones(2).cuda() + noise",
-        'torch.ones(2).cuda() + noise.to("cuda")',
+        "torch.ones(2).cuda() + noise.cuda()",
         "noise",
     ),
     "model that is initialized after it is built": (
@@ -520,7 +520,7 @@ CASES = {
         state[:] = 1
         torch.ones(2).cuda() + view
         """,
-        'torch.ones(2).cuda() + view.to("cuda")',
+        "torch.ones(2).cuda() + view.cuda()",
         "view",
     ),
     "move to the cpu at the site": (
@@ -529,8 +529,8 @@ CASES = {
             return model(x.to(device))
         predict(nn.Linear(2, 2).cuda(), torch.ones(2))
         """,
-        "return model(x.to(next(model.parameters()).device))",
-        "puts on the CPU",
+        'predict(nn.Linear(2, 2).cuda(), torch.ones(2), device="cuda")',
+        "is not given the GPU as its device",
     ),
     "batch with names": (
         """
@@ -553,7 +553,7 @@ CASES = {
         for batch in torch.utils.data.DataLoader([namedtuple("Batch", "x y")(1.0, 2.0)]):
             torch.ones(1).cuda() + batch.y
         """,
-        'batch = batch._make(t.to("cuda") for t in batch)',
+        "batch = batch._make(t.cuda() for t in batch)",
         "batch.y (",
     ),
     "batch through a helper": (

@@ -73,7 +73,9 @@ def renamed(source: str, keep: tuple[str, ...] = ("result",)) -> str:
 
     def rename(name: str, line: int, column: int, text: str = "{}") -> None:
         if name in new:
-            column = re.compile(rf"\b{name}\b".encode()).search(lines[line - 1], column).start()
+            column = (
+                re.compile(rf"(?<!\w){name}(?!\w)".encode()).search(lines[line - 1], column).start()
+            )
             changes.add((line, column, len(name.encode()), text.format(new[name])))
 
     for node in nodes:

@@ -5,31 +5,21 @@
 namespace devguard {
 namespace {
 
-Patch PatchFor(const std::string& hint, const std::string& line) {
-  Explanation explanation{.hint = hint, .edit = Edit{"a.py", 1, 1}};
-  DeriveEdits(
-      Rule::kMixedDevices, {}, [&](const Edit&) { return std::vector{line}; }, explanation);
-  return explanation.edits;
+TextEdit Replacing(const std::string& line, int column, int end_column, const std::string& text) {
+  return {"a.py", 1, column, 1, end_column, text, line};
 }
 
-TEST(TextEdits, TwoHintsForOneLineCombine) {
-  Patch patch = PatchFor("f(a.cpu(), b)", "  f(a, b)");
-  patch.push_back(PatchFor("f(a, b.cpu())", "  f(a, b)").front());
-  patch.push_back(patch.front());
+TEST(TextEdits, TwoForOneLineCombine) {
+  const TextEdit first = Replacing("  f(a, b)", 5, 5, ".cpu()");
+  const Patch patch = {first, Replacing("  f(a, b)", 8, 8, ".cpu()"), first};
   EXPECT_EQ(ApplyEdits("  f(a, b)\r\n", patch).value_or(""), "  f(a.cpu(), b.cpu())\r\n");
 }
 
-TEST(TextEdits, NeverSplitACharacter) {
-  const TextEdit edit = PatchFor("x = 'è'", "x = 'é'").front();
-  EXPECT_EQ(edit.text, "è");
-  EXPECT_EQ(edit.end_column - edit.column, 2);
-}
-
 TEST(TextEdits, RefuseOverlapsAndOtherText) {
-  Patch patch = PatchFor("y = abc", "y = xyz");
+  Patch patch = {Replacing("y = xyz", 4, 7, "abc")};
   EXPECT_FALSE(ApplyEdits("y = xyz + 1\n", patch).ok());
   EXPECT_FALSE(ApplyEdits("", patch).ok());
-  patch.push_back(PatchFor("y = xqz", "y = xyz").front());
+  patch.push_back(Replacing("y = xyz", 5, 6, "q"));
   EXPECT_FALSE(ApplyEdits("y = xyz\n", patch).ok());
 }
 

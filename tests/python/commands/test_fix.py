@@ -73,7 +73,7 @@ def test_steps_end_an_endless_test_without_its_clean_up(program, tmp_path):
         "[pytest]\nfilterwarnings =\n  error\n  ignore:Attempting to run cuBLAS\naddopts = -p no:benchmark"
     )
     run = fix(tmp_path, "--steps", "3", "--", sys.executable, "-m", "pytest", "test_training.py")
-    assert '+    model = nn.Linear(2, 1).to("cuda")' in run.stdout, run.stderr
+    assert "+    model = nn.Linear(2, 1).cuda()" in run.stdout, run.stderr
     assert "up to step 3: strict mode passes, and 3 losses" in run.stderr
     assert not (tmp_path / "checkpoint").exists()
 
@@ -127,11 +127,7 @@ def test_a_file_keeps_the_form_that_it_was_saved_in(program, tmp_path, save):
     broken.path.chmod(0o750)
     recorded(broken)
     fixed = save(
-        broken.source.partition("\n")[0]
-        + "\n"
-        + loop
-        + '\té = é.to("cuda")\n'
-        + body.format("cpu().")
+        broken.source.partition("\n")[0] + "\n" + loop + "\té = é.cuda()\n" + body.format("cpu().")
     )
     command = [sys.executable, "-m", "_devguard", "fix", "--unsafe", "--from", "report.json"]
     diff = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout

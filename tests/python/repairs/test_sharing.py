@@ -304,7 +304,7 @@ REFUSED = {
     "train(m, one)": STATE,
     "data = torch.ones(4, 2); batch = data[:2]; batch -= one": VIEW,
     "data = torch.ones(4, 2); batch = data[:2]; batch[0] -= one": VIEW,
-    "data = torch.ones(4, 2); batch = data[:2]; batch[one > 0] = one.cpu()": VIEW,
+    "data = torch.ones(4, 2); batch = data[:2]; batch[one > 0] = one": VIEW,
     "data = torch.ones(4, 2); batch = data[:2].detach(); torch.sub(batch, one, out=batch)": VIEW,
     "data = torch.ones(4, 2)\nfor x in torch.ones(2), data[0]: x.sub_(one)": VIEW,
     "for batch in torch.ones(4, 2).split(2): batch.masked_fill_(one > 0, 0)": VIEW,

@@ -61,4 +61,4 @@ def test_a_tensor_may_leave_an_array_that_nothing_else_holds(program):
         total += torch.ones(2).cuda()
         """)
     broken.run()
-    assert broken.finding.hint.endswith('.reshape(2, 2)).to("cuda")')
+    assert broken.finding.hint.endswith(".reshape(2, 2)).cuda()")

@@ -1,6 +1,10 @@
 """Findings are told by their cause, and a hint is the user's own code or nothing."""
 
+import re
+import runpy
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,7 +38,7 @@ def test_findings_with_one_cause_are_shown_as_one(program):
 def test_two_strays_on_one_line_are_both_named(program, line):
     broken = program(f"a = torch.ones(2)\nb = torch.zeros(2)\nx = torch.ones(2).cuda()\n{line}")
     broken.run()
-    assert all(f"but {name} (" in broken.finding.message for name in "ab")
+    assert all(re.search(rf"\b{name} (\(|comes)", broken.finding.message) for name in "ab")
     assert [edit.line for edit in broken.finding.edits] == [2, 3]
     assert "\n".join(broken.warnings).count("Fix, ") == 2
 
@@ -48,7 +52,8 @@ def test_a_view_that_is_written_to_is_never_rebound(program):
     with pytest.raises(RuntimeError, match="Not migrated"):
         broken.run()
     patches = [broken.finding.edits, *broken.finding.alternatives]
-    assert {edit.line for patch in patches for edit in patch} <= {2}
+    fixed = {broken.with_edits([replace(broken.finding, edits=p)]).source for p in patches}
+    assert all("row = table[0]\n" in text and "row = row" not in text for text in fixed)
 
 
 def test_a_librarys_own_tensor_gets_no_name_of_the_users(program, tmp_path):
@@ -82,7 +87,7 @@ UNHOOKED = {
         model.module[0] = nn.Linear(2, 2)
         model(torch.ones(2, 2).cuda())
         """,
-        'model.module[0] = nn.Linear(2, 2).to("cuda")',
+        "model.module[0] = nn.Linear(2, 2).cuda()",
     ),
     "capturable optimizer": (
         """
@@ -164,3 +169,47 @@ def test_pytest_explains_an_error_that_passes_no_hook(program, tmp_path):
     program("def test_cast(): torch.FloatTensor(torch.ones(2).cuda())", "test_cast.py")
     run = launch([sys.executable, "-m", "pytest", "--devguard"], tmp_path, preload=False)
     assert "torch.ones(2).cuda().float()" in run.stdout
+
+
+LIBRARY = """
+def shift(x):
+    return x + torch.ones(2)
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(4, 2)
+        self.register_buffer("places", torch.arange(4))
+    def forward(self):
+        return self.table(self.places.clone())
+class Average:
+    def __init__(self, model):
+        self.copy = __import__("copy").deepcopy(model)
+    def update(self, model):
+        for old, new in zip(self.copy.parameters(), model.parameters()):
+            old.data.lerp_(new.data, 0.1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "words", "is_to_blame"),
+    [
+        ("lib.shift(torch.ones(2).cuda())", "others.py:3", True),
+        ("net = lib.Lookup()\nnet.table.cuda()\nnet()", "made from net.places", False),
+        (
+            "net = nn.Linear(2, 2)\nema = lib.Average(net)\nnet.cuda()\nema.update(net)",
+            "ema.copy.weight",
+            False,
+        ),
+    ],
+    ids=["its own", "a buffer", "a copy from before the move"],
+)
+def test_a_fault_in_a_library_has_the_users_name_and_the_librarys_line(
+    program, tmp_path, source, words, is_to_blame
+):
+    library = program(LIBRARY, "site-packages/others.py")
+    broken = program(source)
+    broken.run(lib=SimpleNamespace(**runpy.run_path(str(library.path), run_name="others")))
+    assert words in broken.finding.message
+    assert "others.py:" in broken.finding.message
+    assert ("the library's fault" in broken.finding.message) == is_to_blame
+    assert bool(broken.finding.hint) != is_to_blame

@@ -5,17 +5,23 @@ import torch
 
 import devguard
 from hint_cases import CASES, NET
+from renaming import renamed
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_hint_cures_the_cause(program, case):
-    source, hint, message = CASES[case]
+def _source_of(case):
+    source = CASES[case][0]
     for library in "sklearn", "scipy", "pandas":
         if library in source:
             pytest.importorskip(library)
     if "jit.trace" in source and not hasattr(torch.jit, "trace"):
         pytest.skip("this torch cannot trace")
-    broken = program(source)
+    return source
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_hint_cures_the_cause(program, case):
+    _, hint, message = CASES[case]
+    broken = program(_source_of(case))
     devguard.configure(mode="observe")
     with pytest.raises((RuntimeError, TypeError)):
         broken.run()
@@ -25,10 +31,26 @@ def test_hint_cures_the_cause(program, case):
     marks = {edit.safe for patch in patches for edit in patch}
     assert marks == {case == "legacy constructor with a device"}
 
-    fixed = broken.with_hint(broken.finding)
+    is_whole = not broken.finding.further_fixes
+    fixed = broken.with_hint(broken.finding) if is_whole else broken.with_edits([broken.finding])
     with devguard.strict():
         fixed.run()
     assert fixed.findings == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_names_decide_nothing(program, case):
+    def verdict(source, name):
+        broken = program(source, name, prelude="")
+        with pytest.raises((RuntimeError, TypeError)):
+            broken.run()
+        finding = broken.finding
+        edits = [(edit.line, edit.safe) for edit in finding.edits]
+        return finding.rule, finding.site.line, edits
+
+    source = program(_source_of(case)).source
+    devguard.configure(mode="observe")
+    assert verdict(renamed(source), "renamed.py") == verdict(source, "original.py")
 
 
 def test_warning_reads_as_documented(program, monkeypatch):

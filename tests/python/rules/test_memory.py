@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import devguard
-from support import REAL_GPU, read_report
+from renaming import renamed
+from support import REAL_GPU, Program, read_report
 
 MB = 1_000_000
 MODEL = """
@@ -211,12 +212,39 @@ def test_memory_that_is_meant_to_fill_is_quiet(program, name):
     assert growth_in(script) == []
 
 
-@pytest.mark.parametrize(("key", "stops"), [("step % 20", True), ("step", False)])
+@pytest.mark.parametrize("function", ["evaluate", "rollout"])
+@pytest.mark.parametrize(("mode", "findings"), [("eval", 1), ("train", 0)])
+def test_the_mode_tells_an_evaluation_and_not_the_name(program, function, mode, findings):
+    script = program(f"""{MODEL}
+def {function}(report):
+    total = 0
+    for _ in range(60):
+        total += model(batch()).sum()
+    report(total)
+model.{mode}()
+{function}(id)
+""")
+    script.run()
+    assert [len(finding.edits) for finding in growth_in(script)] == [1] * findings
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_growth_is_found_under_other_names(program, name):
+    loop, *_, hint = GROWING[name]
+    named = program(MODEL + loop)
+    script = Program(named.path, renamed(named.source), "")
+    gc.collect()  # Samples are sparser the more tensors of earlier tests are alive.
+    script.run()
+    (finding,) = growth_in(script)
+    assert (finding.site.line, bool(finding.edits)) == (script.line("# keeps"), bool(hint))
+
+
+@pytest.mark.parametrize(("key", "stops"), [("step % 40", True), ("step", False)])
 def test_growth_that_stops_is_withdrawn(program, key, stops):
     script = program(f"""
         weight, store = torch.ones(1, device="cuda", requires_grad=True), dict()
         for step, key in enumerate([{key} for step in range(150)]):
-            store[key] = torch.ones(1_000_000, device="cuda") * 2
+            store[key] = torch.ones(500_000, device="cuda") * 2
             (weight * 2).sum().backward()
         """)
     # Samples are sparser the more tensors are alive, so those of earlier tests could hide the rise.

@@ -48,14 +48,14 @@ def test_a_safe_edit_has_no_warning_and_sarif_carries_it_in_characters(program, 
     assert "unsafe" not in (broken.warnings[0] + str(report)).replace(str(tmp_path), "")
     assert "Safe edit" in report.to_html()
     (result,) = sarif_results(report, tmp_path)
-    (replacement,) = result["fixes"][0]["artifactChanges"][0]["replacements"]
-    assert replacement["deletedRegion"] == {
+    removal, addition = result["fixes"][0]["artifactChanges"][0]["replacements"]
+    assert removal["deletedRegion"] == {
         "startLine": 2,
         "startColumn": SAFE.index(", device") + 1,
         "endLine": 2,
-        "endColumn": SAFE.index('"cuda"') + 1,
+        "endColumn": len(SAFE),
     }
-    assert replacement["insertedContent"]["text"] == ").to("
+    assert addition["insertedContent"]["text"] == '.to("cuda")'
 
 
 def test_the_marks_of_an_older_report_are_kept_but_not_trusted(tmp_path):
@@ -80,7 +80,7 @@ def test_the_safe_edit_of_a_constructor_suits_every_device(program):
         made = [make(device) for device in (None, "cpu", "cuda")]
         """)
     broken.run()
-    assert [edit.safe for edit in broken.finding.edits] == [True]
+    assert {edit.safe for edit in broken.finding.edits} == {True}
     with devguard.strict():
         made = broken.with_edits([broken.finding]).run()["made"]
     assert [(t.is_cuda, t.tolist()) for t in made] == [(False, [1, 2])] * 2 + [(True, [1, 2])]
@@ -90,7 +90,7 @@ def test_a_constructor_that_a_caller_chooses_gets_no_safe_edit(program):
     # With the edit, make(torch.randn) would draw other numbers.
     broken = program('make = lambda factory: factory(2, device="cuda")\nmake(torch.Tensor)')
     broken.run()
-    assert [edit.safe for edit in broken.finding.edits] == [False]
+    assert {edit.safe for edit in broken.finding.edits} == {False}
 
 
 @pytest.mark.parametrize(
@@ -154,3 +154,22 @@ def test_a_list_that_also_holds_a_function_gets_no_edit(program):
     broken.run()
     assert "plain list" in broken.finding.message
     assert edits_of(broken.finding) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "is_safe"),
+    [
+        ("y = torch.relu(x)\n    return y + torch.ones(2)", True),
+        ("return x + torch.ones(2)", False),  # Another caller may pass a number.
+        ("y = torch.relu(x)\n    return y + torch.linspace(0, 1, 2)", False),  # A GPU rounds it.
+        ("y = torch.relu(x)\n    one = torch.ones(2)\n    return y + one", False),
+        ("return torch.relu(x).numpy()", True),
+        ("return x.numpy()", False),
+    ],
+)
+def test_the_history_proves_an_edit_for_a_tensor_that_nothing_else_can_see(program, body, is_safe):
+    broken = program(f"def f(x):\n    {body}\nf(torch.ones(2))\nf(torch.ones(2).cuda())")
+    broken.run()
+    assert {edit.safe for edit in broken.finding.edits} == {is_safe}
+    with devguard.strict():
+        broken.with_edits(broken.findings).run()

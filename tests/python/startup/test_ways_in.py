@@ -133,7 +133,7 @@ def test_a_swallowed_strict_error_fails_the_exit_status(program):
 
 def test_a_failure_while_explaining_is_mentioned_once(program):
     run = program(
-        f"import sys\nsys.modules['_devguard.analysis.stray_evidence'] = None\n{MIX}{MIX}"
+        f"import sys\nsys.modules['_devguard.causes.network'] = None\n{MIX}{MIX}"
     ).launch()
     assert (run.returncode, run.stdout) == (0, "[2.0, 2.0]\n" * 2)
     assert run.stderr.count("hints incomplete") == 1

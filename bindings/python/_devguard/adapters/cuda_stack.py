@@ -28,7 +28,7 @@ _explaining = threading.local()
 
 
 def _ask_doctor(question: str, *arguments: str) -> incidents.Explain:
-    def explain(statement: object) -> incidents.Hint:
+    def explain(statement: object) -> Any:
         _explaining.active = True  # The doctor loads NVML through ctypes.
         try:
             from _devguard.doctor import failures
@@ -36,7 +36,7 @@ def _ask_doctor(question: str, *arguments: str) -> incidents.Explain:
             check = getattr(failures, question)(*arguments)
         finally:
             _explaining.active = False
-        return incidents.Hint(check.message, check.hint)
+        return incidents.words(check.message, check.hint)
 
     return explain
 

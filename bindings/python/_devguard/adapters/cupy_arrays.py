@@ -80,7 +80,7 @@ def _rescue_operands(
         "on the host."
     )
 
-    def explain(statement: Any) -> incidents.Hint:
+    def explain(statement: Any) -> Any:
         return incidents.converted(message, stray, _spelling(statement) + ".asarray({})")(statement)
 
     if written:
@@ -156,12 +156,15 @@ def _rescue_from_numpy(error: TypeError, _: object, args: list[Any], kwargs: obj
         "GPU.\ntorch can share its memory there."
     )
 
-    def explain(statement: Any) -> incidents.Hint:
-        hint = incidents.converted(message, value, "{}.to_cupy()" if is_frame else "{}")(statement)
-        if "from_numpy" not in hint.hint or hint.edit is None:
-            return incidents.Hint(f"{message} Use torch.from_dlpack().", "")
-        hint.hint = hint.hint.replace("from_numpy", "from_dlpack", 1)
-        return hint
+    def explain(statement: Any) -> Any:
+        from _devguard.source import edits, index
+
+        call = statement.focus if statement else None
+        if not getattr(call, "args", None) or index.function_name(statement.focus) != "from_numpy":
+            return edits.Cure(message=f"{message} Use torch.from_dlpack().")
+        patch = edits.rename(statement.source, statement.focus, "from_dlpack")
+        patch += edits.append(statement.source, statement.focus.args[0], ".to_cupy()") * is_frame
+        return edits.Cure(message=message, patches=[patch])
 
     def attempt() -> Any:
         array: Any = value

@@ -26,9 +26,9 @@ _MARKED_TYPES = (
 _accepted = False
 
 
-def explain(statement: object) -> incidents.Hint:
+def explain(statement: object) -> Any:
     message, command = dgl_install.advice(sys.modules["dgl"].__version__, sys.modules["torch"])
-    return incidents.Hint(message, command)
+    return incidents.words(message, command)
 
 
 def device_of(value: Any) -> Any:

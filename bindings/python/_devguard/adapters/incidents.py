@@ -2,75 +2,31 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from _devguard import _native
 
 if TYPE_CHECKING:
-    import ast
-
-    from _devguard.reports.results import Edit
-    from _devguard.source.frames import Frame
+    from _devguard.source.edits import Cure
     from _devguard.source.index import Statement
 
-
-@dataclass
-class Hint:
-    message: str
-    hint: str
-    edit: "Edit | None" = None
-    source: str = ""
+# It runs only at a fault, and so may import the modules that read source.
+Explain = Callable[["Statement | None"], "Cure"]
 
 
-Explain = Callable[["Statement | None"], Hint]
+def words(message: str, command: str = "") -> "Cure":
+    from _devguard.source.edits import Cure
 
-
-def explain_at(frames: "list[Frame]", site: int, explain: Explain) -> Hint:
-    from _devguard.source.index import statement_of
-
-    statement = statement_of(frames[site])
-    if statement:
-        statement.frame = frames[site]
-    hint = explain(statement)
-    hint.source = statement.excerpt.text if statement else ""
-    return hint
-
-
-def replaced(message: str, statement: "Statement", node: "ast.AST", new: str) -> Hint:
-    """The statement with `new` in place of `node`."""
-    from _devguard.reports.results import Edit  # Its module is slow to load.
-
-    excerpt, piece = statement.excerpt, statement.piece(node)
-    text = excerpt.text.encode()
-    edit = Edit(excerpt.file, excerpt.line, excerpt.last_line, False)
-    return Hint(message, (text[: piece.begin] + new.encode() + text[piece.end :]).decode(), edit)
-
-
-def rewritten(message: str, statement: "Statement", node: "ast.AST", pattern: str) -> Hint:
-    """The statement with `node` replaced by `pattern`, in which {} stands for the node."""
-    piece = statement.piece(node)
-    old = statement.excerpt.text.encode()[piece.begin : piece.end].decode()
-    bare = piece.primary or not pattern.startswith("{}")
-    return replaced(message, statement, node, pattern.replace("{}", old if bare else f"({old})", 1))
+    return Cure(message=message, command=command)
 
 
 def converted(message: str, value: object, pattern: str) -> Explain:
-    """Wraps the expression whose value is `value` in `pattern`."""
+    """Wraps the expression whose value is `value` in `pattern`, in which {} stands for it."""
 
-    def explain(statement: "Statement | None") -> Hint:
-        from _devguard.objects.values import evaluate
+    def explain(statement: "Statement | None") -> "Cure":
+        from _devguard.cures import adapter
 
-        if statement and statement.frame:
-            for node in [*statement.operands(), *statement.expressions()]:
-                stored = type(getattr(node, "ctx", None)).__name__ == "Store"
-                if not stored and evaluate(node, statement.frame) is value:
-                    return rewritten(message, statement, node, pattern)
-            # A temporary has no name, but it is the only argument that is not a variable's value.
-            arguments = statement.operands()[1:]
-            if len(arguments) == 1 and type(statement.focus).__name__ == "Call":
-                return rewritten(message, statement, arguments[0], pattern)
-        return Hint(f"{message}\nConvert it first, with {pattern.replace('{}', '')}.", "")
+        return adapter.convert(statement, message, value, pattern)
 
     return explain
 

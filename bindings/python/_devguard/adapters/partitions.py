@@ -13,14 +13,17 @@ _MESSAGE = (
 )
 
 
-def _explain(statement: Any) -> incidents.Hint:
-    call = statement.call() if statement else None
-    if call is None or call.function not in ("from_pandas", "from_cudf") or not call.arguments:
-        return incidents.Hint(f"{_MESSAGE}\nPass sort=False.", "")
-    hint = incidents.rewritten(_MESSAGE, statement, statement.focus, "{}")
-    text, end = hint.hint.encode(), call.whole.end - 1
-    hint.hint = (text[:end].rstrip().removesuffix(b",") + b", sort=False" + text[end:]).decode()
-    return hint
+def _explain(statement: Any) -> Any:
+    from _devguard.source import edits, index
+
+    call = statement.focus if statement else None
+    if getattr(call, "args", None) and index.function_name(statement.focus) in (
+        "from_pandas",
+        "from_cudf",
+    ):
+        patch = edits.set_keyword(statement.source, statement.focus, "sort", "False")
+        return edits.Cure(message=_MESSAGE, patches=[patch])
+    return edits.Cure(message=f"{_MESSAGE}\nPass sort=False.")
 
 
 def _guarded(partition: Any, module: str) -> Any:

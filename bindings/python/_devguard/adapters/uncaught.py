@@ -11,8 +11,11 @@ from typing import Any
 
 from _devguard import _native, paths
 from _devguard.adapters import incidents
+from _devguard.cures import adapter
 from _devguard.objects.values import evaluate, fields, is_module, is_tensor, members
+from _devguard.source import edits
 from _devguard.source import index as source
+from _devguard.source.edits import Cure
 from _devguard.source.frames import Frame
 from _devguard.source.index import Statement
 
@@ -31,25 +34,23 @@ _ABOUT_DEVICES = re.compile(
 
 
 def _words(message: str) -> incidents.Explain:
-    return lambda _: incidents.Hint(message, "")
+    return lambda _: Cure(message=message)
 
 
-def _legacy_constructor(statement: Statement | None) -> incidents.Hint:
+def _legacy_constructor(statement: Statement | None) -> Cure:
     message = "torch.FloatTensor() and its kin only take CPU data, and this tensor is on a GPU."
     call: Any = statement.focus if statement else None
     name = source.function_name(call) if len(getattr(call, "args", ())) == 1 else ""
     cast = {"Tensor": "float"}.get(name, name.removesuffix("Tensor").lower())
     if statement is None or not name.endswith("Tensor") or statement.frame is None:
-        return incidents.Hint(message, "")
-    argument = statement.piece(call.args[0])
+        return Cure(message=message)
     if members(evaluate(call.args[0], statement.frame)):
-        return incidents.Hint(message, "")
-    text = statement.excerpt.text.encode()[argument.begin : argument.end].decode()
-    cured = f"{text if argument.primary else f'({text})'}.{cast}()"
-    return incidents.replaced(message, statement, call, cured)
+        return Cure(message=message)
+    cured = f"{statement.source.receiver_text(call.args[0])}.{cast}()"
+    return Cure(message=message, patches=[edits.replace_node(statement.source, call, cured)])
 
 
-def _cupy_for_host_code(statement: Statement | None) -> incidents.Hint:
+def _cupy_for_host_code(statement: Statement | None) -> Cure:
     message = "Compiled code has been given a CuPy array, but can only read host memory."
     frame = statement.frame if statement else None
     given = [evaluate(node, frame) for node in statement.operands()] if statement and frame else []
@@ -59,12 +60,12 @@ def _cupy_for_host_code(statement: Statement | None) -> incidents.Hint:
         if type(value).__module__.partition(".")[0] == "cupy" and type(value).__name__ == "ndarray"
     ]
     if not arrays:
-        return incidents.Hint("", "")
+        return Cure()
     return incidents.converted(message, arrays[0], "{}.get()")(statement)
 
 
 # The error's text, its rule, and what to say. An empty message means that it is another error.
-_KNOWN: list[tuple[str, str, Callable[[Statement | None], incidents.Hint]]] = [
+_KNOWN: list[tuple[str, str, Callable[[Statement | None], Cure]]] = [
     (
         r"Could not run 'quantized::\w+' with arguments from the 'CUDA' backend",
         "cpu-argument",
@@ -120,7 +121,7 @@ def _frames_of(trace: TracebackType | None) -> tuple[list[Frame], list[_Site]]:
         live, code = trace.tb_frame, trace.tb_frame.f_code
         if not code.co_filename.startswith(paths.PACKAGE):
             # Cython names its frames by relative paths, and torch.fx generates code of its own.
-            is_foreign = re.search(r"\.px[di]$|\.pyx$|^<eval_with_key", code.co_filename)
+            is_foreign = re.search(r"\.px[di]$|\.pyx$|^<eval_with_key|^<string>", code.co_filename)
             is_user = source.is_editable(code.co_filename) and not is_foreign
             frames.append(Frame(code, trace.tb_lasti, live.f_globals, dict(live.f_locals), is_user))
             sites.append((code.co_filename, trace.tb_lineno, code.co_name))
@@ -142,6 +143,25 @@ def _find_stray(frames: list[Frame]) -> tuple[Any, int] | None:
     tensors = [_compared_tensors(frame) for frame in frames[:MAX_FRAMES_SEARCHED]]
     stray = next((tensor for tensor in tensors[0] if tensor.is_cpu), None)
     gpu = next((t.device.index for each in tensors for t in each if t.is_cuda), None)
+    return None if stray is None or gpu is None else (stray, gpu)
+
+
+def _find_traced_stray(frame: Frame) -> tuple[Any, int] | None:
+    """A tracer's frames have only stand-ins, so this goes by what the user's call was given."""
+    from _devguard.causes.scene import paths_in, tensors_in
+    from _devguard.objects.ownership import state_of  # These import torch.
+
+    statement = source.statement_of(frame)
+    given = [
+        evaluate(n, frame)
+        for node in (statement.operands() if statement else ())
+        for n in paths_in(node)
+    ]
+    tensors = [
+        t for v in given for t in (state_of(v) if is_module(v) else [t for _, t in tensors_in(v)])
+    ]
+    stray = next((tensor for tensor in tensors if tensor.is_cpu and tensor.dim()), None)
+    gpu = next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
     return None if stray is None or gpu is None else (stray, gpu)
 
 
@@ -175,9 +195,13 @@ def explain(error: Exception) -> str:
         return ""
     inside = sites[0] if site > 0 else None
     if known:
-        hint = incidents.explain_at(frames, site, known[2])
-        return _native.record_uncaught(known[1], sites[site], inside, hint) if hint.message else ""
-    if found := _find_stray(frames):
+        hint = adapter.cure(frames, site, known[2])
+        return (
+            _native.record_uncaught(known[1], sites[site], inside, hint.to_json())
+            if hint.message
+            else ""
+        )
+    if found := _find_traced_stray(frames[site]) if "FakeTensor" in text else _find_stray(frames):
         return _native.record_uncaught_stray(sites[site], inside, frames, site, sites[0][2], *found)
     return ""
 

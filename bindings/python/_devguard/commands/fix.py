@@ -14,10 +14,11 @@ from _devguard.commands.report import MAX_REPORT_BYTES
 from _devguard.config.settings import read_json_text
 from _devguard.errors import OptionError, print_line
 from _devguard.fix import notebook, speed, wording
+from _devguard.fix.plans import Planner, by_cause
 from _devguard.fix.protocol import Setup, name_of
 from _devguard.fix.runs import Program, Run
 from _devguard.fix.sandbox import Sandbox
-from _devguard.fix.search import Search, by_cause
+from _devguard.fix.search import Search
 from _devguard.fix.sources import Sources, Version, real_path, root_of
 from _devguard.fix.trials import Trials
 from _devguard.reports.results import Report, TextEdit
@@ -141,8 +142,12 @@ def _speed_up(trials: Trials, start: Run) -> tuple[Version, list[str]]:
 def _by_running(program: Program, sources: Sources, write: bool, for_speed: bool) -> int:
     trials = Trials(program, sources, lambda text: _say(sources.with_cells(text)))
     first = _first_run(trials)
-    trials.progress(wording.causes(first.faults) if first.faults else "no device faults.")
-    search = Search(trials, trials.reference(first, "repaired"))
+    planner = Planner(sources)
+    if not first.faults:
+        trials.progress("no device faults.")
+    elif not first.hint_failure:  # Untraced findings would each count as a cause.
+        trials.progress(wording.causes(first.faults, planner.propose(first)))
+    search = Search(trials, planner, trials.reference(first, "repaired"))
     best = search.improve()
     if not first.completed:
         best.comparison.gaps["the program stopped at a fault"]["the later results"] = None
@@ -150,16 +155,17 @@ def _by_running(program: Program, sources: Sources, write: bool, for_speed: bool
         wording.left(
             finding,
             name_of(trials.line_of(best.run, finding)),
-            search.reasons[search.key_of(best.run, finding)],
+            search.reason(best.run, finding),
         )
         for finding, *_ in by_cause(best.run.faults)
     ]
     version, remarks = best.run.version, wording.held_draws(trials, best.run)
     if version and not left:
-        strict = trials.run(version, "patched, in strict mode", Setup("strict"))
+        strict = trials.run(version, "patched, in strict mode", Setup("strict", surveys=False))
         if not strict.completed or strict.faults:
             left.append(f"no fault is left, but strict mode fails: {strict.last_line}")
     if version:
+        remarks += wording.what_remains(trials, first, best.run)
         remarks.append(wording.verdict(best, passes_strict_mode=not left))
     if for_speed and left:
         remarks.append("the advice is only tried once no fault is left.")

@@ -74,8 +74,10 @@ def need_of(file: Source, starts: Sequence[ast.AST], frames: list[Frame]) -> Nee
         return fates.api_name(file, node) in _BACKWARD
 
     def step(file: Source, node: ast.AST) -> list[ast.AST] | None:
-        match parent := file.parents[node]:
-            case ast.Call(func) if (name := fates.api_name(file, parent)) in _CUTS:
+        parent = file.parents[node]
+        name = fates.api_name(file, parent)
+        match parent:
+            case ast.Call(func) if name in _CUTS:
                 # Of a tensor, float() and int() only cast.
                 return [parent] if name in ("float", "int") and node is func else []
             case ast.Call(ast.Attribute(items) as func) if (

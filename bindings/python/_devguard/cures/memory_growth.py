@@ -49,7 +49,13 @@ def _is_bounded(adder: Adder, holder: object) -> bool:
     if is_local and getattr(scope, "name", "") == "forward":
         return True
     # A position that wraps around, on this line or where it is advanced.
-    steps = file.find("assignment", ast.unparse(key)) if key and index.is_path(key) else []
+    text = ast.unparse(key) if key else ""
+    steps = [
+        file.statement(n)
+        for kind in ("binding", "target")
+        for n in file.find(kind, text)
+        if not isinstance(n, ast.arg) and flow.value_of(file, n)
+    ]
     if any(isinstance(n, ast.Mod) for node in [adder.target, *steps] for n in ast.walk(node)):
         return True
     tests = loops.conditions(file, adder.node, file.tree)

@@ -3,7 +3,8 @@
 import ast
 import re
 
-from _devguard.cures import buffers, indices, uploads
+from _devguard.causes import buffers
+from _devguard.cures import indices, uploads
 from _devguard.source import edits, fates, flow, loops
 from _devguard.source.index import Source, Span, Statement, is_path, statement_at
 

@@ -3,7 +3,14 @@
 import ast
 
 from _devguard.source import edits, fates, flow, loops
-from _devguard.source.index import Source, Statement, function_name, keyword_of, method_call
+from _devguard.source.index import (
+    Source,
+    Statement,
+    function_name,
+    keyword_of,
+    method_call,
+    returns_of,
+)
 
 MOVES = ("to", "cuda")
 COMPUTING = {
@@ -16,6 +23,7 @@ PORTABLE = {
     *("bool", "clone", "contiguous", "detach", "double", "float", "half", "int", "long"),
     *("flatten", "flip", "permute", "reshape", "squeeze", "t", "transpose", "unsqueeze", "view"),
 }
+_DEVICE_MAKERS = ("torch.device", "torch.cuda.current_device", "builtins.int")
 
 
 def moved(node: ast.AST | None) -> ast.expr | None:
@@ -41,8 +49,10 @@ def _is_device(file: Source, node: ast.AST | None, hops: int = 4) -> bool:
     """By its value, or by what else the file does with it."""
     if isinstance(node, ast.IfExp):
         return _is_device(file, node.body, hops)
+    if isinstance(node, ast.Call) and hops and (found := fates.callee(file, node)):
+        return any(_is_device(found[0], each.value, hops - 1) for each in returns_of(*found))
     if isinstance(node, ast.Call):
-        return flow.qualified(file, node.func).endswith(("torch.device", "_device", "builtins.int"))
+        return flow.qualified(file, node.func) in _DEVICE_MAKERS
     if not isinstance(node, ast.Name | ast.Attribute) or hops == 0:
         return isinstance(node, ast.Constant | ast.JoinedStr)
     value = flow.only_value(file, node)

@@ -67,11 +67,28 @@ def _ending(file: Source, node: ast.AST, site: ast.AST) -> tuple[Use, ast.expr |
     return Use.NEEDED, None
 
 
-def _steers(file: Source, loop: flow.Loop, home: Source, keeper: ast.expr) -> bool:
-    """Whether each turn of the loop goes on with the sum or the list, and not only to log it."""
-    calls = (n for n in ast.walk(loop) if isinstance(n, ast.Call))
-    helpers = (fates.callee(file, c) for c in calls if not loops.is_occasional(file, c, loop))
-    turn = [loop, *(each[1] for each in helpers if each and each[1] is not home.scope(keeper))]
+def _run_by(file: Source, part: ast.AST, hops: int = 3) -> Iterator[ast.AST]:
+    """It, and the user's functions that it calls each time."""
+    yield part
+    for call in (node for node in ast.walk(part) if hops and isinstance(node, ast.Call)):
+        if (found := fates.callee(file, call)) and not loops.is_occasional(file, call, part):
+            yield from _run_by(*found, hops - 1)
+
+
+def _steers(turn: set[ast.AST], home: Source, keeper: ast.expr) -> bool:
+    """Whether each turn goes on with the sum or the list, and not only to log it."""
+
+    def is_bookkeeping(use: ast.AST) -> bool:
+        """Such as a meter's `self.mean = self.total / self.count`."""
+        targets = getattr(home.statement(use), "targets", [None])
+        is_derived = isinstance(targets[0], ast.Attribute) and home.scope(use) is home.scope(keeper)
+        is_added_to = getattr(home.parents[use], "attr", "") in ("append", "update")
+        return (
+            is_added_to
+            or bool(total_of(home, home.parents[use]))
+            or (is_derived and home.scope(use) in turn)
+        )
+
     base = keeper
     while isinstance(base, ast.Subscript):
         base = base.value
@@ -87,11 +104,8 @@ def _steers(file: Source, loop: flow.Loop, home: Source, keeper: ast.expr) -> bo
     return any(
         use_of(home, use, is_number=False) == Use.NEEDED
         for use in uses
-        if getattr(home.parents[use], "attr", "") not in ("append", "update")
-        and not total_of(home, home.parents[use])
-        and any(
-            home.contains(part, use) and not loops.is_occasional(home, use, part) for part in turn
-        )
+        if not is_bookkeeping(use)
+        and any(not loops.is_occasional(home, use, part) for part in turn & {*home.ancestors(use)})
     )
 
 
@@ -101,21 +115,17 @@ def use_of(file: Source, value: ast.AST, is_number: bool) -> Use:
     def is_added(file: Source, node: ast.AST) -> bool:
         return total_of(file, node) not in (None, node)
 
-    def uses() -> Iterator[Use]:
-        for home, end in fates.follow(file, [value], _step, is_added, enters_calls=True).ends:
-            use, keeper = _ending(home, end, value)
-            where, loop = home, flow.loop_around(home, end)
-            if loop is None:
-                where, loop = file, flow.loop_around(file, value)
-            if use > Use.LOGGED and not is_number:
-                use = Use.NEEDED
-            yield (
-                Use.NEEDED
-                if is_number and keeper and loop and _steers(where, loop, home, keeper)
-                else use
-            )
+    def judge(home: Source, end: ast.AST) -> Use:
+        use, keeper = _ending(home, end, value)
+        if not is_number or keeper is None:
+            return use if is_number or use <= Use.LOGGED else Use.NEEDED
+        turn = set(_run_by(file, flow.loop_around(file, value) or file.statement(value)))
+        if loop := flow.loop_around(home, end):
+            turn.update(_run_by(home, loop))
+        return Use.NEEDED if _steers(turn, home, keeper) else use
 
-    return max(uses(), default=Use.UNUSED)
+    route = fates.follow(file, [value], _step, is_added, enters_calls=True)
+    return max((judge(*end) for end in route.ends), default=Use.UNUSED)
 
 
 def has_timer(file: Source, within: ast.AST, hops: int = 1) -> bool:
@@ -134,7 +144,7 @@ def has_timer(file: Source, within: ast.AST, hops: int = 1) -> bool:
 @functools.lru_cache(MAX_PARSED_FILES)
 def may_need_waits(file: Source) -> bool:
     """Whether the file has timers, streams or other threads anywhere."""
-    calls = [node for node in file.parents if isinstance(node, ast.Call)]
+    calls = [n for n in file.parents if isinstance(n, ast.Call) and fates.api_name(file, n)]
     words = [flow.qualified(file, call.func) or fates.api_name(file, call) for call in calls]
-    words += [k.arg or "" for call in calls if fates.api_name(file, call) for k in call.keywords]
+    words += [keyword.arg or "" for call in calls for keyword in call.keywords]
     return has_timer(file, file.tree) or any(map(_STREAMS.search, words))

@@ -49,6 +49,10 @@ class Pair:
     rows: list[int] | None = None
 
 
+# tqdm's times and rate, as in "[00:04<00:00, 12.5it/s".
+_PACE_OF_BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, +[\d.?]+\w*/\w+")
+
+
 def _bytes(subject: str, a: bytes, b: bytes) -> Pair:
     return Pair(subject, "", [samples.of_bytes(a)], [samples.of_bytes(b)])
 
@@ -70,6 +74,7 @@ def _rows(content: bytes) -> Iterator[tuple[int, str, list[str]]]:
     text = _CHANGED_BY_ANY_CURE.sub("", content.decode(errors="replace"))
     for number, line in enumerate(re.sub(r",\s+(?=dtype=)", ", ", text).split("\n"), 1):
         shown = line.rstrip().rpartition("\r")[2]  # What is left of a progress bar.
+        shown = _PACE_OF_BAR.sub("", shown)
         form = "".join(_WORD_WITH_DIGIT.sub("#", shown).split())
         yield number, form, _WORD_WITH_DIGIT.findall(shown)
 

@@ -123,6 +123,8 @@ def start() -> None:
     else:
         log = ValueLog(setup, lines)
         _native.log_values(log)
+        if setup.surveys:
+            _native.watch_steps(log.observe_step)
         import_watch.after("torch", log.watch_checkpoints)
         save = log.save
     atexit.register(save)

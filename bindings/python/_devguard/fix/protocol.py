@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
+from _devguard.causes.network import Network
 from _devguard.fix.samples import Sample
 
 Place = tuple[str, int]  # A real path, and a line of the version that runs.
@@ -19,6 +20,7 @@ class Setup:
     mode: str = "migrate"
     is_timed: bool = False
     without_gpu: bool = False
+    surveys: bool = True  # It reads the source for the gates along its history.
     # Clocks and memory counters give other readings, which shows the outputs that follow them.
     skews_meters: bool = False
     watched: frozenset[Place] = frozenset()  # It is noted whether these run.
@@ -42,3 +44,6 @@ class Log:
     held_draws: set[Place] = field(default_factory=set)
     random_state: Sample | None = None  # Where the CPU's stream has ended.
     has_compiled: bool = False
+    network: Network | None = None  # If a tensor has been on the wrong device.
+    model_on_cpu: set[Place] = field(default_factory=set)
+    losses_on_cpu: set[Place] = field(default_factory=set)

@@ -34,7 +34,10 @@ class Run:
     execution: Execution
     faults: list[Finding]
     advice: list[Finding]
+    hint_failure: str  # Why devguard stopped giving hints, if it did.
     logs: list[Log]
+    copied_bytes: int  # Between the host and a GPU.
+    bytes_per_step: int | None  # None without enough backward passes.
     lines_run: set[Place]  # Among the watched ones.
     guarded: bool  # False if no process has loaded a GPU library under the guard.
     simulated: bool
@@ -129,6 +132,7 @@ def _collect(version: Version, setup: Setup, execution: Execution, wrote_real_fi
         text.rpartition(":") for text in os.fsdecode((folder / "lines").read_bytes()).split("\0")
     ]
     report = Report(_native.merge_reports(reports))
+    copies = [row for row in report.transfers if row.kind in ("h2d", "d2h")]
     # The slowest process that has trained, and not the launcher that has waited for it.
     has_stepped, seconds = max(times, default=(False, None))
     return Run(
@@ -137,7 +141,12 @@ def _collect(version: Version, setup: Setup, execution: Execution, wrote_real_fi
         execution,
         faults=[f for f in report.findings if f.severity != "advice" and not f.known],
         advice=[f for f in report.findings if f.severity == "advice"],
+        hint_failure=next((g["reason"] for g in report.unavailable if g["part"] == "hints"), ""),
         logs=logs,
+        copied_bytes=sum(copy.bytes for copy in copies),
+        bytes_per_step=sum(copy.bytes for copy in copies if copy.in_training) // report.steps
+        if any(copy.in_training is not None for copy in copies)
+        else None,
         lines_run={(file, int(line)) for file, _, line in lines[:-1]},
         guarded=bool(reports or logs),
         simulated=json.loads(report.to_json())["simulated"],

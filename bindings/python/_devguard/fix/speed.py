@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, field
 
 from _devguard import _native
+from _devguard.fix.plans import by_cause
 from _devguard.fix.protocol import Setup
 from _devguard.fix.runs import Run
-from _devguard.fix.search import by_cause
 from _devguard.fix.sources import Version
 from _devguard.fix.trials import Cure, Trial, Trials
 from _devguard.reports.results import Finding
@@ -123,8 +123,8 @@ class SpeedSearch:
         which = f"{len(chosen)} edits" if chosen[1:] else f"an edit in {file}"
         purpose = f"with {which}, to compare the results"
         trial = self._trials.attempt(self._start, cures, self._reference, purpose)
-        if isinstance(trial, str):
-            return trial
+        if not isinstance(trial, Trial):
+            return trial.reason
         if trial.run.faults:
             return f"with the edit, the program has a {trial.run.faults[0].rule} fault"
         if objection := self._trials.needs_gpu(trial):

@@ -21,6 +21,7 @@ UNPROVED = "the edit might change the result, and "
 class Cure:
     edits: Sequence[TextEdit]
     findings: Sequence[Finding]
+    readers: frozenset[Place] = frozenset()  # The lines that get a tensor which it moves.
 
     @property
     def needs_proof(self) -> bool:
@@ -33,11 +34,18 @@ class Trial:
     comparison: Comparison
 
 
+@dataclass(frozen=True)
+class Rejection:
+    reason: str
+    culprits: Sequence[Cure] = ()  # Empty if any of the cures may be to blame.
+
+
 class Trials:
     def __init__(self, program: Program, sources: Sources, progress: Callable[[str], None]) -> None:
         self.program, self.sources, self.progress = program, sources, progress
         self.runs = 0
         self._fault_lines: set[Place] = set()  # As they were numbered at first.
+        self._readers: set[Place] = set()
         self._original_runs_without_gpu = functools.cache(
             lambda: self._run_without_gpu({}, "as it is").completed
         )
@@ -48,7 +56,9 @@ class Trials:
         return self.program.run(version, self.sources.files(version), setup)
 
     def reference(self, run: Run, name: str) -> Reference:
-        again = dataclasses.replace(run.setup, skews_meters=True, watched=frozenset(), marks={})
+        again = dataclasses.replace(
+            run.setup, skews_meters=True, surveys=False, watched=frozenset(), marks={}
+        )
         purpose = f"the {name} program again, to see what repeats"
         return Reference(run, self.sources, lambda: self.run(run.version, purpose, again), name)
 
@@ -59,45 +69,56 @@ class Trials:
 
     def attempt(
         self, base: Run, cures: Sequence[Cure], reference: Reference, purpose: str
-    ) -> Trial | str:
+    ) -> Trial | Rejection:
         """The patched run, or why the patch may not stay."""
-        if any(cure.needs_proof for cure in cures) and not reference.run.completed:
-            return UNPROVED + "the program stops before the patch, so no run can rule that out"
+        if (unsafe := [cure for cure in cures if cure.needs_proof]) and not reference.run.completed:
+            return Rejection(
+                UNPROVED + "the program stops before the patch, so no run can rule that out", unsafe
+            )
         try:
             version = self._patched(base, cures)
             without_each = [self._patched(base, [c for c in cures if c is not x]) for x in cures]
         except ValueError as error:
-            return str(error)
+            return Rejection(str(error))
         marks: dict[Place, int] = {}
         for bit, (cure, before) in enumerate(zip(cures, without_each, strict=True)):
             sites = self.sources.current(version, {self.line_of(base, f) for f in cure.findings})
             for place in sites | self.sources.changed(before, version):
                 marks[place] = marks.get(place, 0) | 1 << bit
         self._fault_lines |= {self.line_of(base, fault) for fault in base.faults}
-        watched = self.sources.current(version, self._fault_lines)
+        self._readers |= {self.sources.original(base.version, p) for c in cures for p in c.readers}
+        watched = self.sources.current(version, self._fault_lines | self._readers)
         edited = self.sources.changed({}, version)
         setup = Setup(watched=watched, edited=edited, marks=marks, draws=reference.run.draws)
         run = self.run(version, purpose, setup)
         if run.status is None:
-            return f"with the edit, the program runs for more than {self.program.timeout:g} s"
+            return Rejection(
+                f"with the edit, the program runs for more than {self.program.timeout:g} s"
+            )
         if not run.completed and not run.stopped_at_fault:
-            return f"with the edit, the program fails: {run.last_line}"
-        if run.completed and (skipped := self._unreached(run)):
-            return f"with the edit, {name_of(skipped[0])} no longer runs, so its fault may remain"
+            return Rejection(f"with the edit, the program fails: {run.last_line}")
+        if run.completed and (
+            skipped := [p for p in self.unreached(run) if p in self._fault_lines]
+        ):
+            return Rejection(
+                f"with the edit, {name_of(skipped[0])} no longer runs, so its fault may remain"
+            )
         patched = {self.sources.original(version, place) for place in edited | marks.keys()}
         comparison = reference.compare(run, patched | self._fault_lines)
         if comparison.difference:
-            return f"with the edit, {comparison.difference}"
+            return Rejection(f"with the edit, {comparison.difference}")
         for bit, (cure, before) in enumerate(zip(cures, without_each, strict=True)):
             is_proved = not cure.needs_proof or comparison.proved >> bit & 1
             if not is_proved and not self._results_follow(before, run, reference):
-                return UNPROVED + "no result that could be compared depends on it"
+                return Rejection(
+                    UNPROVED + "no result that could be compared depends on it", [cure]
+                )
         return Trial(run, comparison)
 
     def _patched(self, base: Run, cures: Sequence[Cure]) -> Version:
         return self.sources.patched(base.version, [edit for cure in cures for edit in cure.edits])
 
-    def _unreached(self, run: Run) -> list[Place]:
+    def unreached(self, run: Run) -> list[Place]:
         """The watched lines that have not run, as they were numbered at first."""
         watched, reached = (
             {self.sources.original(run.version, place) for place in places}
@@ -119,7 +140,8 @@ class Trials:
         if version == run.version:
             return False
         purpose = "with other numbers from that edit, to see whether the results depend on it"
-        return reference.has_changed(run, self.run(version, purpose, run.setup))
+        setup = dataclasses.replace(run.setup, surveys=False)
+        return reference.has_changed(run, self.run(version, purpose, setup))
 
     def _run_without_gpu(self, version: Version, name: str) -> Run:
         watched = self.sources.current(version, self._fault_lines)
@@ -129,12 +151,12 @@ class Trials:
 
     def needs_gpu(self, trial: Trial) -> str:
         """Why the patch breaks a program that ran without a GPU, or nothing."""
-        if not self._original_runs_without_gpu():
-            return ""
         run = self._run_without_gpu(trial.run.version, "patched")
-        if not run.completed:
+        # If it fails before any edit has run, so does the original.
+        has_met_edit = not run.lines_run.isdisjoint(self.sources.changed({}, run.version))
+        if not run.completed and has_met_edit and self._original_runs_without_gpu():
             return f"with the edit, the program no longer runs without a GPU: {run.last_line}"
-        if run.was_cut_short and (unreached := self._unreached(run)):
+        if run.was_cut_short and (unreached := self.unreached(run)):
             reason = "the CPU did not get that far in time"
             trial.comparison.gaps[reason][f"{name_of(unreached[0])} without a GPU"] = None
         return ""

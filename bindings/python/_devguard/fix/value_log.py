@@ -53,6 +53,16 @@ class ValueLog:
         self._count = self._elements = self._expected_in = 0
         self._latest_array: Callable[[], object] = lambda: None
 
+    def observe_step(self, *arguments: Any) -> None:
+        if os.getpid() == self._pid:
+            self._steps.observe(*arguments)
+
+    @functools.cached_property
+    def _steps(self) -> Any:
+        from _devguard.fix.step_log import StepLog  # It imports torch.
+
+        return StepLog()
+
     def meet_line(self, file: bytes, line: int) -> tuple[Place, int]:
         place = os.path.realpath(os.fsdecode(file)), line
         self._lines.note(place)
@@ -96,6 +106,8 @@ class ValueLog:
 
     def add_loss(self, root: Any, place: Place, marks: int) -> None:
         self._expect_save()
+        if root.is_cpu:
+            self._log.losses_on_cpu.add(place)
         # It stays on the GPU until the end, since a sync here could hide a race.
         is_captured = root.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
         if not is_captured and self._has_room():
@@ -179,6 +191,8 @@ class ValueLog:
             with contextlib.suppress(*_UNREADABLE):
                 log.records.append(("loss", place, marks, picked.sample()))
         log.arrays = {p: samples.of_array(array, ELEMENTS) for p, array in self._arrays.items()}
+        if "_steps" in vars(self):
+            log.network, log.model_on_cpu = self._steps.network(), self._steps.model_on_cpu
         log.draws, log.held_draws = bytes(self._draws.on_cpu), self._draws.held
         if torch := sys.modules.get("torch"):
             log.random_state = samples.of_bytes(bytes(torch.get_rng_state().tolist()))

@@ -1,15 +1,24 @@
 """What `devguard fix` says about causes, and about what its runs have shown."""
 
+import dataclasses
+import json
 import os
 import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
+from _devguard import _native
 from _devguard.fix import speed
-from _devguard.fix.protocol import name_of
+from _devguard.fix.plans import Proposal, by_cause
+from _devguard.fix.protocol import Place, name_of
 from _devguard.fix.reference import Comparison
 from _devguard.fix.runs import Run
-from _devguard.fix.search import by_cause
+from _devguard.fix.sources import real_path
 from _devguard.fix.trials import UNPROVED, Trial, Trials
 from _devguard.reports.results import Finding
+from _devguard.source.edits import Cure
 
 _MAX_NAMED = 4
 
@@ -32,17 +41,79 @@ def place(file: str, line: int) -> str:
     return f"{os.path.relpath(file) if os.path.isabs(file) else file}:{line}"
 
 
-def causes(findings: list[Finding]) -> str:
-    groups = by_cause(findings)
-    lines = [f"{count(len(groups), 'cause')}, {count(len(findings), 'finding')}"]
-    for cause in groups:
-        first, where = cause[0], cause[0].edit or cause[0].site
-        sites = [place(f.site.file, f.site.line) for f in cause]
-        text = " ".join(first.message.splitlines())
-        lines.append(f"  {place(where.file, where.line)}  {text} It fails at {listed(sites)}.")
-        if first.hint and not first.edits:
-            lines.append(textwrap.indent(first.hint, "    "))
-    return "\n".join(lines)
+def _card(findings: list[Finding], explanation: dict[str, Any]) -> str:
+    """In the layout of `devguard run`."""
+    first = findings[0]
+    if others := [place(f.site.file, f.site.line) for f in findings[1:]]:
+        explanation["outcome"] = f"It also fails at {_some_of(others)}."
+    fields = json.dumps(explanation | {"source": first.source}, ensure_ascii=False)
+    return _native.format_finding(
+        first.rule, dataclasses.astuple(first.site), fields.encode(errors="replace")
+    )
+
+
+def causes(findings: list[Finding], proposals: Sequence[Proposal] = ()) -> str:
+    """Each gate of the history is a cause, and so is each patch of the other findings."""
+    cards, covered = [], set()
+    shares = Counter(line for p in proposals for choice in p.choices for line in {*choice.faults})
+    for proposal in proposals:
+        for choice in proposal.choices:
+            gate = choice.gate
+            own = [f for f in proposal.findings if (f.site.file, f.site.line) in choice.faults]
+            covered |= set(map(id, own))
+            message = f"{gate.subject} {gate.cause}."
+            if not choice.faults:
+                message += " So part of the work stays on the CPU, and has to move too."
+            elif own and shares[own[0].site.file, own[0].site.line] == 1:
+                message = own[0].message.partition("\n")[0] + "\n" + message
+            cure = Cure(message=message, patches=[gate.patch])
+            cards.append(
+                _card(own or list(proposal.findings) or findings[:1], json.loads(cure.to_json()))
+            )
+    for cause in by_cause([finding for finding in findings if id(finding) not in covered]):
+        first = dataclasses.asdict(cause[0])
+        explanation = {key: first[key] for key in ("message", "hint", "edit", "further_fixes")}
+        explanation["edits"] = [edit | {"proved": edit["safe"]} for edit in first["edits"]]
+        cards.append(_card(cause, explanation))
+    return "\n".join([f"{count(len(cards), 'cause')}, {count(len(findings), 'finding')}", *cards])
+
+
+def edits_as_lines(trials: Trials, run: Run, proposal: Proposal) -> str:
+    """The lines that a proposal has changed or added."""
+    try:
+        version = trials.sources.patched(run.version, proposal.edits)
+    except ValueError:
+        return "    (it does not apply)"
+    return "\n".join(
+        f"    {name_of(trials.sources.original(version, (file, line)))}:  "
+        + version[Path(file)].splitlines()[line - 1].decode(errors="replace").strip()
+        for file, line in sorted(trials.sources.changed(run.version, version))
+    )
+
+
+def what_remains(trials: Trials, first: Run, run: Run) -> list[str]:
+    """What the patched program still copies or computes on the CPU, and what its run has missed."""
+
+    def named(places: Iterable[Place]) -> str:
+        lines = {trials.sources.original(run.version, (str(real_path(f)), n)) for f, n in places}
+        return _some_of([*map(name_of, sorted(lines))]) if lines else ""
+
+    unit = " per step" * (run.bytes_per_step is not None)
+    now, before = (
+        _native.format_bytes((r.bytes_per_step or 0) if unit else r.copied_bytes)
+        for r in (run, first)
+    )
+    remarks = [f"patched, it copies {now}{unit} between host and GPU, and with repairs {before}."]
+    if lines := named(place for log in run.logs for place in log.model_on_cpu):
+        remarks.append(f"part of the model still runs on the CPU, at {lines}.")
+    if lines := named(place for log in run.logs for place in log.losses_on_cpu):
+        remarks.append(f"the loss at {lines} is still computed on the CPU.")
+    if unreached := trials.unreached(run):
+        remarks.append(
+            f"not checked: {_some_of([*map(name_of, unreached)])}, which did not run, and "
+            "would get a moved tensor."
+        )
+    return remarks
 
 
 def _agreement(comparison: Comparison, reference: str) -> str:

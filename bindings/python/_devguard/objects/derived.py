@@ -30,7 +30,10 @@ def derived_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def is_derived(tensor: object) -> bool:
-    """A quick test for the repeats of a repair, which do not search the running frames."""
+    """Whether a hook computes it before each call of its module, as weight_norm does.
+
+    A quick test for the repeats of a repair, which do not search the running frames.
+    """
     modules = (reference() for reference in _modules.valuerefs())
     values = (v for m in modules if m is not None for v in derived_attributes(m).values())
     return any(same_memory(value, tensor) for value in values)

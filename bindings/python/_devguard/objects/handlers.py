@@ -237,6 +237,7 @@ def _within(inner: Any, outer: Any) -> bool:
 
 
 def step(frame: Frame, offset: int, raised: Raised) -> Step:
+    """Where an error of this type goes from that instruction."""
     code = _read(frame.code)
     handler = code.handler_of(offset)
     if handler is None or frame.code.co_qualname in _SUBTESTS:

@@ -9,10 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from _devguard.analysis.evidence import Holder
 from _devguard.errors import DeviceError
 from _devguard.objects import lazy_modules, optimizers
-from _devguard.objects.ownership import Owner, contents, find_owner, modules_of, state_of
+from _devguard.objects.ownership import Holder, Owner, contents, find_owner, modules_of, state_of
 from _devguard.objects.values import fields, is_module, registered, same_memory
 from _devguard.source.frames import Frame
 from _devguard.torch_internals import BUFFERS, MODULE_MOVER, PARAMETERS, is_replica
@@ -59,7 +58,7 @@ def _is_distributed(frames: list[Frame], strays: list[torch.Tensor]) -> bool:
     """Whether a running module that DDP or FSDP wraps has a stray as a parameter or buffer."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return False
-    running = {id(m): m for frame in frames if is_module(m := frame.locals.get("self"))}
+    running = {id(m): m for frame in frames if is_module(m := frame.instance)}
     wrappers = [m for m in running.values() if _WRAPPERS & {c.__name__ for c in type(m).__mro__}]
     laid_out = [tensor for wrapper in wrappers for tensor in state_of(wrapper)]
     return any(same_memory(stray, tensor) for stray in strays[:MAX_STRAYS] for tensor in laid_out)
@@ -94,9 +93,9 @@ class Survey:
                 lasting[id(stray)] = stray
         state = self._optimizer_state([tensor for tensor in known if tensor.requires_grad])
         self.groups = [[t, *state.get(id(t), ())] for t in lasting.values() if t.is_cpu]
-        self.running = any(id(frame.locals.get("self")) in self._owners for frame in frames)
+        self.running = any(id(frame.instance) in self._owners for frame in frames)
         self._count_references(frames)
-        self._callers = [m for frame in frames if is_module(m := frame.locals.get("self"))]
+        self._callers = [m for frame in frames if is_module(m := frame.instance)]
         self.in_checkpoint = any(
             frame.globals.get("__name__") == "torch.utils.checkpoint" for frame in frames
         )
@@ -161,7 +160,7 @@ class Survey:
 
     def _note_attribute(self, frames: list[Frame], owner: Owner) -> None:
         module = owner.member.module
-        is_running = any(frame.locals.get("self") is module for frame in frames)
+        is_running = any(frame.instance is module for frame in frames)
         # A module that moves its own attributes, as a metric does, may share them on purpose.
         if is_running and getattr(type(module), MODULE_MOVER) is getattr(nn.Module, MODULE_MOVER):
             self.attributes.append(owner.tensor)
@@ -187,7 +186,7 @@ class Survey:
         count({id(t) for layer in layers.values() for t in registered(layer, BUFFERS).values()})
         count(map(id, _holdings_of_parameters([*self._modules, *self._roots.values()])))
         # The variables of the owner's running methods, and of the library code that they call.
-        own = [i for i, frame in enumerate(frames) if id(frame.locals.get("self")) in self._owners]
+        own = [i for i, frame in enumerate(frames) if id(frame.instance) in self._owners]
         library = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
         lists: dict[int, list[object]] = {}
         for frame in frames[: max(own[-1] + 1 if own else 0, library)]:

@@ -92,7 +92,7 @@ def stray_state(optimizer: Optimizer) -> Iterator[tuple[torch.Tensor, dict[Any, 
 
 
 def running_optimizers(frames: list[Frame]) -> list[Optimizer]:
-    selves: list[Any] = [frame.locals.get("self") for frame in frames]
+    selves: list[Any] = [frame.instance for frame in frames]
     return list({id(value): value for value in selves if is_optimizer(value)}.values())
 
 

@@ -1,5 +1,6 @@
 """Finds the module that a tensor belongs to, among those that the running frames can see."""
 
+import enum
 import itertools
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from _devguard.analysis.evidence import Holder
 from _devguard.objects.derived import derived_attributes
 from _devguard.objects.values import fields, is_module, is_tensor, members, registered, same_memory
 from _devguard.source.frames import Frame
@@ -17,6 +17,20 @@ from _devguard.torch_internals import BUFFERS, MODULE_MOVER, MODULES, PARAMETERS
 
 MAX_DEPTH = 4  # Of plain containers inside each other.
 MAX_CONTENTS = 10_000  # Items looked at in one attribute.
+
+
+class Holder(enum.Enum):
+    """How a module holds a tensor."""
+
+    MODULE_STATE = enum.auto()  # As a parameter or a buffer.
+    PLAIN_ATTRIBUTE = enum.auto()
+    DERIVED_ATTRIBUTE = enum.auto()  # One that a hook computes, as weight_norm does.
+    PLAIN_LIST = enum.auto()  # As the state of a layer in a list or tuple.
+    PLAIN_DICT = enum.auto()
+    PARAMETER_LIST = enum.auto()  # As a parameter in a plain list or tuple.
+    PARAMETER_DICT = enum.auto()
+    LIST_OF_LISTS = enum.auto()  # Of nothing but layers.
+    NESTED_CONTAINER = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +125,7 @@ def contents(container: object) -> Iterator[tuple[str, object]]:
 
 def _walk(frames: list[Frame], with_attributes: bool) -> list[Member]:
     """Each module once, under its outermost owner, and by a registered way if there is one."""
-    running = [frame.locals.get("self") for frame in reversed(frames)]
+    running = [frame.instance for frame in reversed(frames)]
     nearby = [value for frame in frames for value in frame.variables().values()]
     if with_attributes:
         nearby += [v for each in running if not is_module(each) for v in fields(each).values()]
@@ -158,7 +172,7 @@ def _registered_owner(member: Member, name: str, tensor: torch.Tensor) -> Owner:
 
 def _may_be_stale(frames: list[Frame], module: nn.Module, name: str) -> bool:
     """Whether a hook computes this attribute before each call, and no call is running."""
-    is_running = any(frame.locals.get("self") is module for frame in frames)
+    is_running = any(frame.instance is module for frame in frames)
     return name in derived_attributes(module) and not is_running
 
 

@@ -4,6 +4,8 @@ import ast
 import inspect
 import itertools
 from collections import UserDict, deque
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from _devguard.source.frames import MAX_ITEMS, MISSING, Frame
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 # from_pretrained and the broadcast between ranks both replace the values of a buffer.
 OVERWRITE_BUFFERS = ("PreTrainedModel", "DistributedDataParallel")
+
+_LEAVES = (int, float, bool, str, bytes, type(None))
 
 _torch: Any = None
 
@@ -108,6 +112,28 @@ def members(container: object) -> dict[Any, Any]:
         return {key: value for key, value in items if type(key) in (str, int)}
     base: Any = next((b for b in (list, tuple, deque) if issubclass(type(container), b)), None)
     return dict(zip(range(MAX_ITEMS), base.__iter__(container), strict=False)) if base else {}
+
+
+def reachable(value: object, limit: int) -> Iterator[tuple[str, object]]:
+    """The value, and what its containers and plain objects hold, the nearest first.
+
+    Each comes with the way to it, such as ".data['x']". Modules and classes are left closed.
+    """
+    queue, seen = deque([("", value)]), {id(value)}
+    while queue:
+        yield (item := queue.popleft())
+        way, holder = item
+        if len(seen) < limit and not (
+            is_tensor(holder)
+            or is_module(holder)
+            or issubclass(type(holder), type | ModuleType | FunctionType)
+        ):
+            inner = [(f"{way}[{key!r}]", each) for key, each in members(holder).items()]
+            inner += [(f"{way}.{name}", each) for name, each in fields(holder).items()]
+            for each in inner:
+                if type(each[1]) not in _LEAVES and id(each[1]) not in seen and len(seen) < limit:
+                    seen.add(id(each[1]))
+                    queue.append(each)
 
 
 def evaluate(node: ast.AST, frame: Frame) -> Any:

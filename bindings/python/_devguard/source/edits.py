@@ -3,11 +3,12 @@
 import ast
 import json
 import os
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from _devguard import _native
-from _devguard.source.index import PRIMARY, Source, Statement, end_of, is_editable, start_of
+from _devguard.source.index import PRIMARY, Source, Statement, end_of, start_of
 
 Position = tuple[int, int]  # A line, and a column in UTF-8 bytes.
 
@@ -26,23 +27,33 @@ class Change:
     is_insertion: bool = False  # Of whole lines.
     safe: bool = False
 
+    @property
+    def key(self) -> tuple[str, Position, str]:
+        """The same for changes that differ only in how they spell the device."""
+        return self.file, self.start, without_device(self.text)
+
     def as_edit(self) -> dict[str, Any]:
         """As a report has it."""
         (line, column), (end_line, end_column) = self.start, self.end
-        return dict(
-            file=self.file,
-            line=line,
-            column=column,
-            end_line=end_line,
-            end_column=end_column,
-            text=self.text,
-            source=self.lines[line - self.first_line].decode(),
-            safe=self.safe,
-            proved=self.safe,
-        )
+        return {
+            "file": self.file,
+            "line": line,
+            "column": column,
+            "end_line": end_line,
+            "end_column": end_column,
+            "text": self.text,
+            "source": self.lines[line - self.first_line].decode(),
+            "safe": self.safe,
+            "proved": self.safe,
+        }
 
 
 Patch = list[Change]  # They go together.
+
+
+def without_device(text: str) -> str:
+    last_line = text.strip().rpartition("\n")[2].strip()
+    return re.sub(r"(\.to\(|\.cuda\(|device=).*", "", last_line)
 
 
 def _margin(line: bytes) -> bytes:
@@ -211,19 +222,15 @@ class Cure:
 
     def to_json(self) -> bytes:
         """With the fields of a finding in a report."""
-        patches = [list(dict.fromkeys(p)) for p in self.patches if p and is_editable(p[0].file)]
+        patches = [list(dict.fromkeys(p)) for p in self.patches if p]
         edits = [[change.as_edit() for change in patch] for patch in patches]
         found: dict[str, Any] = {"message": self.message, "hint": self.command}
         found["source"] = self.statement.text if self.statement else ""
         if patches:
             first, *further = hints(patches[0])
-            found |= first | {"further_fixes": further, "cause": cause_of(patches[0])}
+            found |= first | {
+                "further_fixes": further,
+                "cause": " ".join(map(str, patches[0][0].key)),
+            }
             found |= {"edits": edits[0], "alternatives": edits[1:]}
         return json.dumps(found, ensure_ascii=False).encode(errors="replace")
-
-
-def cause_of(patch: Patch) -> str:
-    """The same for patches that differ only in how they spell the device."""
-    change = patch[0]
-    subject = change.text.split()[:1] * change.is_insertion
-    return " ".join([f"{change.file}:{change.start[0]}:{change.start[1]}", *subject])

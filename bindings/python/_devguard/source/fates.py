@@ -139,7 +139,11 @@ def follow(
         if node in route.passed:
             continue
         route.passed.add(node)
-        if len(route.passed) > MAX_STEPS or until(file, node) or (further := onward(file, node)) is None:
+        if (
+            len(route.passed) > MAX_STEPS
+            or until(file, node)
+            or (further := onward(file, node)) is None
+        ):
             route.ends.append((file, node))
         else:
             todo += further

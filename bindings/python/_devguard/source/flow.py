@@ -207,7 +207,7 @@ def is_written(file: Source, read: ast.expr) -> bool:
 
 
 def qualified(file: Source, node: ast.AST) -> str:
-    """Such as "numpy.arange" for `np.arange`. Empty unless it comes from an import or is built in."""
+    """Such as "numpy.arange" for `np.arange`. Empty unless it is imported or built in."""
     if isinstance(node, ast.Attribute):
         return f"{owner}.{node.attr}" if (owner := qualified(file, node.value)) else ""
     return _qualified_name(file, node.id, node) if isinstance(node, ast.Name) else ""

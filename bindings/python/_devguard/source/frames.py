@@ -1,7 +1,6 @@
 """A running function of the program's, and its variables."""
 
 import builtins
-import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,11 +36,6 @@ def _ends(names: dict[str, Any]) -> dict[str, Any]:
     return dict(itertools.chain(*(itertools.islice(end, MAX_ITEMS // 4) for end in ends)))
 
 
-@cached_by_identity
-def _local_names(code: CodeType) -> set[str]:
-    return {*code.co_varnames, *code.co_cellvars}
-
-
 @dataclass
 class Frame:
     code: CodeType
@@ -56,11 +50,13 @@ class Frame:
                 return names[name]
         return MISSING
 
+    @property
+    def instance(self) -> Any:
+        """The first argument of a method, or of a wrapper that calls it `self`."""
+        owner = self.code.co_qualname.rpartition(".")[0]
+        is_method = self.code.co_argcount and owner and not owner.endswith("<locals>")
+        return self.locals.get(self.code.co_varnames[0] if is_method else "self")
+
     def variables(self) -> dict[str, Any]:
         """Of very many, the first and the latest."""
         return (_ends(self.globals) if self.is_user else {}) | _ends(self.locals)
-
-    def can_assign(self, name: str) -> bool:
-        """Whether `name = name.to(...)` would rebind the variable that the frame reads."""
-        is_function = self.code.co_flags & inspect.CO_OPTIMIZED
-        return not is_function or name in _local_names(self.code)

@@ -8,11 +8,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from _devguard import _native, parsing
-from _devguard.analysis.evidence import Excerpt, Piece, SourceCall
 from _devguard.source.frames import Frame, cached_by_identity
 
 MAX_SOURCE_CHARACTERS = 2_000_000
@@ -44,6 +43,18 @@ def keyword_of(call: ast.Call, name: str | None) -> ast.expr | None:
     return next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
 
 
+def is_move(call: ast.Call) -> bool:
+    """Whether it may choose a device."""
+    return function_name(call) in ("to", "cuda") or keyword_of(call, "device") is not None
+
+
+def nearest(nodes: list[Any], line: int, count: int) -> list[Any]:
+    """Of nodes in source order, up to `count` that are around the line, the nearest first."""
+    middle = bisect.bisect(nodes, line, key=lambda node: node.lineno)
+    around = nodes[max(middle - count, 0) : middle + count]
+    return sorted(around, key=lambda node: abs(node.lineno - line))[:count]
+
+
 def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
     """Those that are not empty, in source order."""
     clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
@@ -67,11 +78,9 @@ def _labels(node: ast.AST) -> Iterator[tuple[str, str]]:
             yield "imports", ""
         case ast.ClassDef(name=name):
             yield "class", name
-        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target, value=ast.expr()):
-            yield "assignment", ast.unparse(target)
         case ast.Call():
             yield "call", function_name(node)
-            if function_name(node) in ("to", "cuda") or keyword_of(node, "device"):
+            if is_move(node):
                 yield "moves", ""
         case ast.Constant(value=str(text)):
             yield "string", text
@@ -128,12 +137,6 @@ class Source:
     def find(self, kind: str, name: str, scope: ast.AST | None = None) -> list[Any]:
         """In source order: those in that scope itself, or else in the whole file."""
         return self._index.get((kind, name, scope), [])
-
-    def latest(self, kind: str, name: str, scope: ast.AST, last_line: int) -> Any:
-        """The last of those up to that line, or None."""
-        nodes = self.find(kind, name, scope)
-        count = bisect.bisect(nodes, last_line, key=lambda node: node.lineno)
-        return nodes[count - 1] if count else None
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         yield node
@@ -214,11 +217,6 @@ def is_editable(file: str) -> bool:
     return _native.is_users_file(os.fsencode(file))
 
 
-def editable_lines(file: str, line: int, last_line: int) -> list[bytes]:
-    source = load(file) if is_editable(file) else None
-    return source.lines[line - 1 : last_line] if source else []
-
-
 def definition_of(code: CodeType) -> tuple[Source, Function] | None:
     """The `def` of a function of the user's."""
     source = load(code.co_filename) if is_editable(code.co_filename) else None
@@ -228,18 +226,33 @@ def definition_of(code: CodeType) -> tuple[Source, Function] | None:
     return None
 
 
+def attribute_assignments(cls: type, name: str) -> list[tuple[Source, ast.Attribute]]:
+    """Where the methods of a class of the user's give the attribute something but a constant."""
+    found = []
+    for method in (each for base in cls.__mro__ for each in vars(base).values()):
+        code = method.__code__ if type(method) is FunctionType else None
+        if (
+            code
+            and code.co_argcount
+            and name in code.co_names
+            and (definition := definition_of(code))
+        ):
+            file, function = definition
+            targets = file.find("target", f"{code.co_varnames[0]}.{name}", function)
+            found += [
+                (file, target)
+                for target in targets
+                if not isinstance(getattr(file.parents[target], "value", None), ast.Constant)
+            ]
+    return found
+
+
 def returns_of(source: Source, function: Function) -> list[ast.Return]:
     """Empty for a generator."""
     exits = ast.Return | ast.Yield | ast.YieldFrom
     found = [n for n in ast.walk(function) if isinstance(n, exits) and source.scope(n) is function]
     returns = [node for node in found if isinstance(node, ast.Return)]
     return returns if returns == found else []
-
-
-def only_return(source: Source, function: Function) -> ast.Return | None:
-    """With several, there is no telling which one has run."""
-    returns = returns_of(source, function)
-    return returns[0] if len(returns) == 1 else None
 
 
 @cached_by_identity
@@ -266,7 +279,6 @@ class Statement:
         self._margin = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
         self._lines = [line.removeprefix(self._margin) for line in lines]
         self.last_line, self.text = last, b"\n".join(self._lines).decode()
-        self.excerpt = Excerpt(source.file, self.line, last, self.text)
 
     def expressions(self) -> list[ast.expr]:
         """In source order, each before those inside it."""
@@ -282,14 +294,14 @@ class Statement:
         line, column = end_of(self.node)
         return self.starts_line and self.source.lines[line - 1][column:].strip()[:1] in (b"", b"#")
 
-    def _offset(self, line: int, column: int) -> int:
-        index = line - self.line
-        removed = len(self.source.lines[line - 1]) - len(self._lines[index])
-        return sum(len(text) + 1 for text in self._lines[:index]) + column - removed
-
-    def piece(self, node: ast.AST) -> Piece:
-        begin, end = self._offset(*start_of(node)), self._offset(*end_of(node))
-        return Piece(begin, end, isinstance(node, PRIMARY))
+    def argument(self, position: int | str) -> ast.expr | None:
+        """The operand at a position or keyword of the running call. -1 is the receiver."""
+        focus, operands = self.focus, self.operands()
+        if isinstance(position, str):
+            return keyword_of(focus, position) if isinstance(focus, ast.Call) else None
+        count = len(focus.args) + 1 if isinstance(focus, ast.Call) else len(operands)
+        is_spread = any(isinstance(node, ast.Starred) for node in operands)
+        return operands[position + 1] if -1 <= position < count - 1 and not is_spread else None
 
     def operands(self) -> list[ast.expr]:
         """The expressions that the running instruction takes, with its receiver first."""
@@ -308,20 +320,6 @@ class Statement:
                 return [receiver, *arguments, *(keyword.value for keyword in keywords)]
         return []
 
-    def call(self, device: str = "") -> SourceCall | None:
-        if not isinstance(call := self.focus, ast.Call):
-            return None
-        return SourceCall(
-            self.excerpt,
-            self.piece(call),
-            self.piece(call.func),
-            function_name(call),
-            self.piece(call.func.value) if isinstance(call.func, ast.Attribute) else None,
-            [self.piece(node) for node in self.operands()[1:]],
-            [""] * len(call.args) + [keyword.arg or "**" for keyword in call.keywords],
-            device,
-        )
-
 
 def statement_at(span: Span | None) -> Statement | None:
     source = load(span[0]) if span else None
@@ -334,17 +332,16 @@ def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
     return list(code.co_positions())
 
 
+def line_of(frame: Frame) -> int:
+    return _positions(frame.code)[frame.offset // 2][0] or 0
+
+
 def statement_of(frame: Frame) -> Statement | None:
     positions = _positions(frame.code)[frame.offset // 2]
     line, end_line, column, end_column = (-1 if value is None else value for value in positions)
     # Lets linecache ask the module's loader, as for a zip archive.
     linecache.lazycache(frame.code.co_filename, frame.globals)
     return statement_at((frame.code.co_filename, line, end_line, column, end_column))
-
-
-def statement_text(frames: list[Frame], site: int) -> str:
-    statement = statement_of(frames[site])
-    return statement.excerpt.text if statement else ""
 
 
 def root_name(node: ast.AST) -> str:
@@ -365,15 +362,3 @@ def is_path(node: ast.AST) -> bool:
     if isinstance(node, ast.Subscript):
         return isinstance(node.slice, ast.Constant) and is_path(node.value)
     return is_path(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
-
-
-def bound_inside(statement: Statement) -> set[str]:
-    """Names that exist only within the statement."""
-    names = set()
-    for node in statement.expressions():
-        if isinstance(node, Comprehension):
-            targets = [n for loop in node.generators for n in ast.walk(loop.target)]
-            names |= {target.id for target in targets if isinstance(target, ast.Name)}
-        elif isinstance(node, ast.Lambda):
-            names |= {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)}
-    return names

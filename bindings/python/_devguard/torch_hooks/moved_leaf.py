@@ -25,6 +25,7 @@ def moves_in_graph(roots: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 
 def watch_optimizers() -> None:
+    """From now on, adds a hint when an optimizer refuses a moved leaf."""
     add_param_group = torch.optim.Optimizer.add_param_group
 
     @functools.wraps(add_param_group)

@@ -1,1 +1,0 @@
-"""Reads the user's source and objects, as evidence for hints and repairs."""

@@ -1,0 +1,335 @@
+"""Spells a GPU the way the program does, at a given statement."""
+
+import ast
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from _devguard import _native
+from _devguard.causes.scene import Running, Scene, paths_in
+from _devguard.objects.ownership import state_of
+from _devguard.objects.values import fields, is_gpu_tensor, is_module, is_tensor
+from _devguard.source import edits, flow, index
+from _devguard.source.edits import Patch
+from _devguard.source.frames import MISSING
+from _devguard.source.index import Source
+
+MAX_MOVES = 40  # Of the program's own, looked at for one spelling.
+MAX_STATEMENTS = 60  # Looked at for a place to insert a move.
+
+# How far each kind of spelling is from what an author would write, in tenths of an edit.
+OWN, VARIABLE, TENSOR, LITERAL, MODULE = 0, 1, 2, 3, 4
+FAR_LITERAL, CONDITIONAL, SCRIPT_ONLY, INVENTED = 5, 3, 6, 400
+
+
+@dataclass(frozen=True)
+class Spelling:
+    blemish: int
+    device: str
+    is_cuda_call: bool = False  # The program writes `.cuda()`.
+    condition: str = ""  # The program's own test for a GPU.
+
+    @property
+    def move(self) -> str:
+        return ".cuda()" if self.is_cuda_call and not self.condition else f".to({self.device})"
+
+    def statement(self, with_move: Callable[[str], str]) -> str:
+        if self.condition:
+            return f"if {self.condition}:\n    {with_move('.cuda()')}"
+        return with_move(self.move)
+
+
+def device_argument(call: ast.Call) -> ast.expr | None:
+    """It may also be a dtype or a tensor, for all that the source shows."""
+    is_move = (index.method_call(call) or (None, ""))[1] in ("to", "cuda")
+    return index.keyword_of(call, "device") or next(iter(call.args[:is_move]), None)
+
+
+def device_of(at: Running, node: ast.expr) -> Any:
+    """The device that the expression names. None if it names none, and MISSING if unknown."""
+    value = at.value(node)
+    if isinstance(node, ast.Attribute) and value is MISSING and node.attr == "device":
+        owner = at.value(node.value)
+        # Lightning's property reads a private attribute.
+        value = owner.device if is_tensor(owner) else fields(owner).get("_device", MISSING)
+    if isinstance(node, ast.Call) and flow.qualified(at.file, node.func) == "torch.device":
+        value = at.value(node.args[0]) if len(node.args) == 1 else MISSING
+    return as_device(value) if value is not MISSING else MISSING
+
+
+def as_device(value: object) -> str | None:
+    text = str(value) if type(value) in (str, torch.device) else None
+    if text != "cuda":
+        return text
+    has_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return f"cuda:{torch.cuda.current_device() if has_started else 0}"
+
+
+def has_move(node: ast.AST) -> bool:
+    return any(isinstance(n, ast.Call) and index.is_move(n) for n in ast.walk(node))
+
+
+def _condition_around(file: Source, node: ast.AST) -> ast.If | ast.IfExp | None:
+    """The innermost `if`, unless the node is in its `else`."""
+    for inner in file.ancestors(node):
+        outer = file.parents.get(inner)
+        if isinstance(outer, ast.If | ast.IfExp) and inner is not outer.test:
+            body = outer.body if isinstance(outer.body, list) else [outer.body]
+            return outer if inner in body else None
+    return None
+
+
+@functools.lru_cache(index.MAX_PARSED_FILES)
+def _gpu_tests(file: Source) -> set[str]:
+    """The conditions that are there to call `.cuda()`: that do little else, or guard every call."""
+    conditions = [_condition_around(file, call) for call in file.find("call", "cuda")[:MAX_MOVES]]
+    texts = {ast.unparse(each.test) if each else "" for each in conditions}
+    tests = set()
+    for each in filter(None, conditions):
+        names = [index.function_name(n) for n in ast.walk(each) if isinstance(n, ast.Call)]
+        if (len(texts) == 1 or 2 * names.count("cuda") >= len(names)) and not _is_main_test(each):
+            tests.add(ast.unparse(each.test))
+    return tests
+
+
+def _is_main_test(condition: ast.If | ast.IfExp) -> bool:
+    return "__name__" in ast.unparse(condition.test)
+
+
+def gpu_test_around(file: Source, node: ast.AST) -> ast.If | ast.IfExp | None:
+    """The program's own test for a GPU, if the node is right under one."""
+    condition = _condition_around(file, node)
+    return condition if condition and ast.unparse(condition.test) in _gpu_tests(file) else None
+
+
+def _given(file: Source, target: ast.AST) -> ast.expr | None:
+    return (
+        flow.default_of(file, target)
+        if isinstance(target, ast.arg)
+        else flow.value_of(file, target)
+    )
+
+
+def may_be_no_tensor(file: Source, path: ast.expr) -> bool:
+    """Whether the source shows that it can be None or a number here."""
+    if isinstance(path, ast.IfExp):
+        return any(may_be_no_tensor(file, side) for side in (path.body, path.orelse))
+    if not isinstance(path, ast.Name | ast.Attribute):
+        return isinstance(path, ast.Constant)
+    text = ast.unparse(path)
+    tests = (n.test for n in file.ancestors(path) if isinstance(n, ast.If | ast.IfExp))
+    if any(ast.unparse(each) == text for test in tests for each in paths_in(test)):
+        return False
+    targets: list[Any]
+    targets = (
+        flow.definitions(file, path) if isinstance(path, ast.Name) else flow.assignments(file, path)
+    )
+    values = [_given(file, target) for target in targets]
+    # `None` in an attribute only holds its place, and `total = 0` is a tensor after `+=`.
+    return any(
+        isinstance(value, ast.Constant | ast.IfExp)
+        and may_be_no_tensor(file, value)
+        and (isinstance(path, ast.Name) or getattr(value, "value", 0) is not None)
+        for value in values
+    )
+
+
+class Devices:
+    def __init__(self, scene: Scene, gpu: str = "cuda") -> None:
+        """Without a number, `gpu` stands for any."""
+        self._scene, self.gpu = scene, gpu
+        self._known: dict[tuple[ast.stmt, bool], Spelling] = {}
+
+    def _is_gpu(self, device: object) -> bool:
+        return type(device) is str and self.gpu in (device, device.partition(":")[0])
+
+    def at(self, file: Source, node: ast.AST, prefer_tensor: bool = False) -> Spelling:
+        """In a layer, a tensor's own device also holds for copies of the layer on other GPUs."""
+        at = self._scene.at(file, node)
+        prefer_tensor &= at.is_in_layer
+        key = at.statement.node, prefer_tensor
+        if key not in self._known:
+            found = [*self._own_moves(at), *self._variables(at), self._invented(at)]
+            self._known[key] = min(
+                found, key=lambda s: -1 if prefer_tensor and s.blemish == TENSOR else s.blemish
+            )
+        return self._known[key]
+
+    def insert_move(
+        self, file: Source, first: ast.stmt | None, name: str, with_move: Callable[[str], str]
+    ) -> tuple[Patch, int]:
+        """Before `first` or a later statement of its block, but before `name` is read again.
+
+        Also gives the blemish. Beside the program's own moves is best, and then the earliest place.
+        """
+        options: list[tuple[int, Patch]] = []
+        statement = first
+        for distance in range(MAX_STATEMENTS):
+            if statement is None:
+                break
+            spelling, earlier = self.at(file, statement), file.neighbour(statement, -1)
+            text = spelling.statement(with_move)
+            patch = edits.insert_after(file, earlier, text) if earlier else None
+            options.append(
+                (
+                    spelling.blemish - 2 * bool(spelling.condition) + bool(distance),
+                    patch or edits.insert_before(file, statement, text),
+                )
+            )
+            if any(
+                ast.unparse(path).partition("[")[0] == name
+                or ast.unparse(path).startswith(f"{name}.")
+                for path in paths_in(statement)
+            ):
+                break
+            if isinstance(statement, ast.If) and gpu_test_around(file, statement.body[0]):
+                options.append(
+                    (OWN, edits.insert_before(file, statement.body[0], with_move(".cuda()")))
+                )
+            if options[-1][0] <= VARIABLE:
+                break
+            statement = file.neighbour(statement, 1)
+        blemish, patch = min((o for o in options if o[1]), key=lambda o: o[0], default=(0, []))
+        return patch, blemish
+
+    def _blemish_of_name(self, at: Running, path: ast.expr) -> int | None:
+        """None unless it has, at that statement, the value that it has in the frame."""
+        file, node, name = at.file, at.statement.node, index.root_name(path)
+        home = flow.home_of(file, name, node)
+        if home is None:
+            return 0 if file.find("import", name) or not file.find("binding", name) else None
+        bindings, is_certain = flow.reaching(file, name, node)
+        running = self._scene.running_in(file, home)
+        if home is file.scope(node):
+            now = flow.reaching(file, name, running.statement.node)[0] if running else bindings
+            # A name that is only set further down is a variable of a later turn.
+            if not is_certain or not set(bindings) & set(now):
+                return None
+        elif not bindings or not (
+            self._scene.running_in(file, file.scope(node)) or bindings[0].lineno < node.lineno
+        ):
+            return None
+        stores = [
+            file.find("target", ast.unparse(part), file.scope(node))
+            for part in ast.walk(path)
+            if isinstance(part, ast.Attribute)
+        ]
+        if any(
+            each and index.end_of(file.statement(each[0])) > index.start_of(node) for each in stores
+        ):
+            return None
+        return 0 if is_certain else SCRIPT_ONLY
+
+    def _own_moves(self, at: Running) -> Iterator[Spelling]:
+        file, node = at.file, at.statement.node
+        if (test := gpu_test_around(file, node)) and self._holds(at, test.test):
+            yield Spelling(OWN, '"cuda"', True)
+        for call in index.nearest(file.find("moves", ""), node.lineno, MAX_MOVES):
+            argument, test = device_argument(call), gpu_test_around(file, call)
+            is_cuda_call = argument is None and index.function_name(call) == "cuda"
+            if is_cuda_call or isinstance(argument, ast.Constant):
+                if not self._is_gpu(as_device(getattr(argument, "value", "cuda"))):
+                    continue
+                literal = file.text_of(argument) if argument else '"cuda"'
+                conditions = [n for n in file.ancestors(call) if isinstance(n, ast.If | ast.IfExp)]
+                if all(map(_is_main_test, conditions)):
+                    # A layer or a helper may also serve code that runs on the CPU.
+                    is_beside = file.scope(call) is file.scope(node)
+                    yield Spelling(LITERAL if is_beside else FAR_LITERAL, literal, is_cuda_call)
+                elif test and self._holds(at, test.test):
+                    condition = file.text_of(test.test)
+                    yield Spelling(
+                        CONDITIONAL, f'"cuda" if {condition} else "cpu"', True, condition
+                    )
+            elif argument and index.is_path(argument):
+                device = device_of(at, argument)
+                is_unknown = device is MISSING and file.scope(call) is file.scope(node)
+                if self._is_gpu(device) or (
+                    is_unknown and (file.file, call.lineno) in self._uploads
+                ):
+                    is_tensors = is_tensor(at.value(getattr(argument, "value", argument)))
+                    if (blemish := self._blemish_of_name(at, argument)) is not None:
+                        yield Spelling(blemish + TENSOR * is_tensors, file.text_of(argument))
+
+    def _holds(self, at: Running, test: ast.expr) -> bool:
+        """Whether the condition means at that statement what it means where it stands."""
+        paths = [path for path in paths_in(test) if not flow.qualified(at.file, path)]
+        return all(
+            self._blemish_of_name(at, path) is not None and type(at.value(path)) in (bool, int)
+            for path in paths
+        )
+
+    @functools.cached_property
+    def _uploads(self) -> set[tuple[str, int]]:
+        """The lines that have moved something to the GPU which is still there."""
+        held = (state_of(v)[:1] if is_module(v) else [v] for v in self._scene.objects)
+        moves = (_native.where(t)[1] for tensors in held for t in tensors if is_gpu_tensor(t))
+        return {site[:2] for each in moves for site, _, target, _ in each if self._is_gpu(target)}
+
+    def _variables(self, at: Running) -> Iterator[Spelling]:
+        running = self._scene.running_in(at.file, at.file.scope(at.statement.node))
+        read = running.statement.expressions() if running else []
+        named = {
+            ast.unparse(n): at.value(n)
+            for n in read
+            if index.is_path(n)
+            and isinstance(getattr(n, "ctx", None), ast.Load)
+            and getattr(n, "attr", "") not in ("T", "mT", "data")
+        }
+        named |= at.frame.variables()
+        # A constructor that has returned ran before its layer was moved.
+        is_too_early = not running and at.is_in_layer
+        best = INVENTED
+        for name, value in named.items():
+            for blemish, text in self._ways_from(name, value, depth=2):
+                # A library's other attributes, such as DataParallel's, may not always be there.
+                is_own = text.endswith(".device") or text in at.file.text
+                if (
+                    not is_own
+                    or (blemish >= best and blemish != TENSOR)
+                    or (is_too_early and blemish > VARIABLE)
+                ):
+                    continue
+                path = ast.parse(
+                    text.removeprefix("next(").partition(".parameters()")[0], mode="eval"
+                ).body
+                extra = self._blemish_of_name(at, path)
+                if extra is not None and not self._is_optional(at, name):
+                    best = min(best, blemish + extra)
+                    yield Spelling(blemish + extra, text)
+                    if best <= VARIABLE:
+                        return
+
+    @staticmethod
+    def _is_optional(at: Running, name: str) -> bool:
+        bindings = flow.reaching(at.file, name, at.statement.node)[0]
+        return any(getattr(_given(at.file, binding), "value", 0) is None for binding in bindings)
+
+    def _ways_from(self, name: str, value: object, depth: int) -> Iterator[tuple[int, str]]:
+        if self._is_gpu(as_device(value)):
+            yield VARIABLE, name
+        elif is_tensor(value):
+            yield from [(TENSOR, f"{name}.device")] * (
+                depth == 2 and self._is_gpu(str(value.device))
+            )
+        elif depth and not issubclass(type(value), type | type(ast)):
+            own = fields(value)
+            if "_device" in own and hasattr(type(value), "device"):
+                own = {"device": own["_device"]}
+            for key, item in own.items():
+                if type(key) is str and key.isidentifier() and key[0] != "_":
+                    yield from self._ways_from(f"{name}.{key}", item, depth - 1)
+            state = state_of(value) if is_module(value) else []
+            has_parameter = any(issubclass(type(each), torch.nn.Parameter) for each in state)
+            if has_parameter and all(self._is_gpu(str(each.device)) for each in state):
+                yield MODULE, f"next({name}.parameters()).device"
+
+    def _invented(self, at: Running) -> Spelling:
+        """The program has no name for its GPU here."""
+        literal = '"cuda"' if self._is_gpu(as_device("cuda")) else f'"{self.gpu}"'
+        if name := flow.spelling_of(at.file, "torch", at.statement.node):
+            literal += f' if {name}.cuda.is_available() else "cpu"'
+        return Spelling(INVENTED, literal)

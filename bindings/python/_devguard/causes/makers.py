@@ -1,0 +1,255 @@
+"""The gates at the expression that has made a tensor, and what decides that expression's device."""
+
+import ast
+import inspect
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from _devguard import _native
+from _devguard.causes.devices import (
+    TENSOR,
+    Devices,
+    Spelling,
+    as_device,
+    device_argument,
+    device_of,
+)
+from _devguard.causes.gates import NOT_GIVEN, Gate, Route, Runs
+from _devguard.causes.leaders import followed, pass_device
+from _devguard.causes.routes import Router
+from _devguard.causes.scene import Running, Scene, paths_in, tensors_in
+from _devguard.objects.values import fields, is_tensor
+from _devguard.source import edits, flow, index
+
+# In tenths of an edit.
+AS_ARGUMENT, INSIDE_EXPRESSION, UNDOES_DOWNLOAD = -2, 1, 6
+
+_FACTORIES = {
+    *("arange", "as_tensor", "asarray", "empty", "eye", "full", "linspace", "logspace", "ones"),
+    *("tensor", "zeros", "tril_indices", "triu_indices", "hann_window", "hamming_window"),
+    *("blackman_window", "bartlett_window", "kaiser_window"),
+}
+_CASTS = {"BFloat16Tensor": "bfloat16"} | {
+    f"{name.title()}Tensor": name
+    for name in ("long", "int", "short", "float", "double", "half", "bool", "byte", "char")
+}
+
+
+@dataclass
+class Maker:
+    gates: list[Gate] = field(default_factory=list)  # In the order in which its result meets them.
+    leaders: list[Route] = field(default_factory=list)  # It runs where these tensors are.
+    stays_on_cpu: bool = False  # Wherever its inputs are.
+    ignores_inputs: bool = False
+    is_in_layer: bool = False
+    download: Gate | None = None  # Lets it stay on the CPU although an operand is on the GPU.
+
+
+def _takes_device(callee: object) -> bool:
+    if issubclass(type(callee), type):
+        if issubclass(callee, torch.nn.Module):  # type: ignore[arg-type]
+            return False  # Its weights would be drawn on the GPU.
+        callee = inspect.getattr_static(callee, "__init__")
+    return type(callee) is FunctionType and "device" in inspect.signature(callee).parameters
+
+
+class _Reader:
+    def __init__(self, scene: Scene, devices: Devices, step: _native.Step, at: Running) -> None:
+        self.scene, self.devices, self.step, self.at = scene, devices, step, at
+        self.file, self.node = at.file, at.statement.focus
+        self.maker = Maker(is_in_layer=scene.is_in_forward(at))
+        targets = getattr(self.file.parents[self.node], "targets", [self.node])
+        self.subject = ast.unparse(targets[0]) if isinstance(self.node, ast.expr) else ""
+
+    def add(self, patch: edits.Patch, blemish: int, **more: Any) -> None:
+        self.maker.gates += [
+            Gate(
+                patch,
+                self.subject,
+                blemish,
+                is_in_layer=self.maker.is_in_layer,
+                **more,
+            )
+        ] * bool(patch)
+
+    def lead_by(self, node: ast.expr) -> None:
+        for _, tensor in tensors_in(self.at.value(node)):
+            if tensor.is_cpu and tensor.dim():
+                route = Router(self.scene, self.devices, tensor).follow(self.at, node, True)
+                self.maker.leaders.append(route)
+
+    def read_library_call(self, call: ast.Call) -> None:
+        takes_it = _takes_device(self.at.value(call.func)) and not index.keyword_of(call, None)
+        if chooser := call if takes_it else self._built_for_cpu(call):
+            spelling = self.devices.at(self.file, chooser)
+            self.subject = f"{index.function_name(chooser)}()"
+            patch = edits.set_keyword(self.file, chooser, "device", spelling.device)
+            self.add(patch, spelling.blemish, cause=NOT_GIVEN)
+            self.maker.stays_on_cpu = True
+        elif not self.step.inputs:
+            # A library makes its own tensors on the device of those that it is given.
+            for path in (p for node in self.at.statement.operands()[1:] for p in paths_in(node)):
+                self.lead_by(path)
+
+    def _built_for_cpu(self, call: ast.Call) -> ast.Call | None:
+        """The call that has built the called object, if that sends its inputs to the CPU."""
+        for holder in call.func, getattr(call.func, "value", call.func):
+            built = flow.only_value(self.file, holder)
+            if as_device(fields(self.at.value(holder)).get("device")) == "cpu" and isinstance(
+                built, ast.Call
+            ):
+                return built if _takes_device(self.at.value(built.func)) else None
+        return None
+
+    def read_download(self, call: ast.Call) -> None:
+        file, device = self.file, device_argument(call)
+        if self.step.function == "type" and call.args:
+            legacy = ast.unparse(call.args[0])
+            name = getattr(self.at.value(call.args[0]), "__name__", "") or legacy
+            if cast := next((c for kind, c in _CASTS.items() if kind in name + legacy), None):
+                cause = f"left the GPU because {legacy} is a CPU type"
+                self.add(edits.drop_method(file, call, f".{cast}()"), AS_ARGUMENT, cause=cause)
+        elif device and (leader := followed(self.at, device)):
+            self.lead_by(leader)
+        elif device or index.function_name(call) == "cpu":
+            spelling = self.devices.at(file, call)
+            patch = (
+                edits.replace_node(file, device, spelling.device)
+                if device
+                else edits.drop_method(file, call)
+            )
+            self.maker.gates += (
+                pass_device(self.scene, self.devices, self.at, device) if device else []
+            )
+            self.add(patch, UNDOES_DOWNLOAD, cause="is put on the CPU")
+
+    def read_factory(self, call: ast.Call) -> bool:
+        """Returns whether a move may still follow it."""
+        file, name = self.file, self.step.function
+        device, spelling = index.keyword_of(call, "device"), self.devices.at(file, call, True)
+        if device and (leader := followed(self.at, device)):
+            self.lead_by(leader)
+            return False
+        if device and not isinstance(device, ast.Constant):
+            self.maker.gates += pass_device(self.scene, self.devices, self.at, device)
+            if device_of(self.at, device) != "cpu":
+                return False
+        cause = f"comes from a call of {name}() with {'the wrong' if device else 'no'} device"
+        is_bound = any(
+            index.keyword_of(call, key) for key in ("generator", "pin_memory", "out", None)
+        )
+        needs_gradient = index.keyword_of(call, "requires_grad")
+        if spelling.blemish > TENSOR and (partner := self._partner(call)):
+            spelling = Spelling(TENSOR, f"{partner}.device")
+        if name in _FACTORIES and not is_bound and not self.step.shares_array:
+            runs = Runs.WHEN_MADE if name in ("tensor", "as_tensor", "asarray") else Runs.NEVER
+            patch = edits.set_keyword(file, call, "device", spelling.device)
+            self.add(patch, spelling.blemish + AS_ARGUMENT, cause=cause, runs=runs)
+            return False
+        if needs_gradient or self.step.draws:
+            # A GPU would draw other numbers, and a moved copy is no leaf.
+            flag = file.text_of(needs_gradient).removeprefix("True") if needs_gradient else None
+            suffix = spelling.move + f".requires_grad_({flag})" * (flag is not None)
+            patch = edits.set_keyword(file, call, "requires_grad", "") + edits.append(
+                file, call, suffix
+            )
+            self.add(
+                patch, spelling.blemish + self.blemish_of_place(), cause=cause, runs=Runs.WHEN_MADE
+            )
+            return False
+        return True
+
+    def _partner(self, call: ast.Call) -> str:
+        """The input of a layer that the result meets. It has to be moved too, before the layer."""
+        outer = self.file.parents[call]
+        paths = paths_in(outer) if isinstance(outer, ast.BinOp) and self.at.is_in_layer else ()
+        for name in (n for path in paths for n in ast.walk(path) if isinstance(n, ast.Name)):
+            is_given = all(isinstance(b, ast.arg) for b in flow.definitions(self.file, name))
+            if is_given and is_tensor(self.at.value(name)):
+                return name.id
+        return ""
+
+    def read_assignment(self) -> None:
+        """A variable of its own that is filled piece by piece can move once it is full."""
+        file, target = self.file, getattr(self.node, "value", None)
+        bindings = flow.definitions(file, target) if isinstance(target, ast.Name) else []
+        if len(bindings) != 1 or not isinstance(
+            value := flow.value_of(file, bindings[0]), ast.Call
+        ):
+            return
+        name, first = flow.name_of(bindings[0]), file.statement(bindings[0])
+        writes = [read for read in flow.reads(file, bindings[0]) if flow.is_written(file, read)]
+        around = (
+            n
+            for n in file.ancestors(max(writes, key=index.start_of, default=first))
+            if isinstance(n, ast.stmt)
+        )
+        last = next((n for n in around if file.block(n) is file.block(first)), None)
+        if last and not any(is_tensor(self.at.value(path)) for path in paths_in(value)):
+            patch, blemish = self.devices.insert_move(
+                file, file.neighbour(last, 1), name, lambda move: f"{name} = {name}{move}"
+            )
+            self.subject = name
+            self.add(patch, blemish, runs=Runs.ONCE)
+
+    def blemish_of_place(self) -> int:
+        is_inside = isinstance(
+            self.file.parents[self.node], ast.Attribute | ast.BinOp | ast.Subscript
+        )
+        return INSIDE_EXPRESSION * is_inside
+
+    def read(self) -> None:
+        node, step, parent = self.node, self.step, self.file.parents[self.node]
+        call = node if isinstance(node, ast.Call) else None
+        is_iterated = (
+            isinstance(node, ast.For | index.Comprehension) or getattr(parent, "iter", None) is node
+        )
+        is_builtin = call is not None and flow.qualified(self.file, call.func).startswith(
+            "builtins."
+        )
+        if is_iterated or is_builtin:
+            # A loader's collation, or a call that map() has made.
+            self.maker.stays_on_cpu = not step.is_direct
+        elif step.kind == "host read":
+            if call and step.is_direct and (method := index.method_call(call)):
+                patch = edits.append(self.file, method[0], ".cpu()")
+                cause = "goes to numpy, which needs it on the CPU"
+                self.maker.download = Gate(
+                    patch, ast.unparse(method[0]), 0, Runs.WHEN_USED, cause=cause
+                )
+        elif step.function == "__setitem__":
+            self.read_assignment()
+        elif call and not step.is_direct:
+            self.read_library_call(call)
+        elif call and (step.kind == "download" or index.function_name(call) == "cpu"):
+            # After a repair, .cpu() copies a tensor that is on the CPU already.
+            self.maker.ignores_inputs = step.kind != "download"
+            self.read_download(call)
+        elif (
+            isinstance(node, ast.expr) and not isinstance(parent, ast.Expr) and step.kind != "part"
+        ):
+            # The legacy types, such as torch.FloatTensor, also choose the CPU.
+            self.maker.stays_on_cpu = (
+                step.function == "type" and "Tensor" in ast.unparse(node).rpartition(".type(")[2]
+            )
+            # A write returns its target, which others may hold too.
+            is_own = step.kind != "write" or isinstance(
+                (index.method_call(node) or [None])[0], ast.Call
+            )
+            if is_own and (step.inputs or not call or self.read_factory(call)):
+                spelling = self.devices.at(self.file, node)
+                patch = edits.append(self.file, node, spelling.move)
+                self.add(patch, spelling.blemish + self.blemish_of_place(), runs=Runs.WHEN_MADE)
+
+
+def read(scene: Scene, devices: Devices, step: _native.Step) -> Maker:
+    statement = index.statement_at(step.span)
+    if statement is None or not index.is_editable(statement.source.file):
+        return Maker(stays_on_cpu=True)
+    reader = _Reader(scene, devices, step, scene.at(statement.source, statement.focus))
+    if step.kind not in ("unseen", "fault"):
+        reader.read()
+    return reader.maker

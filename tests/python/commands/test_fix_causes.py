@@ -1,0 +1,158 @@
+"""`devguard fix` on programs with several causes: the patch is the one that an author would write."""
+
+import re
+
+import pytest
+
+from support import fix
+
+# The program, and the lines that its patch adds.
+PORTS = {
+    "at the entry, not inside the layer": (
+        """
+        class Net(nn.Linear):
+            def forward(self, x):
+                waves = x[:, None] * torch.arange(8)
+                return super().forward(torch.cat((waves.sin(), waves.cos()), 1))
+        device = "cuda"
+        net = Net(16, 1).to(device)
+        for x in torch.utils.data.DataLoader([1.0] * 64, batch_size=32):
+            # the forward pass
+            print(net(x.float()).sum().item())
+        """,
+        [
+            "waves = x[:, None] * torch.arange(8, device=device)",
+            "x = x.to(device)",
+        ],
+    ),
+    "a table once, not in each step": (
+        """
+        def load():
+            return torch.from_numpy(np.ones((500, 4), "f")), "name"
+        table, _ = load()
+        device = "cuda"
+        net = nn.Linear(4, 1).to(device)
+        def step():
+            return net(table).sum().item()
+        print([step() for _ in range(3)])
+        """,
+        ["table = table.to(device)"],
+    ),
+    "under the program's own condition": (
+        """
+        use_cuda = torch.cuda.is_available()
+        net = nn.Linear(2, 1)
+        if use_cuda:
+            net.cuda()
+        for x in torch.utils.data.DataLoader([torch.ones(2)] * 2):
+            # the forward pass
+            print(net(x).item())
+        """,
+        ["if use_cuda:", "x = x.cuda()"],
+    ),
+    "after the branches": (
+        """
+        import sys
+        device = "cuda"
+        if "--wide" in sys.argv:
+            net = nn.Linear(2, 9)
+        else:
+            net = nn.Linear(2, 1)
+        print(net(torch.ones(2, device=device)).sum().item())
+        """,
+        ["net.to(device)"],
+    ),
+    "not on what may be None": (
+        """
+        import sys
+        device = "cuda"
+        def loss(weight):
+            return F.cross_entropy(torch.ones(1, 2).to(device), torch.tensor([0]).to(device), weight)
+        print(loss(torch.from_numpy(np.ones(2, "f")) if len(sys.argv) == 1 else None).item())
+        """,
+        [
+            'print(loss(torch.from_numpy(np.ones(2, "f")).to(device) if len(sys.argv) == 1 else None).item())'
+        ],
+    ),
+    "the loss too": (
+        """
+        device = "cuda"
+        net = nn.Linear(4, 900).to(device)
+        for source in torch.utils.data.DataLoader([torch.ones(4)] * 16, batch_size=8):
+            scores = torch.zeros(2, 8, 900)
+            for t in range(2):
+                scores[t] = net(source)
+            F.cross_entropy(scores.flatten(0, 1), torch.arange(16)).backward()
+        """,
+        [
+            "source = source.to(device)",
+            "scores = torch.zeros(2, 8, 900, device=device)",
+            "F.cross_entropy(scores.flatten(0, 1), torch.arange(16, device=device)).backward()",
+        ],
+    ),
+    "many causes": (
+        'device = "cuda"\n'
+        + "".join(
+            f"a{i} = torch.ones(2)\nprint((a{i} * torch.ones(2, device=device)).sum().item())\n"
+            for i in range(12)
+        ),
+        [f"a{i} = torch.ones(2, device=device)" for i in range(12)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PORTS)
+def test_the_patch_is_the_authors_and_takes_five_runs_at_most(program, tmp_path, case):
+    source, added = PORTS[case]
+    train = program(source)
+    run = fix(tmp_path, "--write", "train.py")
+    assert run.returncode == 0, run.stderr
+    assert [line.strip() for line in re.findall(r"^\+(?!\+)(.*)", run.stdout, re.M)] == added
+    assert len(re.findall(r"devguard: run \d", run.stderr)) <= 5
+    causes = len(added) - ("if use_cuda:" in added)
+    assert f"devguard: {causes} cause" in run.stderr
+    assert not re.search(r"# the forward pass\n(?! *print)", train.path.read_text())
+
+
+def test_it_says_what_has_not_run_and_what_is_still_on_the_cpu(program, tmp_path):
+    train = program("""
+        import sys
+        device = "cuda"
+        net, head = nn.Linear(2, 2).to(device), nn.Linear(2, 1)
+        for x in torch.utils.data.DataLoader([torch.ones(2)] * 6):
+            head(net(x).cpu()).sum().backward()  # loss
+            if "--show" in sys.argv:
+                print(x)  # not run
+        """)
+    said = fix(tmp_path, "train.py").stderr
+    assert f"not checked: train.py:{train.line('# not run')}, which did not run" in said
+    assert f"the loss at train.py:{train.line('# loss')} is still computed on the CPU" in said
+    assert f"part of the model still runs on the CPU, at train.py:{train.line('# loss')}" in said
+    assert "patched, it copies 24 B per step" in said
+
+
+def test_a_dropped_edit_is_shown_and_not_tried_again(program, tmp_path):
+    program("""
+        device = "cuda"
+        a = torch.ones(2)
+        b = torch.ones(2)
+        print((torch.ones(2, device=device) * a).sum().item())
+        print((torch.ones(2, device=device) * b).sum().item())
+        print("on the host" if a.is_cpu else "elsewhere")
+        """)
+    run = fix(tmp_path, "train.py")
+    dropped = re.findall(r"not kept: .*\n +train.py:\d+:  (.*)", run.stderr)
+    assert dropped and len(dropped) == len(set(dropped))
+    assert "+b = torch.ones(2, device=device)" in run.stdout
+    assert run.returncode == 0, run.stderr
+
+
+def test_a_failure_of_the_tracing_is_given_as_the_reason(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import sys, torch\nsys.modules['_devguard.cures.mixed_devices'] = None\n"
+        "print(torch.ones(2).cuda() + torch.ones(2))\n"
+    )
+    run = fix(tmp_path, "main.py")
+    assert (run.returncode, run.stdout) == (1, "")
+    assert "its cause was not traced: internal error" in run.stderr
+    assert "1 cause" not in run.stderr
