@@ -61,7 +61,8 @@ void BindFix(py::module_& module) {
   module.def("format_finding",
              [](const std::string& rule, const std::tuple<std::string, int, std::string>& site,
                 const std::string& fields) {
-               return Text(FormatFinding(Value(ParseRule(rule)), std::make_from_tuple<Site>(site),
+               return Text(FormatFinding(Value(ParseRule(rule)),
+                                         {std::get<0>(site), std::get<1>(site), std::get<2>(site)},
                                          ExplanationFromJson(fields)));
              });
   module.def("is_users_file",

@@ -14,6 +14,7 @@
 #include "guard/base/format.h"
 #include "guard/repair/placement.h"
 #include "guard/rules/messages.h"
+#include "guard/rules/mixed_devices.h"
 
 namespace devguard {
 namespace {

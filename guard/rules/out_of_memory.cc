@@ -104,7 +104,9 @@ Explanation CureForLiveData(const FullGpu& gpu) {
     return CureByAdder(gpu, largest(MemoryKind::kSavedActivations),
                        "Without a backward pass, use torch.no_grad(). For training, use a smaller "
                        "batch, autocast or activation checkpointing.");
-  if (std::max({state, tensors, unheld}) < gpu.failed.bytes)
+  // torch reports a large request rounded up to its segment.
+  constexpr int64_t kSegmentStep = 2 << 20;
+  if (std::max({state, tensors, unheld}) + kSegmentStep < gpu.failed.bytes)
     return InWords("This one tensor is larger than anything that could be freed.");
   // The model is not to blame if it would have fitted without a good share of other tensors.
   const bool tensors_decide =

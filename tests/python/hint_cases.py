@@ -489,7 +489,7 @@ CASES = {
         traced = torch.jit.trace(lambda x: x + torch.ones(2, device=x.device), (torch.zeros(2),))
         traced(torch.ones(2).cuda())
         """,
-        'traced = torch.jit.trace(lambda x: x + torch.ones(2, device=x.device), (torch.zeros(2).to("cuda"),))',
+        "traced = torch.jit.trace(lambda x: x + torch.ones(2, device=x.device), (torch.zeros(2).cuda(),))",
         "traced on the CPU",
     ),
     "draw in place": (

@@ -149,7 +149,7 @@ def test_a_dropped_edit_is_shown_and_not_tried_again(program, tmp_path):
 
 def test_a_failure_of_the_tracing_is_given_as_the_reason(tmp_path):
     (tmp_path / "main.py").write_text(
-        "import sys, torch\nsys.modules['_devguard.cures.mixed_devices'] = None\n"
+        "import sys, torch\nsys.modules['_devguard.causes.network'] = None\n"
         "print(torch.ones(2).cuda() + torch.ones(2))\n"
     )
     run = fix(tmp_path, "main.py")

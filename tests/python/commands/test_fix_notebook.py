@@ -40,8 +40,8 @@ def test_it_follows_a_stray_across_cells_and_changes_nothing_else(tmp_path):
     path.write_text(json.dumps(notebook(*cells), indent=2))
     run = fix(tmp_path, "books/work.ipynb")
     assert run.returncode == 0, run.stderr
-    assert "work.ipynb cell 3, line 3  " in run.stderr
-    assert "fails at books/work.ipynb cell 5, line 4" in run.stderr
+    assert "Fix, books/work.ipynb cell 3, line 3:" in run.stderr
+    assert "mixed-devices at books/work.ipynb cell 5, line 4" in run.stderr
     assert "devguard: verified" in run.stderr
     subprocess.run(["git", "apply"], input=run.stdout, text=True, cwd=tmp_path, check=True)
     cells[2] = cells[2].replace("2)", "2, device=device)")

@@ -106,7 +106,7 @@ UNHOOKED = {
         whiten = LinearTransformation(torch.eye(4), torch.zeros(4))
         whiten(torch.ones(1, 2, 2).cuda())
         """,
-        'LinearTransformation(torch.eye(4).to("cuda"), torch.zeros(4).to("cuda"))',
+        'LinearTransformation(torch.eye(4, device="cuda"), torch.zeros(4, device="cuda"))',
     ),
     "legacy constructor": (
         "y = torch.FloatTensor(torch.ones(2).cuda() * 2)",

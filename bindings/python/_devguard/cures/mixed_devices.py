@@ -2,6 +2,7 @@
 
 import ast
 import os
+import sys
 from typing import Any
 
 import torch
@@ -150,6 +151,12 @@ def _fellow_routes(scene: Scene, devices: Devices, stray: object) -> list[Route]
         holder = at.value(receiver)
         tensors = [tensor for _, tensor in tensors_in(holder) if tensor.is_cpu]
         is_librarys = type(holder).__module__.startswith("torch.distributions")
+        if is_module(holder):
+            # Plain attributes that the user has made and passed in, which .to() leaves behind.
+            tensors = [t for t in fields(holder).values() if is_tensor(t) and t.is_cpu]
+            tensors = [t for t in tensors if _native.Step(_native.step_of(t)).is_direct]
+            home = fields(sys.modules.get(type(holder).__module__)).get("__file__")
+            is_librarys = type(home) is str and not index.is_editable(home)
         if is_librarys and any(same_memory(tensor, stray) for tensor in tensors):
             return [Router(scene, devices, each).follow(at, receiver, False) for each in tensors]
     return []
