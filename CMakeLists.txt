@@ -23,20 +23,22 @@ include(cmake/dependencies.cmake)
 # Parsing pybind11 and abseil once for each file would take four times as long.
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-# GCC 12 reports overlaps in std::string that are not there.
-add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers -fno-plt $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+# GCC 12 reports overlaps in std::string, and unset members of InlinedVector, that are not there.
+add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers -fno-plt
+                    "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
 include_directories(${PROJECT_SOURCE_DIR})
 
-set(core_folders base policy fix repair history transfers asserts memory timeline rules advice report process)
+set(core_folders base policy fix repair history ordering transfers asserts memory timeline rules advice report process)
 list(TRANSFORM core_folders REPLACE "(.+)" "guard/\\1/*.cc" OUTPUT_VARIABLE core_patterns)
 file(GLOB core_sources CONFIGURE_DEPENDS ${core_patterns})
 add_library(devguard_core STATIC ${core_sources})
 target_link_libraries(devguard_core
-  PUBLIC absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector
+  PUBLIC absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector
          absl::node_hash_map absl::span absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json)
 
-file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc guard/import_slots/*.cc guard/check_kernel/*.cc)
+file(GLOB cupti_sources CONFIGURE_DEPENDS cupti_hooks/*.cc guard/import_slots/*.cc guard/driver/*.cc
+     guard/check_kernel/*.cc)
 file(READ guard/check_kernel/kernel.ptx ptx)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS guard/check_kernel/kernel.ptx)
 file(CONFIGURE OUTPUT generated/check_kernel_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)

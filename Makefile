@@ -34,6 +34,8 @@ bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/overhead.py --seconds 12 --beside 'idle hooks'
 	python benchmarks/overhead.py add item --workers 3 --seconds 8
 	python benchmarks/diagnostics.py --seconds 6
+	python benchmarks/streams.py
+	python benchmarks/streams.py --memory 1000000
 	python benchmarks/memory_peaks.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py

@@ -13,6 +13,7 @@ import time
 
 import torch
 import workloads
+from spread import show_quartiles
 
 import devguard
 
@@ -65,8 +66,7 @@ def main():
         plain, ratios = compare(name, ["these rules", "memory history"], arguments.seconds)
         print(f"{name}: {plain * 1e3:.2f} ms without the rules. Median (quartiles) of the turns:")
         for variant, values in ratios.items():
-            low, middle, high = statistics.quantiles(values)
-            print(f"  {variant:16} {middle:.3f}x ({low:.3f} to {high:.3f})")
+            show_quartiles(variant, values)
         print(f"  {'launch blocking':16} {blocked / plain:.2f}x", flush=True)
 
 

@@ -29,12 +29,46 @@ def _training(model, loss_of):
     return step
 
 
+def _small_model():
+    return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.ReLU())))
+
+
 def step(device="cuda", wrap=lambda model: model):
     """Launch-bound: four 64-wide layers, one upload and one .item()."""
-    layers = [layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.ReLU())]
-    batch = torch.randn(32, 64)
-    model = wrap(nn.Sequential(*layers).to(device))
+    model, batch = wrap(_small_model().to(device)), torch.randn(32, 64)
     return _training(model, lambda model: model(batch.to("cuda")).square().mean())
+
+
+def prefetch(host):
+    """Uploads each batch on a stream of its own, one step ahead."""
+    host, copier, main, batch = (
+        host.pin_memory(),
+        torch.cuda.Stream(),
+        torch.cuda.current_stream(),
+        None,
+    )
+    while True:
+        with torch.cuda.stream(copier):
+            upcoming = host.to("cuda", non_blocking=True)
+        if batch is not None:
+            yield batch
+        main.wait_stream(copier)
+        batch = upcoming
+        batch.record_stream(main)
+
+
+def prefetched_step():
+    batches = prefetch(torch.randn(32, 64))
+    return _training(_small_model().cuda(), lambda model: model(next(batches)).square().mean())
+
+
+def prefetched_resnet50():
+    from torchvision.models import resnet50
+
+    batches, labels = prefetch(torch.randn(64, 3, 224, 224)), torch.randint(1000, (64,)).cuda()
+    return _training(
+        resnet50().cuda(), lambda model: nn.functional.cross_entropy(model(next(batches)), labels)
+    )
 
 
 def tokens(made_on_gpu=False):
@@ -136,7 +170,7 @@ def model_on_cpu(broken=False):
     return step("cpu" if broken else "cuda")
 
 
-_SMALL = [work.__name__ for work in (add, item, step, tokens, tokens_from_gpu)]
+_SMALL = [work.__name__ for work in (add, item, step, tokens, tokens_from_gpu, prefetched_step)]
 _MODELS = [work.__name__ for work in (resnet50, resnet50_small, gpt2, gpt2_generate)]
 CORRECT = _SMALL + _MODELS
 LARGE = [*_MODELS, "ddp_resnet50"]

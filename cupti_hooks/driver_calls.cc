@@ -27,12 +27,8 @@ uintptr_t Number(const void* handle) { return reinterpret_cast<uintptr_t>(handle
 
 uintptr_t FirstParameter(const ApiCall& call) { return ParamsOf<uintptr_t>(call); }
 
-// A null stream may mean the default stream or the per-thread default stream. They differ only in
-// that the second can be captured, so each thread gets a handle of its own for both.
 [[gnu::always_inline]] inline Fence StreamOf(uintptr_t handle, const ApiCall& call) {
-  if (handle > Number(CU_STREAM_PER_THREAD))
-    return DriverObjects::Get().StreamFence(handle, Number(call.context));
-  return {Fence::kBlockingStream, Number(__builtin_thread_pointer()), Number(call.context)};
+  return DriverObjects::Get().StreamFence(handle, Number(call.context));
 }
 
 Fence EventOf(uintptr_t handle) { return {Fence::kEvent, handle}; }
@@ -160,10 +156,9 @@ void OnCreateStream(const ApiCall& call, const DriverListener& /*listener*/) {
       Number(*params.phStream), (params.Flags & CU_STREAM_NON_BLOCKING) != 0, Number(call.context));
 }
 
-void OnBeginCapture(const ApiCall& call, const DriverListener& listener) {
-  if (!Succeeded(call)) return;
-  DriverObjects::Get().BeginCapture(StreamOf(FirstParameter(call), call).handle);
-  listener.capture_begins();
+void OnBeginCapture(const ApiCall& call, const DriverListener& /*listener*/) {
+  if (Succeeded(call))
+    DriverObjects::Get().BeginCapture(StreamOf(FirstParameter(call), call).handle);
 }
 
 // A capture is over even if ending it reports an error.
@@ -219,8 +214,23 @@ void OnLaunch(const ApiCall& call, const DriverListener& listener) {
   listener.launch(call.correlationId);
 }
 
+template <typename Params>
+void OnKernel(const ApiCall& call, const DriverListener& listener) {
+  if (call.callbackSite == CUPTI_API_EXIT) return listener.after_kernel();
+  listener.launch(call.correlationId);
+  const auto& params = ParamsOf<Params>(call);
+  KernelLaunch launch{params.f, call.symbolName, {}, params.kernelParams};
+  if constexpr (requires { params.extra; }) launch.extra = params.extra;
+  if constexpr (requires { params.hStream; }) {
+    launch.stream = StreamOf(Number(params.hStream), call);
+  } else {
+    launch.stream = StreamOf(Number(params.config->hStream), call);
+  }
+  listener.before_kernel(launch);
+}
+
 struct Watch {
-  enum Role : uint8_t { kAtEntry, kAtExit, kSync };  // A sync is handled at its entry.
+  enum Role : uint8_t { kAtEntry, kAtExit, kAtBoth, kSync };  // A sync is handled at its entry.
 
   void (*handle)(const CUpti_CallbackData& call, const DriverListener& listener) = nullptr;
   Role role = kAtExit;
@@ -311,24 +321,24 @@ constexpr void WatchObjects(WatchTable& table) {
 }
 
 constexpr void WatchOrder(WatchTable& table) {
-  constexpr CallGroup kGroup = CallGroup::kOrdering;
-  CALLS(cuEventRecord, _ptsz, Watch{OnRecord, Watch::kAtEntry, kGroup});
-  CALLS(cuEventRecordWithFlags, _ptsz, Watch{OnRecordWithFlags, Watch::kAtEntry, kGroup});
-  CALLS(cuStreamWaitEvent, _ptsz, Watch{OnStreamWait, Watch::kAtEntry, kGroup});
-  CALL(cuEventQuery, Watch{OnEventReached, Watch::kAtExit, kGroup});
-  CALLS(cuStreamQuery, _ptsz, Watch{OnStreamReached, Watch::kAtExit, kGroup});
+  CALLS(cuEventRecord, _ptsz, Watch{OnRecord, Watch::kAtEntry});
+  CALLS(cuEventRecordWithFlags, _ptsz, Watch{OnRecordWithFlags, Watch::kAtEntry});
+  CALLS(cuStreamWaitEvent, _ptsz, Watch{OnStreamWait, Watch::kAtEntry});
+  CALL(cuEventQuery, Watch{OnEventReached, Watch::kAtExit});
+  CALLS(cuStreamQuery, _ptsz, Watch{OnStreamReached, Watch::kAtExit});
 
-  constexpr Watch kSignal{OnStreamSignals, Watch::kAtEntry, kGroup};
+  constexpr Watch kSignal{OnStreamSignals, Watch::kAtEntry};
   CALLS(cuLaunchHostFunc, _ptsz, kSignal);
 #if CUDA_VERSION >= 13020
   CALLS(cuLaunchHostFunc_v2, _ptsz, kSignal);
 #endif
+  CALL(cuStreamDestroy_v2, kSignal);  // Nothing can wait for it afterwards.
   CALLS(cuStreamAddCallback, _ptsz, kSignal);
   CALLS(cuStreamWriteValue32_v2, _ptsz, kSignal);
   CALLS(cuStreamWriteValue64_v2, _ptsz, kSignal);
   CALLS(cuStreamBatchMemOp_v2, _ptsz, kSignal);
 
-  constexpr Watch kUnmodelled{OnUnmodelledOrder, Watch::kAtEntry, kGroup};
+  constexpr Watch kUnmodelled{OnUnmodelledOrder, Watch::kAtEntry};
   CALL(cuCtxRecordEvent, kUnmodelled);
   CALL(cuCtxWaitEvent, kUnmodelled);
   CALL(cuGreenCtxRecordEvent, kUnmodelled);
@@ -337,9 +347,11 @@ constexpr void WatchOrder(WatchTable& table) {
 
 constexpr void WatchLaunches(WatchTable& table) {
   constexpr Watch kLaunch{OnLaunch, Watch::kAtEntry, CallGroup::kLaunches};
-  CALLS(cuLaunchKernel, _ptsz, kLaunch);
-  CALLS(cuLaunchKernelEx, _ptsz, kLaunch);
-  CALLS(cuLaunchCooperativeKernel, _ptsz, kLaunch);
+#define KERNEL(name) \
+  CALLS(name, _ptsz, Watch{OnKernel<name##_params>, Watch::kAtBoth, CallGroup::kLaunches})
+  KERNEL(cuLaunchKernel);
+  KERNEL(cuLaunchKernelEx);
+  KERNEL(cuLaunchCooperativeKernel);
   CALLS(cuGraphLaunch, _ptsz, kLaunch);
   CALLS(cuMemsetD8Async, _ptsz, kLaunch);
   CALLS(cuMemsetD16Async, _ptsz, kLaunch);
@@ -364,7 +376,7 @@ void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = Qui
   const Watch& watch = kWatches[id];
   const bool entering = call.callbackSite == CUPTI_API_ENTER;
   try {
-    if (entering != (watch.role == Watch::kAtExit)) {
+    if (watch.role == Watch::kAtBoth || entering != (watch.role == Watch::kAtExit)) {
       watch.handle(call, listener);
     } else if (entering) {
       NoteBeginning(call);

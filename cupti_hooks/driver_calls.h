@@ -11,18 +11,27 @@
 
 namespace devguard {
 
+struct KernelLaunch {
+  CUfunction kernel;
+  const char* symbol;
+  Fence stream;
+  void** arguments;
+  void** extra;
+};
+
 // Called as an EventSink is.
 struct DriverListener : EventSink {
   void (*sync_end)(int64_t now_ns);  // Must not throw.
   void (*launch)(uint32_t correlation);
+  void (*before_kernel)(const KernelLaunch& launch);
+  void (*after_kernel)();
   void (*captured_copy)(bool leaves_gpu);
-  void (*capture_begins)();           // Only the ordering calls show which other streams join it.
   void (*lost_order)();               // The program orders its work in a way that is not modelled.
   void (*failed)(const char* cause);  // Must not throw.
   void (*source_changed)();           // During this thread's call. Must not throw.
 };
 
-enum class CallGroup : uint8_t { kTransfers, kOrdering, kLaunches };
+enum class CallGroup : uint8_t { kTransfers, kLaunches };
 
 std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group);
 

@@ -1,6 +1,7 @@
 #include "cupti_hooks/driver_objects.h"
 
 #include "guard/base/host_memory.h"
+#include "guard/driver/driver.h"
 
 namespace devguard {
 
@@ -55,11 +56,14 @@ void DriverObjects::AddStream(uintptr_t handle, bool non_blocking, uintptr_t dev
                       device};
 }
 
-Fence DriverObjects::StreamFence(uintptr_t handle, uintptr_t current_device) const {
-  const std::lock_guard lock(mutex_);
-  const auto known = streams_.find(handle);
-  return known != streams_.end() ? known->second
-                                 : Fence{Fence::kBlockingStream, handle, current_device};
+Fence DriverObjects::FindStream(uintptr_t handle, uintptr_t current_device) {
+  std::unique_lock lock(mutex_);
+  if (const auto known = streams_.find(handle); known != streams_.end()) return known->second;
+  lock.unlock();
+  const std::optional<Fence> asked = AskAboutStream(handle);
+  if (!asked) return {Fence::kBlockingStream, handle, current_device};
+  lock.lock();
+  return streams_[handle] = *asked;
 }
 
 void DriverObjects::BeginCapture(uintptr_t stream) {

@@ -1,5 +1,5 @@
-// What the driver has made for the program: pinned and managed memory, streams and captures. A
-// callback may not ask CUDA, so this remembers what the earlier callbacks have shown.
+// What the driver has made for the program: pinned and managed memory, streams and captures.
+// Asking CUDA on each call would be slow, so this remembers what the earlier callbacks have shown.
 #ifndef DEVGUARD_CUPTI_HOOKS_DRIVER_OBJECTS_H_
 #define DEVGUARD_CUPTI_HOOKS_DRIVER_OBJECTS_H_
 
@@ -39,8 +39,15 @@ class DriverObjects {
   Memory MemoryAt(uintptr_t address) const;
 
   void AddStream(uintptr_t handle, bool non_blocking, uintptr_t device);
-  // A stream that was made unseen is taken to be blocking, which can only hide a race.
-  Fence StreamFence(uintptr_t handle, uintptr_t current_device) const;
+  // A stream of which nothing can be learnt is taken to be blocking, which can only hide a race. A
+  // null stream may mean the default stream or the per-thread default stream. They differ only in
+  // that the second can be captured, so each thread gets a handle of its own for both.
+  Fence StreamFence(uintptr_t handle, uintptr_t current_device) {
+    constexpr uintptr_t kPerThreadStream = 2;
+    if (handle > kPerThreadStream) return FindStream(handle, current_device);
+    return {Fence::kBlockingStream, reinterpret_cast<uintptr_t>(__builtin_thread_pointer()),
+            current_device};
+  }
 
   // A capture spreads to the events that are recorded in it and to the streams that wait for those.
   void BeginCapture(uintptr_t stream);
@@ -63,6 +70,7 @@ class DriverObjects {
   static constexpr uintptr_t kNoAddress = UINTPTR_MAX;
 
   Memory FindHostMemory(uintptr_t address) const;
+  Fence FindStream(uintptr_t handle, uintptr_t current_device);
   bool FindCapture(uintptr_t stream) const;
 
   mutable Mutex mutex_;

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <array>
 #include <atomic>
 #include <shared_mutex>
 #include <utility>
@@ -20,7 +19,7 @@ constexpr uint32_t kFirstVersionToDetach = 24;
 CUpti_SubscriberHandle subscriber = nullptr;
 bool has_subscribed = false;
 DriverListener current_listener;
-std::array<std::atomic<bool>, 3> watched_groups;
+unsigned launch_reasons = 0;
 
 std::atomic<bool> is_detaching = false;
 std::atomic<bool> has_detached = false;
@@ -57,6 +56,12 @@ CUptiResult SubscribeBesideOthers([[maybe_unused]] const Cupti& cupti,
   return CUPTI_ERROR_NOT_SUPPORTED;
 }
 
+// An older CUPTI rejects the ids of calls that its CUDA does not have.
+void EnableCalls(CallGroup group, bool on) {
+  for (const CUpti_CallbackId id : DriverCallsOf(group))
+    LoadedCupti()->EnableCallback(on ? 1 : 0, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
+}
+
 }  // namespace
 
 absl::Status SubscribeToCupti(const DriverListener& listener, bool shared) {
@@ -76,17 +81,21 @@ absl::Status SubscribeToCupti(const DriverListener& listener, bool shared) {
   return absl::OkStatus();
 }
 
-void WatchDriverCalls(CallGroup group, bool on) {
-  if (subscriber == nullptr || watched_groups[static_cast<size_t>(group)].exchange(on) == on)
-    return;
-  // An older CUPTI rejects the ids of calls that its CUDA does not have.
-  for (const CUpti_CallbackId id : DriverCallsOf(group))
-    LoadedCupti()->EnableCallback(on ? 1 : 0, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
+bool IsSubscribedToCupti() { return subscriber != nullptr; }
+
+void WatchTransferCalls() { EnableCalls(CallGroup::kTransfers, true); }
+
+void WatchLaunches(LaunchWatch reason, bool on) {
+  if (subscriber == nullptr) return;
+  const auto bit = static_cast<unsigned>(reason);
+  const bool was_on =
+      std::exchange(launch_reasons, on ? launch_reasons | bit : launch_reasons & ~bit) != 0;
+  if (was_on != (launch_reasons != 0)) EnableCalls(CallGroup::kLaunches, !was_on);
 }
 
 void UnsubscribeFromCupti() {
   if (subscriber == nullptr) return;
-  for (std::atomic<bool>& watched : watched_groups) watched = false;
+  launch_reasons = 0;
   CUpti_SubscriberHandle handle = std::exchange(subscriber, nullptr);
   if (!has_detached.exchange(false)) LoadedCupti()->Unsubscribe(handle);
 }

@@ -15,9 +15,12 @@ namespace devguard {
 // which needs CUPTI 13.3. The error is AlreadyExists if another tool has the slot.
 absl::Status SubscribeToCupti(const DriverListener& listener, bool shared);
 
-// Each watched call costs time, so a group is only watched when it is needed.
-// A callback may call this too.
-void WatchDriverCalls(CallGroup group, bool on);
+bool IsSubscribedToCupti();
+
+// Each watched call costs time, so launches are only watched while there is a reason.
+void WatchTransferCalls();
+enum class LaunchWatch : uint8_t { kTimeline = 1, kRaces = 2, kHostPointers = 4 };
+void WatchLaunches(LaunchWatch reason, bool on);
 
 // Frees the slot for a tool that uses the same copy of CUPTI.
 void UnsubscribeFromCupti();

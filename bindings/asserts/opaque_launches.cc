@@ -2,6 +2,7 @@
 
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/containment.h"
+#include "bindings/guard/host_pointers.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
 #include "guard/asserts/recent_work.h"
@@ -12,7 +13,10 @@ namespace {
 
 template <WorkKind kKind>
 bool NoteLaunch(const Call& call) {
-  if (kKind == WorkKind::kRawPointer && !DeviceOf(call.self()).is_cuda()) return true;
+  if (kKind == WorkKind::kRawPointer && !DeviceOf(call.self()).is_cuda()) {
+    if (DeviceOf(call.self()).is_cpu()) NoteHostPointer(call.self());
+    return true;
+  }
   // None switches compiling off.
   if (kKind == WorkKind::kCompiled && !call.positional().empty() &&
       call.positional().front() == Py_None)
@@ -29,7 +33,7 @@ PyObject* RunLaunch(const Call& call) {
 }
 
 template <WorkKind kKind>
-void WatchLaunches(const std::vector<Hook*>& hooks) {
+void NoteLaunchesOf(const std::vector<Hook*>& hooks) {
   for (Hook* hook : hooks) {
     hook->before = NoteLaunch<kKind>;
     hook->only_on_failure = true;
@@ -40,9 +44,10 @@ void WatchLaunches(const std::vector<Hook*>& hooks) {
 
 void WatchOpaqueLaunches() {
   using enum WorkKind;
-  WatchLaunches<kGraphReplay>(HookPrivate(PrivateFunction::kReplayGraph, RunLaunch<kGraphReplay>));
-  WatchLaunches<kCompiled>(HookPrivate(PrivateFunction::kEnterCompiledCode, RunLaunch<kCompiled>));
-  WatchLaunches<kRawPointer>({&HookRequired(TensorBaseType(), "data_ptr", RunLaunch<kRawPointer>)});
+  NoteLaunchesOf<kGraphReplay>(HookPrivate(PrivateFunction::kReplayGraph, RunLaunch<kGraphReplay>));
+  NoteLaunchesOf<kCompiled>(HookPrivate(PrivateFunction::kEnterCompiledCode, RunLaunch<kCompiled>));
+  NoteLaunchesOf<kRawPointer>(
+      {&HookRequired(TensorBaseType(), "data_ptr", RunLaunch<kRawPointer>)});
 }
 
 }  // namespace devguard

@@ -73,7 +73,8 @@ GpuStream StreamOf(const Values& values) {
 // A non-blocking download may be filling it. The operator's own upload would queue behind that, and
 // so see other values than the host sees now.
 bool MayStillArrive(const Values& on_host) {
-  return (!SyncsAreWatched() || Runtime::Get().stream_order().any()) &&
+  return (!SyncsAreWatched() ||
+          (Runtime::Get().stream_order().pending() & StreamOrder::kDownload) != 0) &&
          torch.api.is_pinned(on_host.elements().data);
 }
 
@@ -169,7 +170,12 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   const Bounds& bounds = demanded.demand.bounds;
   std::shared_ptr<KnownValues> known;
   std::optional<Sighting> sighting;
-  if (values.device().is_cuda()) known = KnownValuesOf(demanded.values, values.readable());
+  if (values.device().is_cuda()) {
+    // A race is waited out first, or the check would see values that the operator never gets.
+    if (Runtime::Get().stream_order().is_watching()) [[unlikely]]
+      torch.api.report_read(Unwrap(demanded.values), demanded.demand.call->name);
+    known = KnownValuesOf(demanded.values, values.readable());
+  }
   if (known && !Runtime::Get().simulated()) {
     // Now, while torch is loading its own kernels. Later the program may count on there being no
     // wait.

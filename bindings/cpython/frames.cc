@@ -86,6 +86,9 @@ ExpressionId InternExpression(RawFrame* frame, const std::string& file) {
   CodeInfo& info = entry->second;
   if (added) {
     info.file = Utf8(entry->first->co_filename);
+    // Inductor makes its launchers with exec(), which gives them the file name of `python -c`.
+    if (info.file == "<string>" && Utf8(entry->first->co_name) == "launcher")
+      info.file = "<launcher>";
     info.kind = registry->Classify(info.file);
   }
   ExpressionId& expression = info.expressions[cpython::Address(frame)];

@@ -49,6 +49,7 @@ struct alignas(64) Hook {
   bool plain = false;  // Unless it fails, its interceptor only runs it and tracks the result.
   bool only_on_failure = false;      // Unless it fails, its interceptor only runs it.
   bool is_constant_factory = false;  // A factory that needs no data.
+  bool fills_result = false;         // Unlike empty(), it writes all of a tensor that it makes.
   bool random = false;
   bool copies = false;               // Its result is its first tensor, perhaps on another device.
   bool accepts_any_devices = false;  // See AcceptsAnyDevices().

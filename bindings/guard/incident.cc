@@ -62,12 +62,12 @@ Incident::Incident(Rule rule, PyObject* error_type, Stack stack, const Error* er
   Judge(error_type, error, stack_.expression);
 }
 
-Incident::Incident(Rule rule, ExpressionId expression, PyObject* error_type)
+Incident::Incident(Rule rule, ExpressionId expression, PyObject* error_type, Scope scope)
     : rule_(rule),
       stack_(Stack::Capture()),
       expression_(expression),
       site_(Runtime::Get().sites().expression(expression).site),
-      scope_(CurrentScope()) {
+      scope_(std::move(scope)) {
   Judge(error_type, nullptr, expression);
 }
 
@@ -144,7 +144,8 @@ bool Incident::is_first() const {
 
 void Incident::Explain(Explainer explain) {
   explanation_ = explain();
-  explanation_->inside = LibraryFrame(stack_);
+  if (!explanation_->inside && expression_ == stack_.expression)
+    explanation_->inside = LibraryFrame(stack_);
   NameCause(rule_, site(), *explanation_);
 }
 
@@ -223,6 +224,13 @@ void Incident::Flag(const std::string& outcome, Explainer explain) {
   if (!AwaitsDeviceError(stack_)) CountStrictFailure(text);
   py::set_error(python.device_error(), Text(text));
   throw Interruption(Error::Take());
+}
+
+void Incident::FailLater(Explainer explain) {
+  if (!decision_.record) return;
+  const std::string text = Word(explain());
+  if (scope_.strict && scope_.strict->unraised.empty()) scope_.strict->unraised = text;
+  Record(Action::kRaised);
 }
 
 std::string Incident::Word(Explanation explanation) {

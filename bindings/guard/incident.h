@@ -21,7 +21,8 @@ class Incident {
            const Error* error = nullptr);
 
   // For a fault that belongs to an earlier expression. Without a type, torch raises nothing.
-  Incident(Rule rule, ExpressionId expression, PyObject* error_type = nullptr);
+  Incident(Rule rule, ExpressionId expression, PyObject* error_type = nullptr,
+           Scope scope = CurrentScope());
 
   // `task_name()` names what is running, and `on_finding(report)` gets each new finding.
   static void Listen(py::handle task_name, py::handle on_finding);
@@ -29,6 +30,7 @@ class Incident {
   const Stack& stack() const { return stack_; }
   bool handled() const { return situation_.handled; }
   bool repair() const { return decision_.repair; }
+  bool raises() const { return situation_.mode == Mode::kStrict; }
   // Whether an obstacle would change anything: the repair, or the reason in the finding.
   bool cares_for_obstacles() const;
 
@@ -69,6 +71,9 @@ class Incident {
   // For a fault about which torch is silent. `outcome` is empty if nothing was repaired. Throws an
   // Interruption in strict mode.
   void Flag(const std::string& outcome, Explainer explain);
+
+  // In strict mode, where no call is left to raise in. It fails the block or the run.
+  void FailLater(Explainer explain);
 
   // For the rules that have no repair, and decide for themselves when to speak.
   bool is_silenced() const { return situation_.mode == Mode::kOff || situation_.suppressed; }

@@ -31,6 +31,7 @@ struct SourceState {
   bool sees_all_calls = false;
   bool has_hooked_loads = false;
   bool has_profiled = false;
+  bool has_watched_kernels = false;
   bool timeline_is_due = false;
   std::string profiler;      // That has CUPTI for now.
   std::string lasting_tool;  // That has it for good.
@@ -65,7 +66,7 @@ void OnUnseenCalls(const char* library, Unseen unseen) noexcept {
         block->unseen_library = library;
       return;
     }
-    runtime.stream_order().Doubt();
+    DoubtOrder();
     const std::string reason =
         absl::StrCat("copies and syncs inside ", library, " were not counted without CUPTI");
     runtime.NoteGap(Part::kTransfers, reason);
@@ -78,7 +79,7 @@ void OnUnseenCalls(const char* library, Unseen unseen) noexcept {
 // A library's slots cannot be patched while it loads, or if it is gone again at once.
 void NoteBriefLibrary(const char* which) {
   if (State().source != Source::kImportSlots) return;
-  Runtime::Get().stream_order().Doubt();
+  DoubtOrder();
   OnUnseenCalls(which, Unseen::kPerhaps);
 }
 
@@ -131,23 +132,19 @@ bool MayDetachCupti() {
          !DriverObjects::Get().IsAnyCaptured();
 }
 
-// Meanwhile the slots notice other threads' calls, so that no wait for a copy in flight is missed.
+// Meanwhile the slots notice other threads' calls, so that no wait is missed.
 void SwitchTo(Source source) {
   const Source old = std::exchange(State().source, source);
   if (old == Source::kNone) DriverObjects::Get().Reset(/*complete=*/GpusWithContext().empty());
-  const bool has_copies = Runtime::Get().stream_order().any();
   if (old != Source::kNone) StartRuntimeCalls(ListenerBetweenSources());
-  if (has_copies) WatchRuntimeOrdering();
   if (source == Source::kImportSlots) {
     StopActivity();
     Runtime::Get().timeline_writer().Pause();
     if (old == Source::kCupti && MayDetachCupti()) DetachCupti();
     UnsubscribeFromCupti();
     StartRuntimeCalls(CudaListener());
-    if (has_copies) WatchRuntimeOrdering();
   } else {
-    WatchDriverCalls(CallGroup::kTransfers, true);
-    WatchDriverCalls(CallGroup::kOrdering, has_copies);
+    WatchTransferCalls();
     StopRuntimeCalls();
   }
 }
@@ -181,7 +178,7 @@ void NoteCoverage(const std::string& unseen_library, const std::string& obstacle
       absl::StrCat("the copies and syncs of ", unseen_library, " were not counted: ", obstacle);
   runtime.NoteGap(Part::kTransfers, reason);
   runtime.outages().Begin(Part::kTransfers, reason);
-  runtime.stream_order().Doubt();
+  DoubtOrder();
   DriverObjects::Get().MarkIncomplete();
 }
 
@@ -192,7 +189,7 @@ void RecordTimelineIfDue(const std::string& obstacle) {
   if (State().source == Source::kCupti && runtime.options().mode != Mode::kOff) OpenTimeline();
   const bool wanted = runtime.timeline() != nullptr;
   QuickClock::Calibrate(/*exact=*/wanted);
-  WatchDriverCalls(CallGroup::kLaunches, wanted);
+  WatchLaunches(LaunchWatch::kTimeline, wanted);
   if (!wanted) return StopActivity();
   const ActivityListener listener{
       [] { return Runtime::Get().timeline(); },
@@ -210,9 +207,11 @@ void ChooseSource() {
   // From here on the GIL is held, so no other thread can act on a choice that is out of date.
   const std::string unseen_library =
       state.beyond_slots.empty() ? LibraryBeyondSlots() : state.beyond_slots;
+  // Attaching CUPTI again each time that the watch wakes would cost more than keeping it.
+  state.has_watched_kernels |= runtime.stream_order().is_watching() && AnyLibraryHasKernels();
   const bool wants_cupti = runtime.options().ledger_source == LedgerSource::kCupti ||
                            state.timeline_is_due || IsChecked() || !unseen_library.empty() ||
-                           state.expects_unseen_calls;
+                           state.expects_unseen_calls || state.has_watched_kernels;
   const std::string obstacle = wants_cupti ? TakeCupti(unseen_library) : "";
   const bool shares = state.source == Source::kSharedCupti && obstacle == state.refusal;
   if ((wants_cupti && obstacle.empty()) || shares) {
@@ -221,6 +220,7 @@ void ChooseSource() {
     if (state.source != Source::kImportSlots) SwitchTo(Source::kImportSlots);
     NoteCoverage(unseen_library, obstacle);
   }
+  WatchLaunches(LaunchWatch::kRaces, runtime.stream_order().is_watching());
   RecordTimelineIfDue(obstacle);
 }
 
@@ -266,8 +266,7 @@ void WatchCudaTransfers() {
   Runtime::Get().ExpectRaceChecks();
 }
 
-// pin_memory() starts the driver without torch's own start-up call.
-void BeforePinning() {
+void StartLedgerEarly() {
   if (State().cuda_process != 0) return;
   ContainAll(Part::kTransfers, [] {
     if (TorchCuda().attr("is_available")().cast<bool>()) CudaHasStarted();
@@ -281,6 +280,7 @@ void FollowOptions() {
   // A later window goes into the same file.
   if (!State().timeline_is_due) runtime.timeline_writer().Pause();
   ChooseSourceContained();
+  Notify<&Observer::catch_up>();
 }
 
 void FollowTimelineSteps() {
@@ -297,6 +297,8 @@ void FollowTimelineSteps() {
     FollowOptions();
   });
 }
+
+void FollowStreamWatch() { ChooseSourceContained(); }
 
 void BeforeCheckedScope() {
   if (!State().has_checked_scope.exchange(true)) return ChooseSourceContained();

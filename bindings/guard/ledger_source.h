@@ -10,14 +10,17 @@ namespace devguard {
 // Starts the ledger once torch has started CUDA, and steps aside for torch.profiler.
 void WatchCudaTransfers();
 
-// Starts the ledger first, or it would not know that memory to be pinned.
-void BeforePinning();
+// Pinning memory and making a stream start the driver without torch's own start-up call.
+void StartLedgerEarly();
 
 // After a change of the options. Also starts or stops the timeline.
 void FollowOptions();
 
 // Before a backward pass, which may be the first or the last of `timeline_steps`.
 void FollowTimelineSteps();
+
+// After the watch for races has started or stopped. Only CUPTI shows other libraries' kernels.
+void FollowStreamWatch();
 
 // Before a budget or a strict scope, for which no call should go unseen.
 void BeforeCheckedScope();

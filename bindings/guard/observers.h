@@ -51,6 +51,8 @@ struct Observer {
   void (*on_cast_to_index)(PyObject* source, PyObject* result) = nullptr;  // On a GPU.
   // After an operator, once the step counter's alarm is due. It has to set the next one.
   void (*on_alarm)() = nullptr;
+  // Before a report, after a change of the options, and inside a block that begins or ends.
+  void (*catch_up)() = nullptr;
   // With the call's exception set. It has to leave one set.
   void (*on_failure)(const Call& call) = nullptr;
   // Returns a note for the error, or nothing.

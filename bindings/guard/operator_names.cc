@@ -59,6 +59,7 @@ void DescribeOperator(absl::string_view name, Hook& hook) {
   if (WritesBeforeRefusing(name)) hook.traces = Hook::kMayLeaveSome;
   hook.takes_host_data |= TakesHostArguments(name);
   hook.access = AccessOf(name);
+  hook.fills_result = !absl::StrContains(name, "empty") && name != "new";
   hook.is_constant_factory =
       Among({"zeros", "ones", "full", "empty", "arange", "eye", "linspace", "logspace",
              "tril_indices", "triu_indices", "zeros_like", "ones_like", "full_like"},

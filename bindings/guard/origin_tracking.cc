@@ -104,7 +104,7 @@ template <typename Work>
     RecordingOrigins([&] { RecordStep(Step::kWrite, call, call.self(), CurrentCallerWithGil()); });
   const bool is_tensor = IsTensor(result);
   if ((!is_tensor && !PyTuple_Check(result)) || (call.hook().copies && result == call.self()))
-    return;
+    return RingAlarmIfDue();
   const Caller caller = CurrentCallerWithGil();
   if (!is_tensor || !TrackIfCommon(call.hook(), call.self(), result, caller))
     TrackOtherResult(call, result, caller);
@@ -131,6 +131,7 @@ template <typename Work>
     NoteCopy(self, result, caller);
     Notify<&Observer::on_move>(self, result, caller);
   });
+  RingAlarmIfDue();
   return true;
 }
 
@@ -141,6 +142,7 @@ template <typename Work>
         TrackTensor(call, tensor, caller, tensor != result);
     });
   });
+  RingAlarmIfDue();
 }
 
 void TrackRelocation(const Origin* before, Device source, PyObject* tensor,

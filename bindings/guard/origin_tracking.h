@@ -16,13 +16,16 @@ void Track(const Call& call, PyObject* result);
 
 // May run Python, so no pointer to an Origin outlasts it.
 void RingAlarm();
+[[gnu::always_inline]] inline void RingAlarmIfDue() {
+  if (step_counter.AlarmIsDue()) [[unlikely]]
+    RingAlarm();
+}
 
 [[gnu::always_inline]] inline void NoteGpuWork(const Caller& caller) {
   step_counter.OnWork(caller.expression, caller.direct);
   lost_time.OnGpuCall();
   recent_work.Note(WorkKind::kOperator, caller.expression, step_counter.clean_syncs());
-  if (step_counter.AlarmIsDue()) [[unlikely]]
-    RingAlarm();
+  RingAlarmIfDue();
 }
 
 inline bool IsArrayOrMap(PyObject* object) {
@@ -37,12 +40,14 @@ inline bool IsArrayOrMap(PyObject* object) {
 // Most results are new on the GPU, views there, or written in place there, and need no look at the
 // arguments or in the table. Returns false for any other tensor.
 [[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result,
-                                                     const Caller& caller) {
+                                                     const Caller& caller, bool is_filled = false) {
   if (result != self) [[likely]] {
     const SeenStorage storage =
         Py_REFCNT(result) == 1 ? torch.api.watch_if_new(Unwrap(result)) : SeenStorage{};
     if (storage.made == nullptr) return storage.known;
-    origins->Adopt({.storage = storage.made, .made = caller.expression});
+    origins->Adopt({.storage = storage.made,
+                    .made = caller.expression,
+                    .waits = is_filled ? step_counter.waits() : uint16_t{0}});
   } else if (IsOnHost(result)) {
     return false;
   }
@@ -57,7 +62,7 @@ bool TrackCommonCopy(PyObject* self, PyObject* result, const Caller& caller);
                                                  const Caller& caller) {
   return hook.copies
              ? (result == self && !IsOnHost(result)) || TrackCommonCopy(self, result, caller)
-             : TrackCommonResult(self, result, caller);
+             : TrackCommonResult(self, result, caller, hook.fills_result);
 }
 
 // For all other results: a tensor on the CPU, another copy or a tuple.

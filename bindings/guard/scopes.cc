@@ -86,10 +86,12 @@ void EnterBlock(const std::shared_ptr<ScopeBlock>& block) {
   }
   blocks_exist = true;
   ++open_blocks;
+  if (block->kind == ScopeBlock::kStrict) ++strict_blocks;
 }
 
 void LeaveBlock(const std::shared_ptr<ScopeBlock>& block) {
   --open_blocks;
+  if (block->kind == ScopeBlock::kStrict) --strict_blocks;
   if (block->generator != nullptr) {
     const std::lock_guard lock(Shared::Get().mutex);
     std::erase(Shared::Get().in_generators, block);

@@ -18,6 +18,7 @@ void LeaveBlock(const std::shared_ptr<ScopeBlock>& block);
 // Until the first block, nobody needs to look for one.
 inline std::atomic<bool> blocks_exist = false;
 inline std::atomic<int> open_blocks = 0;
+inline std::atomic<int> strict_blocks = 0;
 
 // The rest needs no GIL.
 ScopeBlocks CoveringBlocks();

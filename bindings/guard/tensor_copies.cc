@@ -5,6 +5,7 @@
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/guard/tensors.h"
+#include "guard/transfers/host_wait.h"
 
 namespace devguard {
 

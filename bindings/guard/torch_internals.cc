@@ -89,6 +89,25 @@ std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor
     case PrivateFunction::kSetStream:
       optional(TorchC(), {"_cuda_setStream", "_accelerator_setStream"});
       break;
+    case PrivateFunction::kNewStream:
+      for (const char* name : {"Stream", "_CudaStreamBase"}) {
+        const py::object type = py::getattr(TorchC(), name, py::none());
+        // A build without CUDA has a class in Python in place of the second.
+        if (!PyType_Check(type.ptr()) ||
+            !PyCFunction_Check(py::object(type.attr("__dict__").attr("get")("__new__")).ptr()))
+          continue;
+        auto* slot = reinterpret_cast<void**>(&reinterpret_cast<PyTypeObject*>(type.ptr())->tp_new);
+        hooks.push_back(&HookPointer(slot, Hook::kTupleAndDict, name, interceptor));
+      }
+      break;
+    case PrivateFunction::kRunCollective:
+      optional(py::getattr(py::getattr(TorchC(), "_distributed_c10d", py::none()), "ProcessGroup",
+                           py::none()),
+               {"allreduce", "allreduce_coalesced", "allgather", "_allgather_base",
+                "all_gather_single", "alltoall", "alltoall_base", "all_to_all_single", "broadcast",
+                "gather", "reduce", "reduce_scatter", "_reduce_scatter_base",
+                "reduce_scatter_single", "scatter", "send", "recv"});
+      break;
     case PrivateFunction::kStartCuda:
       optional(TorchC(), {"_cuda_init"});
       break;

@@ -35,6 +35,8 @@ enum class PrivateFunction : uint8_t {
   kGroupTensorsByDevice,
   kSetDevice,
   kSetStream,
+  kNewStream,
+  kRunCollective,
   kStartCuda,
   kPrepareProfiler,
   kDisableProfiler,

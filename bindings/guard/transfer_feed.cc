@@ -1,14 +1,13 @@
 #include "bindings/guard/transfer_feed.h"
 
 #include "bindings/cpython/frames.h"
-#include "bindings/guard/torch_internals.h"
-#include "cupti_hooks/driver_objects.h"
-#include "cupti_hooks/subscription.h"
+#include "bindings/guard/access_feed.h"
+#include "bindings/guard/host_pointers.h"
 #include "guard/base/uncounted.h"
-#include "guard/import_slots/runtime_calls.h"
 #include "guard/process/outputs.h"
 #include "guard/process/record_transfer.h"
 #include "guard/transfers/expected_copies.h"
+#include "guard/transfers/step_counter.h"
 
 namespace devguard {
 namespace {
@@ -18,11 +17,17 @@ std::atomic<bool> graphs_copy = false;  // Between devices, so that a budget wou
 
 [[gnu::hot]] void Record(const TransferEvent& event) {
   Runtime& runtime = Runtime::Get();
-  if (!IsCounting(runtime)) return runtime.stream_order().Clear();
+  if (!IsCounting(runtime)) {
+    step_counter.OnWait(kNowhere);
+    return runtime.stream_order().Clear();
+  }
   try {
     Caller caller = CallerOfTransfer();
     if (caller.expression == kNowhere && event.bytes > 0)
       caller = {expected_copies.Take(event.kind, event.bytes), false, true};
+    if (event.kind == TransferKind::kSync || event.kind == TransferKind::kDeviceToHost ||
+        event.call == TransferEvent::kSynchronous)
+      step_counter.OnWait(caller.expression);
     RecordTransfer(
         event, caller,
         open_blocks.load(std::memory_order_relaxed) > 0 ? CoveringBlocks() : ScopeBlocks{});
@@ -32,11 +37,16 @@ std::atomic<bool> graphs_copy = false;  // Between devices, so that a budget wou
 }
 
 void RecordOrder(const Fence& from, const Fence& to) {
-  Runtime::Get().stream_order().Order(from, to);
+  step_counter.OnWait(kNowhere);
+  StreamOrder& order = Runtime::Get().stream_order();
+  order.Order(from, to);
+  if (order.is_watching()) NoteOrderForCollective(from, to);
 }
 
 void RecordReached(const Fence& fence) {
-  if (Uncounted::Active()) return;  // The program does not learn what devguard's own query finds.
+  // The program does not learn what devguard's own query finds, but the allocator acts on its own.
+  if (Uncounted::Active() && !IsInAllocator()) return;
+  step_counter.OnWait(kNowhere);
   Runtime::Get().stream_order().Await(TransferEvent::kFence, fence);
 }
 
@@ -45,7 +55,10 @@ void RecordLaunch(uint32_t correlation) {
     timeline->AddLaunch(correlation, CurrentCaller().expression);
 }
 
-void DoubtOrder() { Runtime::Get().stream_order().Doubt(); }
+void BeforeKernel(const KernelLaunch& launch) {
+  CheckKernel(launch);
+  MapHostArguments(launch);
+}
 
 void RecordCapturedCopy(bool leaves_gpu) {
   if (leaves_gpu) graphs_copy = true;
@@ -73,13 +86,22 @@ void RecordChangeOfSource() {
 
 }  // namespace
 
+void DoubtOrder() {
+  step_counter.OnWait(kNowhere);
+  Runtime::Get().stream_order().Doubt();
+}
+
 const DriverListener& CudaListener() {
   static constexpr DriverListener kListener = {
       {Record, RecordOrder, RecordReached},
       RecordSyncEnd,
       RecordLaunch,
+      BeforeKernel,
+      [] {
+        UnmapHostArguments();
+        AfterKernel();
+      },
       RecordCapturedCopy,
-      WatchOrdering,
       DoubtOrder,
       [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); },
       RecordChangeOfSource};
@@ -91,8 +113,9 @@ const DriverListener& ListenerBetweenSources() {
       {[](const TransferEvent& /*event*/) { RecordChangeOfSource(); }, RecordOrder, RecordReached},
       [](int64_t /*now_ns*/) {},
       [](uint32_t /*correlation*/) {},
-      RecordCapturedCopy,
+      [](const KernelLaunch& /*launch*/) {},
       [] {},
+      RecordCapturedCopy,
       DoubtOrder,
       [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); },
       RecordChangeOfSource};
@@ -109,24 +132,20 @@ void ExpectCopy(bool upload, int64_t bytes) {
                       CurrentCallerWithGil().expression);
 }
 
-void WatchOrdering() {
-  WatchDriverCalls(CallGroup::kOrdering, true);
-  WatchRuntimeOrdering();
-}
-
-Fence CurrentStream(Device device) {
-  const uintptr_t handle = CurrentRawStream(device.index);
-  if (!Runtime::Get().simulated())
-    return DriverObjects::Get().StreamFence(handle, Fence::kAnyDevice);
-  return {handle == 0 ? Fence::kBlockingStream : Fence::kNonBlockingStream, handle};
-}
-
-const EventSink& SimulatorSink() {
-  static constexpr EventSink kSink = {[](const TransferEvent& event) {
-                                        if (IsCounting(Runtime::Get())) OpenTimeline();
-                                        Record(event);
-                                      },
-                                      RecordOrder, RecordReached};
+const SimulatorSink& SinkForSimulator() {
+  static constexpr SimulatorSink kSink = {
+      {[](const TransferEvent& event) {
+         if (IsCounting(Runtime::Get())) OpenTimeline();
+         Record(event);
+       },
+       RecordOrder, RecordReached},
+      [](uintptr_t address, int64_t bytes, const Fence& stream) {
+        NoteAllocation(address, bytes, {static_cast<int>(stream.device) - 1, stream.handle}, true);
+      },
+      [](uintptr_t address, const Fence& stream) {
+        Runtime::Get().stream_order().Release(static_cast<int64_t>(address), stream);
+      },
+      &simulated_address_of};
   return kSink;
 }
 

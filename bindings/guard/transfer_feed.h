@@ -5,7 +5,6 @@
 #include "bindings/guard/scopes.h"
 #include "cupti_hooks/driver_calls.h"
 #include "guard/abi/events.h"
-#include "guard/abi/tensor_facts.h"
 #include "guard/process/runtime.h"
 
 namespace devguard {
@@ -22,13 +21,10 @@ const DriverListener& ListenerBetweenSources();
 
 // The copies that a CUDA graph makes have no call, so a budget cannot count them.
 void NoteGraphReplay();
-const EventSink& SimulatorSink();
+const SimulatorSink& SinkForSimulator();
 
-// From now on, also reports how streams and events wait for each other.
-void WatchOrdering();
-
-// Of torch, on this thread. Needs the GIL, and throws.
-Fence CurrentStream(Device device);
+// The program may have waited for its work so far in a way that was not seen.
+void DoubtOrder();
 
 // A thread of the library's own is about to make this copy for the calling line.
 void ExpectCopy(bool upload, int64_t bytes);

@@ -86,6 +86,7 @@ PyObject* BeforeAbruptExit(const Call& call) {
   call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
     is_success |= PyLong_Check(argument) && PyObject_Not(argument) == 1;
   });
+  Notify<&Observer::catch_up>();
   int swallowed = 0;
   for (const auto& block : CoveringBlocks()) swallowed += static_cast<int>(block->raised.size());
   if (is_success && FailsAtAbruptExit(swallowed)) std::_Exit(1);

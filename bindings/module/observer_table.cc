@@ -3,7 +3,7 @@
 
 namespace devguard {
 
-// Each is defined in bindings/rules, except for kLedgerSource and those of bindings/repair.
+// Each is defined in bindings/rules, bindings/repair or bindings/guard.
 #define DEVGUARD_OBSERVERS(ROW) \
   ROW(kAdvice)                  \
   ROW(kAsyncRace)               \
@@ -14,6 +14,7 @@ namespace devguard {
   ROW(kDeviceAssert)            \
   ROW(kMemoryGrowth)            \
   ROW(kOutOfMemory)             \
+  ROW(kHostPointers)            \
   ROW(kHostRead)                \
   ROW(kHostSnapshots)           \
   ROW(kLedgerSource)            \
@@ -22,6 +23,7 @@ namespace devguard {
   ROW(kSharedGpu)               \
   ROW(kStrayGradients)          \
   ROW(kStrayOptimizerState)     \
+  ROW(kStreamWatch)             \
   ROW(kTorchScript)             \
   ROW(kUncaughtErrors)          \
   ROW(kValueLog)

@@ -109,6 +109,7 @@ void BindReports(py::module_& module) {
       .def("line_costs",
            [](const Report& report) { return LinesForPage(CostsByLine(report.transfers)); });
   module.def("report", [](const Bookmark* since) {
+    Notify<&Observer::catch_up>();
     Runtime::Get().timeline_writer().Settle();
     return Snapshot(since);
   });
@@ -120,6 +121,7 @@ void BindReports(py::module_& module) {
   module.def("format_seconds", FormatSeconds);
   module.def("format_bytes", FormatBytes);
   module.def("finish", [] {
+    Notify<&Observer::catch_up>();
     Notify<&Observer::at_exit>();
     ForgetMainThread();
     Finish();

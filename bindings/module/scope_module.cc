@@ -5,6 +5,7 @@
 #include "bindings/guard/callbacks.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/ledger_source.h"
+#include "bindings/guard/observers.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/memory/live_memory.h"
 #include "bindings/module/parts.h"
@@ -94,6 +95,7 @@ py::object FailureOf(const OpenBlock& open) {
     const std::string memory = MemoryFailure(open);
     return Text(transfers + (transfers.empty() || memory.empty() ? "" : "\n") + memory);
   }
+  if (!block.unraised.empty()) return Text(block.unraised);
   if (!block.raised.empty())
     return Text("A handler swallowed this strict error.\n" + block.raised.front());
   return Text(Runtime::Get().StrictBlindness(block.begin_ns, CurrentScope().allowed));
@@ -112,10 +114,12 @@ void BindScopes(py::module_& module) {
                open.block->generator = Frame::Of(generator_frame.ptr()).address();
              if (open.block->kind != ScopeBlock::kAllow) BeforeCheckedScope();
              EnterBlock(open.block);
+             Notify<&Observer::catch_up>();
            })
       .def("leave",
            [](OpenBlock& open) {
              if (open.block->kind != ScopeBlock::kAllow) CatchUpWithLibraries();
+             Notify<&Observer::catch_up>();
              LeaveBlock(open.block);
              if (open.peak_watch)
                open.peak_bytes = open.peak_watch.attr("stop")().cast<std::optional<int64_t>>();

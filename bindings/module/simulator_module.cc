@@ -34,7 +34,7 @@ py::cpp_function ReplaceGeneratorNew(const py::type& type, py::function replacem
 void BindSimulator(py::module_& module) {
   module.def("simulator_sink", [] {
     Runtime::Get().MarkSimulated();
-    return reinterpret_cast<uintptr_t>(&SimulatorSink());
+    return reinterpret_cast<uintptr_t>(&SinkForSimulator());
   });
   module.def("replace_generator_new", ReplaceGeneratorNew);
 }

@@ -3,6 +3,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "bindings/guard/containment.h"
+#include "bindings/guard/observers.h"
 #include "bindings/module/parts.h"
 #include "guard/base/printable.h"
 #include "guard/process/runtime.h"
@@ -14,6 +15,7 @@ namespace devguard {
 namespace {
 
 Report ReportWithWorkers(const Bookmark* since) {
+  Notify<&Observer::catch_up>();
   Runtime::Get().timeline_writer().Settle();
   std::vector<Report> workers = WorkerReports(since == nullptr ? 0 : since->worker_messages);
   // Dask's workers report through their scheduler, and would count twice.

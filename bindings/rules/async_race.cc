@@ -1,21 +1,19 @@
-// async-race: a call touches a buffer that a non_blocking copy may still be using. Needs the GIL.
+// async-race on the host: a call touches a buffer that a non_blocking copy may still be using. Most
+// programs have such copies, so operators are only observed during a call that is given a buffer.
+// Needs the GIL.
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
-#include "bindings/guard/cures.h"
-#include "bindings/guard/incident.h"
+#include "bindings/guard/access_feed.h"
+#include "bindings/guard/containment.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/operator_names.h"
 #include "bindings/guard/origin_lookup.h"
-#include "bindings/guard/preview.h"
+#include "bindings/guard/race_queue.h"
 #include "bindings/guard/tensors.h"
-#include "bindings/guard/transfer_feed.h"
-#include "guard/base/paths.h"
-#include "guard/rules/messages.h"
-#include "guard/transfers/stream_order.h"
+#include "bindings/rules/race_reports.h"
+#include "guard/base/threads.h"
 
 namespace devguard {
 
@@ -23,50 +21,42 @@ extern const Observer kAsyncRace;
 
 namespace {
 
-struct Race {
-  RacingCopy copy;
-  Access access;
-};
+// The threads that are in a call with a buffer. One whose call has failed stays until its next.
+absl::flat_hash_set<int>& Suspects() {
+  static auto* const threads = new absl::flat_hash_set<int>;
+  return *threads;
+}
+
+void SetSuspect(bool is_suspect) {
+  if (is_suspect) Suspects().insert(ThisThreadsId());
+  if (!is_suspect && (Suspects().empty() || Suspects().erase(ThisThreadsId()) == 0)) return;
+  ObserveAccesses(Observing::kForCopies, !Suspects().empty());
+}
 
 void UpdateRaceInterest() {
   const unsigned pending = Runtime::Get().stream_order().pending();
-  const bool reads_race = (pending & (StreamOrder::kOnGpu | StreamOrder::kDownload)) != 0;
   // Only a write can race with an upload.
-  SetInterest(kAsyncRace, reads_race                              ? Interest::kEveryCall
+  SetInterest(kAsyncRace, (pending & StreamOrder::kDownload) != 0 ? Interest::kEveryCall
                           : (pending & StreamOrder::kUpload) != 0 ? Interest::kWrites
                                                                   : Interest::kNothing);
 }
 
-bool MustVouchFor(ExpressionId copy) {
-  const Scope scope = CurrentScope();
-  Runtime& runtime = Runtime::Get();
-  return scope.mode() == Mode::kStrict && !Has(scope.allowed, Rule::kAsyncRace) &&
-         !runtime.options().Suppresses(Rule::kAsyncRace, runtime.sites().SiteOf(copy).file);
+Region RegionOfExtent(Extent extent) {
+  const Region whole(extent.begin, extent.end);
+  return extent.has_holes ? whole.Partly() : whole;
 }
 
-// Neither a race nor its absence can be shown, so strict mode fails with that reason.
-void LeaveUnchecked(ExpressionId copy, absl::string_view reason) {
-  if (!MustVouchFor(copy)) return;
-  const Site& site = Runtime::Get().sites().SiteOf(copy);
-  Runtime::Get().outages().Interrupt(
-      Part::kSilentFaults,
-      absl::StrCat("the non_blocking copy at ", FileAndLine(site.file, site.line), " ", reason,
-                   ". Wait for it with torch.cuda.synchronize(), or allow async-race."));
-}
-
-void NoteCurrentStream(const Fence& stream) {
-  Runtime::Get().stream_order().SetCurrentStream(__builtin_thread_pointer(), stream);
-}
-
-PyObject* AfterStreamChange(const Call& call) {
-  PyObject* result = call.Run();
-  if (result == nullptr) return nullptr;
-  ContainAll(Part::kSilentFaults, [] {
-    NoteCurrentStream(CurrentStream({Device::kCuda}));
-    if ((Runtime::Get().stream_order().pending() & StreamOrder::kOnGpu) != 0) HookValueReaders();
-    UpdateRaceInterest();
+// Calls visit(tensor, writes, copy) for each operand on the host that a copy may still be using.
+template <typename Visit>
+void ForEachBuffer(const Call& call, bool may_write_all, const Visit& visit) {
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
+    if (!DeviceOf(tensor).is_cpu()) return;
+    const TensorFacts facts = torch.api.describe(Unwrap(tensor));
+    const bool writes = may_write_all || IsWritten(call, position);
+    if (const auto copy = Runtime::Get().stream_order().FindCopy(
+            facts.place.storage, {facts.extent.begin, facts.extent.end}, writes))
+      visit(facts, writes, *copy);
   });
-  return result;
 }
 
 // TorchScript, vmap and grad run their operators out of sight. Handing them a tensor counts as
@@ -75,87 +65,35 @@ bool BeforeHiddenOperators(const Call& call) {
   const StreamOrder& order = Runtime::Get().stream_order();
   if ((order.pending() & StreamOrder::kUpload) == 0 || InsideGuard::Active()) return true;
   ContainAll(Part::kSilentFaults, [&] {
-    ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-      const TensorFacts facts = torch.api.describe(Unwrap(tensor));
-      if (!facts.place.device.is_cpu()) return;
-      const auto copy = order.Conflict({facts.place.storage, facts.extent, true});
-      if (copy && !copy->on_result)
-        LeaveUnchecked(copy->expression,
-                       "was still reading a tensor that went into TorchScript, vmap or grad, where "
-                       "a write to it is not seen");
-    });
+    ForEachBuffer(
+        call, true, [](const TensorFacts& /*tensor*/, bool /*writes*/, const Conflict& copy) {
+          if (copy.use.writes) return;
+          LeaveUnchecked(
+              Rule::kAsyncRace, copy.use.work.caller.expression,
+              "was still reading a tensor that went into TorchScript, vmap or grad, where "
+              "a write to it is not seen");
+        });
   });
   return true;
 }
 
 // These hooks are installed late, so that a program with no non-blocking copies pays nothing for
 // them.
-void HookStreamsAndReaders(bool needs_readers) {
+void HookReaders(bool is_download) {
   static bool hooked = false;
-  if (needs_readers) HookValueReaders();
+  if (is_download) HookValueReaders();
   if (std::exchange(hooked, true)) return;
-  HookPrivate(PrivateFunction::kSetStream, AfterStreamChange);
   const Interceptor run = [](const Call& call) { return call.Run(); };
   for (Hook* hook : HookPrivate(PrivateFunction::kExportTensor, run)) hook->access = Hook::kExports;
   std::vector<Hook*> hiding = HookPrivate(PrivateFunction::kWrapForTransform, run);
-  for (const py::object& type : ScriptCallableTypes())
-    hiding.push_back(&HookRequired(type, "__call__", run));
+  for (const py::object& type : ScriptCallableTypes()) {
+    // torch's own tests put a Python function in its place.
+    if (Hook* hook = HookIfPresent(type.ptr(), "__call__", run)) hiding.push_back(hook);
+  }
   for (Hook* hook : hiding) {
     hook->access = Hook::kExports;
     hook->before = BeforeHiddenOperators;
   }
-}
-
-// `gpu` is where the call runs or copies to, if that is a GPU. A pinned buffer goes there by a copy
-// on the current stream, unless the host has to read it as a number or to pack it first.
-std::optional<Race> RaceOf(const TensorFacts& tensor, bool writes, std::optional<Device> gpu,
-                           bool is_copy) {
-  const StreamOrder& order = Runtime::Get().stream_order();
-  Access access{tensor.place.storage, tensor.extent, writes};
-  if (!order.Conflict(access)) return std::nullopt;
-  if (tensor.place.device.is_cuda()) {
-    access.stream = CurrentStream(tensor.place.device);
-  } else if (gpu && !tensor.extent.has_holes && (is_copy || !tensor.place.scalar)) {
-    access.stream = CurrentStream(*gpu);
-  }
-  const std::optional<RacingCopy> copy = order.Conflict(access);
-  return copy ? std::optional(Race{*copy, access}) : std::nullopt;
-}
-
-// As in x.cuda(), x.to("cuda") and x.to(device).
-bool CopiesToGpu(const Call& call) {
-  bool found = call.hook().name == absl::string_view("cuda");
-  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
-    if (PyUnicode_CheckExact(argument) || Py_IS_TYPE(argument, torch.device))
-      found |= absl::StartsWith(std::string(py::str(argument)), "cuda");
-  });
-  return found;
-}
-
-// A first guess from the arguments alone. It may be wrong, since the call may only take a view.
-std::optional<Race> SuspectRace(const Call& call) {
-  const StreamOrder& order = Runtime::Get().stream_order();
-  const auto writes = [&](Call::Position position) {
-    return call.hook().access == Hook::kUnknown || IsWritten(call, position);
-  };
-  std::optional<Device> gpu;
-  bool in_use = false;
-  bool opaque = false;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
-    const Place place = PlaceOf(tensor);
-    if (place.device.is_cuda()) gpu = place.device;
-    opaque |= place.opaque;
-    in_use = in_use || order.Conflict({place.storage, Extent::All(), writes(position)});
-  });
-  if (!in_use || opaque) return std::nullopt;
-  if (!gpu && call.hook().copies && CopiesToGpu(call)) gpu = Device{Device::kCuda};
-  std::optional<Race> race;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
-    if (!race)
-      race = RaceOf(torch.api.describe(Unwrap(tensor)), writes(position), gpu,
-                    call.hook().accepts_any_devices);
-  });
-  return race;
 }
 
 // torch.save(), pickle and their kin take the storage from Python, and read it with no operator.
@@ -174,92 +112,20 @@ bool IsSerializing(const Call& call) {
   });
 }
 
-// Whether the call touches the buffer, whichever operators it runs.
-bool IsCertain(const Call& call, const Race& suspected) {
-  bool is_out = false;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
-    is_out |= position.keyword != nullptr && IsWritten(call, position) &&
-              PlaceOf(tensor).storage == suspected.access.storage;
-  });
-  return is_out || call.hook().access == Hook::kExports || IsSerializing(call);
-}
-
-// Follows the call down to its first operator that touches data, and stops it there.
-std::optional<Race> ConfirmRace(const Call& call, const Race& suspected) {
-  std::vector<Operand> operands;
-  bool is_copy = false;
-  {
-    const InsideGuard inside;
-    Preview(call, [&](const OperatorCall& op) {
-      absl::string_view name = op.name;
-      const bool builtin = absl::ConsumePrefix(&name, "aten::");
-      const Hook::Access access = AccessOf(name);
-      if (builtin && access == Hook::kNoData) return Planner::kAbort;
-      if (builtin && access != Hook::kExports && (op.is_view || op.is_composite))
-        return Planner::kDescend;
-      if (IsPreparation(op) && !op.is_view) return Planner::kRun;
-      if (!builtin || op.returns_tensors || access != Hook::kReads)
-        operands.assign(op.operands, op.operands + op.count);
-      is_copy = AcceptsAnyDevices(name);
-      return Planner::kAbort;
-    });
-  }
-  std::optional<Device> gpu;
-  bool has_buffer = false;
-  for (const Operand& operand : operands) {
-    if (operand.device().is_cuda()) gpu = operand.device();
-    has_buffer |= operand.tensor.place.storage == suspected.access.storage;
-  }
-  for (const Operand& operand : operands) {
-    if (std::optional<Race> race = RaceOf(operand.tensor, operand.written, gpu, is_copy))
-      return race;
-  }
-  // A composite operator that began with its other operands will come to this one.
-  const bool comes_later = !operands.empty() && !has_buffer && call.hook().access == Hook::kReads;
-  return comes_later ? std::optional(suspected) : std::nullopt;
-}
-
-void AwaitCopy(const RacingCopy& copy) {
-  const InsideGuard inside;
-  TorchCuda().attr("synchronize")(int{copy.device.index});
-}
-
-// Throws an Interruption in strict mode.
-void RespondToRace(const Race& race) {
-  // A library that has been loaded meanwhile may have waited for the copy.
-  CatchUpWithLibraries();
-  const std::optional<RacingCopy> copy = Runtime::Get().stream_order().Conflict(race.access);
-  if (!copy) return;
-  if (copy->is_doubtful)
-    return LeaveUnchecked(copy->expression,
-                          "may have been waited for in a way that devguard cannot see");
-  Incident incident(Rule::kAsyncRace, race.copy.expression);
-  incident.ObstructIfCapturing();
-  if (incident.repair()) AwaitCopy(race.copy);
-  Runtime::Get().stream_order().Forget(race.access.storage);
-  const RaceKind kind{race.copy.on_result, race.access.writes, race.access.stream.has_value()};
-  incident.Flag(incident.repair() ? "Waited for the copy." : "", [&] {
-    const Stack& stack = incident.stack();
-    return ExplainRace(kind, Runtime::Get().sites().SiteOf(stack.expression),
-                       FindCure("async_race", stack, [&] {
-                         return py::dict("copy"_a = SpanOf(race.copy.expression),
-                                         "from_stream"_a = kind.from_stream);
-                       }));
-  });
+// For a call that hands the data to Python, and runs no operator on it.
+void CheckExport(const Call& call, const TensorFacts& tensor, bool writes) {
+  const Use use{{tensor.extent.begin, tensor.extent.end},
+                writes,
+                WorkOfCaller(call.hook().name, Work::kOperator, CurrentCallerWithGil())};
+  const py::gil_scoped_release unlocked;
+  CheckHostAccess(tensor.place.storage, use, std::nullopt);
 }
 
 AsyncCopy::Buffer WatchBuffer(PyObject* tensor) {
   const TensorFacts facts = torch.api.describe(Unwrap(tensor));
   if (facts.place.storage == nullptr) return {};
   torch.api.watch(facts.place.storage);
-  return {{facts.place.storage, torch.api.unwatch}, facts.extent};
-}
-
-bool IsDead(void* storage) {
-  torch.api.watch(storage);
-  if (torch.api.unwatch_if_dead(storage)) return true;
-  torch.api.unwatch(storage);
-  return false;
+  return {{facts.place.storage, torch.api.unwatch}, RegionOfExtent(facts.extent)};
 }
 
 // numpy reads and writes pinned memory without a call of torch.
@@ -276,7 +142,7 @@ bool IsDead(void* storage) {
   const int line = python.array_use_before_wait(
       frames, begin, begin + copy.host.extent.end - copy.host.extent.begin, copy.download);
   if (line == 0) return static_cast<void>(looked_at->insert(copy.caller.expression));
-  LeaveUnchecked(copy.caller.expression,
+  LeaveUnchecked(Rule::kAsyncRace, copy.caller.expression,
                  absl::StrCat("shares its buffer with a numpy array, which line ", line,
                               " may use before the copy has ended"));
 }
@@ -286,56 +152,79 @@ bool IsDead(void* storage) {
   if (copy.call.awaited || event.host != copy.host.data ||
       !Runtime::Get().Works(Part::kSilentFaults))
     return;
+  StreamOrder& order = Runtime::Get().stream_order();
   // CUDA has finished with pageable memory when the call returns, but not with the GPU's side.
   const bool pinned = torch.api.is_pinned(copy.host.data);
-  const bool side_stream = event.fence.type == Fence::kNonBlockingStream;
-  const bool must_vouch = MustVouchFor(copy.caller.expression);
-  // A pageable upload on the default stream is too common to watch, except in strict mode.
-  if (!pinned && (copy.download || !(side_stream || must_vouch))) return;
+  const bool must_vouch = MustVouchFor(Rule::kAsyncRace, copy.caller.expression, CurrentScope());
+  // A pageable upload is too common to keep for a second stream that may never come.
+  if (!pinned && (copy.download || !must_vouch || order.is_watching())) return;
   // An entry for the buffer lets its next upload be known as a reuse.
   if (pinned && FindOrigin(copy.host.place) == nullptr)
     origins->Insert(copy.host.place.storage).lineage.uploaded = !copy.download;
 
-  if (side_stream) NoteCurrentStream(event.fence);
-  HookStreamsAndReaders(copy.download || side_stream);
-  WatchOrdering();
-  const bool has_all = Runtime::Get().stream_order().Add(
-      {copy.caller.expression, copy.gpu, copy.download, copy.lineage.uploaded,
-       pinned ? WatchBuffer(copy.host_tensor) : AsyncCopy::Buffer{}, WatchBuffer(copy.gpu_tensor)},
-      event.fence, IsDead);
+  HookReaders(copy.download);
+  order.AddCopy(
+      {WorkOfCaller("copy_", Work::kAsyncCopy, copy.caller, copy.gpu.index), copy.download,
+       copy.lineage.uploaded, pinned ? WatchBuffer(copy.host_tensor) : AsyncCopy::Buffer{},
+       order.is_watching() ? AsyncCopy::Buffer{} : WatchBuffer(copy.gpu_tensor)},
+      event.fence, [](void* storage) { return !torch.api.is_alive(storage); });
   UpdateRaceInterest();
-  if (!has_all)
-    LeaveUnchecked(copy.caller.expression, "is one of too many in flight for one tensor");
   if (pinned && must_vouch) [[unlikely]]
     ContainAll(Part::kSilentFaults, [&] { LookForArrays(copy); });
 }
 
-// In migrate mode, waits for a copy that the call would race with.
 bool CheckForRace(Call& call) {
-  if (call.hook().access == Hook::kNoData) return true;
+  if (InsideGuard::Active()) return true;
   UpdateRaceInterest();
-  if (!IsInterested(kAsyncRace) || InsideGuard::Active()) return true;
-  return ContainOrRaise(Part::kSilentFaults, [&] {
-    std::optional<Race> race = SuspectRace(call);
-    if (race && !IsCertain(call, *race)) race = ConfirmRace(call, *race);
-    if (race) RespondToRace(*race);
-  });
+  return ContainOrRaise(Part::kSilentFaults,
+                        [&] {
+                          bool has_buffer = false;
+                          const auto note = [&](const TensorFacts& tensor, bool writes,
+                                                const Conflict& /*copy*/) {
+                            // A library that has been loaded meanwhile may have waited for the
+                            // copy.
+                            CatchUpWithLibraries();
+                            const bool exports =
+                                call.hook().access == Hook::kExports || IsSerializing(call);
+                            if (exports) CheckExport(call, tensor, writes);
+                            has_buffer |= !exports;
+                          };
+                          if (IsInterested(kAsyncRace))
+                            ForEachBuffer(call, call.hook().access == Hook::kUnknown, note);
+                          SetSuspect(has_buffer);
+                        }) &&
+         RaiseForRaces();
+}
+
+bool AfterSuspectCall(const Call& /*call*/, PyObject* /*result*/) {
+  return Suspects().empty() || InsideGuard::Active() ||
+         (ContainOrRaise(Part::kSilentFaults, [] { SetSuspect(false); }) && RaiseForRaces());
 }
 
 void AwaitHostOperands(const Call& call) {
   if (!IsInterested(kAsyncRace)) return;
-  ForEachOperand(call, [](PyObject* tensor, Call::Position /*position*/) {
-    const Place place = PlaceOf(tensor);
-    if (!place.device.is_cpu()) return;
-    if (const auto copy =
-            Runtime::Get().stream_order().Conflict({place.storage, Extent::All(), true}))
-      AwaitCopy(*copy);
-  });
+  ForEachBuffer(call, true,
+                [](const TensorFacts& /*tensor*/, bool /*writes*/, const Conflict& copy) {
+                  const py::gil_scoped_release unlocked;
+                  const Fence mark = MarkStream(copy.stream);
+                  if (AwaitInTime(copy.stream))
+                    Runtime::Get().stream_order().Await(TransferEvent::kFence, mark);
+                });
+}
+
+// The last call may have failed, or another thread may have waited for the copies meanwhile.
+void ClearSuspects() {
+  if (Suspects().empty() || IsInterested(kAsyncRace)) return;
+  Suspects().clear();
+  ContainAll(Part::kSilentFaults, [] { ObserveAccesses(Observing::kForCopies, false); });
 }
 
 }  // namespace
 
-constexpr Observer kAsyncRace = {
-    .on_copy = WatchIfInFlight, .before_repair = AwaitHostOperands, .before_call = CheckForRace};
+constexpr Observer kAsyncRace = {.on_copy = WatchIfInFlight,
+                                 .on_alarm = ClearSuspects,
+                                 .before_repair = AwaitHostOperands,
+                                 .before_call = CheckForRace,
+                                 .after_call = AfterSuspectCall};
 
 }  // namespace devguard

@@ -67,7 +67,7 @@ PyObject* GuardConstructor(const Call& call) {
 }
 
 PyObject* GuardPinning(const Call& call) {
-  BeforePinning();
+  StartLedgerEarly();
   PyObject* result = call.Run();
   if (result != nullptr) Track(call, result);
   if (result != nullptr || !IsOnGpu(call.self())) return result;

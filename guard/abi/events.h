@@ -54,13 +54,23 @@ struct TransferEvent {
   uint64_t* short_end = nullptr;
 };
 
-// Called on the thread that made the CUDA call, perhaps without the GIL. Must not call CUDA.
+// Called on the thread that made the CUDA call, perhaps without the GIL. Of CUDA, it may only
+// call what guard/driver does.
 struct EventSink {
   void (*transfer)(const TransferEvent& event);
   // What `to` does or marks from now on comes after all that `from` has queued or marked.
   void (*order)(const Fence& from, const Fence& to);
   // The host can know without waiting that this has been reached, as after a successful query.
   void (*reached)(const Fence& fence);
+};
+
+// The simulator also has an allocator, whose addresses are not those of the data.
+struct SimulatorSink : EventSink {
+  void (*allocated)(uintptr_t address, int64_t bytes, const Fence& stream);
+  // The block is not handed out again before this stream's work so far has ended.
+  void (*released)(uintptr_t address, const Fence& stream);
+  // The simulator sets this. The function gives 0 for a storage that only borrows its memory.
+  uintptr_t (**address_of)(void* storage);
 };
 
 }  // namespace devguard

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 
+#include "guard/abi/accesses.h"
 #include "guard/abi/elements.h"
 #include "guard/abi/tensor_facts.h"
 
@@ -85,6 +86,7 @@ struct Readable {
 struct GpuStorage {
   int64_t bytes = 0;  // 0 if it has been freed, or is not on a GPU.
   int gpu = 0;
+  uintptr_t address = 0;
 };
 
 struct AllocatorUsage {
@@ -131,6 +133,7 @@ struct TorchApi {
   AllocatorUsage (*allocator_usage)(int gpu);
 
   void (*watch)(void* storage);
+  bool (*is_alive)(void* storage);  // It must be watched.
   bool (*unwatch_if_dead)(void* storage);
   void (*unwatch)(void* storage);
   void (*drop_unwatched)();  // Runs the Python that those two have put off. See weak_storages.h.
@@ -158,6 +161,13 @@ struct TorchApi {
   // See saved_copies.h.
   void (*note_write)(void* storage);
   bool (*update_saved_copies)(ErrorText* error);
+
+  // See accesses.h and allocations.h. Null switches them off. The sink must outlive the process.
+  bool (*observe_operators)(const AccessSink* sink, ErrorText* error);
+  bool (*observe_allocations)(const AccessSink* sink, ErrorText* error);
+  // For a read that no operator makes. It is reported as that of an operator with this name.
+  void (*report_read)(void* tensor, const char* name);
+  TorchStream (*current_stream)(const AccessSink* sink);  // Of the current GPU.
 
   // Whether this thread is running a part of a backward pass.
   bool (*in_backward)();

@@ -35,6 +35,9 @@ namespace devguard {
   ROW(kAsyncRace, "async-race", "warning", "A race with a non-blocking copy",                      \
       "The host reads the result, or overwrites the source, of a copy that may still be running.", \
       "Synchronize the copy's stream before the access, or drop non_blocking=True.")               \
+  ROW(kStreamRace, "stream-race", "warning", "A race between streams",                             \
+      "Two streams touch the same GPU memory, one of them writes, and nothing orders them.",       \
+      "Call wait_stream before the later access, or record_stream before the tensor is freed.")    \
   ROW(kMovedLeaf, "moved-leaf", "warning", "A moved tensor gets no gradient",                      \
       "A move with .to() made a non-leaf of a tensor that was meant to get gradients.",            \
       "Make the tensor on its device, or move it before it requires grad.")                        \

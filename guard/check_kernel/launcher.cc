@@ -1,7 +1,5 @@
 #include "guard/check_kernel/launcher.h"
 
-#include <cuda.h>
-#include <dlfcn.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +9,7 @@
 
 #include "guard/base/host_memory.h"
 #include "guard/base/uncounted.h"
+#include "guard/driver/driver.h"
 
 namespace devguard::check_kernel {
 namespace {
@@ -19,109 +18,29 @@ constexpr char kPtx[] =
 #include "check_kernel_ptx.inc"
     ;
 
-constexpr int kMaxGpus = 64;
 constexpr int kElementsPerThread = 4;
 // These results follow the blocks' own, and only say that a launch has finished.
 constexpr int kMarks = 64;
 
-// clang-format off
-#define DEVGUARD_DRIVER_FUNCTIONS(ROW) \
-  ROW(CtxGetCurrent) \
-  ROW(CtxGetDevice) \
-  ROW(CtxPushCurrent_v2) \
-  ROW(CtxPopCurrent_v2) \
-  ROW(CtxSynchronize) \
-  ROW(DevicePrimaryCtxRetain) \
-  ROW(KernelGetFunction) \
-  ROW(LaunchKernel) \
-  ROW(LibraryGetKernel) \
-  ROW(LibraryLoadData) \
-  ROW(MemHostAlloc) \
-  ROW(StreamIsCapturing) \
-  ROW(StreamQuery) \
-  ROW(ThreadExchangeStreamCaptureMode)
-// clang-format on
-
-struct Driver {
-#define DEVGUARD_POINTER(name) decltype(&cu##name) name = nullptr;
-  DEVGUARD_DRIVER_FUNCTIONS(DEVGUARD_POINTER)
-#undef DEVGUARD_POINTER
-};
-
 struct Gpu {
-  CUcontext primary = nullptr;
   bool has_kernel = false;
   bool was_tried = false;
 };
 
-Driver driver;
 std::array<Gpu, kMaxGpus> gpus;
 CUkernel kernel = nullptr;  // It belongs to no context, so it runs in that of its stream.
 BlockResult* block_results = nullptr;
 pid_t owner = 0;
 
-bool LoadDriver() {
-  if (driver.ThreadExchangeStreamCaptureMode != nullptr) return true;
-  void* handle = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  if (handle == nullptr) return false;
-#define DEVGUARD_RESOLVE(name)                                                      \
-  driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(handle, "cu" #name)); \
-  if (driver.name == nullptr) return false;
-  DEVGUARD_DRIVER_FUNCTIONS(DEVGUARD_RESOLVE)
-#undef DEVGUARD_RESOLVE
-  return true;
-}
-
-// Where torch's operator will run, if the thread is not there yet. Any context on that GPU is
-// right, and a green one must stay, since it has a default stream of its own.
-CUcontext ContextToEnter(int gpu) {
-  CUcontext current = nullptr;
-  driver.CtxGetCurrent(&current);
-  CUdevice device = -1;
-  const bool is_there =
-      current == gpus[gpu].primary ||
-      (current != nullptr && driver.CtxGetDevice(&device) == CUDA_SUCCESS && device == gpu);
-  return is_there ? nullptr : gpus[gpu].primary;
-}
-
-class InContext {
- public:
-  explicit InContext(CUcontext context)
-      : pushed_(context != nullptr && driver.CtxPushCurrent_v2(context) == CUDA_SUCCESS) {}
-  explicit InContext(int gpu) : InContext(ContextToEnter(gpu)) {}
-  InContext(const InContext&) = delete;
-  InContext& operator=(const InContext&) = delete;
-  ~InContext() {
-    CUcontext popped = nullptr;
-    if (pushed_) driver.CtxPopCurrent_v2(&popped);
-  }
-
- private:
-  bool pushed_;
-};
-
-// While it lives, this thread's calls cannot spoil a capture that runs on another stream.
-class BesideCaptures {
- public:
-  BesideCaptures() { driver.ThreadExchangeStreamCaptureMode(&mode_); }
-  BesideCaptures(const BesideCaptures&) = delete;
-  BesideCaptures& operator=(const BesideCaptures&) = delete;
-  ~BesideCaptures() { driver.ThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-  Uncounted uncounted_;
-};
-
 CUstream HandleOf(GpuStream stream) {
   return reinterpret_cast<CUstream>(stream.handle);  // NOLINT(performance-no-int-to-ptr)
 }
 
-[[gnu::noinline]] void LoadKernel(Gpu& gpu) {
+[[gnu::noinline]] void LoadKernel(Gpu& gpu, CUcontext primary) {
   const BesideCaptures beside;
   gpu.was_tried = true;
   if (block_results == nullptr) {
-    const InContext lasting(gpu.primary);  // A green context may end before the process does.
+    const InContext lasting(primary);  // A green context may end before the process does.
     void* memory = nullptr;
     if (driver.MemHostAlloc(&memory, (kCheckBlocks + kMarks) * sizeof(BlockResult),
                             CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP) != CUDA_SUCCESS)
@@ -141,6 +60,7 @@ CUstream HandleOf(GpuStream stream) {
 
 bool LaunchKernel(GpuStream stream, CheckArguments arguments) {
   const InContext context(stream.gpu);
+  const Uncounted uncounted;
   void* pointers[] = {&arguments};
   const Whole blocks =
       1 + (arguments.elements.count - 1) / (Whole{kCheckThreads} * kElementsPerThread);
@@ -164,25 +84,20 @@ std::span<const BlockResult> BlockResults() {
 }
 
 void Load(GpuStream stream) {
-  if (LoadDriver()) {
-    CanLaunch(stream);
-  } else {
+  if (!CanLaunch(stream) && PrimaryContext(stream.gpu) == nullptr)
     gpus[stream.gpu].was_tried = true;
-  }
 }
 
 [[gnu::hot, gnu::flatten]] bool CanLaunch(GpuStream stream) {
-  if (stream.gpu < 0 || stream.gpu >= kMaxGpus || !LoadDriver()) return false;
+  CUcontext primary = PrimaryContext(stream.gpu);
+  if (primary == nullptr) return false;
   Gpu& gpu = gpus[stream.gpu];
-  if (gpu.primary == nullptr &&
-      driver.DevicePrimaryCtxRetain(&gpu.primary, stream.gpu) != CUDA_SUCCESS)
-    return false;
   const InContext context(stream.gpu);
   CUstreamCaptureStatus capture{};
   if (driver.StreamIsCapturing(HandleOf(stream), &capture) != CUDA_SUCCESS ||
       capture != CU_STREAM_CAPTURE_STATUS_NONE)
     return false;
-  if (!gpu.was_tried) LoadKernel(gpu);
+  if (!gpu.was_tried) LoadKernel(gpu, primary);
   return gpu.has_kernel;
 }
 
@@ -241,7 +156,7 @@ int64_t LatestTicketWithSighting() {
 }
 
 bool ContextIsDead() {
-  if (!LoadDriver()) return false;
+  LoadDriver();
   const BesideCaptures beside;
   const CUresult result = driver.CtxSynchronize();
   return result == CUDA_ERROR_ILLEGAL_ADDRESS ||

@@ -52,8 +52,11 @@ void OriginTable::ForEach(absl::FunctionRef<void(void* storage, ExpressionId mad
   for (size_t i = 0; i < kNurserySize; ++i) {
     if (young_[i] != nullptr) visit(young_[i], young_origins_[i].made);
   }
-  for (uint32_t i = 0; i < recent_results_.size(); ++i)
-    visit(recent_results_[i].storage, recent_results_[i].made);
+  ForEachRecent([&](const RecentResult& result) { visit(result.storage, result.made); });
+}
+
+void OriginTable::ForEachRecent(absl::FunctionRef<void(const RecentResult&)> visit) {
+  for (uint32_t i = 0; i < recent_results_.size(); ++i) visit(recent_results_[i]);
 }
 
 [[gnu::hot]] Origin* OriginTable::Expand(const RecentResult& result) noexcept {

@@ -98,6 +98,8 @@ class OriginTable {
   size_t size() const;
   // Also visits storages that have been freed. `visit` must leave the table alone.
   void ForEach(absl::FunctionRef<void(void* storage, ExpressionId made)> visit);
+  // The same, for the latest results on a GPU.
+  void ForEachRecent(absl::FunctionRef<void(const RecentResult&)> visit);
 
  private:
   static constexpr size_t kNurserySize = 4;

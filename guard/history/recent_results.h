@@ -15,7 +15,8 @@ struct RecentResult {
   void* storage = nullptr;
   ExpressionId made = kNowhere;
   bool is_upload = false;
-  int8_t gpu = 0;  // Of an upload.
+  int8_t gpu = 0;      // Of an upload.
+  uint16_t waits = 0;  // StepCounter::waits(), if its call is known to have written all of it.
 };
 
 // A queue, oldest first.

@@ -24,6 +24,7 @@ struct Patched {
 
 std::atomic<UnseenCall> unseen_call = +[](const char* /*library*/, Unseen /*unseen*/) {};
 std::atomic<bool> is_forked_child = false;
+std::atomic<bool> has_foreign_kernels = false;
 
 // A forked child cannot use CUDA.
 Patched& ThePatched() {
@@ -116,7 +117,9 @@ struct CudaUse {
 
 CudaUse PatchLibrary(const LoadedLibrary& library, bool is_new) {
   CudaUse use;
+  bool launches = false;
   library.ForEachImport([&](const Import& import) {
+    launches |= LaunchesKernels(import.name);
     const Wrapper* wrapper = FindWrapper(import.name);
     const bool patched =
         wrapper != nullptr && import.slot != nullptr && PatchSlot(library, import, *wrapper);
@@ -127,6 +130,9 @@ CudaUse PatchLibrary(const LoadedLibrary& library, bool is_new) {
   });
   // devguard's own code names the driver's functions too.
   if (!is_new || ComesWithCuda(library.path()) || library.Contains(&is_forked_child)) return {};
+  if (launches && !absl::StrContains(library.path(), "/torch/lib/") &&
+      !IsPartOfTorch(library.path()))
+    has_foreign_kernels = true;
   if (!use.beyond_slots && !IsPartOfTorch(library.path()))
     use.beyond_slots = use.keeps_address || FindsCudaItself(library);
   use.any |= use.beyond_slots;
@@ -170,6 +176,8 @@ std::string PatchNewLibraries() {
   patched.counts = counts;
   return newcomer;
 }
+
+bool AnyLibraryHasKernels() { return has_foreign_kernels; }
 
 std::string LibraryBeyondSlots() {
   if (is_forked_child) return "";

@@ -22,6 +22,9 @@ void SetUnseenCallListener(UnseenCall listener);
 // Returns the file name of one that uses CUDA, or nothing. Does nothing in a forked child.
 std::string PatchNewLibraries();
 
+// Whether one that belongs to neither torch nor CUDA can launch kernels.
+bool AnyLibraryHasKernels();
+
 // The file name of the first library that can copy or wait without a wrapper, or nothing.
 std::string LibraryBeyondSlots();
 

@@ -9,22 +9,23 @@
 namespace devguard {
 namespace {
 
-// Null while the group is not reported.
-std::atomic<const DriverListener*> transfer_listener = nullptr;
-std::atomic<const DriverListener*> order_listener = nullptr;
+std::atomic<const DriverListener*> transfer_listener = nullptr;  // Null while none is reported.
 decltype(&cuCtxGetCurrent) get_context = nullptr;
 
 #define DRIVER(name) CUPTI_DRIVER_TRACE_CBID_##name
 
+// Such a call is not counted, so the ledger loses nothing if it goes unseen.
+constexpr bool kOnlyOrders = true;
+
 template <typename Params>
 cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
-                  const std::atomic<const DriverListener*>& group = transfer_listener) {
-  const DriverListener* listener = group.load(std::memory_order_acquire);
+                  bool only_orders = false) {
+  const DriverListener* listener = transfer_listener.load(std::memory_order_acquire);
   if (listener == nullptr) {
     const cudaError_t error = run();
     // CUPTI saw this call begin, and may have been given up before it ended.
-    if (&group == &transfer_listener) listener = group.load(std::memory_order_acquire);
-    if (listener != nullptr) listener->source_changed();
+    listener = transfer_listener.load(std::memory_order_acquire);
+    if (listener != nullptr) (only_orders ? listener->lost_order : listener->source_changed)();
     return error;
   }
   uint64_t scratch = 0;
@@ -37,8 +38,8 @@ cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
   OnDriverCall(id, call, *listener);
   const cudaError_t error = run();
   // If CUPTI has taken over meanwhile, it may or may not have reported this call.
-  if (group.load(std::memory_order_relaxed) == nullptr) [[unlikely]] {
-    if (&group == &transfer_listener) listener->source_changed();
+  if (transfer_listener.load(std::memory_order_relaxed) == nullptr) [[unlikely]] {
+    (only_orders ? listener->lost_order : listener->source_changed)();
     return error;
   }
   result = error == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
@@ -113,9 +114,9 @@ constexpr auto kMemcpyPeer = [](const auto& run, void* to, int /*to_gpu*/, const
 };
 
 // For a call of which only the first parameter matters, a handle or an address.
-template <CUpti_CallbackId kId, const auto& kGroup = transfer_listener>
+template <CUpti_CallbackId kId, bool kIsOrdering = false>
 constexpr auto kOnHandle = [](const auto& run, const void* handle, auto... /*rest*/) {
-  return RunAs(run, kId, handle, kGroup);
+  return RunAs(run, kId, handle, kIsOrdering);
 };
 
 constexpr auto kDeviceSynchronize = [](const auto& run) {
@@ -144,13 +145,13 @@ constexpr auto kStreamCreate = [](const auto& run, cudaStream_t* stream, unsigne
 constexpr auto kEventRecord = [](const auto& run, cudaEvent_t event, cudaStream_t stream,
                                  unsigned flags = 0) {
   return RunAs(run, DRIVER(cuEventRecordWithFlags),
-               cuEventRecordWithFlags_params{event, stream, flags}, order_listener);
+               cuEventRecordWithFlags_params{event, stream, flags}, kOnlyOrders);
 };
 
 constexpr auto kStreamWaitEvent = [](const auto& run, cudaStream_t stream, cudaEvent_t event,
                                      unsigned flags) {
   return RunAs(run, DRIVER(cuStreamWaitEvent), cuStreamWaitEvent_params{stream, event, flags},
-               order_listener);
+               kOnlyOrders);
 };
 
 }  // namespace
@@ -200,10 +201,11 @@ const Wrapper* FindRuntimeWrapper(absl::string_view name) {
       WRAP_BOTH(cudaEventRecord, _ptsz, kEventRecord),
       WRAP_BOTH(cudaEventRecordWithFlags, _ptsz, kEventRecord),
       WRAP_BOTH(cudaStreamWaitEvent, _ptsz, kStreamWaitEvent),
-      WRAP(cudaEventQuery, kOnHandle<DRIVER(cuEventQuery), order_listener>),
-      WRAP_BOTH(cudaStreamQuery, _ptsz, kOnHandle<DRIVER(cuStreamQuery), order_listener>),
-      WRAP_BOTH(cudaLaunchHostFunc, _ptsz, kOnHandle<DRIVER(cuLaunchHostFunc), order_listener>),
-      WRAP_BOTH(cudaStreamAddCallback, _ptsz, kOnHandle<DRIVER(cuLaunchHostFunc), order_listener>),
+      WRAP(cudaEventQuery, kOnHandle<DRIVER(cuEventQuery), kOnlyOrders>),
+      WRAP_BOTH(cudaStreamQuery, _ptsz, kOnHandle<DRIVER(cuStreamQuery), kOnlyOrders>),
+      WRAP(cudaStreamDestroy, kOnHandle<DRIVER(cuStreamDestroy_v2), kOnlyOrders>),
+      WRAP_BOTH(cudaLaunchHostFunc, _ptsz, kOnHandle<DRIVER(cuLaunchHostFunc), kOnlyOrders>),
+      WRAP_BOTH(cudaStreamAddCallback, _ptsz, kOnHandle<DRIVER(cuLaunchHostFunc), kOnlyOrders>),
   };
   for (const Wrapper& wrapper : kWrappers) {
     if (wrapper.name == name) return &wrapper;
@@ -217,10 +219,8 @@ void StartRuntimeCalls(const DriverListener& listener) {
   transfer_listener = &listener;
 }
 
-void StopRuntimeCalls() { order_listener = transfer_listener = nullptr; }
+void StopRuntimeCalls() { transfer_listener = nullptr; }
 
 bool RuntimeCallsAreReported() { return transfer_listener != nullptr; }
-
-void WatchRuntimeOrdering() { order_listener = transfer_listener.load(); }
 
 }  // namespace devguard

@@ -19,9 +19,6 @@ void StartRuntimeCalls(const DriverListener& listener);
 void StopRuntimeCalls();
 bool RuntimeCallsAreReported();
 
-// Also reports the calls of CallGroup::kOrdering, until the next stop.
-void WatchRuntimeOrdering();
-
 }  // namespace devguard
 
 #endif  // DEVGUARD_GUARD_IMPORT_SLOTS_RUNTIME_CALLS_H_

@@ -81,6 +81,12 @@ bool MattersToLedger(absl::string_view function) {
          (StartsWithAny(function, kBlockingFunctions) && !absl::StrContains(function, "Async"));
 }
 
+// Triton looks its launch function up by name, but imports the one that loads a kernel.
+bool LaunchesKernels(absl::string_view function) {
+  return StartsWithAny(
+      function, {"cuLaunchKernel", "cudaLaunchKernel", "__cudaLaunchKernel", "cuModuleLoad"});
+}
+
 bool ComesWithCuda(absl::string_view path) {
   return StartsWithAny(FileName(path), kPartsOfCuda) ||
          std::ranges::any_of(kFoldersOfCuda, [&](absl::string_view folder) {

@@ -10,6 +10,8 @@ namespace devguard {
 // Whether the ledger has to see the calls of this function of the runtime, the driver or nvJPEG.
 bool MattersToLedger(absl::string_view function);
 
+bool LaunchesKernels(absl::string_view function);
+
 // Whether this is a part of CUDA that torch or torchvision loads, or a profiler. Having one loaded
 // leaves no gap in the ledger. Calls into cuSOLVER and nvJPEG do, and their wrappers report it.
 bool ComesWithCuda(absl::string_view path);

@@ -55,6 +55,7 @@ struct Explanation {
   std::string hint;          // Empty if no cure is known.
   std::optional<Edit> edit;  // Absent if the hint is a command, or has no known place.
   std::optional<Site> origin;
+  std::optional<Site> other_site;  // Of a race: the access that is not at the site.
   std::string outcome;             // What devguard did.
   std::string task;                // The Dask task that was running.
   bool known = false;              // It is in the baseline.

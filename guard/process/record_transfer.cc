@@ -4,6 +4,7 @@
 
 #include "guard/base/uncounted.h"
 #include "guard/process/runtime.h"
+#include "guard/transfers/host_wait.h"
 #include "guard/transfers/lost_time.h"
 #include "guard/transfers/step_counter.h"
 #include "guard/transfers/wait.h"

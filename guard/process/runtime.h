@@ -12,12 +12,12 @@
 #include "guard/base/options.h"
 #include "guard/base/outages.h"
 #include "guard/base/sites.h"
+#include "guard/ordering/stream_order.h"
 #include "guard/policy/findings.h"
 #include "guard/report/baseline.h"
 #include "guard/report/report.h"
 #include "guard/timeline/timeline_writer.h"
 #include "guard/transfers/ledger.h"
-#include "guard/transfers/stream_order.h"
 
 namespace devguard {
 
@@ -63,7 +63,7 @@ class Runtime {
   }
   // StrictBlindness() for such a run.
   std::string UnreportedBlindness() const;
-  // Strict mode needs the ledger for async-race alone, which is a rule about torch's tensors.
+  // Strict mode needs the ledger for races alone, whose rules are about torch's tensors.
   void ExpectRaceChecks() { races_since_ns_ = NowNs(); }
 
   void MarkSimulated() { simulated_ = true; }

@@ -80,6 +80,7 @@ void PrepareForReport(Finding& finding, const Process& process) {
   const auto rename = [](auto& place) { place.file = KnownName(place.file); };
   rename(finding.site);
   if (finding.explanation.origin) rename(*finding.explanation.origin);
+  if (finding.explanation.other_site) rename(*finding.explanation.other_site);
   if (finding.explanation.edit) rename(*finding.explanation.edit);
   if (finding.explanation.inside) rename(*finding.explanation.inside);
   for (Fix& fix : finding.explanation.further_fixes) {

@@ -39,6 +39,7 @@ FIELDS_OF(Explanation) {
   FIELD(origin), FIELD(source), FIELD(message), FIELD(hint), FIELD(edit), FIELD(outcome),
       FIELD(known);
   FIELD(inside), FIELD(further_fixes), FIELD(cause), FIELD(edits), FIELD(alternatives);
+  FIELD(other_site);
 }
 FIELDS_OF(Finding) {
   FIELD(rule), FIELD(action), FIELD(site);

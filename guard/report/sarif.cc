@@ -128,8 +128,9 @@ Sarif SarifResult(const Finding& finding, const Repository& repository) {
       {"partialFingerprints",
        {{"statement/v1", absl::StrCat(finding.site.function, ":", BareCode(explanation.source))}}},
       {"occurrenceCount", std::max<int64_t>(finding.count, 1)}};
-  if (explanation.origin)
-    result["relatedLocations"] = Sarif::array({SarifLocation(*explanation.origin, repository)});
+  for (const std::optional<Site>& related : {explanation.other_site, explanation.origin}) {
+    if (related) result["relatedLocations"].push_back(SarifLocation(*related, repository));
+  }
   // A viewer applies these with one click.
   if (IsSafe(explanation.edits))
     result["fixes"] = Sarif::array({SarifFix(explanation.edits, repository)});

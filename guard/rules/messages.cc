@@ -8,16 +8,6 @@
 
 namespace devguard {
 
-Explanation ExplainRace(RaceKind race, const Site& access, const Cure& cure) {
-  return cure.Below(absl::StrFormat(
-      "%s %s this non_blocking copy's %s%s the copy.\nIf the %s is behind, %s.",
-      FileAndLine(access.file, access.line), race.writes ? "overwrites" : "reads",
-      race.on_result ? "result" : "source",
-      race.from_stream ? " on a stream that has not waited for" : ", and nothing has waited for",
-      race.from_stream ? "copy" : "GPU",
-      race.on_result ? "the data has not arrived" : "it gets the new data"));
-}
-
 Explanation ExplainCallFault(const CallFault& fault, const Cure& cure) {
   // For each kind: what is wrong, and what to do if there is no edit.
   constexpr std::pair<const char*, const char*> kWords[] = {

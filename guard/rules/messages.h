@@ -12,14 +12,6 @@
 
 namespace devguard {
 
-// async-race. StreamOrder decides whether there is a race.
-struct RaceKind {
-  bool on_result = false;  // Otherwise it is on the copy's source.
-  bool writes = false;
-  bool from_stream = false;  // Another stream touches the data, and not the host.
-};
-Explanation ExplainRace(RaceKind race, const Site& access, const Cure& cure);
-
 // cpu-argument and missing-device.
 Explanation ExplainCallFault(const CallFault& fault, const Cure& cure);
 

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "guard/base/format.h"
+#include "guard/base/paths.h"
 
 namespace devguard {
 namespace {
@@ -31,6 +32,14 @@ Explanation ExplainStray(const Stray& stray, const Cure& cure) {
       DeviceName(operand.device())));
   explanation.origin = stray.provenance.made;
   return explanation;
+}
+
+Explanation ExplainHostArgument(const char* kernel, const TensorFacts& tensor, const Site& taken) {
+  return {
+      .message = absl::StrFormat(
+          "The kernel %s is given the address of a tensor (%s) that is on cpu.\nIt was taken at "
+          "%s. The GPU cannot reach that memory, so move the tensor first.",
+          kernel, Describe(tensor), FileAndLine(taken.file, taken.line))};
 }
 
 Explanation ExplainArrayOperand(const TensorFacts& tensor, const Cure& cure) {

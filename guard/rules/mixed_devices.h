@@ -24,6 +24,9 @@ Explanation ExplainStray(const Stray& stray, const Cure& cure);
 // A numpy array as the second operand of a GPU tensor's arithmetic.
 Explanation ExplainArrayOperand(const TensorFacts& tensor, const Cure& cure);
 
+// `taken` is the line that has asked for the address.
+Explanation ExplainHostArgument(const char* kernel, const TensorFacts& tensor, const Site& taken);
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_GUARD_RULES_MIXED_DEVICES_H_

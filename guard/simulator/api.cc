@@ -12,7 +12,7 @@ namespace devguard::simulator {
 #pragma GCC visibility push(default)
 extern "C" {
 
-void devguard_simulator_install(int count, const EventSink* sink) noexcept {
+void devguard_simulator_install(int count, const SimulatorSink* sink) noexcept {
   InstallDevices(count, *sink);
 }
 

@@ -3,37 +3,21 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <array>
 #include <atomic>
 #include <limits>
-#include <map>
 
 #include "guard/compat/torch_versions.h"
 #include "guard/simulator/ddp_timer.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
 #include "guard/simulator/ordinals.h"
+#include "guard/simulator/streams.h"
 
 namespace devguard::simulator {
 namespace {
 
-EventSink event_sink;
-thread_local std::map<c10::DeviceIndex, c10::StreamId> current_streams;
-
-c10::Stream MakeStream(c10::Device device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, Resolve(device), id);
-}
-
-// torch makes every stream but the default one non-blocking.
-Fence FenceOf(const c10::Stream& stream) {
-  return {stream.id() == 0 ? Fence::kBlockingStream : Fence::kNonBlockingStream,
-          static_cast<uintptr_t>(stream.id()), static_cast<uintptr_t>(stream.device_index()) + 1};
-}
-
-Fence FenceOf(void* event) { return {Fence::kEvent, reinterpret_cast<uintptr_t>(event)}; }
-
-Fence CurrentFence(c10::Device device) {
-  return FenceOf(MakeStream(device, current_streams[Resolve(device).index()]));
-}
+Fence EventFence(void* event) { return {Fence::kEvent, reinterpret_cast<uintptr_t>(event)}; }
 
 void Await(const Fence& fence, TransferEvent::Awaits what = TransferEvent::kFence) {
   event_sink.transfer({.kind = TransferKind::kSync, .fence = fence, .awaits = what});
@@ -65,8 +49,12 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return MakeStream(device, 0); }
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
-    static std::atomic<c10::StreamId> last = 0;
-    return MakeStream(device, ++last);
+    // As in torch, each GPU has a pool, so the 33rd stream is the first again.
+    constexpr c10::StreamId kPool = 32;
+    static std::array<std::atomic<c10::StreamId>, std::numeric_limits<c10::DeviceIndex>::max()>
+        taken;
+    const c10::DeviceIndex gpu = Resolve(device).index();
+    return MakeStream(device, 1 + gpu * kPool + taken[gpu]++ % kPool);
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
     return getNewStream(device, 0);
@@ -82,23 +70,27 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeStream(const c10::Stream& stream) const override { Await(FenceOf(stream)); }
   void synchronizeDevice(c10::DeviceIndex index) const override { AwaitDevice(index); }
 
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    RecordStream(data, stream);
+  }
+
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
     if (*event == nullptr) *event = new int;
-    event_sink.order(FenceOf(stream), FenceOf(*event));
+    event_sink.order(FenceOf(stream), EventFence(*event));
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<int*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) event_sink.order(FenceOf(event), FenceOf(stream));
+    if (event != nullptr) event_sink.order(EventFence(event), FenceOf(stream));
   }
   bool queryEvent(void* event) const override {
-    event_sink.reached(FenceOf(event));
+    event_sink.reached(EventFence(event));
     return true;
   }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) Await(FenceOf(event));
+    if (event != nullptr) Await(EventFence(event));
   }
   // A time measured on the host would be mistaken for GPU time.
   double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
@@ -132,9 +124,12 @@ static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
 
 }  // namespace
 
-void InstallDevices(int count, const EventSink& sink) {
+void InstallDevices(int count, const SimulatorSink& sink) {
   SetDeviceCount(count);
   event_sink = sink;
+  *sink.address_of = [](void* storage) {
+    return AddressOf(*static_cast<c10::StorageImpl*>(storage));
+  };
   for (c10::DeviceIndex index = 0; index < device_count; ++index)
     SetDefaultGenerator(NewGenerator({c10::kCUDA, index}));
   ReplaceDdpTimer();

@@ -9,7 +9,7 @@
 
 namespace devguard::simulator {
 
-void InstallDevices(int count, const EventSink& sink);
+void InstallDevices(int count, const SimulatorSink& sink);
 
 // On the current stream of `device`.
 void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* host = nullptr,

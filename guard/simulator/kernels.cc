@@ -110,7 +110,10 @@ void Indexing(Op op, Stack* stack) {
   }
 }
 
-void RecordStream(Op op, Stack* stack) { Pop(op, stack); }
+void RecordTensor(Op op, Stack* stack) {
+  const auto arguments = Pop(op, stack);
+  RecordStream(arguments[0].toTensor().storage().data_ptr(), arguments[1].toStream());
+}
 
 void NoCudnn(Op op, Stack* stack) {
   Pop(op, stack);
@@ -192,7 +195,7 @@ constexpr OwnKernel kOwnKernels[] = {
     {"aten::repeat_interleave", "Tensor", RepeatInterleave, false},
     {"aten::index", "Tensor", Indexing, false},
     {"aten::_index_put_impl_", "", Indexing, false},
-    {"aten::record_stream", "", RecordStream, false},
+    {"aten::record_stream", "", RecordTensor, false},
     {"aten::_use_cudnn_ctc_loss", "", NoCudnn, false},
     {"aten::_use_cudnn_ctc_loss", "Tensor", NoCudnn, false},
     {"aten::_use_miopen_ctc_loss", "", NoCudnn, false},

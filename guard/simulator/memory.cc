@@ -8,6 +8,7 @@
 #include "guard/abi/locks.h"
 #include "guard/simulator/accounts.h"
 #include "guard/simulator/ordinals.h"
+#include "guard/simulator/pools.h"
 
 namespace devguard::simulator {
 namespace {
@@ -16,6 +17,7 @@ struct Block {
   c10::Storage twin;
   c10::DeviceIndex gpu;
   size_t charged;
+  Lease lease;
 };
 
 void ReleaseBlock(void* context) {
@@ -23,11 +25,16 @@ void ReleaseBlock(void* context) {
   Refund(block->gpu, block->charged);
 }
 
-c10::DataPtr Own(c10::Storage twin, c10::Device device, bool is_counted = true) {
-  void* data = twin.mutable_data();
+// The bytes have been charged.
+c10::DataPtr Hold(const c10::Storage& twin, c10::Device device, size_t charged) {
+  return {twin.mutable_data(), new Block{twin, device.index(), charged, {device, twin.nbytes()}},
+          &ReleaseBlock, device};
+}
+
+c10::DataPtr Own(const c10::Storage& twin, c10::Device device, bool is_counted = true) {
   const size_t charged = is_counted ? twin.nbytes() : 0;
   Charge(device.index(), charged);
-  return {data, new Block{std::move(twin), device.index(), charged}, &ReleaseBlock, device};
+  return Hold(twin, device, charged);
 }
 
 struct HostBackedAllocator : c10::Allocator {
@@ -98,29 +105,36 @@ c10::Storage Twin(const c10::Storage& device_storage) {
           c10::DataPtr(device_storage.mutable_data(), c10::kCPU)};
 }
 
-c10::Storage Mirror(c10::Storage twin, c10::Device device, bool is_counted) {
+uintptr_t AddressOf(c10::StorageImpl& device_storage) {
+  const auto* block =
+      device_storage._mutable_data_ptr_no_checks().cast_context<Block>(&ReleaseBlock);
+  return block != nullptr ? block->lease.address() : 0;
+}
+
+void RecordStream(const c10::DataPtr& data, const c10::Stream& stream) {
+  if (auto* block = data.cast_context<Block>(&ReleaseBlock)) block->lease.Record(stream);
+}
+
+c10::Storage Mirror(const c10::Storage& twin, c10::Device device, bool is_counted) {
   const size_t bytes = twin.nbytes();
-  return {c10::Storage::use_byte_size_t(), bytes, Own(std::move(twin), device, is_counted),
-          DeviceAllocator(),
+  return {c10::Storage::use_byte_size_t(), bytes, Own(twin, device, is_counted), DeviceAllocator(),
           /*resizable=*/true};
 }
 
 void Refresh(const c10::Storage& device_storage, const c10::Storage& twin) {
   if (device_storage.data() == twin.data() && device_storage.nbytes() == twin.nbytes()) return;
   // The old memory is gone, so the storage has to follow even if that overdraws the account.
-  const c10::DeviceIndex gpu = device_storage.device().index();
-  Overdraw(gpu, twin.nbytes());
-  device_storage.set_data_ptr_noswap({twin.mutable_data(), new Block{twin, gpu, twin.nbytes()},
-                                      &ReleaseBlock, device_storage.device()});
+  Overdraw(device_storage.device().index(), twin.nbytes());
+  device_storage.set_data_ptr_noswap(Hold(twin, device_storage.device(), twin.nbytes()));
   device_storage.set_nbytes(twin.nbytes());
 }
 
 void Resize(c10::StorageImpl& device_storage, size_t bytes) {
-  c10::Storage twin(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
-                    c10::GetCPUAllocator(), /*resizable=*/true);
+  const c10::Storage twin(c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes),
+                          c10::GetCPUAllocator(), /*resizable=*/true);
   std::copy_n(static_cast<const char*>(device_storage.data()),
               std::min(bytes, device_storage.nbytes()), static_cast<char*>(twin.mutable_data()));
-  device_storage.set_data_ptr_noswap(Own(std::move(twin), device_storage.device()));
+  device_storage.set_data_ptr_noswap(Own(twin, device_storage.device()));
   device_storage.set_nbytes(bytes);
 }
 

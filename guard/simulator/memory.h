@@ -13,8 +13,12 @@ bool IsPinned(const void* data);
 
 c10::Storage Twin(const c10::Storage& device_storage);
 
+// See pools.h.
+uintptr_t AddressOf(c10::StorageImpl& device_storage);
+void RecordStream(const c10::DataPtr& data, const c10::Stream& stream);
+
 // A device storage for a twin that a kernel has made.
-c10::Storage Mirror(c10::Storage twin, c10::Device device, bool is_counted);
+c10::Storage Mirror(const c10::Storage& twin, c10::Device device, bool is_counted);
 
 // Catches up with a kernel that has reallocated the twin.
 void Refresh(const c10::Storage& device_storage, const c10::Storage& twin);

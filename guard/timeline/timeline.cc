@@ -18,11 +18,6 @@ constexpr size_t kMaxWaiting = 1 << 19;
 constexpr size_t kLaunchSlots = 1 << 20;
 constexpr size_t kMaxNameBytes = 160;
 
-int ThreadId() {
-  static thread_local const int id = KernelThreadId();
-  return id;
-}
-
 std::string Microseconds(absl::string_view key, int64_t nanoseconds) {
   return absl::StrCat(",\"", key, "_us\":", static_cast<double>(nanoseconds) / 1000);
 }
@@ -67,18 +62,34 @@ void Timeline::AddCall(const TransferEvent& event, ExpressionId expression) {
   Post(&Inbox::host, {event.kind == TransferKind::kSync ? "sync" : "copy_call",
                       TransferKindName(event.kind),
                       {begin, begin + event.blocked_ns, expression},
-                      ThreadId(),
+                      ThisThreadsId(),
                       event.bytes});
 }
 
 void Timeline::AddSync(const Span& stall, int64_t sync_begin) {
-  Post(&Inbox::host,
-       {"sync", "sync", {sync_begin, stall.end, stall.expression}, ThreadId(), 0, stall.begin});
+  Post(
+      &Inbox::host,
+      {"sync", "sync", {sync_begin, stall.end, stall.expression}, ThisThreadsId(), 0, stall.begin});
 }
 
 void Timeline::AddMark(const char* category, const char* name, ExpressionId expression) {
   const int64_t now = NowNs();
-  Post(&Inbox::host, {category, name, {now, now, expression}, ThreadId()});
+  Post(&Inbox::host, {category, name, {now, now, expression}, ThisThreadsId()});
+}
+
+void Timeline::AddArrow(const char* name, const Moment& from, const Moment& to) {
+  // A viewer only draws arrows between spans.
+  constexpr int64_t kSpanNs = 1000;
+  const int64_t arrow = ++arrows_;
+  for (const auto& [end, sign] : {std::pair(from, 1), std::pair(to, -1)}) {
+    Post(&Inbox::host, {"race",
+                        name,
+                        {end.time_ns, end.time_ns + kSpanNs, end.expression},
+                        end.thread,
+                        0,
+                        0,
+                        sign * arrow});
+  }
 }
 
 void Timeline::AddRecords(const std::vector<GpuRecord>& records) {
@@ -203,7 +214,8 @@ void Timeline::WriteHost(const HostRecord& record) {
              absl::StrCat("\"", record.name, "\""),
              arguments,
              record.span.begin,
-             record.span.end});
+             record.span.end,
+             record.arrow});
 }
 
 void Timeline::WriteStall(const Stall& stall) {

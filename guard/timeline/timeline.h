@@ -2,6 +2,7 @@
 #ifndef DEVGUARD_GUARD_TIMELINE_TIMELINE_H_
 #define DEVGUARD_GUARD_TIMELINE_TIMELINE_H_
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <string>
@@ -45,6 +46,12 @@ class Timeline {
   void AddSync(const Span& stall, int64_t sync_begin);
   void AddMark(const char* category, const char* name,
                ExpressionId expression);  // Both strings must be static.
+  struct Moment {
+    int64_t time_ns;
+    int thread;
+    ExpressionId expression;
+  };
+  void AddArrow(const char* name, const Moment& from, const Moment& to);
   void AddRecords(const std::vector<GpuRecord>& records);
   void AddLost(int64_t records);
 
@@ -60,6 +67,7 @@ class Timeline {
     int thread;
     int64_t bytes = 0;
     int64_t stall_begin = 0;  // Set for a timed sync.
+    int64_t arrow = 0;
   };
   struct Inbox {
     std::vector<std::pair<uint32_t, ExpressionId>> launches;
@@ -77,6 +85,7 @@ class Timeline {
   void WriteHost(const HostRecord& record);
   void WriteStall(const Stall& stall);
 
+  std::atomic<int64_t> arrows_ = 0;
   std::mutex inbox_mutex_;
   Inbox inbox_;
   int64_t lost_ = 0;

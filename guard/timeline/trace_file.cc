@@ -58,6 +58,14 @@ void TraceFile::Add(const Event& event) {
   AppendTime(",\"ts\":", std::max<int64_t>(event.begin_ns - start_ns_, 0), pending_);
   if (!instant) AppendTime(",\"dur\":", event.end_ns - event.begin_ns, pending_);
   absl::StrAppend(&pending_, ",\"args\":{", event.arguments, "}}");
+  if (event.arrow != 0) {
+    absl::StrAppend(&pending_, ",\n{\"name\":", event.name, ",\"cat\":\"", event.category,
+                    event.arrow > 0 ? R"(","ph":"s","id":)" : R"(","ph":"f","bp":"e","id":)",
+                    (int64_t{pid_} << 30) + std::abs(event.arrow), ",\"pid\":", pid_,
+                    ",\"tid\":", row);
+    AppendTime(",\"ts\":", std::max<int64_t>(event.begin_ns - start_ns_, 0), pending_);
+    pending_ += '}';
+  }
   if (pending_.size() >= kWriteBytes) Write();
 }
 

@@ -33,7 +33,8 @@ class TraceFile {
     absl::string_view name;
     absl::string_view arguments;
     int64_t begin_ns;
-    int64_t end_ns;  // An instant if it is not after the beginning.
+    int64_t end_ns;     // An instant if it is not after the beginning.
+    int64_t arrow = 0;  // The number of one that starts here. Negated, of one that ends here.
   };
 
   // Times are written relative to `start_ns`.

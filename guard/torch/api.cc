@@ -10,6 +10,8 @@
 
 #include "guard/abi/torch_api.h"
 #include "guard/compat/torch_versions.h"
+#include "guard/torch/accesses.h"
+#include "guard/torch/allocations.h"
 #include "guard/torch/inspect.h"
 #include "guard/torch/relocate.h"
 #include "guard/torch/repair.h"
@@ -87,7 +89,8 @@ GpuStorage DescribeStorage(void* handle) {
   c10::StorageImpl* storage = AsStorage(handle);
   if (c10::raw::weak_intrusive_ptr::use_count(storage) == 0 || storage->device_type() != c10::kCUDA)
     return {};
-  return {storage->sym_nbytes().maybe_as_int().value_or(0), storage->device().index()};
+  return {storage->sym_nbytes().maybe_as_int().value_or(0), storage->device().index(),
+          reinterpret_cast<uintptr_t>(storage->_mutable_data_ptr_no_checks().get())};
 }
 
 size_t GradientDevices(Device* devices, size_t capacity) {
@@ -179,6 +182,10 @@ TorchApi api = {
     .describe_storage = DescribeStorage,
     .allocator_usage = compat::kHasAllocatorStats ? UsageOfAllocator : nullptr,
     .watch = Watch,
+    .is_alive =
+        [](void* storage) {
+          return c10::raw::weak_intrusive_ptr::use_count(AsStorage(storage)) > 0;
+        },
     .unwatch_if_dead = UnwatchIfDead,
     .unwatch = [](void* storage) { WeakStorages::Drop(AsStorage(storage)); },
     .drop_unwatched = WeakStorages::DropWaiting,
@@ -210,6 +217,16 @@ TorchApi api = {
         },
     .note_write = NoteWriteToOriginal,
     .update_saved_copies = [](ErrorText* error) { return Attempt(error, UpdateSavedCopies); },
+    .observe_operators =
+        [](const AccessSink* sink, ErrorText* error) {
+          return Attempt(error, [&] { ObserveOperators(sink); });
+        },
+    .observe_allocations =
+        [](const AccessSink* sink, ErrorText* error) {
+          return Attempt(error, [&] { ObserveAllocations(sink); });
+        },
+    .report_read = [](void* tensor, const char* name) { ReportRead(AsTensor(tensor), name); },
+    .current_stream = [](const AccessSink* sink) { return CurrentStreamOf(c10::kCUDA, *sink); },
     .in_backward = [] { return torch::autograd::get_current_graph_task_id() != -1; },
     .gradient_devices = GradientDevices,
     .can_relocate = [](void* tensor,

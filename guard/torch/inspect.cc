@@ -61,6 +61,8 @@ std::optional<ElementType> ElementTypeOf(c10::ScalarType type) {
 
 static_assert(static_cast<int>(c10::kInt) == 3 && static_cast<int>(c10::kLong) == 4, "See Place.");
 
+}  // namespace
+
 bool IsPlain(const c10::TensorImpl& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::FuncTorchBatched,
@@ -69,8 +71,6 @@ bool IsPlain(const c10::TensorImpl& tensor) {
   return tensor.key_set().has(Key::Dense) && !tensor.key_set().has_any(kWrappers) &&
          !tensor.has_symbolic_sizes_strides() && tensor.unsafe_storage();
 }
-
-}  // namespace
 
 [[gnu::hot, gnu::flatten]] bool MakeReadable(const c10::TensorImpl& tensor, Readable& readable) {
   const std::optional<ElementType> type = ElementTypeOf(c10::typeMetaToScalarType(tensor.dtype()));

@@ -14,6 +14,8 @@ inline at::Tensor Handle(c10::TensorImpl& tensor) {
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
 }
 
+// Dense, with its own memory and real sizes.
+bool IsPlain(const c10::TensorImpl& tensor);
 Device DeviceOf(const c10::TensorImpl& tensor);
 size_t DeviceOffset();  // See TorchApi.
 Place PlaceOf(const c10::TensorImpl& tensor);

@@ -35,6 +35,7 @@ struct ScopeBlock {
   std::atomic<bool> has_replayed_copies = false;
   std::atomic<const char*> unseen_library = nullptr;
   std::vector<std::string> raised;  // Strict findings. Guarded by the GIL.
+  std::string unraised;             // The first of them for which no call was left to raise in.
   Mutex mutex;                      // Of `spent`.
   CostTable spent;
 };

@@ -32,6 +32,11 @@ class alignas(64) StepCounter {
     Set(wants_marker_, 1);
     Set(latest_, expression);
   }
+  // The host or a stream may have waited for something. The count stays odd, and so is never 0.
+  void OnWait(ExpressionId expression) {
+    Set(waits_, Get(waits_) + 2);
+    Set(latest_waiter_, expression);
+  }
   // A wait for the default stream or the whole device has reported no error.
   void OnCleanSync() { Set(clean_syncs_, Get(clean_syncs_) + 1); }
 
@@ -49,6 +54,8 @@ class alignas(64) StepCounter {
   }
 
   uint32_t clean_syncs() const { return Get(clean_syncs_); }
+  uint16_t waits() const { return Get(waits_); }
+  ExpressionId latest_waiter() const { return Get(latest_waiter_); }
   uint32_t phase() const { return Get(phase_start_); }
   uint32_t operators_in_phase() const { return Get(operators_) - Get(phase_start_); }
   uint32_t operators() const { return Get(operators_); }
@@ -72,6 +79,8 @@ class alignas(64) StepCounter {
   Word alarm_ = 16;
   Word soonest_ = 16;
   Word phase_start_ = 0;
+  Word waits_ = 1;
+  Word latest_waiter_ = kNowhere;
 };
 
 inline constinit StepCounter step_counter;

@@ -451,6 +451,7 @@ for batch in torch.randn(40, 250_000).pin_memory():
         x = batch.to(device, non_blocking=True)
         done.record()
     done.synchronize()
+    x.record_stream(torch.cuda.current_stream())
     x.sum()
 """,
     "moving and saving a model": """

@@ -29,8 +29,9 @@ constexpr DriverListener kListener = {
      [](const Fence& fence) { heard.reached.push_back(fence); }},
     [](int64_t /*now_ns*/) {},
     [](uint32_t /*correlation*/) {},
-    [](bool /*leaves_gpu*/) { ++heard.captured_copies; },
+    [](const KernelLaunch& /*launch*/) {},
     [] {},
+    [](bool /*leaves_gpu*/) { ++heard.captured_copies; },
     [] { ++heard.lost_orders; },
     [](const char* cause) { heard.failure = cause; },
     [] {}};

@@ -75,8 +75,9 @@ TEST(Concurrency, ACopyIsOrderedByItsOwnWaitsAlone) {
   StreamOrder& order = Runtime::Get().stream_order();
   const auto is_dead = [](void* /*storage*/) { return false; };
   const std::shared_ptr<void> unawaited = std::make_shared<int>();
-  order.Add({.download = true, .host = {unawaited, {0, 8}}}, {Fence::kNonBlockingStream, 1, 1},
-            is_dead);
+  order.AddCopy({.download = true, .host = {unawaited, {0, 8}}}, {Fence::kNonBlockingStream, 1, 1},
+                is_dead);
+  order.StartWatching([](void* /*storage*/) { return AddressRange{}; });
   RunTogether(
       [&](int thread, int round) {
         const uintptr_t handle = uintptr_t{10} * (thread + 1);
@@ -84,22 +85,24 @@ TEST(Concurrency, ACopyIsOrderedByItsOwnWaitsAlone) {
         const Fence reading{Fence::kNonBlockingStream, handle + 1, 1};
         const Fence event{Fence::kEvent, handle + 2};
         const std::shared_ptr<void> host = std::make_shared<int>();
-        const std::shared_ptr<void> gpu = std::make_shared<int>();
-        const Access on_gpu{.storage = gpu.get(), .stream = reading};
-        const Access on_host{.storage = host.get(), .writes = true};
-        order.SetCurrentStream(&handle, reading);
-        order.Add({.host = {host, {0, 8}}, .gpu = {gpu, {0, 8}}}, copying, is_dead);
-        EXPECT_TRUE(order.Conflict(on_gpu));
+        const AddressRange gpu{int64_t{512} * (thread + 1), int64_t{512} * (thread + 1) + 8};
+        const Use read{{gpu.begin, gpu.end}};
+        order.Allocate(gpu, {}, copying, false);
+        order.Touch(gpu, {read.region, true}, copying);
+        order.AddCopy({.host = {host, {0, 8}}}, copying, is_dead);
+        EXPECT_TRUE(order.Touch(gpu, read, reading));
         order.Order(copying, event);
         order.Order(event, reading);
-        EXPECT_FALSE(order.Conflict(on_gpu));
-        EXPECT_TRUE(order.Conflict(on_host));
+        EXPECT_FALSE(order.Touch(gpu, read, reading));
+        EXPECT_TRUE(order.FindCopy(host.get(), {0, 8}, true));
         RecordTransfer({.kind = TransferKind::kSync, .fence = round % 2 == 0 ? event : copying},
                        {ExpressionAt({"order.py", 1, "work"}, thread)}, {});
-        EXPECT_FALSE(order.Conflict(on_host));
-        order.Forget(gpu.get());
+        EXPECT_FALSE(order.FindCopy(host.get(), {0, 8}, true));
       },
-      [&] { EXPECT_TRUE(order.any() && order.Conflict({unawaited.get()})); });
+      [&] {
+        EXPECT_TRUE(order.FindCopy(unawaited.get(), {0, 8}, false));
+      });
+  order.StopWatching();
   order.Clear();
 }
 

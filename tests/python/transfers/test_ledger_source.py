@@ -311,3 +311,20 @@ os.wait()
     run = on_cuda(written, "auto", DEVGUARD_TIMELINE="trace.json", DEVGUARD_TIMELINE_STEPS="2")
     assert "internal error" not in run.stderr
     assert REAL_GPU or run.stdout == "000"
+
+
+@pytest.mark.parametrize("source", ["imports", "cupti"])
+def test_a_stream_that_starts_cuda_is_known(program, on_cuda, source):
+    if source == "cupti" and not REAL_GPU:
+        pytest.skip("needs a CUPTI that reports streams")
+    script = program("""
+        side, x = torch.cuda.Stream(), torch.empty(8, device="cuda")
+        x.copy_(torch.ones(8))
+        with torch.cuda.stream(side):
+            y = x.clone()
+        x.copy_(torch.ones(8))  # later
+        """)
+    findings = on_cuda(script, source).report["findings"]
+    assert [(f["rule"], f["site"]["line"]) for f in findings] == [
+        ("stream-race", script.line("# later"))
+    ]

@@ -5,8 +5,9 @@ their frames. Only their text can tell them apart from other errors.
 """
 
 import re
+import sys
 from collections.abc import Callable
-from types import TracebackType
+from types import FunctionType, TracebackType
 from typing import Any
 
 from _devguard import _native, paths
@@ -28,9 +29,10 @@ _ABOUT_CUDA = re.compile(
 )
 _ABOUT_DEVICES = re.compile(
     r"(same|different|on|one|supported|wrong) devices?\b|device mismatch"
-    r"|must be (a )?(CUDA|on (the )?(GPU|cuda))",
+    r"|must be (a )?(CUDA|on (the )?(GPU|cuda))|cannot be accessed from Triton",
     re.IGNORECASE,
 )
+_NCCL_REFUSES = "No backend type associated with device type cpu"
 
 
 def _words(message: str) -> incidents.Explain:
@@ -138,11 +140,11 @@ def _compared_tensors(frame: Frame) -> list[Any]:
     return [value for value in values if is_tensor(value)]
 
 
-def _find_stray(frames: list[Frame]) -> tuple[Any, int] | None:
+def _find_stray(frames: list[Frame], gpu: int | None = None) -> tuple[Any, int] | None:
     """A CPU tensor of the code that has raised, and the GPU that the code around it works on."""
     tensors = [_compared_tensors(frame) for frame in frames[:MAX_FRAMES_SEARCHED]]
     stray = next((tensor for tensor in tensors[0] if tensor.is_cpu), None)
-    gpu = next((t.device.index for each in tensors for t in each if t.is_cuda), None)
+    gpu = next((t.device.index for each in tensors for t in each if t.is_cuda), gpu)
     return None if stray is None or gpu is None else (stray, gpu)
 
 
@@ -187,7 +189,8 @@ def explain(error: Exception) -> str:
     if notes:
         return ""
     known = next((row for row in _KNOWN if re.search(row[0], text)), None)
-    if not known and (not _ABOUT_DEVICES.search(text) or text.startswith(("devguard", "CUDA"))):
+    is_about_devices = _ABOUT_DEVICES.search(text) or _NCCL_REFUSES in text
+    if not known and (not is_about_devices or text.startswith(("devguard", "CUDA"))):
         return ""
     frames, sites = _frames_of(error.__traceback__)
     site = next((i for i, frame in enumerate(frames) if frame.is_user), None)
@@ -201,8 +204,18 @@ def explain(error: Exception) -> str:
             if hint.message
             else ""
         )
-    if found := _find_traced_stray(frames[site]) if "FakeTensor" in text else _find_stray(frames):
-        return _native.record_uncaught_stray(sites[site], inside, frames, site, sites[0][2], *found)
+    function = sites[0][2]
+    if _NCCL_REFUSES in text:
+        found = _find_stray(frames, sys.modules["torch"].cuda.current_device())
+    elif "from Triton" in text:
+        # The innermost frames are those of its launcher, which say nothing of the kernel.
+        kernels = (fields(f.locals.get("self")).get("fn") for f in frames[:site])
+        function = next((k.__name__ for k in kernels if type(k) is FunctionType), function)
+        found = _find_stray(frames)
+    else:
+        found = _find_traced_stray(frames[site]) if "FakeTensor" in text else _find_stray(frames)
+    if found:
+        return _native.record_uncaught_stray(sites[site], inside, frames, site, function, *found)
     return ""
 
 

@@ -1,20 +1,24 @@
-"""async-race: waits before the access, or makes the copy block."""
+"""async-race: waits between the copy and the access, or makes the copy block."""
 
 import ast
+from typing import Any
 
+from _devguard.cures.race_editor import RaceEditor
 from _devguard.source import edits, index
 from _devguard.source.edits import Cure
 from _devguard.source.frames import Frame
 
-_WAIT = "torch.cuda.synchronize()"
 
-
-def cure(frames: list[Frame], site: int, copy: index.Span | None, from_stream: bool) -> Cure:
-    access, statement = index.statement_of(frames[site]), index.statement_at(copy)
-    is_beside = access is not None and statement is not None and access.node is statement.node
-    patch = (
-        edits.insert_before(access.source, access.node, _WAIT) if access and not is_beside else []
-    )
+def cure(
+    frames: list[Frame],
+    earlier: dict[str, Any],
+    later: dict[str, Any],
+    from_stream: bool,
+    in_library: bool,
+) -> Cure:
+    editor = RaceEditor(frames, earlier, later)
+    statement, is_beside = editor.first, editor.is_one_statement
+    patch = editor.wait_before(on_host=not from_stream)
     call = statement.focus if statement else None
     if (
         not patch
@@ -26,4 +30,8 @@ def cure(frames: list[Frame], site: int, copy: index.Span | None, from_stream: b
         # A blocking copy gives the same data, and only adds a wait. A graph cannot capture one, but
         # neither can it capture the host's access in the same statement.
         patch = edits.marked_safe(patch) if is_beside and not from_stream else patch
-    return Cure(statement, patches=[patch], command=_WAIT)
+    # Nothing can be put between two accesses in one call of a library.
+    command = "" if is_beside and in_library else f"torch.cuda.synchronize({editor.earlier.device})"
+    return Cure(
+        statement, patches=[patch or editor.wait_after(on_host=not from_stream)], command=command
+    )

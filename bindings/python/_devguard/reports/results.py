@@ -86,6 +86,7 @@ class Finding:
     edits: list[TextEdit] = field(default_factory=list)
     alternatives: list[list[TextEdit]] = field(default_factory=list)
     lost_seconds: float | None = None
+    other_site: Site | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ def _text_edit(proved: bool, safe: bool, **place: Any) -> TextEdit:
 
 
 def _typed(row: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {"site": Site, "origin": Site, "inside": Site, "edit": Edit}
+    nested: dict[str, Any] = dict.fromkeys(["site", "origin", "inside", "other_site"], Site)
+    nested["edit"] = Edit
     typed = {k: nested[k](**value) if k in nested and value else value for k, value in row.items()}
     if "witnesses" in typed:
         typed["witnesses"] = [Witness(**witness) for witness in typed["witnesses"]]

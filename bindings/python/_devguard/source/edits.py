@@ -170,6 +170,18 @@ def insert_after(file: Source, node: ast.AST, text: str) -> Patch:
     return _insert(Statement(file, later), end_of(statement)[0] + 1, text) if later else []
 
 
+def append_line(statement: Statement, text: str) -> Patch:
+    """Right below a simple statement, also if it is the last of its block."""
+    if patch := insert_after(statement.source, statement.node, text):
+        return patch
+    if not statement.fills_lines or isinstance(statement.node, ast.Return | ast.Raise):
+        return []
+    lines = statement.source.lines
+    end = statement.last_line, len(lines[statement.last_line - 1])
+    margin = _margin(lines[statement.line - 1]).decode()
+    return replace_range(statement.source, statement.node, end, end, f"\n{margin}{text}")
+
+
 def marked_safe(patch: Patch) -> Patch:
     """Only with a proof, in a comment, that the patch keeps the program's results: for every
     caller of the line, on later steps, and on a machine without a GPU."""

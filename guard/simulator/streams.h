@@ -1,0 +1,33 @@
+// Which simulated stream is current, and where the simulator's events go.
+#ifndef DEVGUARD_GUARD_SIMULATOR_STREAMS_H_
+#define DEVGUARD_GUARD_SIMULATOR_STREAMS_H_
+
+#include <c10/core/Stream.h>
+
+#include <map>
+
+#include "guard/abi/events.h"
+#include "guard/simulator/ordinals.h"
+
+namespace devguard::simulator {
+
+inline SimulatorSink event_sink;
+inline thread_local std::map<c10::DeviceIndex, c10::StreamId> current_streams;
+
+inline c10::Stream MakeStream(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, Resolve(device), id);
+}
+
+// torch makes every stream but the default one non-blocking.
+inline Fence FenceOf(const c10::Stream& stream) {
+  return {stream.id() == 0 ? Fence::kBlockingStream : Fence::kNonBlockingStream,
+          static_cast<uintptr_t>(stream.id()), static_cast<uintptr_t>(stream.device_index()) + 1};
+}
+
+inline Fence CurrentFence(c10::Device device) {
+  return FenceOf(MakeStream(device, current_streams[Resolve(device).index()]));
+}
+
+}  // namespace devguard::simulator
+
+#endif  // DEVGUARD_GUARD_SIMULATOR_STREAMS_H_
