@@ -6,8 +6,12 @@ import re
 import warnings
 from typing import Any
 
+from _devguard.locks import Lock
+
 _FILE = "<devguard>"
 _IGNORE_OURS = ("ignore", None, Warning, re.compile(_FILE), 0)
+# Some releases of Python 3.11 raise SystemError if two threads build a tree at once.
+_TURN = Lock()
 
 
 def parse(text: str) -> ast.Module:
@@ -17,7 +21,13 @@ def parse(text: str) -> ast.Module:
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE_OURS)
     try:
-        return ast.parse(text, _FILE)
+        with _TURN.held():
+            return ast.parse(text, _FILE)
     finally:
         with contextlib.suppress(ValueError):  # Another thread may have reset the filters.
             filters.remove(_IGNORE_OURS)
+
+
+def parse_expression(text: str) -> ast.expr:
+    with _TURN.held():
+        return ast.parse(text, _FILE, mode="eval").body

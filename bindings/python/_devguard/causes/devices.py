@@ -12,6 +12,7 @@ from _devguard import _native
 from _devguard.causes.scene import Running, Scene, paths_in
 from _devguard.objects.ownership import state_of
 from _devguard.objects.values import fields, is_gpu_tensor, is_module, is_tensor
+from _devguard.parsing import parse_expression
 from _devguard.source import edits, flow, index
 from _devguard.source.edits import Patch
 from _devguard.source.frames import MISSING
@@ -293,9 +294,7 @@ class Devices:
                     or (is_too_early and blemish > VARIABLE)
                 ):
                     continue
-                path = ast.parse(
-                    text.removeprefix("next(").partition(".parameters()")[0], mode="eval"
-                ).body
+                path = parse_expression(text.removeprefix("next(").partition(".parameters()")[0])
                 extra = self._blemish_of_name(at, path)
                 if extra is not None and not self._is_optional(at, name):
                     best = min(best, blemish + extra)

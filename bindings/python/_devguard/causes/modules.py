@@ -17,6 +17,7 @@ from _devguard.causes.scene import Running, Scene, paths_in
 from _devguard.objects.keys import masked_attributes
 from _devguard.objects.ownership import Holder, Member, Owner, contents, state_of
 from _devguard.objects.values import OVERWRITE_BUFFERS, fields, is_module
+from _devguard.parsing import parse_expression
 from _devguard.source import edits, flow, index
 from _devguard.source.index import Source
 
@@ -143,12 +144,12 @@ class _Reader:
                 self.add(patch, MOVES_MODULE + blemish)
                 return bool(patch)
         else:
-            value = running.value(ast.parse(holder or "None", mode="eval").body)
+            value = running.value(parse_expression(holder or "None"))
             found = (
                 index.attribute_assignments(type(value), attribute) if not is_module(value) else []
             )
             # Of several branches, the one that builds this class has run.
-            kind = type(running.value(ast.parse(reference, mode="eval").body)).__name__
+            kind = type(running.value(parse_expression(reference))).__name__
             found = [(f, t) for f, t in found if f"{kind}(" in f.text_of(f.statement(t))] or found
         if len(found) != 1 or _is_moved(flow.value_of(*found[0])):
             return False

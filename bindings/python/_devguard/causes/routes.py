@@ -151,8 +151,9 @@ class Router:
             spelling, is_leaf = self._devices.at(file, node), _is_leaf(self._tensor)
             blemish = spelling.blemish + AT_USE * (binding is None) + OF_LEAF * is_leaf
             subject = ast.unparse(binding if isinstance(binding, ast.expr) else node)
-            if not (is_leaf and binding):
-                moved = at.value(binding) if isinstance(binding, ast.expr) else value
+            moved = at.value(binding) if isinstance(binding, ast.expr) else value
+            # The stray may be a view of the leaf, whose gradient would then stay None.
+            if not (binding and (is_leaf or (is_tensor(moved) and _is_leaf(moved)))):
                 self._add(
                     at, edits.append(file, node, spelling.move), subject, blemish, binding, moved
                 )
