@@ -22,15 +22,16 @@ extern const Observer kAsyncRace;
 namespace {
 
 // The threads that are in a call with a buffer. One whose call has failed stays until its next.
-absl::flat_hash_set<int>& Suspects() {
+absl::flat_hash_set<int>& SuspectThreads() {
   static auto* const threads = new absl::flat_hash_set<int>;
   return *threads;
 }
 
 void SetSuspect(bool is_suspect) {
-  if (is_suspect) Suspects().insert(ThisThreadsId());
-  if (!is_suspect && (Suspects().empty() || Suspects().erase(ThisThreadsId()) == 0)) return;
-  ObserveAccesses(Observing::kForCopies, !Suspects().empty());
+  if (is_suspect) SuspectThreads().insert(ThisThreadsId());
+  if (!is_suspect && (SuspectThreads().empty() || SuspectThreads().erase(ThisThreadsId()) == 0))
+    return;
+  ObserveAccesses(Observing::kForCopies, !SuspectThreads().empty());
 }
 
 void UpdateRaceInterest() {
@@ -197,7 +198,7 @@ bool CheckForRace(Call& call) {
 }
 
 bool AfterSuspectCall(const Call& /*call*/, PyObject* /*result*/) {
-  return Suspects().empty() || InsideGuard::Active() ||
+  return SuspectThreads().empty() || InsideGuard::Active() ||
          (ContainOrRaise(Part::kSilentFaults, [] { SetSuspect(false); }) && RaiseForRaces());
 }
 
@@ -214,8 +215,8 @@ void AwaitHostOperands(const Call& call) {
 
 // The last call may have failed, or another thread may have waited for the copies meanwhile.
 void ClearSuspects() {
-  if (Suspects().empty() || IsInterested(kAsyncRace)) return;
-  Suspects().clear();
+  if (SuspectThreads().empty() || IsInterested(kAsyncRace)) return;
+  SuspectThreads().clear();
   ContainAll(Part::kSilentFaults, [] { ObserveAccesses(Observing::kForCopies, false); });
 }
 

@@ -77,7 +77,8 @@ TEST_F(DriverCalls, CountsCopiesThatSucceedAndSyncs) {
   const cuMemcpyDtoHAsync_v2_params copy{.ByteCount = 4};
   Make(CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2_ptsz, &copy);
   Make(CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2, &copy, CUDA_ERROR_INVALID_VALUE);
-  Make(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, nullptr);
+  const cuLaunchKernel_params launch{};
+  Make(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, &launch);
   const cuStreamSynchronize_params sync{};
   Make(CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, &sync);
   EXPECT_THAT(heard.events, ElementsAre(Is(TransferKind::kDeviceToHost, 4, Memory::kPageable),
