@@ -96,9 +96,15 @@ absl::Status Arm(const Options& options) {
   Runtime& runtime = Runtime::Get();
   if (options.simulate > 0) {
     runtime.MarkSimulated();
-    simulator::InstallDevices(options.simulate, {[](const TransferEvent& /*event*/) {},
-                                                 [](const Fence& /*from*/, const Fence& /*to*/) {},
-                                                 [](const Fence& /*fence*/) {}});
+    // Without Python nothing is counted, and no race is looked for.
+    static uintptr_t (*address_of)(void* storage) = nullptr;
+    simulator::InstallDevices(
+        options.simulate,
+        {{[](const TransferEvent& /*event*/) {}, [](const Fence& /*from*/, const Fence& /*to*/) {},
+          [](const Fence& /*fence*/) {}},
+         [](uintptr_t /*address*/, int64_t /*bytes*/, const Fence& /*stream*/) {},
+         [](uintptr_t /*address*/, const Fence& /*stream*/) {},
+         &address_of});
     simulator::AdoptOperators();
   }
   if (options.mode == Mode::kOff) return absl::OkStatus();
