@@ -13,7 +13,7 @@ import time
 
 import torch
 import workloads
-from spread import show_quartiles
+from spread import show_quartiles, time_turn
 
 import devguard
 
@@ -29,12 +29,7 @@ def switch_to(variant):
 
 def turn(variant, step, calls):
     switch_to(variant)
-    for _ in range(1 + calls // 4):
-        step()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    return (time.perf_counter() - start) / calls
+    return time_turn(step, calls)
 
 
 def compare(name, variants, seconds):

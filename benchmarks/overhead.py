@@ -188,11 +188,12 @@ def main():
     others = [variant for variant in [*PARTS * 3, *ALTERNATIVES] if variant in arguments.beside]
     if set(arguments.workloads) & set(workloads.ADAPTED):
         others += ["no adapters"] * arguments.workers
-    # Workers that hold two large models each do not fit on an 80 GB card.
-    small = [name for name in arguments.workloads if name not in workloads.LARGE]
-    large = [[name] for name in arguments.workloads if name in workloads.LARGE]
+    # Workers that hold two large models each do not fit on an 80 GB card. And a second stream would
+    # have devguard watch all work of its process.
+    alone = [name for name in arguments.workloads if name in (*workloads.LARGE, "prefetched_step")]
+    together = [name for name in arguments.workloads if name not in alone]
     print("Time against stock torch: median of the workers (fastest to slowest worker)", flush=True)
-    for names in filter(None, [small, *large]):
+    for names in filter(None, [together, *([name] for name in alone)]):
         reference, *workers = map(Worker, ["stock", *COMPARED * arguments.workers, *others])
         with tempfile.TemporaryDirectory() as folder:
             compare(reference, workers, names, arguments.seconds, folder)

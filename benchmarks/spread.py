@@ -1,6 +1,17 @@
-"""How the benchmarks print a ratio."""
+"""How the benchmarks time a turn, and print a ratio."""
 
 import statistics
+import time
+
+
+def time_turn(step, calls):
+    """The seconds for one call, after some that refill the caches."""
+    for _ in range(1 + calls // 4):
+        step()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    return (time.perf_counter() - start) / calls
 
 
 def show_quartiles(name, ratios):

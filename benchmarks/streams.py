@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 import workloads
-from spread import show_quartiles
+from spread import show_quartiles, time_turn
 
 import devguard
 
@@ -25,12 +25,7 @@ TURN_SECONDS = 0.03
 
 def turn(step, calls, suppress=None):
     devguard.configure(summary="never", suppress=suppress)
-    for _ in range(1 + calls // 4):
-        step()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    return (time.perf_counter() - start) / calls
+    return time_turn(step, calls)
 
 
 def compare(step, seconds, wakes):

@@ -296,6 +296,23 @@ Frame Frame::Of(PyObject* frame_object) {
 
 PyObject* Frame::globals() const { return Raw(raw_)->f_globals; }
 
+PyObject* Frame::Variable(int index) const {
+  PyCodeObject* code = cpython::Code(Raw(raw_));
+  PyObject* value = index < code->co_nlocalsplus ? cpython::Slot(Raw(raw_), index) : nullptr;
+  const bool is_cell =
+      value != nullptr && cpython::IsCellVariable(code, index) && PyCell_Check(value);
+  return is_cell ? PyCell_GET(value) : value;
+}
+
+PyObject* Frame::Variable(const char* name) const {
+  const PyCodeObject* code = cpython::Code(Raw(raw_));
+  for (int i = 0; i < code->co_nlocalsplus; ++i) {
+    if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(code->co_localsplusnames, i), name) == 0)
+      return Variable(i);
+  }
+  return nullptr;
+}
+
 PyObject* Frame::NewLocals() const {
   RawFrame* frame = Raw(raw_);
   PyCodeObject* code = cpython::Code(frame);
@@ -303,9 +320,7 @@ PyObject* Frame::NewLocals() const {
                              frame->f_locals != frame->f_globals && PyDict_Check(frame->f_locals);
   PyObject* locals = has_namespace ? PyDict_Copy(frame->f_locals) : PyDict_New();
   for (int i = 0; locals != nullptr && i < code->co_nlocalsplus; ++i) {
-    PyObject* value = cpython::Slot(frame, i);
-    if (value != nullptr && cpython::IsCellVariable(code, i) && PyCell_Check(value))
-      value = PyCell_GET(value);
+    PyObject* value = Variable(i);
     if (value != nullptr &&
         PyDict_SetItem(locals, PyTuple_GET_ITEM(code->co_localsplusnames, i), value) != 0) {
       Py_CLEAR(locals);

@@ -55,6 +55,9 @@ class Frame {
   bool has_handlers() const;
   bool is_iterated() const;  // It is a generator's or a comprehension's.
   PyObject* globals() const;
+  // A function's argument or variable, by its position or name. Null if it has none.
+  PyObject* Variable(int index) const;
+  PyObject* Variable(const char* name) const;
   // A new dict. The frame's own f_locals would keep its variables alive.
   PyObject* NewLocals() const;
   // The manager of the `with` block whose handler has this stack depth, or null.

@@ -56,14 +56,14 @@ bool IsBeingCaptured(const Fence& stream) { return DriverObjects::Get().IsCaptur
 // From here on the missing wait counts as made, so that it gives one finding and not many. There
 // are two exceptions. Each freed tensor needs a cure of its own. And another thread may have
 // announced an access that it has not launched yet, which the wait has then missed.
-Race::Outcome Settle(const Race& race, const Fence& stream, StreamOrder& order) {
+Race::Outcome Settle(const Race& race, StreamOrder& order) {
   const Fence mark = MarkStream(race.earlier.stream);
   const Race::Outcome outcome = RespondToRace(race);
   const Work& earlier = race.earlier.use.work;
   const bool is_one_thread = earlier.thread == race.later.work.thread || earlier.in_backward ||
                              race.later.work.in_backward;
   if (is_one_thread && !race.earlier.use.freed) {
-    order.Order(mark, stream);
+    order.Order(mark, race.stream.value_or(Fence{}));
   } else {
     order.Forget(race.storage, race.earlier.use);
   }
@@ -72,7 +72,7 @@ Race::Outcome Settle(const Race& race, const Fence& stream, StreamOrder& order) 
 
 void CheckGpuAccess(const PlacedUse& placed, const Fence& stream, StreamOrder& order) {
   while (const std::optional<Conflict> earlier = order.Touch(placed.storage, placed.use, stream))
-    Settle({*earlier, placed.use, stream, placed.storage}, stream, order);
+    Settle({*earlier, placed.use, stream, placed.storage}, order);
 }
 
 Region RegionOf(const TensorAccess& tensor, int64_t storage_begin) {
@@ -252,8 +252,7 @@ void CheckKernel(const KernelLaunch& launch) {
                  order.TouchAt(static_cast<int64_t>(word), use, launch.stream, storage)) {
         const bool strays = launch.stream.type == Fence::kBlockingStream &&
                             FenceOfStream(current) == earlier->stream;
-        if (Settle({*earlier, use, launch.stream, storage, strays}, launch.stream, order) ==
-                Race::kWaited &&
+        if (Settle({*earlier, use, launch.stream, storage, strays}, order) == Race::kWaited &&
             strays)
           running.stray_stream = launch.stream;
       }

@@ -174,27 +174,22 @@ AsyncCopy::Buffer WatchBuffer(PyObject* tensor) {
     ContainAll(Part::kSilentFaults, [&] { LookForArrays(copy); });
 }
 
+void CheckBuffersOf(const Call& call) {
+  bool has_buffer = false;
+  const auto note = [&](const TensorFacts& tensor, bool writes, const Conflict& /*copy*/) {
+    CatchUpWithLibraries();  // One that has been loaded meanwhile may have waited for the copy.
+    const bool exports = call.hook().access == Hook::kExports || IsSerializing(call);
+    if (exports) CheckExport(call, tensor, writes);
+    has_buffer |= !exports;
+  };
+  if (IsInterested(kAsyncRace)) ForEachBuffer(call, call.hook().access == Hook::kUnknown, note);
+  SetSuspect(has_buffer);
+}
+
 bool CheckForRace(Call& call) {
   if (InsideGuard::Active()) return true;
   UpdateRaceInterest();
-  return ContainOrRaise(Part::kSilentFaults,
-                        [&] {
-                          bool has_buffer = false;
-                          const auto note = [&](const TensorFacts& tensor, bool writes,
-                                                const Conflict& /*copy*/) {
-                            // A library that has been loaded meanwhile may have waited for the
-                            // copy.
-                            CatchUpWithLibraries();
-                            const bool exports =
-                                call.hook().access == Hook::kExports || IsSerializing(call);
-                            if (exports) CheckExport(call, tensor, writes);
-                            has_buffer |= !exports;
-                          };
-                          if (IsInterested(kAsyncRace))
-                            ForEachBuffer(call, call.hook().access == Hook::kUnknown, note);
-                          SetSuspect(has_buffer);
-                        }) &&
-         RaiseForRaces();
+  return ContainOrRaise(Part::kSilentFaults, [&] { CheckBuffersOf(call); }) && RaiseForRaces();
 }
 
 bool AfterSuspectCall(const Call& /*call*/, PyObject* /*result*/) {

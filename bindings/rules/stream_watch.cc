@@ -135,10 +135,9 @@ PyObject* AfterStreamChange(const Call& call) {
 
 // The frame is that of a function of torch.distributed.
 bool IsAsynchronous(const Frame& frame) {
-  const py::dict variables(Checked(frame.NewLocals()));
+  if (const PyObject* flag = frame.Variable("async_op")) return flag == Py_True;
   const std::string name = Utf8(reinterpret_cast<PyCodeObject*>(frame.code())->co_name);
-  return variables.contains("async_op") ? variables["async_op"].ptr() == Py_True
-                                        : name == "isend" || name == "irecv";
+  return name == "isend" || name == "irecv";
 }
 
 bool BeforeCollective(const Call& call) {
@@ -149,8 +148,9 @@ bool BeforeCollective(const Call& call) {
     ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
       has_gpu |= DeviceOf(tensor).is_cuda();
     });
-    if (has_gpu && judged->insert(CallerOfTransfer().expression).second &&
-        IsAsynchronous(Stack::Capture().frames.at(0)) && !IsAskedByTorch(kCollectiveInterfaces))
+    if (has_gpu && Frame::Innermost().address() != nullptr && IsAsynchronous(Frame::Innermost()) &&
+        judged->insert(CallerOfTransfer().expression).second &&
+        !IsAskedByTorch(kCollectiveInterfaces))
       BeginWatch(CurrentRawStream(-1) == 0);
   });
   return true;

@@ -6,11 +6,12 @@
 
 #include <atomic>
 
+#include "guard/driver/driver.h"
+
 namespace devguard {
 namespace {
 
 std::atomic<const DriverListener*> transfer_listener = nullptr;  // Null while none is reported.
-decltype(&cuCtxGetCurrent) get_context = nullptr;
 
 #define DRIVER(name) CUPTI_DRIVER_TRACE_CBID_##name
 
@@ -34,7 +35,7 @@ cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
                           .functionParams = &params,
                           .functionReturnValue = &result,
                           .correlationData = &scratch};
-  if (get_context != nullptr) get_context(&call.context);
+  driver.CtxGetCurrent(&call.context);
   OnDriverCall(id, call, *listener);
   const cudaError_t error = run();
   // If CUPTI has taken over meanwhile, it may or may not have reported this call.
@@ -45,7 +46,7 @@ cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
   result = error == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
   call.callbackSite = CUPTI_API_EXIT;
   // A thread's first call gives it a context.
-  if (call.context == nullptr && get_context != nullptr) get_context(&call.context);
+  if (call.context == nullptr) driver.CtxGetCurrent(&call.context);
   OnDriverCall(id, call, *listener);
   return error;
 }
@@ -214,8 +215,9 @@ const Wrapper* FindRuntimeWrapper(absl::string_view name) {
 }
 
 void StartRuntimeCalls(const DriverListener& listener) {
-  if (void* driver = get_context == nullptr ? dlopen("libcuda.so.1", RTLD_LAZY) : nullptr)
-    get_context = reinterpret_cast<decltype(get_context)>(dlsym(driver, "cuCtxGetCurrent"));
+  // The runtime itself loads the driver only inside its first call.
+  [[maybe_unused]] static void* const library = dlopen("libcuda.so.1", RTLD_LAZY);
+  LoadDriver();
   transfer_listener = &listener;
 }
 

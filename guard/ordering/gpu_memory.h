@@ -35,7 +35,6 @@ class GpuMemory {
   Block* BlockAt(int64_t address);
 
   void Clear() { blocks_.clear(); }
-  size_t size() const { return blocks_.size(); }
 
  private:
   static constexpr size_t kFirstSweep = 1024;

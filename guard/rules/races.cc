@@ -106,7 +106,7 @@ std::string DescribeOutcome(const Race& race) {
     case Race::kWaited:
       return race.rule() == Rule::kAsyncRace ? "Waited for the copy." : "Waited for that stream.";
     case Race::kGaveUp:
-      return absl::StrCat("Not repaired: the earlier work did not end within ",
+      return absl::StrCat("Not repaired: the earlier work failed or did not end within ",
                           kLongestRaceWaitSeconds, " s, and a longer wait could hang the program.");
     case Race::kCapturing:
       return "Not repaired: a CUDA graph is being captured, which a wait would spoil.";
