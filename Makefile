@@ -36,6 +36,7 @@ bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/diagnostics.py --seconds 6
 	python benchmarks/streams.py
 	python benchmarks/streams.py --memory 1000000
+	python benchmarks/graphs.py
 	python benchmarks/memory_peaks.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py

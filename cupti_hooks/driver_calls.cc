@@ -368,6 +368,27 @@ constexpr WatchTable kWatches = [] {
   return table;
 }();
 
+[[gnu::cold]] void ReportIfCaptureRefuses(CUpti_CallbackId id, const ApiCall& call,
+                                          const DriverListener& listener) {
+  switch (*static_cast<const CUresult*>(call.functionReturnValue)) {
+    case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+      if (kWatches[id].role == Watch::kSync) return listener.capture_refused(CaptureRefusal::kWait);
+      if (kWatches[id].handle == OnEventReached || kWatches[id].handle == OnStreamReached)
+        return listener.capture_refused(CaptureRefusal::kQuery);
+      if (kWatches[id].handle == OnAllocate<Memory::kPinned>)
+        listener.capture_refused(CaptureRefusal::kAllocation);
+      return;
+    case CUDA_ERROR_CAPTURED_EVENT:
+      return listener.capture_refused(CaptureRefusal::kCapturedEvent);
+    case CUDA_ERROR_STREAM_CAPTURE_ISOLATION:
+      return listener.capture_refused(CaptureRefusal::kOutsideWork);
+    case CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+      return listener.capture_refused(CaptureRefusal::kDefaultStream);
+    default:
+      return;
+  }
+}
+
 void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = QuickClock::Read(); }
 
 [[gnu::hot, gnu::noinline]] void OnWatchedCall(CUpti_CallbackId id, const CUpti_CallbackData& call,
@@ -375,6 +396,7 @@ void NoteBeginning(const CUpti_CallbackData& call) { *call.correlationData = Qui
   if (id >= kWatches.size() || kWatches[id].handle == nullptr) return;
   const Watch& watch = kWatches[id];
   const bool entering = call.callbackSite == CUPTI_API_ENTER;
+  if (!entering && !Succeeded(call)) ReportIfCaptureRefuses(id, call, listener);
   try {
     if (watch.role == Watch::kAtBoth || entering != (watch.role == Watch::kAtExit)) {
       watch.handle(call, listener);
@@ -409,8 +431,11 @@ std::vector<CUpti_CallbackId> DriverCallsOf(CallGroup group) {
     if (id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2) [[likely]]
       return NoteBeginning(call);
   } else if (id == CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize) [[likely]] {
-    if (Succeeded(call) && FirstParameter(call) <= Number(CU_STREAM_PER_THREAD))
+    if (!Succeeded(call)) [[unlikely]] {
+      ReportIfCaptureRefuses(id, call, listener);
+    } else if (FirstParameter(call) <= Number(CU_STREAM_PER_THREAD)) {
       step_counter.OnCleanSync();
+    }
     const int64_t now_ns = QuickClock::NowNs();
     Wait* wait = Wait::FromWord(*call.correlationData);
     if (wait == nullptr || !wait->EndIfShort(now_ns)) listener.sync_end(now_ns);

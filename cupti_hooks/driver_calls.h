@@ -29,6 +29,7 @@ struct DriverListener : EventSink {
   void (*lost_order)();               // The program orders its work in a way that is not modelled.
   void (*failed)(const char* cause);  // Must not throw.
   void (*source_changed)();           // During this thread's call. Must not throw.
+  void (*capture_refused)(CaptureRefusal refusal);  // Must not throw.
 };
 
 enum class CallGroup : uint8_t { kTransfers, kLaunches };

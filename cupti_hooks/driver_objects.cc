@@ -103,9 +103,10 @@ bool DriverObjects::IsExternalEvent(uintptr_t event) const {
   return external_events_.contains(event);
 }
 
-bool DriverObjects::FindCapture(uintptr_t stream) const {
+uintptr_t DriverObjects::FindCapture(uintptr_t stream) const {
   const std::lock_guard lock(mutex_);
-  return captures_.contains(stream);
+  const auto member = captures_.find(stream);
+  return member != captures_.end() ? member->second : 0;
 }
 
 }  // namespace devguard

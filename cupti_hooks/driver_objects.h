@@ -55,7 +55,9 @@ class DriverObjects {
   // Returns whether `from` is being captured.
   bool SpreadCapture(const Fence& from, const Fence& to);
   bool IsAnyCaptured() const { return capturing_.load(std::memory_order_relaxed); }
-  bool IsCaptured(uintptr_t stream) const { return IsAnyCaptured() && FindCapture(stream); }
+  // The stream that has begun the capture to which this one belongs, or 0.
+  uintptr_t CaptureOf(uintptr_t stream) const { return IsAnyCaptured() ? FindCapture(stream) : 0; }
+  bool IsCaptured(uintptr_t stream) const { return CaptureOf(stream) != 0; }
 
   // An external event is one that a graph records or waits for each time it is replayed.
   void AddExternalEvent(uintptr_t event);
@@ -71,7 +73,7 @@ class DriverObjects {
 
   Memory FindHostMemory(uintptr_t address) const;
   Fence FindStream(uintptr_t handle, uintptr_t current_device);
-  bool FindCapture(uintptr_t stream) const;
+  uintptr_t FindCapture(uintptr_t stream) const;
 
   mutable Mutex mutex_;
   bool complete_ = true;

@@ -19,7 +19,7 @@ bool IsSubscribedToCupti();
 
 // Each watched call costs time, so launches are only watched while there is a reason.
 void WatchTransferCalls();
-enum class LaunchWatch : uint8_t { kTimeline = 1, kRaces = 2, kHostPointers = 4 };
+enum class LaunchWatch : uint8_t { kTimeline = 1, kAccesses = 2, kHostPointers = 4 };
 void WatchLaunches(LaunchWatch reason, bool on);
 
 // Frees the slot for a tool that uses the same copy of CUPTI.

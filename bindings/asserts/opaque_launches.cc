@@ -3,6 +3,7 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/host_pointers.h"
+#include "bindings/guard/observers.h"
 #include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
 #include "guard/asserts/recent_work.h"
@@ -21,7 +22,12 @@ bool NoteLaunch(const Call& call) {
   if (kKind == WorkKind::kCompiled && !call.positional().empty() &&
       call.positional().front() == Py_None)
     return true;
-  if (kKind == WorkKind::kGraphReplay) NoteGraphReplay();
+  if (kKind == WorkKind::kGraphReplay && !call.positional().empty()) {
+    NoteGraphReplay();
+    for (const auto listener : ListenersOf<&Observer::before_replay>()) {
+      if (!listener(call.positional().front())) return false;
+    }
+  }
   recent_work.Note(kKind, CurrentCallerWithGil().expression, step_counter.clean_syncs());
   return true;
 }

@@ -8,6 +8,7 @@
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/scopes.h"
+#include "cupti_hooks/driver_objects.h"
 #include "guard/check_kernel/launcher.h"
 #include "guard/transfers/step_counter.h"
 
@@ -171,6 +172,10 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   std::shared_ptr<KnownValues> known;
   std::optional<Sighting> sighting;
   if (values.device().is_cuda()) {
+    // The simulator's values can be read in a capture, but are not those of the replays.
+    if (DriverObjects::Get().IsAnyCaptured() && Runtime::Get().simulated() && IsCapturingGraph())
+        [[unlikely]]
+      return std::nullopt;
     // A race is waited out first, or the check would see values that the operator never gets.
     if (Runtime::Get().stream_order().is_watching()) [[unlikely]]
       torch.api.report_read(Unwrap(demanded.values), demanded.demand.call->name);

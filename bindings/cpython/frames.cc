@@ -263,6 +263,8 @@ CodeKind KindOfFile(const std::string& file) {
 
 bool IsTemporary(PyObject* object) { return cpython::IsTemporary(object); }
 
+Frame Frame::caller() const { return Frame(cpython::Caller(Raw(raw_))); }
+
 PyObject* Frame::code() const { return reinterpret_cast<PyObject*>(cpython::Code(Raw(raw_))); }
 
 int Frame::offset() const { return 2 * cpython::Instruction(Raw(raw_)); }

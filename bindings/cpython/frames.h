@@ -48,7 +48,8 @@ class Frame {
 
   explicit Frame(void* raw) : raw_(raw) {}
 
-  const void* address() const { return raw_; }
+  const void* address() const { return raw_; }  // Null past the outermost frame.
+  Frame caller() const;
   PyObject* code() const;
   int offset() const;  // In bytes, as `dis` counts.
   CodeKind kind() const;

@@ -50,7 +50,7 @@ void Feeding(const Task& task) noexcept {
   }
 }
 
-// Such work only goes into a graph, whose replays are not followed.
+// Such work only goes into a graph, whose replays are not checked for races.
 bool IsBeingCaptured(const Fence& stream) { return DriverObjects::Get().IsCaptured(stream.handle); }
 
 // From here on the missing wait counts as made, so that it gives one finding and not many. There
@@ -106,8 +106,7 @@ void CheckOperands(const OperatorAccesses& op, Work work, Running& now, StreamOr
       CheckHostAccess(tensor.storage, {RegionOf(tensor, 0), tensor.writes, work}, stream);
       continue;
     }
-    const AddressRange storage =
-        RangeOf(tensor.storage, tensor.storage_address, tensor.storage_bytes);
+    const AddressRange storage = LocateOperand(tensor);
     PlacedUse placed{storage, {RegionOf(tensor, storage.begin), tensor.writes, work}};
     // A storage may have been shrunk under its tensors.
     if (!stream || placed.use.region.end() > storage.end) continue;
@@ -136,6 +135,7 @@ void BeginOperator(const OperatorAccesses& op) {
       now.writes_allocations = work.kind != Work::kCollective;
     }
     CheckOperands(op, work, now, order);
+    if (const GraphListener* graphs = graph_listener) graphs->on_operator(op, work);
   });
 }
 
@@ -160,16 +160,22 @@ void ObserveAccesses(Observing reason, bool on) {
   const auto bit = static_cast<unsigned>(reason);
   if (((observing & bit) != 0) == on) return;
   if (access_sink.begin == nullptr) {
-    access_sink = {BeginOperator, EndOperator,
-                   [](bool is_inside) { running.is_in_allocator = is_inside; }, NoteAllocation,
-                   Runtime::Get().simulated() ? nullptr : FindHandleGetter()};
+    access_sink = {
+        BeginOperator,  EndOperator, [](bool is_inside) { running.is_in_allocator = is_inside; },
+        NoteAllocation, MakeRoom,    Runtime::Get().simulated() ? nullptr : FindHandleGetter()};
   }
   observing ^= bit;
+  const auto sink_for = [](auto... reasons) {
+    return (observing & (static_cast<unsigned>(reasons) | ...)) != 0 ? &access_sink : nullptr;
+  };
+  using enum Observing;
   ErrorText error;
   // The simulator reports its allocations itself.
-  const bool has_allocator = reason == Observing::kForGpuMemory && !Runtime::Get().simulated();
-  if ((has_allocator && !torch.api.observe_allocations(on ? &access_sink : nullptr, &error)) ||
-      !torch.api.observe_operators(observing != 0 ? &access_sink : nullptr, &error))
+  if ((!Runtime::Get().simulated() &&
+       !torch.api.observe_allocations(sink_for(kForGpuMemory, kForCapture, kForKeptMemory),
+                                      &error)) ||
+      !torch.api.observe_operators(
+          sink_for(kForGpuMemory, kForCopies, kForCapture, kForSharedPools), &error))
     throw std::runtime_error(error.text);
 }
 
@@ -196,6 +202,20 @@ AddressRange LocateStorage(void* storage) {
   return place.bytes > 0 ? RangeOf(storage, place.address, place.bytes) : AddressRange{};
 }
 
+AddressRange LocateOperand(const TensorAccess& tensor) {
+  return RangeOf(tensor.storage, tensor.storage_address, tensor.storage_bytes);
+}
+
+void NoteCaptureRefusal(CaptureRefusal refusal) {
+  if (const GraphListener* graphs = graph_listener)
+    Feeding([&](StreamOrder& /*order*/) { graphs->on_refusal(refusal); });
+}
+
+bool MakeRoom() {
+  const GraphListener* graphs = graph_listener;
+  return graphs != nullptr && graphs->make_room();
+}
+
 void CheckHostAccess(void* storage, const Use& use, std::optional<Fence> stream) {
   StreamOrder& order = Runtime::Get().stream_order();
   while (const auto copy = order.FindCopy(storage, use.region, use.writes, stream)) {
@@ -220,12 +240,13 @@ void NoteOrderForCollective(const Fence& from, const Fence& to) {
 
 void NoteAllocation(uintptr_t address, int64_t bytes, TorchStream home, bool is_native) {
   Feeding([&](StreamOrder& order) {
+    const auto begin = static_cast<int64_t>(address);
+    const AddressRange range{begin, begin + bytes};
+    if (const GraphListener* graphs = graph_listener) graphs->on_allocation(range, home);
     if (!order.is_watching()) return;
     Running& now = running;
     now.work.gpu = static_cast<int8_t>(home.gpu);
     const Fence stream = FenceOfStream(home);
-    const auto begin = static_cast<int64_t>(address);
-    const AddressRange range{begin, begin + bytes};
     const bool is_captured = IsBeingCaptured(stream);
     order.Allocate(range, now.writes_allocations ? now.work.caller : CurrentCaller(), stream,
                    is_native && !is_captured);
@@ -239,9 +260,9 @@ bool IsInAllocator() { return running.is_in_allocator; }
 
 void CheckKernel(const KernelLaunch& launch) {
   Feeding([&](StreamOrder& order) {
-    if (!order.is_watching() || running.has_operator || Uncounted::Active() ||
-        IsBeingCaptured(launch.stream))
-      return;
+    if (running.has_operator || Uncounted::Active()) return;
+    if (const GraphListener* graphs = graph_listener) graphs->on_kernel(launch);
+    if (!order.is_watching() || IsBeingCaptured(launch.stream)) return;
     const TorchStream current = torch.api.current_stream(&access_sink);
     Use use{.work = WorkOfCaller(NameKernel(launch.symbol), Work::kKernel, CurrentCaller(),
                                  current.gpu)};

@@ -12,17 +12,37 @@
 
 namespace devguard {
 
-// Operators are observed while either reason holds. These need the GIL, and throw.
-enum class Observing : uint8_t { kForGpuMemory = 1, kForCopies = 2 };
+// Operators, allocations or both are observed while any reason holds. This needs the GIL, and
+// throws.
+enum class Observing : uint8_t {
+  kForGpuMemory = 1,
+  kForCopies = 2,
+  kForCapture = 4,
+  kForSharedPools = 8,
+  kForKeptMemory = 16
+};
 void ObserveAccesses(Observing reason, bool on);
 
 inline std::atomic<uint64_t> observed_operators = 0;
+
+// What the rules about CUDA graphs are told, from the first capture on.
+struct GraphListener {
+  void (*on_operator)(const OperatorAccesses& op, const Work& work);
+  void (*on_allocation)(AddressRange range, TorchStream stream);
+  void (*on_kernel)(const KernelLaunch& launch);
+  void (*on_refusal)(CaptureRefusal refusal);
+  bool (*make_room)();
+};
+inline std::atomic<const GraphListener*> graph_listener = nullptr;
+void NoteCaptureRefusal(CaptureRefusal refusal);
+bool MakeRoom();
 
 Fence FenceOfStream(TorchStream stream);
 Work WorkOfCaller(const char* name, Work::Kind kind, const Caller& caller, int gpu = 0);
 
 // The place of a storage on a GPU. Empty for any other, and for one that has been freed.
 AddressRange LocateStorage(void* storage);
+AddressRange LocateOperand(const TensorAccess& tensor);  // The same, for an operand on a GPU.
 
 // For an access to host memory. Without a stream, the host itself makes it.
 void CheckHostAccess(void* storage, const Use& use, std::optional<Fence> stream);

@@ -26,6 +26,14 @@ py::object ToPython(const Frame& frame) {
                            locals, frame.kind() == CodeKind::kUser);
 }
 
+py::list UsersFrames() {
+  py::list frames;
+  for (const Frame& frame : Stack::Capture().frames) {
+    if (frame.kind() == CodeKind::kUser) frames.append(ToPython(frame));
+  }
+  return frames;
+}
+
 py::list ToPython(const Stack& stack) {
   py::list frames;
   for (const Frame& frame : stack.frames) frames.append(ToPython(frame));

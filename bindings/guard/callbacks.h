@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -80,6 +81,14 @@ struct Callbacks {
   Callback<bool()> may_recompute{"torch_hooks.recomputation.is_pending"};
   Callback<void()> save_gpu_random_state{"torch_hooks.recomputation.save_gpu_random_state"};
 
+  // CUDA graphs.
+  Callback<py::object(int graph, py::handle frames)> graph_variables{
+      "objects.graph_variables.Variables"};
+  Callback<py::object(int graph)> graph_results{"objects.graph_results.Results"};
+  Callback<py::object(py::handle frames)> collected_result{"objects.graph_results.collected"};
+  Callback<py::object()> host_draws{"objects.host_draws.HostDraws"};
+  Callback<py::object(std::set<uintptr_t> streams)> workspaces{"torch_hooks.workspaces.Workspaces"};
+
   // What torch only offers in Python.
   Callback<void(py::handle torch)> watch_torch{"watch_torch"};
   Callback<std::vector<std::pair<std::string, py::object>>()> resolved_operators{
@@ -105,6 +114,7 @@ inline constexpr Callbacks python;
 // Frames as the callbacks take them.
 py::object ToPython(const Frame& frame);
 py::list ToPython(const Stack& stack);
+py::list UsersFrames();  // Those of this thread that run the user's own code.
 
 }  // namespace devguard
 

@@ -34,6 +34,14 @@ py::object SpanOf(ExpressionId id) {
                         expression.end_column);
 }
 
+ExpressionId ExpressionAt(py::handle span, py::handle function) {
+  const auto [file, line, end_line, column, end_column] =
+      span.cast<std::tuple<py::str, int, int, int, int>>();
+  SiteTable& sites = Runtime::Get().sites();
+  return sites.InternExpression(
+      {sites.InternSite({Utf8(file), line, Utf8(function)}), end_line, column, end_column});
+}
+
 py::object ToPython(Call::Position position) {
   return position.keyword != nullptr ? py::reinterpret_borrow<py::object>(position.keyword)
                                      : py::int_(position.index);

@@ -23,6 +23,8 @@ Cure FindCure(const char* name, const Stack& stack, absl::FunctionRef<py::dict()
 // These are facts as the cures take them: a Span or None, and an index or a keyword.
 py::object SpanOf(ExpressionId expression);
 py::object ToPython(Call::Position position);
+// The other way, for a place that Python has found in the source.
+ExpressionId ExpressionAt(py::handle span, py::handle function);
 
 // The statement of an expression, or empty.
 std::string StatementText(ExpressionId expression);

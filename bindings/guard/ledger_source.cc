@@ -32,6 +32,7 @@ struct SourceState {
   bool has_hooked_loads = false;
   bool has_profiled = false;
   bool has_watched_kernels = false;
+  bool is_capturing = false;
   bool timeline_is_due = false;
   std::string profiler;      // That has CUPTI for now.
   std::string lasting_tool;  // That has it for good.
@@ -208,7 +209,8 @@ void ChooseSource() {
   const std::string unseen_library =
       state.beyond_slots.empty() ? LibraryBeyondSlots() : state.beyond_slots;
   // Attaching CUPTI again each time that the watch wakes would cost more than keeping it.
-  state.has_watched_kernels |= runtime.stream_order().is_watching() && AnyLibraryHasKernels();
+  const bool wants_kernels = runtime.stream_order().is_watching() || state.is_capturing;
+  state.has_watched_kernels |= wants_kernels && AnyLibraryHasKernels();
   const bool wants_cupti = runtime.options().ledger_source == LedgerSource::kCupti ||
                            state.timeline_is_due || IsChecked() || !unseen_library.empty() ||
                            state.expects_unseen_calls || state.has_watched_kernels;
@@ -220,7 +222,7 @@ void ChooseSource() {
     if (state.source != Source::kImportSlots) SwitchTo(Source::kImportSlots);
     NoteCoverage(unseen_library, obstacle);
   }
-  WatchLaunches(LaunchWatch::kRaces, runtime.stream_order().is_watching());
+  WatchLaunches(LaunchWatch::kAccesses, wants_kernels);
   RecordTimelineIfDue(obstacle);
 }
 
@@ -299,6 +301,11 @@ void FollowTimelineSteps() {
 }
 
 void FollowStreamWatch() { ChooseSourceContained(); }
+
+void FollowCaptures(bool is_capturing) {
+  State().is_capturing = is_capturing;
+  ChooseSourceContained();
+}
 
 void BeforeCheckedScope() {
   if (!State().has_checked_scope.exchange(true)) return ChooseSourceContained();

@@ -21,6 +21,8 @@ void FollowTimelineSteps();
 
 // After the watch for races has started or stopped. Only CUPTI shows other libraries' kernels.
 void FollowStreamWatch();
+// The same, before the first of the open captures of CUDA graphs, and after the last.
+void FollowCaptures(bool is_capturing);
 
 // Before a budget or a strict scope, for which no call should go unseen.
 void BeforeCheckedScope();

@@ -63,7 +63,8 @@ struct Observer {
   // Before a finding is sent to another process.
   void (*before_report)() = nullptr;
 
-  // These three return false, with an exception set, to make the call fail.
+  // These four return false, with an exception set, to make the call fail.
+  bool (*before_replay)(PyObject* graph) = nullptr;
   bool (*before_backward)(const Call& call) = nullptr;
   // These two run only while the observer has asked for calls with SetInterest().
   bool (*before_call)(Call& call) = nullptr;

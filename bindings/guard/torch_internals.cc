@@ -5,6 +5,8 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
+#include "bindings/cpython/frames.h"
 
 namespace devguard {
 namespace {
@@ -70,6 +72,11 @@ std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor
       if (Hook* hook = HookIfPresent(owner.ptr(), name, interceptor)) hooks.push_back(hook);
     }
   };
+  const auto of_graphs = [&](const char* name) {
+    for (const char* type : {"_CUDAGraph", "_acceleratorGraph"})
+      optional(py::getattr(TorchC(), type, py::none()), {name});
+    optional(simulated_calls, {name});
+  };
   switch (function) {
     case PrivateFunction::kLookUpOperator:
       required(TorchC(), "_jit_get_operation");
@@ -120,8 +127,36 @@ std::vector<Hook*> HookPrivate(PrivateFunction function, Interceptor interceptor
     case PrivateFunction::kEnterCompiledCode:
       optional(TorchC().attr("_dynamo").attr("eval_frame"), {"set_eval_frame"});
       break;
+    case PrivateFunction::kStartObserver:
+      optional(TorchAutograd(), {"_enable_profiler", "_enable_profiler_legacy"});
+      optional(TorchC().attr("_profiler"), {"_enable_execution_trace_observer"});
+      break;
+    case PrivateFunction::kBeginCapture:
+      of_graphs("capture_begin");
+      break;
+    case PrivateFunction::kEndCapture:
+      of_graphs("capture_end");
+      of_graphs("capture_end_post");
+      break;
+    case PrivateFunction::kStopCapture:
+      of_graphs("capture_end_pre");
+      break;
     case PrivateFunction::kReplayGraph:
-      optional(py::getattr(TorchC(), "_CUDAGraph", py::none()), {"replay"});
+      of_graphs("replay");
+      break;
+    case PrivateFunction::kResetGraph:
+      of_graphs("reset");
+      break;
+    case PrivateFunction::kResizeStorage:
+      optional(TorchC().attr("StorageBase"), {"resize_"});
+      optional(simulated_calls, {"resize_"});
+      break;
+    case PrivateFunction::kEmptyCache:
+      optional(TorchC(), {"_cuda_emptyCache", "_accelerator_emptyCache"});
+      optional(simulated_calls, {"empty_cache"});
+      break;
+    case PrivateFunction::kClearWorkspaces:
+      optional(TorchC(), {"_cuda_clearCublasWorkspaces"});
       break;
     case PrivateFunction::kExportTensor:
       optional(TorchC(), {"_to_dlpack", "_to_dlpack_versioned"});
@@ -206,9 +241,23 @@ bool LeftTheOperator(const Error& error) {
   return Utf8(frame.attr("f_code").attr("co_name")) != "redispatch";
 }
 
+bool IsAskedByTorch(absl::Span<const absl::string_view> interfaces) {
+  for (const Frame& frame : Stack::Capture().frames) {
+    const std::string file = Utf8(reinterpret_cast<PyCodeObject*>(frame.code())->co_filename);
+    const auto is_in = [&](absl::string_view part) { return absl::StrContains(file, part); };
+    if (frame.kind() != CodeKind::kFramework && !is_in("/contextlib.py")) return false;
+    if (is_in("/torch/") && absl::c_none_of(interfaces, is_in)) return true;
+  }
+  return false;
+}
+
 bool IsCapturingGraph() {
   static PyObject* const name = PyUnicode_InternFromString("_cuda_isCurrentStreamCapturing");
   return Checked(PyObject_CallMethodNoArgs(TorchC().ptr(), name)).ptr() == Py_True;
+}
+
+std::pair<uint64_t, uint64_t> PoolOfGraph(py::handle graph) {
+  return graph.attr("pool")().cast<std::pair<uint64_t, uint64_t>>();
 }
 
 bool IsInBadFork() { return TorchCuda().attr("_is_in_bad_fork")().cast<bool>(); }

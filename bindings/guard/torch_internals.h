@@ -28,6 +28,9 @@ std::vector<py::object> ScriptCallableTypes();  // Empty once torch has dropped 
 std::vector<PyGetSetDef*> GradProperties();     // Tensor.grad first, and then its alias.
 PyGetSetDef* TensorProperty(const std::string& name);
 
+// What the simulator calls in place of some of the functions below.
+inline py::handle simulated_calls;
+
 // Private functions that are hooked. Each may stand for several of torch's.
 enum class PrivateFunction : uint8_t {
   kLookUpOperator,  // For torch.ops.
@@ -41,7 +44,15 @@ enum class PrivateFunction : uint8_t {
   kPrepareProfiler,
   kDisableProfiler,
   kEnterCompiledCode,
+  kStartObserver,  // Of operators, such as the profiler.
+  kBeginCapture,
+  kStopCapture,  // Newer releases end a capture in two steps, of which this is the first.
+  kEndCapture,
   kReplayGraph,
+  kResetGraph,
+  kResizeStorage,
+  kEmptyCache,
+  kClearWorkspaces,
   kExportTensor,
   kWrapForTransform,
   kMakeSubclass,  // Behind nn.Parameter().
@@ -69,7 +80,11 @@ bool HasTorchFunction(PyObject* tensor);
 // Whether Python code ran inside the failed call, other than torch's own way from an operator to
 // its kernel. An operator whose autograd is registered in Python takes that way.
 bool LeftTheOperator(const Error& error);
+// Whether torch's own code has asked for the running call, through files with these parts in
+// their paths. Otherwise the program or a library has.
+bool IsAskedByTorch(absl::Span<const absl::string_view> interfaces);
 bool IsCapturingGraph();
+std::pair<uint64_t, uint64_t> PoolOfGraph(py::handle graph);  // Its capture has just ended.
 bool IsInBadFork();  // This process was forked after CUDA had started.
 bool ProfilerIsRunning();
 bool UsesDeterministicAlgorithms();

@@ -3,6 +3,7 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/access_feed.h"
 #include "bindings/guard/host_pointers.h"
+#include "cupti_hooks/driver_objects.h"
 #include "guard/base/uncounted.h"
 #include "guard/process/outputs.h"
 #include "guard/process/record_transfer.h"
@@ -64,6 +65,9 @@ void RecordCapturedCopy(bool leaves_gpu) {
   if (leaves_gpu) graphs_copy = true;
   ForgetThisThreadsCopy();
   Runtime& runtime = Runtime::Get();
+  if (runtime.simulated())
+    return runtime.NoteGap(Part::kTransfers,
+                           "the simulator does not count copies inside CUDA graphs");
   if (runtime.timeline() == nullptr)
     runtime.NoteGap(Part::kTransfers, "copies inside CUDA graphs are only counted with a timeline");
 }
@@ -104,7 +108,8 @@ const DriverListener& CudaListener() {
       RecordCapturedCopy,
       DoubtOrder,
       [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); },
-      RecordChangeOfSource};
+      RecordChangeOfSource,
+      NoteCaptureRefusal};
   return kListener;
 }
 
@@ -118,7 +123,8 @@ const DriverListener& ListenerBetweenSources() {
       RecordCapturedCopy,
       DoubtOrder,
       [](const char* cause) { Runtime::Get().Fail(Part::kTransfers, cause); },
-      RecordChangeOfSource};
+      RecordChangeOfSource,
+      NoteCaptureRefusal};
   return kListener;
 }
 
@@ -135,16 +141,27 @@ void ExpectCopy(bool upload, int64_t bytes) {
 const SimulatorSink& SinkForSimulator() {
   static constexpr SimulatorSink kSink = {
       {[](const TransferEvent& event) {
+         if (DriverObjects::Get().IsCaptured(event.fence.handle))
+           return RecordCapturedCopy(event.kind != TransferKind::kDeviceToDevice);
          if (IsCounting(Runtime::Get())) OpenTimeline();
          Record(event);
        },
-       RecordOrder, RecordReached},
+       [](const Fence& from, const Fence& to) {
+         if (!DriverObjects::Get().SpreadCapture(from, to)) RecordOrder(from, to);
+       },
+       RecordReached},
       [](uintptr_t address, int64_t bytes, const Fence& stream) {
         NoteAllocation(address, bytes, {static_cast<int>(stream.device) - 1, stream.handle}, true);
       },
       [](uintptr_t address, const Fence& stream) {
         Runtime::Get().stream_order().Release(static_cast<int64_t>(address), stream);
       },
+      [](const Fence& stream, bool begins) {
+        DriverObjects& objects = DriverObjects::Get();
+        begins ? objects.BeginCapture(stream.handle) : objects.EndCapture(stream.handle);
+      },
+      NoteCaptureRefusal,
+      MakeRoom,
       &simulated_address_of};
   return kSink;
 }

@@ -14,6 +14,9 @@ namespace devguard {
   ROW(kDeviceAssert)            \
   ROW(kMemoryGrowth)            \
   ROW(kOutOfMemory)             \
+  ROW(kGraphCapture)            \
+  ROW(kStaleGraph)              \
+  ROW(kGraphResults)            \
   ROW(kHostPointers)            \
   ROW(kHostRead)                \
   ROW(kHostSnapshots)           \

@@ -1,6 +1,7 @@
 // What the simulator's Python half needs from the native module.
 #include <utility>
 
+#include "bindings/guard/torch_internals.h"
 #include "bindings/guard/transfer_feed.h"
 #include "bindings/module/parts.h"
 #include "guard/process/runtime.h"
@@ -37,6 +38,13 @@ void BindSimulator(py::module_& module) {
     return reinterpret_cast<uintptr_t>(&SinkForSimulator());
   });
   module.def("replace_generator_new", ReplaceGeneratorNew);
+  // The simulator has Python in place of these C functions of torch's. It runs that through here,
+  // with the object that it works on, so that the same hooks see it.
+  py::module_ calls = module.def_submodule("simulated");
+  for (const char* name :
+       {"capture_begin", "capture_end", "replay", "reset", "resize_", "empty_cache"})
+    calls.def(name, [](py::handle /*self*/, const py::object& work) { return work(); });
+  simulated_calls = calls.release();
 }
 
 }  // namespace devguard

@@ -1,8 +1,6 @@
 // Decides when the GPU's memory is watched for races: once the program has a second stream, and in
 // the default mode only until its lines have run for a while. Needs the GIL.
-#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/match.h"
 #include "bindings/guard/access_feed.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/ledger_source.h"
@@ -73,16 +71,6 @@ void AdoptRecentResults() {
 }
 
 // The streams that DDP, FSDP and the compiler make for themselves do not count.
-bool IsAskedByTorch(absl::Span<const absl::string_view> interfaces) {
-  for (const Frame& frame : Stack::Capture().frames) {
-    const std::string file = Utf8(reinterpret_cast<PyCodeObject*>(frame.code())->co_filename);
-    const auto is_in = [&](absl::string_view part) { return absl::StrContains(file, part); };
-    if (frame.kind() != CodeKind::kFramework && !is_in("/contextlib.py")) return false;
-    if (is_in("/torch/") && absl::c_none_of(interfaces, is_in)) return true;
-  }
-  return false;
-}
-
 constexpr absl::string_view kStreamInterfaces[] = {"/torch/cuda/__init__", "/torch/cuda/streams",
                                                    "/torch/accelerator/"};
 constexpr absl::string_view kCollectiveInterfaces[] = {"/distributed_c10d", "/c10d_logger"};
@@ -156,7 +144,13 @@ bool BeforeCollective(const Call& call) {
   return true;
 }
 
+PyObject* BeforeOtherObserver(const Call& call) {
+  torch.api.show_all_operators();
+  return call.Run();
+}
+
 void HookStreams() {
+  HookPrivate(PrivateFunction::kStartObserver, BeforeOtherObserver);
   HookPrivate(PrivateFunction::kSetStream, AfterStreamChange);
   HookPrivate(PrivateFunction::kNewStream, AfterNewStream);
   for (Hook* hook :

@@ -29,6 +29,7 @@ struct TensorAccess {
   TorchStream stream;   // The one that makes the access. A copy's also touches host memory.
   bool is_on_gpu;
   bool writes;
+  bool is_number;   // torch has wrapped a number of Python's in it.
   bool is_partial;  // Only some of its elements are touched, as with an index.
 };
 
@@ -40,9 +41,14 @@ struct OperatorAccesses {
   Kind kind;
   bool is_nested;  // In another of these. It then has no end of its own.
   bool in_backward;
+  bool draws;  // Random numbers.
   const TensorAccess* operands;
   size_t count;
 };
+
+// Takes over the memory that a storage has let go of, to give it to drop_memory() now or later.
+// Called on any thread, perhaps without the GIL. Must not throw.
+using ReleaseListener = void (*)(void* storage, void* memory);
 
 // Called on the operator's thread, usually without the GIL. Must not throw.
 struct AccessSink {
@@ -51,6 +57,8 @@ struct AccessSink {
   void (*in_allocator)(bool is_inside);
   // `is_native` is true for torch's own caching allocator, whose waits can all be seen.
   void (*allocated)(uintptr_t address, int64_t bytes, TorchStream stream, bool is_native);
+  // The GPU is full. Returns whether memory has been given back, so that another try may work.
+  bool (*make_room)();
   // c10::cuda::CUDAStream::stream(). Null on the simulator, where a stream's id is its handle.
   void* (*handle_of)(const void* stream);
 };

@@ -54,6 +54,16 @@ struct TransferEvent {
   uint64_t* short_end = nullptr;
 };
 
+// What CUDA has refused because a graph was being captured. That ends the capture.
+enum class CaptureRefusal : uint8_t {
+  kWait,
+  kQuery,
+  kAllocation,
+  kCapturedEvent,  // The host has asked about an event that was recorded in the capture.
+  kOutsideWork,    // A captured stream was to wait for work that is not in the capture.
+  kDefaultStream,  // It was to wait for the capture.
+};
+
 // Called on the thread that made the CUDA call, perhaps without the GIL. Of CUDA, it may only
 // call what guard/driver does.
 struct EventSink {
@@ -69,6 +79,9 @@ struct SimulatorSink : EventSink {
   void (*allocated)(uintptr_t address, int64_t bytes, const Fence& stream);
   // The block is not handed out again before this stream's work so far has ended.
   void (*released)(uintptr_t address, const Fence& stream);
+  void (*capture)(const Fence& stream, bool begins);
+  void (*capture_refused)(CaptureRefusal refusal);
+  bool (*make_room)();  // As AccessSink's.
   // The simulator sets this. The function gives 0 for a storage that only borrows its memory.
   uintptr_t (**address_of)(void* storage);
 };

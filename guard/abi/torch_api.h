@@ -169,6 +169,17 @@ struct TorchApi {
   void (*report_read)(void* tensor, const char* name);
   TorchStream (*current_stream)(const AccessSink* sink);  // Of the current GPU.
 
+  // See releases.h. The first also takes a storage that is only watched.
+  uintptr_t (*data_of)(void* storage);
+  bool (*owns_memory)(void* storage);
+  void (*watch_release)(void* storage, ReleaseListener listener);
+  void (*run_resize)(void* storage, void (*work)(void* data), void* data);
+  void (*drop_memory)(void* memory);
+  bool (*move_into)(void* tensor, void* memory, ErrorText* error);
+
+  // See muting.h.
+  void (*show_all_operators)();
+
   // Whether this thread is running a part of a backward pass.
   bool (*in_backward)();
   // The devices of the gradients that the running backward node has to return. Returns their

@@ -38,6 +38,14 @@ namespace devguard {
   ROW(kStreamRace, "stream-race", "warning", "A race between streams",                             \
       "Two streams touch the same GPU memory, one of them writes, and nothing orders them.",       \
       "Call wait_stream before the later access, or record_stream before the tensor is freed.")    \
+  ROW(kStaleGraph, "stale-graph", "warning", "A CUDA graph replays what has changed",              \
+      "A replay uses memory or a value that has been freed, replaced or changed since the "        \
+      "capture, or overwrites a result that is still wanted.",                                     \
+      "Keep the graph's tensors alive, feed them with copy_(), and clone its results.")            \
+  ROW(kGraphCapture, "graph-capture", "error", "Work that a CUDA graph cannot hold",               \
+      "A sync, a blocking copy, a draw on the CPU or another stream's kernel is made during a "    \
+      "capture.",                                                                                  \
+      "Move that work out of the capture, or keep it on the GPU and on the captured stream.")      \
   ROW(kMovedLeaf, "moved-leaf", "warning", "A moved tensor gets no gradient",                      \
       "A move with .to() made a non-leaf of a tensor that was meant to get gradients.",            \
       "Make the tensor on its device, or move it before it requires grad.")                        \

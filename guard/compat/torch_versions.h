@@ -61,6 +61,9 @@ inline std::vector<const char*> MisboxedOperators() {
           "aten::fft_ihfftn"};
 }
 
+// Whether a capture refuses any copy from or to pageable memory, also a non-blocking one.
+inline constexpr bool kCaptureNeedsPinnedMemory = DEVGUARD_TORCH_SINCE(11);
+
 // Hooks that tell torch that CUDA is there.
 struct AvailableCudaHooks : at::CUDAHooksInterface {
   bool hasCUDA() const override { return true; }

@@ -43,7 +43,7 @@ cudaError_t RunAs(const auto& run, CUpti_CallbackId id, const Params& params,
     (only_orders ? listener->lost_order : listener->source_changed)();
     return error;
   }
-  result = error == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
+  result = static_cast<CUresult>(error);  // Success and the errors of captures have equal numbers.
   call.callbackSite = CUPTI_API_EXIT;
   // A thread's first call gives it a context.
   if (call.context == nullptr) driver.CtxGetCurrent(&call.context);

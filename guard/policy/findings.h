@@ -55,7 +55,9 @@ struct Explanation {
   std::string hint;          // Empty if no cure is known.
   std::optional<Edit> edit;  // Absent if the hint is a command, or has no known place.
   std::optional<Site> origin;
-  std::optional<Site> other_site;  // Of a race: the access that is not at the site.
+  // Of a race, the access that is not at the site. Of a stale graph, the line that has changed it.
+  std::optional<Site> other_site;
+  bool is_silent = false;          // torch raises nothing, although the rule is about errors.
   std::string outcome;             // What devguard did.
   std::string task;                // The Dask task that was running.
   bool known = false;              // It is in the baseline.
@@ -90,6 +92,7 @@ struct Finding {
   std::optional<double> Cost() const {
     return saving_seconds ? saving_seconds : lost_seconds ? lost_seconds : cost_seconds;
   }
+  const char* Severity() const { return explanation.is_silent ? "warning" : SeverityName(rule); }
   std::set<int> Ranks() const;
   // Adds the counts, bytes and times of another.
   void AddOccurrences(const Finding& other);

@@ -96,7 +96,7 @@ Json Write(const T& value) {
     Fields(const_cast<T&>(value),
            [&](const char* name, const auto& member) { object[name] = Write(member); });
     if constexpr (std::is_same_v<T, Finding>) {
-      object["severity"] = SeverityName(value.rule);
+      object["severity"] = value.Severity();
       object["ranks"] = value.Ranks();
     }
     return object;
@@ -127,6 +127,9 @@ void Read(const Json& json, T& value) {
     Fields(value, [&](const char* name, auto& member) {
       if (const auto found = json.find(name); found != json.end()) Read(*found, member);
     });
+    if constexpr (std::is_same_v<T, Finding>)
+      value.explanation.is_silent =
+          value.rule == Rule::kGraphCapture && json.value("severity", "") == "warning";
   }
 }
 

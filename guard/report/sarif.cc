@@ -122,7 +122,7 @@ Sarif SarifResult(const Finding& finding, const Repository& repository) {
                           {{"\\", "\\\\"}, {"[", "\\["}, {"]", "\\]"}, {"{", "{{"}, {"}", "}}"}});
   Sarif result = {
       {"ruleId", RuleName(finding.rule)},
-      {"level", SarifLevel(finding.rule)},
+      {"level", IsAdvice(finding.rule) ? "note" : finding.Severity()},
       {"message", {{"text", text}}},
       {"locations", Sarif::array({SarifLocation(finding.site, repository)})},
       {"partialFingerprints",

@@ -6,6 +6,8 @@
 #include <cstdio>
 #include <string>
 
+#include "guard/simulator/streams.h"
+
 namespace devguard::simulator {
 namespace {
 
@@ -41,6 +43,7 @@ void CheckRoom(c10::DeviceIndex gpu, size_t bytes) {
   Account& account = AccountOf(gpu);
   const int64_t used = account.bytes.current;
   if (bytes == 0 || account.total == 0 || Rounded(bytes) <= account.allowed - used) return;
+  if (event_sink.make_room()) return CheckRoom(gpu, bytes);
   ++account.failures;
   TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
                    SpellSize(Rounded(bytes)), ". GPU ", static_cast<int>(gpu),

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "guard/compat/torch_versions.h"
+#include "guard/simulator/captures.h"
 #include "guard/simulator/ddp_timer.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
@@ -24,7 +25,13 @@ void Await(const Fence& fence, TransferEvent::Awaits what = TransferEvent::kFenc
 }
 
 void AwaitDevice(c10::DeviceIndex index) {
+  CheckDeviceWait();
   Await(FenceOf(MakeStream({c10::kCUDA, index}, 0)), TransferEvent::kDevice);
+}
+
+void AwaitStream(const c10::Stream& stream) {
+  CheckStreamCall(stream, CaptureRefusal::kWait);
+  Await(FenceOf(stream));
 }
 
 class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
@@ -64,10 +71,11 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
                        std::exchange(current_streams[stream.device_index()], stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {
+    CheckStreamCall(stream, CaptureRefusal::kQuery);
     event_sink.reached(FenceOf(stream));
     return true;
   }
-  void synchronizeStream(const c10::Stream& stream) const override { Await(FenceOf(stream)); }
+  void synchronizeStream(const c10::Stream& stream) const override { AwaitStream(stream); }
   void synchronizeDevice(c10::DeviceIndex index) const override { AwaitDevice(index); }
 
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
@@ -77,20 +85,26 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
     if (*event == nullptr) *event = new int;
+    FollowRecord(stream, *event);
     event_sink.order(FenceOf(stream), EventFence(*event));
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<int*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) event_sink.order(EventFence(event), FenceOf(stream));
+    if (event == nullptr) return;
+    FollowWait(event, stream);
+    event_sink.order(EventFence(event), FenceOf(stream));
   }
   bool queryEvent(void* event) const override {
+    CheckEventCall(event, CaptureRefusal::kQuery);
     event_sink.reached(EventFence(event));
     return true;
   }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) Await(EventFence(event));
+    if (event == nullptr) return;
+    CheckEventCall(event, CaptureRefusal::kWait);
+    Await(EventFence(event));
   }
   // A time measured on the host would be mistaken for GPU time.
   double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
@@ -147,7 +161,7 @@ void EmitCopy(c10::Device device, TransferKind kind, int64_t bytes, const void* 
       {kind, bytes, CurrentFence(device), crosses ? memory : Memory::kDevice, host});
 }
 
-void EmitSync(c10::Device device) { Await(CurrentFence(device)); }
+void EmitSync(c10::Device device) { AwaitStream(CurrentStream(device)); }
 
 void EmitOrder(c10::Device from, c10::Device to) {
   event_sink.order(CurrentFence(from), CurrentFence(to));

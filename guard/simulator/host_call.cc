@@ -4,9 +4,11 @@
 
 #include "guard/abi/locks.h"
 #include "guard/simulator/accounts.h"
+#include "guard/simulator/captures.h"
 #include "guard/simulator/device.h"
 #include "guard/simulator/generator.h"
 #include "guard/simulator/memory.h"
+#include "guard/simulator/recording.h"
 #include "guard/simulator/refusals.h"
 #include "guard/simulator/sparse.h"
 
@@ -30,6 +32,20 @@ void MapTensors(c10::IValue& value, const Convert& convert) {
     }
     value = list;
   }
+}
+
+std::vector<at::Tensor> TensorsIn(torch::jit::Stack values) {
+  std::vector<at::Tensor> tensors;
+  for (c10::IValue& value : values)
+    MapTensors(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
+  return tensors;
+}
+
+// The others only make or describe memory, which a capture does at once.
+bool LaunchesKernel(const c10::OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  return !name.starts_with("aten::empty") && !op.hasTag(at::Tag::inplace_view) &&
+         name != "aten::is_set_to" && name != "aten::_efficientzerotensor";
 }
 
 bool TakesGenerator(const c10::Argument& argument) {
@@ -107,6 +123,50 @@ class HostCall {
     });
   }
 
+  // With `as_zeros`, the kernel gets zeros in place of all its operands.
+  void SaveFor(Recording& recording, bool as_zeros) {
+    for (const auto& [device, host, written] : tensors_) {
+      TORCH_CHECK_NOT_IMPLEMENTED(!IsSparse(host),
+                                  "devguard's simulated GPU cannot capture sparse operators.");
+      if (written || as_zeros) recording.Save(device.storage());
+      if (as_zeros)
+        std::fill_n(static_cast<char*>(host.storage().mutable_data()), host.storage().nbytes(), 0);
+    }
+  }
+
+  // These are on the host, and ToDevice() has run.
+  void AddTo(Recording& recording, c10::DispatchKey kernel, const c10::OperatorHandle& op,
+             torch::jit::Stack arguments, torch::jit::Stack results) {
+    std::vector<Recording::Operand> operands;
+    for (const auto& [device, host, written] : tensors_)
+      operands.push_back({device.storage(), host, written});
+    const auto is_operand = [&](const at::Tensor& tensor) {
+      return std::ranges::any_of(tensors_,
+                                 [&](const Pair& pair) { return pair.host.is_same(tensor); });
+    };
+    // A kernel is launched with the value of a CPU tensor.
+    for (c10::IValue& argument : arguments) {
+      MapTensors(argument, [&](const at::Tensor& tensor) {
+        return is_operand(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number()
+                   ? tensor
+                   : tensor.clone();
+      });
+    }
+    const std::vector<at::Tensor> outputs = TensorsIn(results);
+    for (const at::Tensor& output : outputs) {
+      if (!is_operand(output)) operands.push_back({MirrorOf(output.storage()), output, true});
+    }
+    recording.Add(
+        [kernel, op, arguments, outputs] {
+          const auto guard = BelowAutograd();
+          torch::jit::Stack stack = arguments;
+          op.redispatchBoxed(c10::DispatchKeySet(kernel), &stack);
+          const std::vector<at::Tensor> fresh = TensorsIn(stack);
+          for (size_t i = 0; i < outputs.size(); ++i) outputs[i].copy_(fresh.at(i));
+        },
+        operands);
+  }
+
  private:
   struct Pair {
     at::Tensor device;
@@ -169,20 +229,49 @@ void RunHostKernel(c10::DispatchKey kernel, const c10::OperatorHandle& op,
   const c10::Device device = CheckDevices(op, torch::jit::last(*stack, arguments.size()));
   HostCall call(device);
   for (size_t i = 0; i < arguments.size(); ++i) call.ToHost(arguments[i], (*stack)[first + i]);
-  try {
-    const auto turn = TakeTurn(op.schema());
-    const auto guard = BelowAutograd();
-    op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
-  } catch (const c10::Error& error) {
+  const auto run = [&] {
+    try {
+      const auto turn = TakeTurn(op.schema());
+      const auto guard = BelowAutograd();
+      op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
+    } catch (const c10::Error& error) {
+      call.FollowWrites();
+      CheckHostRefusal(error.what_without_backtrace(), device);
+      throw;
+    } catch (...) {
+      call.FollowWrites();
+      throw;
+    }
     call.FollowWrites();
-    CheckHostRefusal(error.what_without_backtrace(), device);
-    throw;
-  } catch (...) {
-    call.FollowWrites();
-    throw;
+  };
+  const auto top = [&] {
+    return torch::jit::Stack(stack->begin() + static_cast<ptrdiff_t>(first), stack->end());
+  };
+  const auto to_device = [&] {
+    for (size_t i = first; i < stack->size(); ++i) call.ToDevice((*stack)[i]);
+  };
+  const auto recording =
+      open_captures > 0 && LaunchesKernel(op) ? RecordingOfNewWork(device) : nullptr;
+  if (!recording) return run(), to_device();
+
+  const auto guard = BelowAutograd();
+  const torch::jit::Stack given = top();
+  for (const c10::IValue& argument : given) {
+    if (argument.isGenerator()) recording->Save(argument.toGenerator());
   }
-  call.FollowWrites();
-  for (size_t i = first; i < stack->size(); ++i) call.ToDevice((*stack)[i]);
+  call.SaveFor(*recording, /*as_zeros=*/false);
+  try {
+    run();
+  } catch (const c10::Error&) {
+    // A real capture reads no value, so an input may still hold garbage, such as a bad index.
+    call.SaveFor(*recording, /*as_zeros=*/true);
+    stack->resize(first);
+    stack->insert(stack->end(), given.begin(), given.end());
+    run();
+  }
+  const torch::jit::Stack results = top();
+  to_device();
+  call.AddTo(*recording, kernel, op, given, results);
 }
 
 }  // namespace devguard::simulator

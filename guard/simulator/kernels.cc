@@ -7,10 +7,13 @@
 #include <ATen/ops/empty_like.h>
 #include <c10/util/ScopeExit.h>
 
+#include "guard/compat/torch_versions.h"
+#include "guard/simulator/captures.h"
 #include "guard/simulator/device.h"
 #include "guard/simulator/host_call.h"
 #include "guard/simulator/memory.h"
 #include "guard/simulator/ordinals.h"
+#include "guard/simulator/recording.h"
 
 namespace devguard::simulator {
 namespace {
@@ -52,13 +55,56 @@ void EmitCopyBetween(const at::Tensor& target, const at::Tensor& source, bool no
   }
 }
 
+void CheckCapturedCopy(const at::Tensor& host) {
+  TORCH_CHECK(!compat::kCaptureNeedsPinnedMemory || IsPinned(host.const_data_ptr()),
+              "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU "
+              "tensor is pinned. Please use tensor.pin_memory() or allocate the tensor with "
+              "pin_memory=True.");
+}
+
+// A graph does not keep host memory alive. Once that is freed, it goes on with the last values.
+std::function<at::Tensor()> SideOfCopy(const at::Tensor& tensor, bool is_written,
+                                       std::vector<Recording::Operand>& operands) {
+  if (tensor.is_cuda()) {
+    operands.push_back({tensor.storage(), OnHost(tensor), is_written});
+    return [host = operands.back().host] { return host; };
+  }
+  CheckCapturedCopy(tensor);
+  return [weak = tensor.storage().getWeakStorageImpl(), strides = tensor.strides().vec(),
+          offset = tensor.storage_offset(), last = tensor.clone()] {
+    c10::Storage storage(weak.lock());
+    if (!storage) return last;
+    at::Tensor now = Alias(last, std::move(storage));
+    now.unsafeGetTensorImpl()->set_sizes_and_strides(last.sizes(), strides, offset);
+    last.copy_(now);
+    return now;
+  };
+}
+
+void RecordCopy(Recording& recording, const at::Tensor& target, const at::Tensor& source) {
+  std::vector<Recording::Operand> operands;
+  const auto to = SideOfCopy(target, true, operands);
+  const auto from = SideOfCopy(source, false, operands);
+  const auto copy = [to, from] {
+    const auto guard = BelowAutograd();
+    to().copy_(from());
+  };
+  if (target.is_cuda()) recording.Save(target.storage()), copy();
+  recording.Add(copy, operands);
+}
+
 void Copy(Op op, Stack* stack) {
   const auto arguments = Pop(op, stack);
   const at::Tensor& target = arguments[0].toTensor();
   const at::Tensor& source = arguments[1].toTensor();
   Resolve(c10::kCUDA);
   const auto guard = BelowAutograd();
-  OnHost(target).copy_(OnHost(source));
+  const c10::Device device = source.is_cuda() ? source.device() : target.device();
+  if (const auto recording = target.numel() > 0 ? RecordingOfNewWork(device) : nullptr) {
+    RecordCopy(*recording, target, source);
+  } else {
+    OnHost(target).copy_(OnHost(source));
+  }
   if (target.numel() > 0) EmitCopyBetween(target, source, arguments[2].toBool());
   stack->emplace_back(target);
 }
@@ -102,6 +148,7 @@ void Indexing(Op op, Stack* stack) {
     if (tensor.is_cuda()) {
       EmitCopy(self.device(), TransferKind::kDeviceToHost, sizeof(int32_t));
     } else {
+      if (IsCapturing(self.device())) CheckCapturedCopy(tensor);
       const at::Tensor sent = is_mask && !fills ? tensor.nonzero() : tensor.contiguous();
       EmitCopy(self.device(), TransferKind::kHostToDevice, static_cast<int64_t>(sent.nbytes()),
                sent.const_data_ptr());

@@ -7,6 +7,7 @@
 
 #include "guard/abi/locks.h"
 #include "guard/simulator/accounts.h"
+#include "guard/simulator/captures.h"
 #include "guard/simulator/ordinals.h"
 #include "guard/simulator/pools.h"
 
@@ -14,7 +15,6 @@ namespace devguard::simulator {
 namespace {
 
 struct Block {
-  c10::Storage twin;
   c10::DeviceIndex gpu;
   size_t charged;
   Lease lease;
@@ -27,8 +27,20 @@ void ReleaseBlock(void* context) {
 
 // The bytes have been charged.
 c10::DataPtr Hold(const c10::Storage& twin, c10::Device device, size_t charged) {
-  return {twin.mutable_data(), new Block{twin, device.index(), charged, {device, twin.nbytes()}},
-          &ReleaseBlock, device};
+  try {
+    return {twin.mutable_data(), new Block{device.index(), charged, {device, twin}}, &ReleaseBlock,
+            device};
+  } catch (...) {
+    Refund(device.index(), charged);
+    throw;
+  }
+}
+
+// The deleter cannot tell, because devguard replaces it while a storage is being resized.
+Block* BlockOf(c10::StorageImpl& device_storage) {
+  const c10::DataPtr& data = device_storage._mutable_data_ptr_no_checks();
+  const bool is_own = device_storage.allocator() == DeviceAllocator() && device_storage.resizable();
+  return is_own ? static_cast<Block*>(data.get_context()) : data.cast_context<Block>(&ReleaseBlock);
 }
 
 c10::DataPtr Own(const c10::Storage& twin, c10::Device device, bool is_counted = true) {
@@ -60,6 +72,7 @@ class PinnedMemory final : public HostBackedAllocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
+    CheckNewMemory();
     void* data = c10::alloc_cpu(bytes);
     const std::lock_guard lock(mutex_);
     blocks_[reinterpret_cast<uintptr_t>(data)] = bytes;
@@ -98,16 +111,19 @@ c10::Allocator* PinnedAllocator() { return &PinnedMemory::Get(); }
 bool IsPinned(const void* data) { return PinnedMemory::Get().Contains(data); }
 
 c10::Storage Twin(const c10::Storage& device_storage) {
-  if (const auto* block = device_storage.data_ptr().cast_context<Block>(&ReleaseBlock))
-    return block->twin;
+  if (const Lease* lease = LeaseOf(device_storage)) return lease->twin();
   // Borrowed memory, as from DLPack or a slice of a storage.
   return {c10::Storage::use_byte_size_t(), device_storage.nbytes(),
           c10::DataPtr(device_storage.mutable_data(), c10::kCPU)};
 }
 
+Lease* LeaseOf(const c10::Storage& device_storage) {
+  Block* block = BlockOf(*device_storage.unsafeGetStorageImpl());
+  return block != nullptr ? &block->lease : nullptr;
+}
+
 uintptr_t AddressOf(c10::StorageImpl& device_storage) {
-  const auto* block =
-      device_storage._mutable_data_ptr_no_checks().cast_context<Block>(&ReleaseBlock);
+  const Block* block = BlockOf(device_storage);
   return block != nullptr ? block->lease.address() : 0;
 }
 

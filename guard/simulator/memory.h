@@ -7,6 +7,8 @@
 
 namespace devguard::simulator {
 
+class Lease;
+
 c10::Allocator* DeviceAllocator();
 c10::Allocator* PinnedAllocator();
 bool IsPinned(const void* data);
@@ -14,6 +16,7 @@ bool IsPinned(const void* data);
 c10::Storage Twin(const c10::Storage& device_storage);
 
 // See pools.h.
+Lease* LeaseOf(const c10::Storage& device_storage);  // Null for borrowed memory.
 uintptr_t AddressOf(c10::StorageImpl& device_storage);
 void RecordStream(const c10::DataPtr& data, const c10::Stream& stream);
 

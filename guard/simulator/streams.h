@@ -24,9 +24,11 @@ inline Fence FenceOf(const c10::Stream& stream) {
           static_cast<uintptr_t>(stream.id()), static_cast<uintptr_t>(stream.device_index()) + 1};
 }
 
-inline Fence CurrentFence(c10::Device device) {
-  return FenceOf(MakeStream(device, current_streams[Resolve(device).index()]));
+inline c10::Stream CurrentStream(c10::Device device) {
+  return MakeStream(device, current_streams[Resolve(device).index()]);
 }
+
+inline Fence CurrentFence(c10::Device device) { return FenceOf(CurrentStream(device)); }
 
 }  // namespace devguard::simulator
 

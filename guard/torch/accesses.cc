@@ -6,6 +6,7 @@
 
 #include "guard/torch/allocations.h"
 #include "guard/torch/inspect.h"
+#include "guard/torch/muting.h"
 #include "guard/torch/schemas.h"
 
 namespace devguard {
@@ -55,6 +56,7 @@ class Operands {
          .stream = is_on_gpu ? stream : TorchStream{},
          .is_on_gpu = is_on_gpu,
          .writes = argument.writes,
+         .is_number = tensor.is_wrapped_number(),
          .is_partial = argument.is_partial});
   }
 
@@ -80,7 +82,7 @@ class Operands {
     }
   }
 
-  void Report(const char* name, OperatorAccesses::Kind kind, bool is_nested) {
+  void Report(const char* name, OperatorAccesses::Kind kind, bool is_nested, bool draws = false) {
     // Inside a kernel, torch and the simulator use host memory in their own ways.
     if (is_nested)
       all.erase(std::remove_if(all.begin(), all.end(),
@@ -88,7 +90,7 @@ class Operands {
                 all.end());
     if (is_nested && all.empty()) return;
     operator_sink->begin({name, kind, is_nested, torch::autograd::get_current_graph_task_id() != -1,
-                          all.data(), all.size()});
+                          draws, all.data(), all.size()});
   }
 
   c10::SmallVector<TensorAccess, 4> all;
@@ -98,6 +100,7 @@ class Operands {
 
 std::unique_ptr<at::ObserverContext> BeforeOperator(const at::RecordFunction& call) {
   const DataUse* use = DataUseOf(call);
+  MuteIfIdle(call, use);
   Outermost& outer = outermost;
   // Under a mode or for a wrapper, the real work comes by as further operators.
   if (use == nullptr || !use->has_kernel || outer.is_collective ||
@@ -124,7 +127,7 @@ std::unique_ptr<at::ObserverContext> BeforeOperator(const at::RecordFunction& ca
   const bool is_nested = outer.call != nullptr;
   if (is_nested && use->is_collective) return nullptr;
   if (!is_nested) outer = {&call, use->is_collective};
-  operands.Report(use->name, kind, is_nested);
+  operands.Report(use->name, kind, is_nested, use->draws);
   return nullptr;
 }
 
@@ -138,8 +141,10 @@ void AfterOperator(const at::RecordFunction& call, at::ObserverContext* /*contex
 
 void ObserveOperators(const AccessSink* sink) {
   if ((sink != nullptr) == (callback_handle != at::INVALID_CALLBACK_HANDLE)) return;
-  if (sink == nullptr)
-    return at::removeCallback(std::exchange(callback_handle, at::INVALID_CALLBACK_HANDLE));
+  if (sink == nullptr) {
+    at::removeCallback(std::exchange(callback_handle, at::INVALID_CALLBACK_HANDLE));
+    return UnmuteOperators();
+  }
   operator_sink = sink;
   callback_handle = at::addGlobalCallback(at::RecordFunctionCallback(BeforeOperator, AfterOperator)
                                               .needsInputs(true)

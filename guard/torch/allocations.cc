@@ -28,7 +28,12 @@ c10::DataPtr AllocateAndReport(c10::Allocator* allocator, size_t bytes) {
   {
     sink.in_allocator(true);
     const auto leave = c10::make_scope_exit([&] { sink.in_allocator(false); });
-    data = stock_allocate(allocator, bytes);
+    try {
+      data = stock_allocate(allocator, bytes);
+    } catch (const c10::OutOfMemoryError&) {
+      if (!sink.make_room()) throw;
+      data = stock_allocate(allocator, bytes);
+    }
   }
   if (data.get() != nullptr) {
     sink.allocated(reinterpret_cast<uintptr_t>(data.get()), static_cast<int64_t>(bytes),

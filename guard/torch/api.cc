@@ -13,6 +13,8 @@
 #include "guard/torch/accesses.h"
 #include "guard/torch/allocations.h"
 #include "guard/torch/inspect.h"
+#include "guard/torch/muting.h"
+#include "guard/torch/releases.h"
 #include "guard/torch/relocate.h"
 #include "guard/torch/repair.h"
 #include "guard/torch/saved_copies.h"
@@ -227,6 +229,24 @@ TorchApi api = {
         },
     .report_read = [](void* tensor, const char* name) { ReportRead(AsTensor(tensor), name); },
     .current_stream = [](const AccessSink* sink) { return CurrentStreamOf(c10::kCUDA, *sink); },
+    .data_of =
+        [](void* storage) {
+          return reinterpret_cast<uintptr_t>(
+              AsStorage(storage)->_mutable_data_ptr_no_checks().get());
+        },
+    .owns_memory = [](void* storage) { return OwnsMemory(*AsStorage(storage)); },
+    .watch_release = [](void* storage,
+                        ReleaseListener listener) { WatchRelease(*AsStorage(storage), listener); },
+    .run_resize = [](void* storage, void (*work)(void* data),
+                     void* data) { RunResize(*AsStorage(storage), work, data); },
+    .drop_memory = [](void* memory) { delete static_cast<c10::DataPtr*>(memory); },
+    .move_into =
+        [](void* tensor, void* memory, ErrorText* error) {
+          return Attempt(error, [&] {
+            MoveInto(Handle(AsTensor(tensor)), *static_cast<c10::DataPtr*>(memory));
+          });
+        },
+    .show_all_operators = ShowAllOperators,
     .in_backward = [] { return torch::autograd::get_current_graph_task_id() != -1; },
     .gradient_devices = GradientDevices,
     .can_relocate = [](void* tensor,

@@ -50,6 +50,7 @@ DataUse ReadSchema(const c10::OperatorHandle& op, const char* qualified) {
       .name = name.data(), .is_copy = name == "copy_", .is_collective = qualified[0] == 'c'};
   use.has_kernel = TouchesData(op, name);
   if (!use.has_kernel) return use;
+  use.draws = op.hasTag(at::Tag::nondeterministic_seeded);
   const c10::FunctionSchema& schema = op.schema();
   const auto selects = [](const c10::Argument& argument) {
     return !IsWritten(argument) && (argument.name() == "index" || argument.name() == "indices" ||

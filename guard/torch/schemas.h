@@ -20,6 +20,7 @@ struct DataUse {
   std::vector<Argument> arguments;
   bool has_kernel = false;  // A factory may have one without such arguments.
   bool is_copy = false;
+  bool draws = false;
   bool is_collective = false;
   int async_position = -1;  // Of `non_blocking` or `async_op`.
 };

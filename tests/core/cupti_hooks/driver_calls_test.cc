@@ -18,6 +18,7 @@ struct Heard {
   std::vector<TransferEvent> events;
   std::vector<std::pair<Fence, Fence>> orders;
   std::vector<Fence> reached;
+  std::vector<CaptureRefusal> refusals;
   int captured_copies = 0;
   int lost_orders = 0;
   std::string failure;
@@ -34,7 +35,8 @@ constexpr DriverListener kListener = {
     [](bool /*leaves_gpu*/) { ++heard.captured_copies; },
     [] { ++heard.lost_orders; },
     [](const char* cause) { heard.failure = cause; },
-    [] {}};
+    [] {},
+    [](CaptureRefusal refusal) { heard.refusals.push_back(refusal); }};
 
 auto Is(TransferKind kind, int64_t bytes, Memory memory = Memory::kDevice) {
   return testing::AllOf(testing::Field(&TransferEvent::kind, kind),
@@ -72,6 +74,15 @@ class DriverCalls : public testing::Test {
   CUstream other_stream_ = reinterpret_cast<CUstream>(buffer_ + 16);
   CUevent event_ = reinterpret_cast<CUevent>(buffer_ + 24);
 };
+
+TEST_F(DriverCalls, TellsWhatACaptureHasRefused) {
+  const cuStreamSynchronize_params sync{};
+  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, &sync, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamQuery, &sync, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamQuery, &sync, CUDA_ERROR_NOT_READY);
+  Make(CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize, &sync, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  EXPECT_THAT(heard.refusals, testing::ElementsAre(CaptureRefusal::kWait, CaptureRefusal::kQuery));
+}
 
 TEST_F(DriverCalls, CountsCopiesThatSucceedAndSyncs) {
   const cuMemcpyDtoHAsync_v2_params copy{.ByteCount = 4};

@@ -16,21 +16,21 @@ def test_subtest_fault(subtests):
     with subtests.test(): torch.ones(3).cuda() + torch.ones(3)
     with subtests.test(): pass
 def test_subtest_graph(subtests):
-    with subtests.test(): torch.cuda.CUDAGraph()
+    with subtests.test(): torch.cuda.CUDAGraph().raw_cuda_graph()
 def test_skip_hides_fault():
     swallow(); pytest.skip("no GPU")
 class Old(unittest.TestCase):
     def test_case_fault(self):
         with self.subTest(): torch.ones(4).cuda() + torch.ones(4)
-    def test_case_graph(self): torch.cuda.CUDAGraph()
+    def test_case_graph(self): torch.cuda.CUDAGraph().raw_cuda_graph()
     def test_case_subtest_graph(self):
-        with self.subTest(): torch.cuda.CUDAGraph()
+        with self.subTest(): torch.cuda.CUDAGraph().raw_cuda_graph()
     def test_case_swallowed(self): swallow()
     def test_case_expected(self):
         with self.subTest(), self.assertRaises(RuntimeError): mix()
     def test_case_skipped(self): self.skipTest("not today")
 class Prepared(unittest.TestCase):
-    def setUp(self): torch.cuda.CUDAGraph()
+    def setUp(self): torch.cuda.CUDAGraph().raw_cuda_graph()
     def test_set_up_graph(self): pass
 """
 

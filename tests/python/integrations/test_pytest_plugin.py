@@ -39,7 +39,7 @@ def test_migrated(devguard_report):
 def test_budget(): torch.ones(2).cuda()
 @pytest.mark.devguard(sync=0)
 def test_misspelt(): pass
-def test_graph(): torch.cuda.CUDAGraph()
+def test_graph(): torch.cuda.CUDAGraph().raw_cuda_graph()
 """
 FAILING = {"fault", "same_fault_swallowed", "fault_in_thread", "race", "budget", "misspelt"}
 
@@ -136,9 +136,9 @@ def pytest_runtest_logreport(report):
 def test_skips_and_failures_point_at_the_test(tmp_path, flags):
     run = run_pytest(tmp_path, """import pytest, torch
 from library import mix
-def test_graph(): torch.cuda.CUDAGraph()
+def test_graph(): torch.cuda.CUDAGraph().raw_cuda_graph()
 @pytest.fixture
-def graph(): torch.cuda.CUDAGraph()
+def graph(): torch.cuda.CUDAGraph().raw_cuda_graph()
 def test_fixture(graph): pass
 @pytest.mark.devguard(syncs=0)
 def test_budget(): torch.ones(2).cuda()

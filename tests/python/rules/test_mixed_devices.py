@@ -303,7 +303,6 @@ def test_refuses_where_no_faithful_repair_exists(program, source, reason):
     assert reason in broken.finding.outcome
 
 
-@pytest.mark.gpu
 def test_refuses_during_graph_capture(program):
     broken = program("""
         x = torch.ones(2).cuda()

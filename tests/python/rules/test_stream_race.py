@@ -226,6 +226,18 @@ def test_a_librarys_race_names_its_line_and_gets_no_guessed_edit(program, tmp_pa
     assert "Fix, before train.py:3" not in said
 
 
+def test_a_profiler_that_starts_during_the_watch_sees_every_operator(program):
+    source = """
+layer(x).t(), layer(x).t()
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+    layer(x).t()
+print([event.name for event in profiler.events() if event.name.startswith("aten::")])
+"""
+    script = program(START + source)
+    stock, watched = (script.launch(DEVGUARD_MODE=mode).stdout for mode in ("off", "strict"))
+    assert stock == watched and "'aten::linear', 'aten::t'" in stock
+
+
 def test_fix_verifies_the_edit(program):
     script = program(START + RACES["read"][0] + "\nprint(result.item())")
     run = fix(script.path.parent, script.path.name)

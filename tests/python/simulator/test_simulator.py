@@ -138,7 +138,7 @@ def test_it_says_what_it_cannot_run():
     with pytest.raises(NotImplementedError, match="simulated GPU"):
         torch.quantize_per_tensor(torch.ones(2, device="cuda"), 0.1, 0, torch.qint8)
     with pytest.raises(NotImplementedError, match="simulated GPU"):
-        torch.cuda.CUDAGraph()
+        torch.cuda.CUDAGraph().raw_cuda_graph()
 
 
 @pytest.mark.simulated

@@ -134,10 +134,13 @@ def test_torch_has_the_names_that_only_a_real_gpu_uses(tmp_path):
     names = [
         *("init", "setDevice", "exchangeDevice", "maybeExchangeDevice", "getDevice", "setStream"),
         *("getCurrentRawStream", "isCurrentStreamCapturing", "hasPrimaryContext", "memoryStats"),
-        "resetPeakMemoryStats",
+        *("resetPeakMemoryStats", "emptyCache", "clearCublasWorkspaces"),
     ]
     paths = [f"_C._cuda_{name}" for name in names]
-    paths += ["_C._CUDAGraph.replay", "_C._CudaDeviceProperties.uuid"]
+    paths += [
+        f"_C._CUDAGraph.{name}" for name in ("capture_begin", "capture_end", "replay", "reset")
+    ]
+    paths += ["_C._CudaDeviceProperties.uuid", "_C._autograd._enable_profiler"]
     paths += ["_C._autograd._prepare_profiler", "_C._autograd._disable_profiler"]
     paths += ["cuda.get_per_process_memory_fraction"]
     source = "import torch; " + "; ".join(f"torch.{path}" for path in paths)

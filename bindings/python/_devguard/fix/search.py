@@ -45,18 +45,23 @@ class Search:
             return len(self._reasons.get(self._line_of(run, finding), ())) < MAX_TRIES_OF_FAULT
 
         proposals = self.planner.propose(run) if run.faults else []
-        return [p for p in proposals if all(map(has_tries_left, p.findings))][:MAX_CURES_AT_ONCE]
+        proposals = [p for p in proposals if all(map(has_tries_left, p.findings))]
+        # The others go first, so that they are still compared.
+        return ([p for p in proposals if not p.changes_results] or proposals)[:MAX_CURES_AT_ONCE]
 
     def improve(self) -> Trial:
         """The best version that has passed its trial."""
         best, at_once = Trial(self.reference.run, Comparison()), MAX_CURES_AT_ONCE
+        gaps: dict[str, dict[str, None]] = {}
         while self.trials.runs < MAX_RUNS and (proposals := self._proposals(best.run)[:at_once]):
             outcome = self._attempt(best.run, proposals)
             if isinstance(outcome, Trial):
                 best = outcome
                 # Now that the program gets further, later edits have something to be compared with.
-                if not self.reference.run.completed:
+                is_outdated = any(proposal.changes_results for proposal in proposals)
+                if is_outdated or not self.reference.run.completed:
                     self.reference = self.trials.reference(best.run, self.reference.name)
+                gaps |= best.comparison.gaps if is_outdated else {}
             elif outcome.culprits or len(proposals) == 1:
                 for proposal in proposals:
                     if proposal in (outcome.culprits or proposals):
@@ -65,6 +70,7 @@ class Search:
             else:
                 self.trials.progress(f"  not kept together: {outcome.reason}")
                 at_once = len(proposals) // 2
+        best.comparison.gaps |= gaps
         return best
 
     def _drop(self, run: Run, proposal: Proposal, reason: str) -> None:

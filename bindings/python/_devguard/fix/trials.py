@@ -25,7 +25,12 @@ class Cure:
 
     @property
     def needs_proof(self) -> bool:
-        return not all(edit.safe for edit in self.edits)
+        return not self.changes_results and not all(edit.safe for edit in self.edits)
+
+    @property
+    def changes_results(self) -> bool:
+        """A stale graph that has no repair gives wrong results, which its cure must not keep."""
+        return any(f.rule == "stale-graph" and f.action == "observed" for f in self.findings)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Trial:
 class Rejection:
     reason: str
     culprits: Sequence[Cure] = ()  # Empty if any of the cures may be to blame.
+
+
+def without_reference() -> Comparison:
+    comparison = Comparison()
+    comparison.gaps["those of a stale graph are wrong"]["the results before the patch"] = None
+    return comparison
 
 
 class Trials:
@@ -103,6 +114,8 @@ class Trials:
             return Rejection(
                 f"with the edit, {name_of(skipped[0])} no longer runs, so its fault may remain"
             )
+        if any(cure.changes_results for cure in cures):
+            return Trial(run, without_reference())
         patched = {self.sources.original(version, place) for place in edited | marks.keys()}
         comparison = reference.compare(run, patched | self._fault_lines)
         if comparison.difference:

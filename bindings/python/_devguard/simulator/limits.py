@@ -53,7 +53,8 @@ def _keep_meshes_on_gloo() -> None:
 
 
 def install() -> None:
-    _refuse(torch.cuda.CUDAGraph, "__new__", "capture CUDA graphs")
+    if hasattr(torch.accelerator, "Graph"):
+        _refuse(torch.accelerator.Graph, "__new__", "run this class. Use torch.cuda.CUDAGraph")
     if hasattr(torch._C, "_cuda_memorySnapshot"):
         _refuse(torch._C, "_cuda_memorySnapshot", "take snapshots. Use devguard.memory()")
     _refuse(
@@ -68,6 +69,13 @@ def install() -> None:
         _refuse(c10d, "_new_process_group_helper", 'run NCCL. Use the backend "gloo"', _names_nccl)
         import_watch.after("torch.distributed.device_mesh", _keep_meshes_on_gloo)
     later = [
+        (
+            "torch._inductor.cudagraph_trees",
+            "CUDAGraphTreeManager",
+            "__init__",
+            "run the CUDA graphs of torch.compile",
+            None,
+        ),
         ("triton.runtime.jit", "JITFunction", "run", "run Triton kernels", None),
         (
             "torch.utils.cpp_extension",

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from _devguard.simulator import accounts, data_parallel, generators, limits
+from _devguard import _native
+from _devguard.simulator import accounts, data_parallel, generators, graphs, limits
 
 NAME = "devguard simulated GPU"
 
@@ -112,16 +113,14 @@ def _replace_runtime(count: int) -> None:
         "getCurrentRawStream": lambda index: stream(index).stream_id,
         "getDefaultStream": lambda index: (0, index, stream(index).device_type),
         "setStream": lambda **identity: _C._accelerator_setStream(torch.Stream(**identity)),
-        "isCurrentStreamCapturing": lambda: False,
         "canDeviceAccessPeer": lambda device, peer: device != peer,
         "getArchFlags": lambda: "",
     }
-    idle = ["sleep", "emptyCache", "clearCublasWorkspaces", "ipc_collect"]
+    idle = ["sleep", "clearCublasWorkspaces", "ipc_collect"]
     idle += ["record_memory_history", "record_memory_history_legacy"]
     for name, function in (runtime | dict.fromkeys(idle, _nothing)).items():
         setattr(_C, f"_cuda_{name}", function)
     # torch.cuda bound or defined these when it was imported.
-    _cuda.graphs._cuda_isCurrentStreamCapturing = _C._cuda_isCurrentStreamCapturing
     _C._cuda_hasPrimaryContext = lambda index: True
     _cuda._exchange_device = _exchange_device
     # Dynamo needs these to be two separate functions.
@@ -162,8 +161,9 @@ def _replace_storage_resize(library: ctypes.CDLL) -> None:
     def resize_(self: Any, size: int) -> Any:
         if not self.is_cuda or not self.resizable():
             return original(self, size)
-        if not library.devguard_simulator_resize(
-            ctypes.c_void_p(self._cdata), ctypes.c_size_t(size)
+        arguments = ctypes.c_void_p(self._cdata), ctypes.c_size_t(size)
+        if not _native.simulated.resize_(
+            self, lambda: library.devguard_simulator_resize(*arguments)
         ):
             raise torch.OutOfMemoryError(f"The simulated GPU has no room for {size} bytes.")
         return self
@@ -194,6 +194,7 @@ def install(path: Path, count: int, sink: int) -> None:
     _replace_runtime(count)
     _replace_storage_constructor()
     _replace_storage_resize(library)
+    graphs.install(library)
     data_parallel.install()
     limits.install()
     atexit.register(_let_autograd_finish)

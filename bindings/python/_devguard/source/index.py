@@ -327,6 +327,16 @@ def statement_at(span: Span | None) -> Statement | None:
     return Statement(source, node) if source and node else None
 
 
+def span_of(file: Source, node: ast.AST) -> Span:
+    (line, column), (end_line, end_column) = start_of(node), end_of(node)
+    return file.file, line, end_line, column, end_column
+
+
+def function_around(file: Source, node: ast.AST) -> str:
+    """Its name, as a site has it."""
+    return getattr(file.scope(node), "name", "<module>")
+
+
 @cached_by_identity
 def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
     return list(code.co_positions())

@@ -1,0 +1,265 @@
+"""stale-graph: has the program change what the graph has, or keep it, in place of replacing it."""
+
+import ast
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from _devguard.cures.race_editor import frame_of
+from _devguard.objects.values import describe, evaluate, fields, is_module, is_tensor, name_in
+from _devguard.source import edits, flow, index
+from _devguard.source.edits import Cure, Patch
+from _devguard.source.frames import Frame
+from _devguard.source.index import Statement
+
+_AGAIN = "Capture it again after this change."
+
+
+@dataclass
+class _Change:
+    frames: list[Frame]  # The user's own, at the replay.
+    made: Statement | None
+    captured: Statement | None
+    changed: Statement | None
+    name: str
+    successor: Any
+    fits: bool
+    owner: Any  # The module or optimizer that has the name.
+
+    def running(self) -> list[tuple[Frame, Statement]]:
+        return [(frame, now) for frame in self.frames if (now := index.statement_of(frame))]
+
+    def owner_name(self) -> str:
+        for frame in self.frames:
+            for name, value in frame.variables().items():
+                inner = dict(torch.nn.Module.named_modules(value)) if is_module(value) else {}
+                if value is self.owner:
+                    return name
+                if path := name_in(self.owner, inner | fields(value)):
+                    return f"{name}.{path}"
+        return type(self.owner).__name__
+
+    def name_by_assignment(self, old_bytes: int) -> None:
+        """The target of the assignment that has freed the tensor had it until then."""
+        at = self.changed
+        if not (at and isinstance(getattr(at.focus, "ctx", None), ast.Store)):
+            return
+        self.name = ast.unparse(at.focus)
+        frame = frame_of(at, self.frames)
+        value = evaluate(at.focus, frame) if frame and index.is_path(at.focus) else None
+        if is_tensor(value) and not isinstance(at.focus, ast.Subscript):
+            self.successor, self.fits = value, value.nbytes == old_bytes
+
+    def is_target(self, node: ast.AST) -> bool:
+        text = ast.unparse(node).removesuffix(".data")
+        if self.owner is None and text.rpartition(".")[2] == self.name.rpartition(".")[2]:
+            return True
+        return text.endswith((f".{self.name}", f"[{self.name!r}]"))
+
+    def find_assignment(self) -> Statement | None:
+        """The only one after the capture, for a change that has freed nothing."""
+        files = {now.source for _, now in self.running()}
+        found = [
+            Statement(file, node)
+            for file in files
+            for node in file.parents
+            if isinstance(getattr(node, "ctx", None), ast.Store) and self.is_target(node)
+            if not self.captured
+            or file is not self.captured.source
+            or node.lineno > self.captured.line  # type: ignore[attr-defined]
+        ]
+        return found[0] if len(found) == 1 else None
+
+
+def _copy_in(change: _Change, at: Statement) -> Patch:
+    file, method = at.source, "copy_" if is_tensor(change.successor) else "fill_"
+    match at.node:
+        case ast.Assign([target], value) if change.is_target(target):
+            is_trained = getattr(change.successor, "requires_grad", False)
+            if (
+                isinstance(value, ast.Call)
+                and index.function_name(value) == "Parameter"
+                and value.args
+            ):
+                value = value.args[0]
+            receiver = file.text_of(target)
+            receiver += ".data" * (is_trained and not receiver.endswith(".data"))
+            return edits.replace_node(file, at.node, f"{receiver}.{method}({file.text_of(value)})")
+        case ast.For(target=targets, body=[first, *_]):
+            for target in (n for n in ast.walk(targets) if isinstance(n, ast.Name)):
+                fresh = f"new_{target.id}"
+                if target.id == change.name and fresh not in file.words:
+                    insertion = edits.insert_before(file, first, f"{target.id}.copy_({fresh})")
+                    return insertion and edits.replace_node(file, target, fresh) + insertion
+    if isinstance(call := at.focus, ast.Call) and index.keyword_of(call, "assign"):
+        return edits.set_keyword(file, call, "assign", "")
+    return []
+
+
+def _own_copy(change: _Change) -> Patch:
+    """The old tensor lives on, perhaps in the data set, which the copies must not overwrite."""
+    at = change.captured
+    bindings = flow.reaching(at.source, change.name, at.node)[0] if at else []
+    value = flow.value_of(at.source, bindings[0]) if at and len(bindings) == 1 else None
+    return edits.append(at.source, value, ".clone()") if at and value else []
+
+
+def _keep(change: _Change) -> Patch:
+    """Ties a variable of the capturing function to the graph."""
+    at = change.captured
+    if not (at and isinstance(at.node, ast.With) and change.name.isidentifier()):
+        return []
+    calls = [item.context_expr for item in at.node.items if isinstance(item.context_expr, ast.Call)]
+    graph = next((c.args[0] for c in calls if index.function_name(c) == "graph" and c.args), None)
+    if not (graph and index.is_path(graph) and flow.reaching(at.source, change.name, at.node)[1]):
+        return []
+    attribute = "kept_" * hasattr(torch.cuda.CUDAGraph, change.name) + change.name
+    line = f"{at.source.text_of(graph)}.{attribute} = {change.name}  # The graph uses its memory."
+    return edits.insert_before(at.source, at.node, line)
+
+
+def _call_in(statement: Statement | None, name: str) -> ast.Call | None:
+    calls = (n for n in (statement.expressions() if statement else ()) if isinstance(n, ast.Call))
+    return next((call for call in calls if index.function_name(call) == name), None)
+
+
+def _for_lost_tensor(change: _Change, found: Cure, is_freed: bool) -> None:
+    at = change.changed
+    if at and isinstance(at.node, ast.With) and (autocast := _call_in(at, "autocast")):
+        found.names |= {"name": change.name or "a weight in autocast's cache"}
+        found.message = "autocast frees its cached casts at the end of its block."
+        found.patches = [edits.set_keyword(at.source, autocast, "cache_enabled", "False")]
+        return
+    is_number = change.owner is not None and type(change.successor) in (int, float)
+    if change.successor is None:
+        is_assigned = at is None or isinstance(at.node, ast.Assign | ast.AnnAssign | ast.For)
+        is_remade = bool(at and change.made and at.node is change.made.node)
+        is_call = bool(at and isinstance(at.focus, ast.Call))
+        # A call that ends its function's variables assigns its own result only afterwards.
+        if change.name and change.owner is None and (not is_assigned or is_remade or is_call):
+            found.names["is dropped"] = "yes"
+            found.patches = [_keep(change)]
+        found.message = "Keep a reference to it for as long as the graph is used."
+    elif not (change.fits or is_number):
+        found.message = f"It is now {describe(change.successor) or 'another object'}. {_AGAIN}"
+        found.message += " Or give it its final size before the capture." * is_tensor(
+            change.successor
+        )
+    else:
+        found.message = (
+            "A graph replays addresses, so new values have to be copied into the old tensor."
+        )
+        at = at or change.find_assignment()
+        patch = (
+            _copy_in(change, at) if at and not (change.made and at.node is change.made.node) else []
+        )
+        if patch and not is_freed and change.owner is None:
+            patch = (own := _own_copy(change)) and own + patch
+        found.patches = [patch]
+        found.names["line"] = edits.place_of(at.source.file, at.line) if at else ""
+
+
+def _spelt_number(value: object) -> str:
+    if type(value) in (tuple, list):
+        return f"({', '.join(map(_spelt_number, value))})"  # type: ignore[call-overload]
+    return f"{value:.6g}" if isinstance(value, int | float) else ""
+
+
+def _for_setting(change: _Change, found: Cure, before: object) -> None:
+    found.names |= {"before": _spelt_number(before), "after": _spelt_number(change.successor)}
+    writer, constructor = change.find_assignment(), None
+    for frame, now in change.running():
+        for call in now.source.find("call", "step"):
+            scheduler = evaluate(getattr(call.func, "value", call), frame)
+            if fields(scheduler).get("optimizer") is change.owner:
+                writer = writer or Statement(now.source, call)
+        for call in now.source.find("call", type(change.owner).__name__):
+            target = getattr(now.source.parents[call], "targets", [call])[0]
+            if evaluate(target, frame) is change.owner:
+                constructor = Statement(now.source, call)
+    found.names["line"] = edits.place_of(writer.source.file, writer.line) if writer else ""
+    groups = change.owner.param_groups
+    # The other kernels would read a tensor on the host, which a capture forbids.
+    takes_tensor = all(group.get("capturable") or group.get("fused") for group in groups)
+    if change.name != "lr" or not takes_tensor:
+        found.message = _AGAIN + " Or, with fused=True, make lr a tensor on the GPU." * (
+            change.name == "lr"
+        )
+        return
+    found.message = "Make lr a tensor on the GPU, and change it in place, as torch's schedulers do."
+    if not (constructor and isinstance(call := constructor.focus, ast.Call) and len(groups) == 1):
+        return
+    file, rate = constructor.source, index.keyword_of(call, "lr") or next(iter(call.args[1:]), None)
+    if rate and (module := flow.spelling_of(file, "torch", call)):
+        device = _device_of(groups[0]["params"][0].device)
+        patch = edits.wrap(file, rate, f"{module}.tensor(", f", device={device})")
+        is_assigned = writer is not None and isinstance(writer.node, ast.Assign)
+        fill = _copy_in(change, writer) if writer and is_assigned else []
+        found.patches = [patch + fill if fill or not is_assigned else []]
+
+
+def _device_of(device: torch.device) -> str:
+    """Code that captures a graph cannot run on a CPU, so a literal does no harm."""
+    return '"cuda"' if device.index in (None, torch.cuda.current_device()) else f'"{device}"'
+
+
+def _make_on_gpu(made: Statement | None) -> Patch:
+    call = made.focus if made else None
+    if not (
+        made
+        and isinstance(call, ast.Call)
+        and flow.qualified(made.source, call.func).startswith("torch.")
+    ):
+        return []
+    if index.function_name(call) not in ("tensor", "as_tensor", "full", "zeros", "ones", "empty"):
+        return []
+    return edits.set_keyword(made.source, call, "device", _device_of(torch.device("cuda")))
+
+
+def cure(
+    kind: str,
+    frames: list[Frame],
+    made: index.Span | None,
+    captured: index.Span | None,
+    changed: index.Span | None,
+    name: str,
+    successor: object,
+    fits: bool,
+    owner: object,
+    before: object,
+    old_bytes: int,
+    is_operand: bool,
+) -> Cure:
+    """`successor` is what the input's name has now, and it `fits` if it has the old shape."""
+    statements = map(index.statement_at, (made, captured, changed))
+    change = _Change(
+        frames, next(statements), next(statements), next(statements), name, successor, fits, owner
+    )
+    if kind == "freed" and not name:
+        change.name_by_assignment(old_bytes)
+        name = change.name
+    found = Cure(index.statement_of(frames[0]) if frames else None)
+    found.names["name"] = name if owner is None else f"{change.owner_name()}.{name}"
+    if owner is not None and not is_module(owner):
+        found.names["name"] = f"{change.owner_name()}'s {name}"
+    if kind == "setting":
+        _for_setting(change, found, before)
+    elif kind == "gradient":
+        found.message = "Leave them in place: zero them, or let the graph overwrite them."
+        if change.changed and (call := _call_in(change.changed, "zero_grad")):
+            found.patches = [
+                edits.set_keyword(change.changed.source, call, "set_to_none", "False", 0)
+            ]
+    elif kind == "host value":
+        found.message = "Keep it on the GPU, and change it in place."
+        found.patches = [_make_on_gpu(change.made) if is_operand else []]
+    elif kind == "moved":
+        found.message = f"Give it its final size before the capture. Or {_AGAIN.lower()}"
+    elif kind == "replaced" and is_tensor(successor) and successor.is_cpu and is_operand:
+        found.message = (
+            "A capture reads a CPU tensor once. Keep it on the GPU, and change it in place."
+        )
+    elif kind in ("freed", "replaced"):
+        _for_lost_tensor(change, found, kind == "freed")
+    return found
