@@ -31,13 +31,18 @@ def turn(step, calls, suppress=None):
 def compare(step, seconds, wakes):
     """The time of a step without the watch, and the ratios of the turns with it."""
     calls = max(round(TURN_SECONDS / turn(step, 4)), 1)
-    plain, ratios = [turn(step, calls, RULES)], []
+
+    def next_turn(suppress):
+        # New code wakes the watch. It also makes other rules look again, so both sides get it.
+        if wakes:
+            exec("torch.cuda.Stream()")
+        return turn(step, calls, suppress)
+
+    plain, ratios = [next_turn(RULES)], []
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline or len(ratios) < 3:
-        if wakes:
-            exec("torch.cuda.Stream()")  # New code wakes the watch.
-        own = turn(step, calls)
-        plain.append(turn(step, calls, RULES))
+        own = next_turn(None)
+        plain.append(next_turn(RULES))
         ratios.append(own / statistics.mean(plain[-2:]))
     return statistics.median(plain), ratios
 

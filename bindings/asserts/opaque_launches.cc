@@ -7,6 +7,7 @@
 #include "bindings/guard/tensors.h"
 #include "bindings/guard/transfer_feed.h"
 #include "guard/asserts/recent_work.h"
+#include "guard/base/uncounted.h"
 #include "guard/transfers/step_counter.h"
 
 namespace devguard {
@@ -35,6 +36,8 @@ bool NoteLaunch(const Call& call) {
 // One for each kind, because hooks with the same function and interceptor are shared.
 template <WorkKind kKind>
 PyObject* RunLaunch(const Call& call) {
+  // The operators in a replay are torch's own, with which it sets its generators' state.
+  if (kKind == WorkKind::kGraphReplay) return Uncounted(), call.Run();
   return call.Run();
 }
 
@@ -42,7 +45,7 @@ template <WorkKind kKind>
 void NoteLaunchesOf(const std::vector<Hook*>& hooks) {
   for (Hook* hook : hooks) {
     hook->before = NoteLaunch<kKind>;
-    hook->only_on_failure = true;
+    hook->only_on_failure = kKind != WorkKind::kGraphReplay;
   }
 }
 

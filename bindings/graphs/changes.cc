@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "bindings/graphs/slots.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/tensors.h"
 
 namespace devguard {
@@ -52,13 +53,18 @@ std::optional<GraphChange> ChangeOfInput(GraphTable& table, Graph& graph, size_t
 }
 
 // The storages of a complete graph's inputs stay as they are, so they need no lock.
-bool SlotHasChanged(const Graph& graph, const GraphSlot& slot) {
+bool SlotHasChanged(const Graph& graph, GraphSlot& slot) {
   if (slot.input < 0) return HasChanged(slot, nullptr);
   const GraphInput& input = graph.inputs[slot.input];
-  // A plain attribute may only be a note of the latest call's input.
-  const bool matters = slot.kind == GraphSlot::kAttribute ? input.kind == GraphInput::kHostValue
-                                                          : input.kind != GraphInput::kUnrelated;
-  return matters && HasChanged(slot, input.storage);
+  if (slot.kind == GraphSlot::kNote || input.kind == GraphInput::kUnrelated ||
+      !HasChanged(slot, input.storage))
+    return false;
+  if (slot.kind != GraphSlot::kAttribute) return true;
+  bool is_read = input.kind == GraphInput::kHostValue;
+  TryExplaining(
+      [&] { is_read |= (InsideGuard(), python.reads_attribute(SpanOf(input.use), slot.key)); });
+  slot.kind = is_read ? GraphSlot::kState : GraphSlot::kNote;
+  return is_read;
 }
 
 bool AnyInTurn(size_t size, size_t count, uint64_t turn, absl::FunctionRef<bool(size_t)> test) {
@@ -99,7 +105,7 @@ std::vector<GraphChange> FindChanges(Graph& graph) {
     }
   }
   for (size_t i = 0; i < graph.slots.size(); ++i) {
-    const GraphSlot& slot = graph.slots[i];
+    GraphSlot& slot = graph.slots[i];
     if (const auto known = by_input.find(slot.input); known != by_input.end()) {
       changes[known->second].slot = static_cast<int>(i);
     } else if (SlotHasChanged(graph, slot)) {

@@ -2,10 +2,29 @@
 
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/access_feed.h"
+#include "bindings/guard/cures.h"
 #include "bindings/guard/scopes.h"
 #include "bindings/guard/tensors.h"
 
 namespace devguard {
+
+namespace {
+
+// A program that drops a tensor and then makes it anew tends to get the same block again, and so
+// works by luck. Only for a line of the user's own, so that this thread may take the GIL.
+bool IsMadeAnewAfter(ExpressionId line) {
+  const py::gil_scoped_acquire gil;
+  const py::error_scope pending;
+  static auto* const answers = new absl::flat_hash_map<ExpressionId, bool>;
+  if (const auto known = answers->find(line); known != answers->end()) return known->second;
+  bool answer = false;
+  ContainAll(Part::kSilentFaults, [&] {
+    TryExplaining([&] { answer = (InsideGuard(), python.is_made_anew(SpanOf(line))); });
+  });
+  return (*answers)[line] = answer;
+}
+
+}  // namespace
 
 Graph::~Graph() {
   for (const GraphInput& input : inputs) {
@@ -100,13 +119,16 @@ void GraphTable::ForEach(absl::FunctionRef<void(Graph&)> visit) const {
 
 void GraphTable::OnRelease(void* storage, void* memory) try {
   const std::shared_ptr<void> owner(memory, torch.api.drop_memory);
+  GraphTable& table = Get();
+  if ((std::lock_guard(table.mutex), table.UsersOf(storage).empty())) return;
   const bool is_move = torch.api.is_alive(storage);
+  const Caller caller = CurrentCaller();
+  const ExpressionId line = caller.expression;
   // A storage that is emptied, as by FSDP, may count on getting the same block again. So may a
   // gradient.
   const bool may_keep = memory != nullptr && CurrentScope().mode() == Mode::kMigrate &&
-                        (!is_move || torch.api.describe_storage(storage).bytes > 0);
-  const ExpressionId line = CurrentCaller().expression;
-  GraphTable& table = Get();
+                        (is_move ? torch.api.describe_storage(storage).bytes > 0
+                                 : !caller.direct || !IsMadeAnewAfter(line));
   const std::lock_guard lock(table.mutex);
   for (Graph* graph : table.UsersOf(storage)) {
     GraphInput& input = graph->inputs[graph->PositionOf(storage)];

@@ -51,7 +51,8 @@ struct GraphInput {
 
 // A place in a module or an optimizer, with what it had in the capture. See slots.h.
 struct GraphSlot {
-  enum Kind : uint8_t { kState, kAttribute, kChild, kSetting };
+  // A plain attribute turns out to be state, or only a note of the latest call's input.
+  enum Kind : uint8_t { kState, kAttribute, kNote, kChild, kSetting };
 
   Kind kind;
   py::object owner;  // A weak reference.
@@ -97,13 +98,14 @@ struct Graph {
     int64_t end_ns = 0;
     int64_t cost_ns = 0;
   } scan;
-  // Set while it is stale.
+  // While it is stale: how many changes it has, and a finding for each line that has made any.
   struct Verdict {
-    size_t changes;
+    ExpressionId site;  // Nowhere stands for the replay.
     Explanation explanation;
     bool is_repaired;
   };
-  std::optional<Verdict> verdict;
+  size_t judged_changes = 0;
+  std::vector<Verdict> verdicts;
 };
 
 class GraphTable {

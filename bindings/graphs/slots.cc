@@ -1,5 +1,7 @@
 #include "bindings/graphs/slots.h"
 
+#include <cmath>
+
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/tensors.h"
 
@@ -59,7 +61,12 @@ std::optional<double> NumberIn(PyObject* value) {
 
 bool IsSameSetting(PyObject* before, PyObject* now) {
   if (before == now) return true;
-  if (!PyTuple_Check(before)) return NumberIn(before) == NumberIn(now);
+  if (!PyTuple_Check(before)) {
+    // A scheduler may come to the same rate by another sum.
+    constexpr double kRounding = 1e-9;
+    const double old = NumberIn(before).value_or(0);
+    return std::abs(NumberIn(now).value_or(NAN) - old) <= kRounding * std::abs(old);
+  }
   // A checkpoint may have made a list of it.
   if ((!PyTuple_Check(now) && !PyList_Check(now)) ||
       PySequence_Fast_GET_SIZE(now) != PyTuple_GET_SIZE(before))

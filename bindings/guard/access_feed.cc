@@ -128,7 +128,10 @@ void BeginOperator(const OperatorAccesses& op) {
   Feeding([&](StreamOrder& order) {
     constexpr Work::Kind kKinds[] = {Work::kOperator, Work::kAsyncCopy, Work::kCollective,
                                      Work::kCollective};
-    Work work = WorkOfCaller(op.name, kKinds[op.kind], CurrentCaller());
+    // No Python has run since the outer operator began, which spares a walk up the stack.
+    const bool has_caller = op.is_nested && now.has_operator;
+    Work work =
+        WorkOfCaller(op.name, kKinds[op.kind], has_caller ? now.work.caller : CurrentCaller());
     work.in_backward = op.in_backward;
     if (!op.is_nested) {
       now.work = work;

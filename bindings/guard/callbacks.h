@@ -86,6 +86,9 @@ struct Callbacks {
       "objects.graph_variables.Variables"};
   Callback<py::object(int graph)> graph_results{"objects.graph_results.Results"};
   Callback<py::object(py::handle frames)> collected_result{"objects.graph_results.collected"};
+  Callback<bool(py::handle span)> is_made_anew{"objects.graph_variables.is_made_anew"};
+  Callback<bool(py::handle span, py::handle name)> reads_attribute{
+      "objects.graph_variables.reads_attribute"};
   Callback<py::object()> host_draws{"objects.host_draws.HostDraws"};
   Callback<py::object(std::set<uintptr_t> streams)> workspaces{"torch_hooks.workspaces.Workspaces"};
 

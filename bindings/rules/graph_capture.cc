@@ -10,6 +10,7 @@
 #include "bindings/rules/graph_results.h"
 #include "cupti_hooks/driver_objects.h"
 #include "guard/base/threads.h"
+#include "guard/base/uncounted.h"
 
 namespace devguard {
 
@@ -81,6 +82,9 @@ void OpenCapture(PyObject* object, py::object draws) {
   OpenCaptures().splice(OpenCaptures().end(), opened);
 }
 
+// torch sets its generators' state there, on any stream and with no wait. No program is to blame.
+PyObject* RunUnobserved(const Call& call) { return Uncounted(), call.Run(); }
+
 PyObject* AroundCaptureBegin(const Call& call) {
   py::object draws;
   ContainAll(Part::kSilentFaults, [&] {
@@ -90,7 +94,7 @@ PyObject* AroundCaptureBegin(const Call& call) {
     FollowOpenCaptures(true);
     draws = (InsideGuard(), python.host_draws());
   });
-  PyObject* result = call.Run();
+  PyObject* result = RunUnobserved(call);
   const py::error_scope pending;
   ContainAll(Part::kSilentFaults, [&] {
     if (!draws) return;
@@ -217,7 +221,7 @@ void NoteDrawsOutsideTorch(Capture& capture) {
 PyObject* AroundCaptureEnd(const Call& call) {
   std::list<Capture> closed;
   PyObject* object = call.positional().empty() ? nullptr : call.positional().front();
-  PyObject* result = call.Run();
+  PyObject* result = RunUnobserved(call);
   {
     const py::error_scope pending;
     ContainAll(Part::kSilentFaults, [&] { closed = CloseCapture(object); });

@@ -26,6 +26,7 @@ constexpr uint64_t kReplaysCheckedInFull = 3;
 constexpr int64_t kScanNsPerReplay = 100;
 constexpr int64_t kTimePerScan = 5000;
 constexpr size_t kMostSuccessors = 64;  // That are looked up for one finding.
+constexpr size_t kMostFindingsPerReplay = 8;
 
 // What now stands where the capture has found a tensor.
 struct Successor {
@@ -74,6 +75,17 @@ bool HandOver(Graph& graph, const GraphChange& change, const Successor& successo
   return true;
 }
 
+// The expressions that have made a live GPU tensor of this size.
+py::set MakersOfSize(int64_t bytes) {
+  absl::flat_hash_set<ExpressionId> makers;
+  origins->ForEach([&](void* storage, ExpressionId made) {
+    if (bytes > 0 && torch.api.describe_storage(storage).bytes == bytes) makers.insert(made);
+  });
+  py::set spans;
+  for (const ExpressionId made : makers) spans.add(SpanOf(made));
+  return spans;
+}
+
 py::dict FactsOfChange(const Graph& graph, GraphChange& change, const Successor& successor,
                        py::handle frames) {
   const GraphInput* input = change.input >= 0 ? &graph.inputs[change.input] : nullptr;
@@ -94,13 +106,12 @@ py::dict FactsOfChange(const Graph& graph, GraphChange& change, const Successor&
                   "fits"_a = successor.fits,
                   "owner"_a = slot != nullptr ? slot->owner() : py::none(),
                   "before"_a = has_number ? slot->before : py::none(),
-                  "old_bytes"_a = input != nullptr ? input->bytes : 0,
+                  "makers"_a = MakersOfSize(input != nullptr ? input->bytes : 0),
                   "is_operand"_a = input != nullptr && input->is_operand);
 }
 
-Graph::Verdict Judge(Graph& graph, std::vector<GraphChange> changes) {
-  const InsideGuard inside;
-  const py::list frames = UsersFrames();
+// The changes are those of one line.
+Graph::Verdict Judge(Graph& graph, std::vector<GraphChange> changes, py::handle frames) {
   // Memory that is kept does no harm by itself, so any other change comes first.
   std::ranges::stable_partition(changes, [](const GraphChange& change) { return !change.is_kept; });
   std::optional<std::pair<size_t, Successor>> chosen;
@@ -121,9 +132,27 @@ Graph::Verdict Judge(Graph& graph, std::vector<GraphChange> changes) {
       change.is_kept && changes.size() <= kMostSuccessors &&
       (change.kind == GraphChange::kWorkspace || !cure.Name("is dropped").empty());
   return {
-      changes.size(),
+      change.line,
       ExplainStaleGraph(change, changes.size() - 1, graph.captured, Runtime::Get().sites(), cure),
       is_repaired};
+}
+
+std::vector<Graph::Verdict> JudgeByLine(Graph& graph, const std::vector<GraphChange>& changes) {
+  const InsideGuard inside;
+  const py::list frames = UsersFrames();
+  std::map<ExpressionId, std::vector<GraphChange>> by_line;
+  for (const GraphChange& change : changes) by_line[change.line].push_back(change);
+  std::vector<Graph::Verdict> verdicts;
+  for (auto& [line, own] : by_line) verdicts.push_back(Judge(graph, std::move(own), frames));
+  std::ranges::stable_partition(verdicts,
+                                [](const Graph::Verdict& verdict) { return !verdict.is_repaired; });
+  verdicts.resize(std::min(verdicts.size(), kMostFindingsPerReplay));
+  // A line has one finding, so only the first is put at the replay.
+  verdicts.front().site = kNowhere;
+  for (Graph::Verdict& verdict : verdicts) {
+    if (verdict.site != kNowhere) verdict.explanation.source = StatementText(verdict.site);
+  }
+  return verdicts;
 }
 
 void CheckInFull(Graph& graph) {
@@ -136,13 +165,13 @@ void CheckInFull(Graph& graph) {
         changes.push_back({GraphChange::kReplaced, input, -1, graph.inputs[input].use});
     });
   }
-  if (changes.empty()) return graph.verdict.reset();
-  if (!graph.verdict || graph.verdict->changes != changes.size())
-    graph.verdict = Judge(graph, std::move(changes));
-  const Graph::Verdict verdict = *graph.verdict;
-  Incident incident(Rule::kStaleGraph, graph.replayed);
-  incident.Flag(verdict.is_repaired && incident.repair() ? "Kept that memory alive." : "",
-                [&] { return verdict.explanation; });
+  if (std::exchange(graph.judged_changes, changes.size()) != changes.size())
+    graph.verdicts = changes.empty() ? std::vector<Graph::Verdict>() : JudgeByLine(graph, changes);
+  for (const Graph::Verdict& verdict : std::vector(graph.verdicts)) {
+    Incident incident(Rule::kStaleGraph, verdict.site != kNowhere ? verdict.site : graph.replayed);
+    incident.Flag(verdict.is_repaired && incident.repair() ? "Kept that memory alive." : "",
+                  [&] { return verdict.explanation; });
+  }
 }
 
 bool IsScanDue(const Graph& graph) {
@@ -161,7 +190,7 @@ bool CheckReplay(PyObject* object) {
         ++graph->replays <= kReplaysCheckedInFull || graph->scan.phase != step_counter.phase();
     const bool looks = mode != Mode::kOff && (is_new || mode == Mode::kStrict);
     if (looks) WatchPoolOf(*graph);
-    const bool is_suspect = SampleAtReplay(*graph) || graph->verdict;
+    const bool is_suspect = SampleAtReplay(*graph) || !graph->verdicts.empty();
     if (mode == Mode::kOff || !(looks || is_suspect || IsScanDue(*graph))) return;
     const int64_t begin_ns = QuickClock::NowNs();
     CheckInFull(*graph);

@@ -4,7 +4,7 @@
 
 namespace devguard {
 
-// While it lives, this thread's copies and syncs are not counted.
+// While it lives, this thread's copies and syncs are not counted, and its operators not checked.
 class Uncounted {
  public:
   static bool Active() { return depth_ > 0; }

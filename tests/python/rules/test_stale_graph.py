@@ -94,6 +94,22 @@ result = state.item()
         "its memory was freed",
         8,
     ),
+    "an entry that a closure replaces": (
+        """
+def build(inputs):
+    with torch.cuda.graph(graph):
+        y = inputs["x"] + 1
+    def feed(key):
+        inputs[key] = torch.ones(1, device="cuda")  # changed
+    return y, feed
+y, feed = build({"x": torch.zeros(1, device="cuda")})
+feed("x")
+graph.replay()  # site
+result = y.item()
+""",
+        "Copy the new values",
+        2,
+    ),
     "a local of the capturing function": (
         """
 def capture(x):
@@ -107,6 +123,18 @@ result = y.sum().item()
 """,
         "uses scale",
         12,
+    ),
+    "pinned memory": (
+        """
+x, host = torch.zeros(4, device="cuda"), torch.ones(4).pin_memory()
+with torch.cuda.graph(graph):
+    x.copy_(host, non_blocking=True)
+host = None  # changed
+graph.replay()  # site
+result = x.sum().item()
+""",
+        "uses host",
+        4,
     ),
     "weights that are reloaded": (
         LAYER
@@ -295,15 +323,44 @@ graph.replay()  # site
         DOUBLER + "x.resize_(0), torch.ones(999, out=x)\ngraph.replay()  # site",
         "has been given other memory",
     ),
-    "pinned memory": (
+    "a list that is made anew": (
         """
-x, host = torch.zeros(4, device="cuda"), torch.ones(4).pin_memory()
-with torch.cuda.graph(graph):
-    x.copy_(host, non_blocking=True)
-host = None  # changed
+def build(cache):
+    with torch.cuda.graph(graph):
+        cache["keys"][0].add_(1)
+    return cache
+cache = build({"keys": [torch.zeros(1, device="cuda")]})
+cache["keys"] = [torch.zeros_like(each) for each in cache["keys"]]  # changed
 graph.replay()  # site
 """,
-        "uses host",
+        "copy any new values into it",
+    ),
+    "an attribute that is switched": (
+        """
+class Adapted(nn.Module):
+    def forward(self):
+        return self.active * 2
+model, adapters = Adapted(), torch.ones(2, 1, device="cuda").unbind()
+model.active = kept = adapters[0].clone()
+with torch.cuda.graph(graph):
+    y = model()
+model.active = adapters[1]
+graph.replay()  # site
+""",
+        "uses model.active",
+    ),
+    "a batch that a helper has captured": (
+        """
+def capture(work):
+    with torch.cuda.graph(graph):
+        return work()
+batches, y = [torch.ones(1, device="cuda") for _ in range(2)], None
+for batch in batches:
+    if y is None:
+        y = capture(lambda: batch * 2)
+    graph.replay()  # site
+""",
+        "uses batch",
     ),
     "a layer that is replaced": (
         LAYER
@@ -359,6 +416,22 @@ CORRECT = {
     "a table of outputs": DOUBLER + "outputs = {}\nrun(1)\noutputs[4] = y\nrun(2), run(3)",
     "copies of the results": DOUBLER + "torch.stack([run(value).clone() for value in range(3)])",
     "a change after the last replay": DOUBLER + "run(1)\nx = x + 1",
+    "an attribute that only notes the input": """
+class Noting(nn.Module):
+    def forward(self, x):
+        self.latest = x
+        return x * 2
+model, x = Noting(), torch.ones(1, device="cuda")
+with torch.cuda.graph(graph):
+    y = model(x)
+model(x + 1), graph.replay()
+""",
+    "draws on the GPU, beside a stream": """
+side, x = torch.cuda.Stream(), torch.ones(4, device="cuda")
+with torch.cuda.graph(graph):
+    y = F.dropout(x)
+graph.replay(), torch.cuda.synchronize()
+""",
     "a name that is used again": """
 x = fed = torch.zeros(1, device="cuda")
 with torch.cuda.graph(graph):
@@ -497,18 +570,35 @@ def test_only_migrate_mode_keeps_other_tensors_from_being_overwritten(program, l
     assert script.run()["result"][1] > 0
 
 
-def test_a_program_that_gets_its_old_block_again_keeps_its_result(program):
-    source = """
-x, result = torch.zeros(700_000, device="cuda"), []
-with torch.cuda.graph(graph):
-    y = x[:1] * 2
-for value in 1.0, 2.0, 3.0:
-    del x
+LUCKY = {
+    "deleted": """
+def build(inputs):
+    with torch.cuda.graph(graph):
+        y = inputs["x"][:1] * 2
+    def feed(value):
+        del inputs["x"]
+        inputs["x"] = torch.full((700_000,), value, device="cuda")
+    return y, feed
+y, feed = build({"x": torch.zeros(700_000, device="cuda")})
+result = [(feed(value), graph.replay(), y.item())[2] for value in (1.0, 2.0, 3.0)]
+""",
+    "a local": """
+def step(value):
+    global y
     x = torch.full((700_000,), value, device="cuda")
+    if value == 1:
+        with torch.cuda.graph(graph):
+            y = x[:1] * 2
     graph.replay()
-    result.append(y.item())
-"""
-    script = program(GRAPH + source + "assert result == [2, 4, 6], result")
+    return y.item()
+result = [step(value) for value in (1.0, 2.0, 3.0)]
+""",
+}
+
+
+@pytest.mark.parametrize("name", LUCKY)
+def test_a_program_that_gets_its_old_block_again_keeps_its_result(program, name):
+    script = program(GRAPH + LUCKY[name] + "assert result == [2, 4, 6], result")
     stock, guarded = (script.launch(DEVGUARD_MODE=mode) for mode in ("off", "migrate"))
     assert stock.returncode == guarded.returncode == 0, guarded.stderr
     assert "stale-graph" in guarded.stderr
@@ -546,6 +636,21 @@ for step in range(11):
     script = program(GRAPH + source)
     script.run()
     assert script.finding.count == 1
+
+
+def test_each_line_that_changes_a_graph_has_its_finding(program):
+    source = """
+x, scale = torch.ones(1, device="cuda"), torch.ones(1, device="cuda")
+with torch.cuda.graph(graph):
+    y = x * scale
+del scale  # dropped
+x = x + 1
+graph.replay()  # site
+"""
+    script = program(GRAPH + source)
+    script.run()
+    found = {finding.site.line: finding.action for finding in faults(script)}
+    assert found == {script.line("# site"): "observed", script.line("# dropped"): "migrated"}
 
 
 def test_fix_patches_a_stale_graph_and_does_not_call_that_verified(program):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from _devguard.cures.race_editor import frame_of
+from _devguard.objects.graph_variables import is_made_anew
 from _devguard.objects.values import describe, evaluate, fields, is_module, is_tensor, name_in
 from _devguard.source import edits, flow, index
 from _devguard.source.edits import Cure, Patch
@@ -26,6 +26,8 @@ class _Change:
     successor: Any
     fits: bool
     owner: Any  # The module or optimizer that has the name.
+    makers: set[index.Span]  # Of live tensors that have the old size.
+    was_named: bool  # A variable had it at the capture.
 
     def running(self) -> list[tuple[Frame, Statement]]:
         return [(frame, now) for frame in self.frames if (now := index.statement_of(frame))]
@@ -40,18 +42,15 @@ class _Change:
                     return f"{name}.{path}"
         return type(self.owner).__name__
 
-    def name_by_assignment(self, old_bytes: int) -> None:
-        """The target of the assignment that has freed the tensor had it until then."""
-        at = self.changed
-        if not (at and isinstance(getattr(at.focus, "ctx", None), ast.Store)):
-            return
-        self.name = ast.unparse(at.focus)
-        frame = frame_of(at, self.frames)
-        value = evaluate(at.focus, frame) if frame and index.is_path(at.focus) else None
-        if is_tensor(value) and not isinstance(at.focus, ast.Subscript):
-            self.successor, self.fits = value, value.nbytes == old_bytes
+    @property
+    def store(self) -> ast.AST | None:
+        """The target whose assignment has freed the tensor, and so had it until then."""
+        node = self.changed.focus if self.changed else None
+        return node if isinstance(getattr(node, "ctx", None), ast.Store) else None
 
     def is_target(self, node: ast.AST) -> bool:
+        if self.store is not None:
+            return node is self.store
         text = ast.unparse(node).removesuffix(".data")
         if self.owner is None and text.rpartition(".")[2] == self.name.rpartition(".")[2]:
             return True
@@ -72,10 +71,14 @@ class _Change:
         return found[0] if len(found) == 1 else None
 
 
+def _is_none(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
+
+
 def _copy_in(change: _Change, at: Statement) -> Patch:
-    file, method = at.source, "copy_" if is_tensor(change.successor) else "fill_"
+    file, method = at.source, "fill_" if type(change.successor) in (int, float) else "copy_"
     match at.node:
-        case ast.Assign([target], value) if change.is_target(target):
+        case ast.Assign([target], value) if change.is_target(target) and not _is_none(value):
             is_trained = getattr(change.successor, "requires_grad", False)
             if (
                 isinstance(value, ast.Call)
@@ -131,31 +134,41 @@ def _for_lost_tensor(change: _Change, found: Cure, is_freed: bool) -> None:
         found.message = "autocast frees its cached casts at the end of its block."
         found.patches = [edits.set_keyword(at.source, autocast, "cache_enabled", "False")]
         return
-    is_number = change.owner is not None and type(change.successor) in (int, float)
-    if change.successor is None:
-        is_assigned = at is None or isinstance(at.node, ast.Assign | ast.AnnAssign | ast.For)
-        is_remade = bool(at and change.made and at.node is change.made.node)
-        is_call = bool(at and isinstance(at.focus, ast.Call))
-        # A call that ends its function's variables assigns its own result only afterwards.
-        if change.name and change.owner is None and (not is_assigned or is_remade or is_call):
-            found.names["is dropped"] = "yes"
-            found.patches = [_keep(change)]
-        found.message = "Keep a reference to it for as long as the graph is used."
-    elif not (change.fits or is_number):
-        found.message = f"It is now {describe(change.successor) or 'another object'}. {_AGAIN}"
-        found.message += " Or give it its final size before the capture." * is_tensor(
-            change.successor
-        )
+    value = getattr(at.node, "value", None) if at and change.store else None
+    is_update = any(
+        ast.unparse(n) == change.name
+        for n in (ast.walk(value) if value else ())
+        if index.is_path(n)
+    )
+    # The line that has made the input has run again, and an edit there would break its first run.
+    is_remade = bool(at and change.made and at.node is change.made.node and not is_update)
+    is_assigned = change.store is not None and not _is_none(value)
+    if change.successor is not None:
+        fits = change.fits or (change.owner is not None and type(change.successor) in (int, float))
     else:
-        found.message = (
-            "A graph replays addresses, so new values have to be copied into the old tensor."
+        fits = bool(
+            at and value and not is_remade and index.span_of(at.source, value) in change.makers
         )
+    # Its variable has been deleted, has ended with its function, or serves the next capture.
+    is_dropped = change.was_named and change.owner is None and (is_remade or not is_assigned)
+    if not fits and change.successor is not None:
+        found.message = f"It is now {describe(change.successor) or 'another object'}. {_AGAIN}"
+        found.message += " Or give it its final size first." * is_tensor(change.successor)
+    elif not fits and at and is_dropped and not is_made_anew(index.span_of(at.source, at.node)):
+        found.names["is dropped"] = "yes"
+        found.message = "Keep a reference to it for as long as the graph is used."
+        found.patches = [_keep(change)]
+    elif not fits:
+        found.message = "Keep it for as long as the graph is used, and copy any new values into it."
+    else:
+        found.message = "A graph replays addresses. Copy the new values into the old tensor."
+        found.message += " Or capture it again." * (at is not None and change.store is None)
         at = at or change.find_assignment()
-        patch = (
-            _copy_in(change, at) if at and not (change.made and at.node is change.made.node) else []
-        )
+        patch = _copy_in(change, at) if at and not is_remade else []
         if patch and not is_freed and change.owner is None:
             patch = (own := _own_copy(change)) and own + patch
+        elif not is_freed and change.name in fields(change.owner):
+            patch = []  # The old tensor is in use elsewhere, and a copy would overwrite it.
         found.patches = [patch]
         found.names["line"] = edits.place_of(at.source.file, at.line) if at else ""
 
@@ -163,7 +176,7 @@ def _for_lost_tensor(change: _Change, found: Cure, is_freed: bool) -> None:
 def _spelt_number(value: object) -> str:
     if type(value) in (tuple, list):
         return f"({', '.join(map(_spelt_number, value))})"  # type: ignore[call-overload]
-    return f"{value:.6g}" if isinstance(value, int | float) else ""
+    return f"{value:.10g}" if isinstance(value, int | float) else ""
 
 
 def _for_setting(change: _Change, found: Cure, before: object) -> None:
@@ -228,17 +241,16 @@ def cure(
     fits: bool,
     owner: object,
     before: object,
-    old_bytes: int,
+    makers: set[index.Span],
     is_operand: bool,
 ) -> Cure:
     """`successor` is what the input's name has now, and it `fits` if it has the old shape."""
-    statements = map(index.statement_at, (made, captured, changed))
+    made_at, captured_at, changed_at = map(index.statement_at, (made, captured, changed))
     change = _Change(
-        frames, next(statements), next(statements), next(statements), name, successor, fits, owner
+        frames, made_at, captured_at, changed_at, name, successor, fits, owner, makers, bool(name)
     )
-    if kind == "freed" and not name:
-        change.name_by_assignment(old_bytes)
-        name = change.name
+    if not name and change.store:
+        name = change.name = ast.unparse(change.store)
     found = Cure(index.statement_of(frames[0]) if frames else None)
     found.names["name"] = name if owner is None else f"{change.owner_name()}.{name}"
     if owner is not None and not is_module(owner):

@@ -69,7 +69,7 @@ def collected(frames: list[Frame]) -> HeldResult | None:
     if isinstance(made, ast.ListComp) and _replays_in(file, made):
         return _held(file, made.elt, True)
     value = _stored_between_replays(file, ast.unparse(argument))
-    return value and _held(file, value, True)
+    return _held(file, value, True) if value else None
 
 
 class Results:
@@ -122,7 +122,7 @@ class Results:
         key = output[0]
         if isinstance(value, ast.Tuple | ast.List) and type(key) is int and key < len(value.elts):
             return _held(file, value.elts[key], True)
-        return value and _held(file, value, key is None)
+        return _held(file, value, key is None) if value else None
 
     def _in_name(self, frame: Frame, name: str) -> HeldResult | None:
         """The name has an earlier result, and is read after this replay beside the next one."""

@@ -5,11 +5,14 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from _devguard import _native
 from _devguard.objects.values import fields, is_module, is_tensor, same_memory
 from _devguard.source.frames import MISSING, Frame
+
+if TYPE_CHECKING:
+    from _devguard.source.index import Span
 
 MAX_FRAMES = 8
 MAX_ENTRIES = 64  # Of a dict or an object.
@@ -83,8 +86,7 @@ class Variables:
 
     def __init__(self, graph: int, frames: list[Frame]) -> None:
         self._by_input: dict[int, list[_Variable]] = {}
-        # The capture's own statement is the first frame's.
-        self._capture = Frame(frames[0].code, frames[0].offset, {}, {}, True) if frames else None
+        self._capture = [Frame(f.code, f.offset, {}, {}, True) for f in frames[:MAX_FRAMES]]
         _living.add(self)
         for frame, name, holder, key, value in paths_in(frames):
             if not is_tensor(value) or (position := _native.position_in_graph(graph, value)) < 0:
@@ -122,7 +124,7 @@ class Variables:
     def find_rebound(self, frames: list[Frame]) -> int:
         """An input that lives on and has never been fed, while its name has new data. Or -1."""
         for position, (first, *_) in self._by_input.items():
-            base = first.base and first.base()
+            base = first.base() if first.base else None
             # The end of GPU memory is seen by itself, but a number outlives its tensor.
             if base is None and not (first.base and first.is_on_host):
                 continue
@@ -140,16 +142,50 @@ class Variables:
         captured = (each for other in list(_living) for each in other._by_input.values())
         if any(variable.is_view(now) for each in captured for variable in each):
             return False
-        statement = index.statement_of(self._capture) if self._capture else None
-        if statement is None:
+        for statement in filter(None, map(index.statement_of, self._capture)):
+            # It may only name a function, which then reads the name as a global.
+            names = {getattr(n, "id", getattr(n, "attr", "")) for n in ast.walk(statement.node)}
+            functions = [f for each in names for f in statement.source.find("function", each)]
+            parts = (node for top in (statement.node, *functions) for node in ast.walk(top))
+            if any(index.is_path(node) and ast.unparse(node) == name for node in parts):
+                return True
+        return False
+
+
+def reads_attribute(use: "Span | None", name: str) -> bool:
+    """Whether the captured statement has taken its tensor from an attribute of this name."""
+    from _devguard.source import index
+
+    statement = index.statement_at(use)
+    nodes = (
+        n for n in (statement.expressions() if statement else ()) if isinstance(n, ast.Attribute)
+    )
+    return any(node.attr == name and isinstance(node.ctx, ast.Load) for node in nodes)
+
+
+def is_made_anew(drop: "Span | None") -> bool:
+    """Whether the statement only empties a place, which its function goes on to fill again."""
+    from _devguard.source import flow, index
+
+    if not (statement := index.statement_at(drop)):
+        return False
+    file = statement.source
+    match statement.node:
+        case ast.Delete(places) | ast.Assign(places, ast.Constant(None)):
+            emptied = {ast.unparse(place) for place in places}
+        case ast.Expr(ast.Call(ast.Attribute(container, "pop" | "clear"))):
+            emptied = {ast.unparse(container)}
+        case _:
             return False
-        # The block may only call a function, which then reads the name as a global.
-        called = {
-            index.function_name(n) for n in ast.walk(statement.node) if isinstance(n, ast.Call)
-        }
-        functions = [f for each in called for f in statement.source.find("function", each)]
-        parts = (node for top in (statement.node, *functions) for node in ast.walk(top))
-        return any(index.is_path(node) and ast.unparse(node) == name for node in parts)
+    loop = flow.loop_around(file, statement.node)
+    for node in ast.walk(file.scope(statement.node)):
+        if isinstance(node, ast.expr) and isinstance(getattr(node, "ctx", None), ast.Store):
+            is_later = node.lineno > statement.line or (loop and file.contains(loop, node))
+            places = [node, node.value] if isinstance(node, ast.Subscript) else [node]
+            is_other = file.statement(node) is not statement.node
+            if is_later and is_other and not emptied.isdisjoint(map(ast.unparse, places)):
+                return True
+    return False
 
 
 _living: "weakref.WeakSet[Variables]" = weakref.WeakSet()
