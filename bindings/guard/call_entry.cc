@@ -15,11 +15,17 @@
 namespace devguard {
 namespace {
 
+[[gnu::cold, gnu::noinline]] PyObject* AfterFailure(const Call& call) {
+  for (const auto rescue : ListenersOf<&Observer::rescue>()) {
+    if (PyObject* result = rescue(call)) return result;
+  }
+  Notify<&Observer::on_failure>(call);
+  return nullptr;
+}
+
 [[gnu::always_inline]] inline PyObject* Intercept(const Call& call) {
   PyObject* result = call.hook().interceptor(call);
-  if (result == nullptr) [[unlikely]]
-    Notify<&Observer::on_failure>(call);
-  return result;
+  return result != nullptr ? result : AfterFailure(call);
 }
 
 [[gnu::hot, gnu::noinline]] bool RunBefore(PyObject* self, void* first, void* second, void* third,

@@ -107,6 +107,9 @@ struct Callbacks {
   Callback<py::object(py::handle frames, int distance)> memory_roots{"objects.memory_roots.roots"};
   Callback<std::vector<std::string>(std::vector<std::string> paths)> mask_keys{
       "objects.keys.masked"};
+  Callback<py::object(std::string function, py::handle self, py::handle arguments,
+                      py::handle keywords)>
+      call_on_cpu{"adapters.no_gpu.call_on_cpu"};
   Callback<std::vector<std::string>()> visible_gpus{"torch_hooks.gpus.visible_uuids"};
   Callback<void()> explain_refused_leaves{"torch_hooks.moved_leaf.watch_optimizers"};
   Callback<std::vector<std::pair<py::object, py::object>>(py::handle roots)> moves_in_graph{

@@ -53,7 +53,9 @@ struct Observer {
   void (*on_alarm)() = nullptr;
   // Before a report, after a change of the options, and inside a block that begins or ends.
   void (*catch_up)() = nullptr;
-  // With the call's exception set. It has to leave one set.
+  // With the call's exception set. Returns a result in its place, or else null.
+  PyObject* (*rescue)(const Call& call) = nullptr;
+  // The same, but it has to leave an exception set.
   void (*on_failure)(const Call& call) = nullptr;
   // Returns a note for the error, or nothing.
   std::string (*on_uncaught)(const UncaughtError& uncaught) = nullptr;

@@ -22,6 +22,7 @@ namespace devguard {
   ROW(kHostSnapshots)           \
   ROW(kLedgerSource)            \
   ROW(kMissingDevice)           \
+  ROW(kNoGpu)                   \
   ROW(kMovedLeaf)               \
   ROW(kSharedGpu)               \
   ROW(kStrayGradients)          \

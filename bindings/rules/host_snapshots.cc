@@ -58,10 +58,14 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
 
 [[gnu::noinline]] PyObject* KeepApart(const Call& call, PyObject* source, PyObject* result) {
   bool copies = false;
+  bool is_upload = false;
   const bool judged = ContainOrRaise(Part::kOrigins, [&] {
     const Place place = PlaceOf(result);
     const bool stands_in = IsStandIn(place);
     if (!stands_in && !place.device.is_cpu()) return;
+    is_upload = cpu_stands_in_for_gpu && !stands_in && AsksForStandInsDevice(call, source);
+    copies = is_upload || (cpu_stands_in_for_gpu && stands_in && AsksForRealDevice(call, source));
+    if (copies) return;
     // torch's own moves are of the state itself. After Module.cpu(), a state_dict is a snapshot.
     if (IsCalledByTorch() && !IsOutsideCallOfOps(call)) {
       if (!stands_in && absl::string_view(call.hook().name) == "cpu")
@@ -75,7 +79,10 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
   if (judged && !copies) return result;
   PyObject* copy = judged ? PyObject_CallMethod(result, "clone", nullptr) : nullptr;
   Py_DECREF(result);
-  if (copy != nullptr) ClearStandIn(PlaceOf(copy));
+  if (copy == nullptr) return nullptr;
+  ContainAll(Part::kOrigins, [&] {
+    is_upload ? MarkAsStandIn(PlaceOf(copy), StandIn::kCertain) : ClearStandIn(PlaceOf(copy));
+  });
   return copy;
 }
 

@@ -46,7 +46,7 @@ bool IsSafe(const Patch& patch) {
 }
 
 void NameCause(Rule rule, const Site& site, Explanation& explanation) {
-  if (explanation.edits.empty())
+  if (explanation.cause.empty())
     explanation.cause = absl::StrCat(RuleName(rule), " ", site.file, ":", site.line);
 }
 

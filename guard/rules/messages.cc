@@ -32,7 +32,8 @@ Explanation ExplainCallFault(const CallFault& fault, const Cure& cure) {
   };
   const auto [message, advice] = kWords[fault.kind];
   Explanation explanation = cure.Below(filled(message));
-  if (!explanation.edit) explanation.message += "\n" + filled(advice);
+  if (!explanation.edit && cure.Name("has advice").empty())
+    explanation.message += "\n" + filled(advice);
   return explanation;
 }
 

@@ -121,20 +121,21 @@ def test_torch_without_its_libraries(run, tmp_path):
 
 
 @without_driver
-def test_torch_without_a_driver(run):
+def test_torch_beside_a_gpu_without_a_driver_does_not_go_on_on_the_cpu(run):
     result, (finding,) = run(
         """
         import sys, torch
         from torch.cuda import memory
         assert memory._lazy_init is torch.cuda._lazy_init and not torch.cuda.is_available()
         assert "_devguard.doctor.failures" not in sys.modules
+        from _devguard.doctor import failures, machine
+        failures.this_machine = lambda: machine.Machine(cards=1)
         torch.ones(2, device="cuda")
         """
     )
     assert "RuntimeError: Found no NVIDIA driver" in result.stderr
-    assert (finding["rule"], finding["site"]["line"]) == ("missing-library", 5)
-    assert "no NVIDIA GPU" in finding["message"]
-    assert "DEVGUARD_SIMULATE=1" in finding["hint"]
+    assert (finding["rule"], finding["site"]["line"]) == ("missing-library", 7)
+    assert "has an NVIDIA GPU, but" in finding["message"]
 
 
 @without_driver

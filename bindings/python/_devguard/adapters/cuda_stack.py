@@ -141,8 +141,11 @@ def watch_torch() -> None:
     if other_vendor or _native.Options().simulate:
         return
 
+    from _devguard.adapters import no_gpu
+
     def failed(error: Exception) -> None:
-        if _native.Options().simulate:
+        # Without any GPU, the call that has asked for one gets the finding.
+        if _native.Options().simulate or no_gpu.has_no_gpu():
             return
         if torch.version.cuda:
             explain_failure(error, "torch")
@@ -158,6 +161,7 @@ def watch_torch() -> None:
             _flag_fallback("torch")
         return available
 
+    no_gpu.watch()
     _until_it_works(torch_internals.cuda_start(), failed)
     _until_it_works(torch.backends.cudnn._init, failed)
     _divert(torch.cuda.is_available, around_is_available)

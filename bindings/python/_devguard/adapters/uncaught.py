@@ -77,6 +77,14 @@ _KNOWN: list[tuple[str, str, Callable[[Statement | None], Cure]]] = [
         ),
     ),
     (
+        r"Found no NVIDIA driver|Torch not compiled with CUDA|No CUDA GPUs are available",
+        "missing-device",
+        _words(
+            "This line asks for a GPU, and this process has none. The CPU cannot stand in here.\n"
+            "Run it only if torch.cuda.is_available(), or on a simulated GPU: DEVGUARD_SIMULATE=1."
+        ),
+    ),
+    (
         r"Tensor device mismatch! Expected",
         "mixed-devices",
         _words(

@@ -20,7 +20,7 @@ from _devguard.fix.runs import Program, Run
 from _devguard.fix.sandbox import Sandbox
 from _devguard.fix.search import Search
 from _devguard.fix.sources import Sources, Version, real_path, root_of
-from _devguard.fix.trials import Trials
+from _devguard.fix.trials import NO_GPU, Trials
 from _devguard.reports.results import Report, TextEdit
 
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -143,6 +143,7 @@ def _by_running(program: Program, sources: Sources, write: bool, for_speed: bool
     trials = Trials(program, sources, lambda text: _say(sources.with_cells(text)))
     first = _first_run(trials)
     planner = Planner(sources)
+    trials.lacks_gpu = any(fault.cause == NO_GPU for fault in first.faults)
     if not first.faults:
         trials.progress("no device faults.")
     elif not first.hint_failure:  # Untraced findings would each count as a cause.
@@ -165,8 +166,8 @@ def _by_running(program: Program, sources: Sources, write: bool, for_speed: bool
         if not strict.completed or strict.faults:
             left.append(f"no fault is left, but strict mode fails: {strict.last_line}")
     if version:
-        remarks += wording.what_remains(trials, first, best.run)
-        remarks.append(wording.verdict(best, passes_strict_mode=not left))
+        remarks += wording.what_remains(trials, first, best.run) * (not trials.lacks_gpu)
+        remarks.append(wording.verdict(best, not left, trials.lacks_gpu))
     if for_speed and left:
         remarks.append("the advice is only tried once no fault is left.")
     elif for_speed:

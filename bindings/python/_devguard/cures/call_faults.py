@@ -74,6 +74,13 @@ def cure(frames: list[Frame], site: int, kind: str, found: str, wanted: str) -> 
     """`wanted` is spelt as a literal."""
     scene, statement = Scene(frames), index.statement_of(frames[site])
     result = Cure(statement)
+    if kind == "checkpoint" and any(f.code.co_name == "_load_from_bytes" for f in frames[:site]):
+        result.message = (
+            "It is a plain pickle, which takes no map_location. Save CPU tensors in it,"
+        )
+        result.message += " or use torch.save()."
+        result.names["has advice"] = "yes"
+        return result
     default = _earlier(scene, "call", "set_default_device") if site > 0 else None
     if kind in ("generator", "pinning") and default and "cuda" in ast.unparse(default[1]):
         result.message = "The library expects the CPU to be the default device."

@@ -1,15 +1,20 @@
 """What to try next: a cure for each cause of a run's faults, from its history or its findings."""
 
+import contextlib
 import dataclasses
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import decode_source
 
 from _devguard.causes.network import Choice
+from _devguard.cures.no_gpu import Port
 from _devguard.fix.runs import Run
 from _devguard.fix.sources import Sources, real_path
-from _devguard.fix.trials import Cure
+from _devguard.fix.trials import NO_GPU, Cure
 from _devguard.reports.results import Finding, TextEdit
 from _devguard.source.edits import Patch, without_device
+from _devguard.source.index import Source
 
 
 @dataclass(frozen=True)
@@ -49,12 +54,30 @@ class Planner:
     def propose(self, run: Run) -> list[Proposal]:
         proposals = self._from_history(run)
         covered = {id(finding) for proposal in proposals for finding in proposal.findings}
+        if absent := [finding for finding in run.faults if finding.cause == NO_GPU]:
+            proposals += self._port(run, absent)
+            covered |= set(map(id, absent))
         for cause in by_cause([finding for finding in run.faults if id(finding) not in covered]):
             for patch in cause[0].edits, *cause[0].alternatives:
                 if patch and (name := self._name(run, patch)) not in self.dropped:
                     proposals.append(Proposal(patch, cause, names=[name]))
                     break
         return proposals
+
+    def _port(self, run: Run, faults: list[Finding]) -> list[Proposal]:
+        """One patch for all the user's files that the run has loaded."""
+        files = {file for log in run.logs for file in log.files}
+        files |= {edit.file for fault in faults for edit in fault.edits}  # Also a notebook.
+        edits: list[TextEdit] = []
+        for path in sorted(set(map(real_path, files))):
+            lines = [fault.site.line for fault in faults if real_path(fault.site.file) == path]
+            with contextlib.suppress(OSError, SyntaxError, ValueError):
+                text = decode_source(run.version.get(path) or self._sources.content(path))
+                if "cuda" in text or "pin_memory" in text:
+                    file = Source(str(path), io.StringIO(text).readlines())
+                    edits += _edits_of(Port(file, lines).patch())
+        name = self._name(run, edits)
+        return [Proposal(edits, faults, names=[name])] if edits and name not in self.dropped else []
 
     def _from_history(self, run: Run) -> list[Proposal]:
         strays = [finding for finding in run.faults if finding.rule == "mixed-devices"]

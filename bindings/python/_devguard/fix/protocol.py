@@ -20,6 +20,7 @@ class Setup:
     mode: str = "migrate"
     is_timed: bool = False
     without_gpu: bool = False
+    simulates: bool = False
     surveys: bool = True  # It reads the source for the gates along its history.
     # Clocks and memory counters give other readings, which shows the outputs that follow them.
     skews_meters: bool = False
@@ -44,6 +45,7 @@ class Log:
     held_draws: set[Place] = field(default_factory=set)
     random_state: Sample | None = None  # Where the CPU's stream has ended.
     has_compiled: bool = False
+    files: set[str] = field(default_factory=set)  # Of the user's modules that it has loaded.
     network: Network | None = None  # If a tensor has been on the wrong device.
     model_on_cpu: set[Place] = field(default_factory=set)
     losses_on_cpu: set[Place] = field(default_factory=set)

@@ -99,6 +99,8 @@ class Program:
         }
         if setup.without_gpu:
             environment |= {"CUDA_VISIBLE_DEVICES": "", "DEVGUARD_SIMULATE": "0"}
+        if setup.simulates:
+            environment["DEVGUARD_SIMULATE"] = "1"
         if self.is_eager and setup.mode != "strict" and not setup.is_timed:
             environment["TORCHDYNAMO_DISABLE"] = "1"
         preload.add(paths.PRELOAD_LIBRARY, environment)

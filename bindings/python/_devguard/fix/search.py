@@ -105,7 +105,8 @@ class Search:
             return trial
         if not self._is_progress(before, trial.run, aims):
             return Rejection(_NO_PROGRESS)
-        return Rejection(reason) if (reason := self.trials.needs_gpu(trial)) else trial
+        check = self.trials.breaks_on_gpu if self.trials.lacks_gpu else self.trials.needs_gpu
+        return Rejection(reason) if (reason := check(trial)) else trial
 
     def _counts(self, run: Run) -> Counter[Line]:
         counts: Counter[Line] = Counter()

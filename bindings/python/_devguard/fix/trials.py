@@ -14,6 +14,7 @@ from _devguard.reports.results import Finding, TextEdit
 
 MAX_CURES_AT_ONCE = 32  # Each takes one bit of a mark.
 
+NO_GPU = "no GPU"  # The cause of the findings of bindings/rules/no_gpu.cc.
 UNPROVED = "the edit might change the result, and "
 
 
@@ -25,7 +26,12 @@ class Cure:
 
     @property
     def needs_proof(self) -> bool:
-        return not self.changes_results and not all(edit.safe for edit in self.edits)
+        return not (self.changes_results or self.ports or all(edit.safe for edit in self.edits))
+
+    @property
+    def ports(self) -> bool:
+        """It makes GPU code run without one. That code had no results here that it could change."""
+        return any(finding.cause == NO_GPU for finding in self.findings)
 
     @property
     def changes_results(self) -> bool:
@@ -55,6 +61,7 @@ class Trials:
     def __init__(self, program: Program, sources: Sources, progress: Callable[[str], None]) -> None:
         self.program, self.sources, self.progress = program, sources, progress
         self.runs = 0
+        self.lacks_gpu = False  # The program has asked for one, and the CPU has stood in.
         self._fault_lines: set[Place] = set()  # As they were numbered at first.
         self._readers: set[Place] = set()
         self._original_runs_without_gpu = functools.cache(
@@ -108,9 +115,9 @@ class Trials:
             )
         if not run.completed and not run.stopped_at_fault:
             return Rejection(f"with the edit, the program fails: {run.last_line}")
-        if run.completed and (
-            skipped := [p for p in self.unreached(run) if p in self._fault_lines]
-        ):
+        # A port puts a call such as synchronize() under a test for the GPU.
+        must_run = set() if any(cure.ports for cure in cures) else self._fault_lines
+        if run.completed and (skipped := [p for p in self.unreached(run) if p in must_run]):
             return Rejection(
                 f"with the edit, {name_of(skipped[0])} no longer runs, so its fault may remain"
             )
@@ -161,6 +168,27 @@ class Trials:
         watched |= self.sources.changed({}, version)
         setup = Setup("off", without_gpu=True, watched=watched)
         return self.run(version, f"{name}, for a few steps without a GPU", setup)
+
+    def breaks_on_gpu(self, trial: Trial) -> str:
+        """Why the patch changes what the program does on the simulated GPU, or nothing."""
+        setup = Setup(simulates=True, surveys=False)
+        original = self.run({}, "as it is, on the simulated GPU", setup)
+        if not original.completed:
+            trial.comparison.gaps["the original fails there"]["the simulated GPU's results"] = None
+            return ""
+        run = self.run(trial.run.version, "patched, on the simulated GPU", setup)
+        if not run.completed or len(run.faults) > len(original.faults):
+            return f"with the edit, the program has faults on the simulated GPU: {run.last_line}"
+        changed = {
+            self.sources.original(run.version, p) for p in self.sources.changed({}, run.version)
+        }
+        comparison = self.reference(original, "original").compare(run, changed)
+        for reason, subjects in comparison.gaps.items():
+            trial.comparison.gaps[reason] |= subjects
+        return (
+            comparison.difference
+            and f"with the edit, on the simulated GPU, {comparison.difference}"
+        )
 
     def needs_gpu(self, trial: Trial) -> str:
         """Why the patch breaks a program that ran without a GPU, or nothing."""

@@ -19,7 +19,7 @@ from _devguard.fix import checkpoints, samples
 from _devguard.fix.draws import Draws
 from _devguard.fix.line_watch import LineWatch
 from _devguard.fix.protocol import Log, Place, Record, Setup
-from _devguard.objects.values import is_tensor
+from _devguard.objects.values import fields, is_tensor
 
 # All of these hold for one process.
 MAX_VALUES = 500_000
@@ -196,6 +196,8 @@ class ValueLog:
         log.draws, log.held_draws = bytes(self._draws.on_cpu), self._draws.held
         if torch := sys.modules.get("torch"):
             log.random_state = samples.of_bytes(bytes(torch.get_rng_state().tolist()))
+        files = (fields(module).get("__file__") for module in list(sys.modules.values()))
+        log.files = {f for f in files if type(f) is str and _native.is_users_file(os.fsencode(f))}
         log.has_compiled = any(
             getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).values()
         )

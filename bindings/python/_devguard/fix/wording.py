@@ -133,8 +133,8 @@ def _device(run: Run) -> str:
     return "the simulated GPU" if run.simulated else "the GPU"
 
 
-def _extent(run: Run) -> str:
-    return _device(run) + f", up to step {run.setup.steps}" * bool(run.setup.steps)
+def _extent(run: Run, device: str = "") -> str:
+    return (device or _device(run)) + f", up to step {run.setup.steps}" * bool(run.setup.steps)
 
 
 def held_draws(trials: Trials, run: Run) -> list[str]:
@@ -154,14 +154,15 @@ def left(finding: Finding, line: str, reason: str) -> str:
     return f"left {finding.rule} at {line}: {reason}.{untried * is_unjudged}"
 
 
-def verdict(best: Trial, passes_strict_mode: bool) -> str:
+def verdict(best: Trial, passes_strict_mode: bool, lacks_gpu: bool) -> str:
     """Only a patch that leaves no fault and no result uncompared is called verified."""
     agreement, gaps = _agreement(best.comparison, "repaired"), _gaps(best.comparison)
+    where = _extent(best.run, "the CPU and the simulated GPU" * lacks_gpu)
     if not passes_strict_mode:
-        return f"on {_extent(best.run)}, each edit removes its fault, and {agreement}.{gaps}"
+        return f"on {where}, each edit removes its fault, and {agreement}.{gaps}"
     if gaps or not best.comparison.agreeing.total():
-        return f"on {_extent(best.run)}, strict mode passes, and {agreement}.{gaps}"
-    return f"verified on {_extent(best.run)}: strict mode passes, and {agreement}."
+        return f"on {where}, strict mode passes, and {agreement}.{gaps}"
+    return f"verified on {where}: strict mode passes, and {agreement}."
 
 
 def speed_outcome(trials: Trials, start: Run, outcome: speed.Outcome) -> list[str]:

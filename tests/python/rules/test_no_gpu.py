@@ -1,0 +1,172 @@
+"""GPU code where there is none. Each program gets a process in which any GPU is hidden."""
+
+import sys
+
+import pytest
+
+from support import COMMAND, launch, read_report
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "DEVGUARD_SIMULATE": "0"}
+
+# Each prints what it prints on a GPU.
+PROGRAMS = {
+    "moves": (
+        """
+torch.cuda.set_device(0)
+model, data = nn.Linear(2, 1, bias=False).cuda(), torch.ones(4, 2)
+nn.init.ones_(model.weight)
+for _ in range(2):
+    batch = data.cuda(non_blocking=True)
+    batch *= 2
+    other = data.to("cuda:0", torch.float64)
+    total = model(batch).sum() + torch.ones(1, device=torch.device("cuda")) + other.sum()
+torch.cuda.synchronize()
+print(total.item())
+""",
+        "25.0",
+    ),
+    "a device of the program's": (
+        """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--device", default="cuda")
+parser.add_argument("--gpu", default=0)
+options = parser.parse_args()
+x = torch.ones(2).to(options.device) + torch.ones(2).cuda(options.gpu)
+with torch.cuda.device(options.gpu):
+    print((x + torch.ones(2, device=f"cuda:{options.gpu}")).sum().item())
+""",
+        "6.0",
+    ),
+    "an option that is on by default": (
+        """
+import sys; wants_gpu = True
+decay = 0.0
+where = "cuda" if wants_gpu else "cpu"
+print((torch.ones(1, device=where) + torch.ones(1).cuda() + decay).item())
+""",
+        "2.0",
+    ),
+    "legacy types": (
+        """
+Tensor = torch.cuda.FloatTensor
+x = torch.cuda.LongTensor([1, 2]).type(Tensor) + Tensor(2).fill_(1)
+print((x + torch.ones(2).long().type("torch.cuda.FloatTensor")).tolist())
+""",
+        "[3.0, 4.0]",
+    ),
+    "a default type": (
+        "torch.set_default_tensor_type('torch.cuda.DoubleTensor')\nprint(torch.ones(1).dtype)",
+        "torch.float64",
+    ),
+    "pinning and generators": (
+        """
+host = torch.zeros(2)
+pinned = host.pin_memory()
+pinned += torch.ones(2, pin_memory=True)
+generator = torch.Generator("cuda").manual_seed(0)
+print(host.tolist(), torch.rand(3, device="cuda", generator=generator).shape[0])
+""",
+        "[0.0, 0.0] 3",
+    ),
+    "a mix with the program's own choice": (
+        """
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+print(nn.Linear(2, 3).to(device)(torch.ones(2).cuda()).shape[0])
+""",
+        "3",
+    ),
+}
+
+# Each holds on a GPU.
+COPIES = [
+    "x = torch.zeros(1); x.cuda().add_(1); assert x == 0",
+    "x = torch.zeros(1).cuda(); assert x.cuda() is x and (y := x + 1).to('cuda') is y",
+    "x = torch.zeros(1).cuda(); old = x.cpu(); x += 1; assert old == 0",
+    "x = torch.cat([torch.zeros(1).cuda()]); old = x.to('cpu'); x += 1; assert old == 0",
+    "x = torch.zeros(1, device=torch.ones(1).cuda().device); old = x.cpu(); x += 1; assert old == 0",
+    "x = torch.zeros(1); x.to(torch.ones(1).cuda().device).add_(1); assert x == 0",
+    "a = np.zeros(1); torch.as_tensor(a, device='cuda').add_(1); assert a[0] == 0",
+    "a = np.zeros(1); torch.from_numpy(a).cuda().add_(1); assert a[0] == 0",
+    "m = nn.Linear(1, 1).cuda(); old = m.cpu().state_dict(); m.cuda().bias.data.fill_(7); assert old['bias'] != 7",
+    "x = torch.ones(1, requires_grad=True); x.cuda().sum().backward(); assert x.grad == 1",
+]
+
+
+def faults_of(script):
+    findings = read_report(script.path.with_name("report.json"))["findings"]
+    return [finding for finding in findings if finding["severity"] != "advice"]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_runs_on_the_cpu_with_one_warning_and_anywhere_after_its_patch(program, name):
+    source, printed = PROGRAMS[name]
+    script = program(source)
+    run = script.launch(**NO_GPU, DEVGUARD_REPORT="report.json")
+    assert (run.returncode, run.stdout) == (0, printed + "\n"), run.stderr
+    assert run.stderr.count("devguard: missing-device at") == 1
+    assert {(f["rule"], f["action"]) for f in faults_of(script)} == {("missing-device", "migrated")}
+    assert script.launch(**NO_GPU, DEVGUARD_MODE="strict").returncode == 1
+
+    patching = launch([*COMMAND, "fix", "--write", "train.py"], script.path.parent, **NO_GPU)
+    assert "verified on the CPU and the simulated GPU" in patching.stderr, patching.stderr
+    assert script.launch(preload=False, **NO_GPU).stdout == printed + "\n"
+    assert script.launch(DEVGUARD_MODE="strict").stdout == printed + "\n"
+
+
+def test_a_move_copies_just_where_it_would_with_a_gpu(program):
+    script = program("\n".join(COPIES))
+    for variables in {}, NO_GPU:
+        run = script.launch(**variables)
+        assert run.returncode == 0, run.stderr
+
+
+def test_a_probe_gets_its_error_also_after_a_repair(program):
+    source = """
+    torch.ones(1).cuda()
+    for probe in lambda: torch.ones(1, device="cuda"), torch.cuda.current_device:
+        try:
+            probe()
+        except (AssertionError, RuntimeError):
+            print("none", torch.cuda.is_available())
+    """
+    assert program(source).launch(**NO_GPU).stdout == "none False\n" * 2
+
+
+def test_what_the_cpu_cannot_stand_in_for_is_explained(program):
+    run = program("torch.cuda.get_device_name()").launch(**NO_GPU)
+    assert run.returncode == 1 and "The CPU cannot stand in here" in run.stderr
+
+
+def test_a_plain_pickle_is_loaded_and_gets_no_map_location(program):
+    source = """
+    import pickle
+    torch.serialization.location_tag = lambda storage: "cuda:0"
+    print(pickle.loads(pickle.dumps(torch.ones(1))).item())
+    """
+    run = program(source).launch(**NO_GPU)
+    assert run.stdout == "1.0\n" and "plain pickle" in run.stderr
+    assert "Pass map_location" not in run.stderr
+
+
+def test_the_patch_covers_other_files_and_branches_and_leaves_guarded_code(program):
+    program("def build():\n    return nn.Linear(1, 1).cuda()\n", "model.py")
+    program("DEVICE = 'cuda'\n", "settings.py", prelude="")
+    script = program("""
+        import sys, model, settings
+        device = torch.device("cuda")
+        x = torch.ones(1).to(settings.DEVICE)
+        if len(sys.argv) > 1:
+            print("resumed")
+            x = x * torch.ones(1).cuda()
+        if torch.cuda.is_available():
+            x = x.cuda()
+        print(model.build()(x).to(device).shape[0])
+        """)
+    run = launch([*COMMAND, "fix", "--write", "train.py"], script.path.parent, **NO_GPU)
+    assert run.returncode == 0, run.stderr
+    text = script.path.read_text()
+    assert "torch.ones(1).to(device)" in text and "x = x.cuda()" in text
+    assert text.count("device = ") == 1
+    resumed = launch([sys.executable, "train.py", "resume"], script.path.parent, **NO_GPU)
+    assert resumed.stdout == "resumed\n1\n", resumed.stderr
