@@ -7,9 +7,8 @@
 namespace devguard {
 namespace {
 
-// Reading an element takes about a nanosecond.
-constexpr int64_t kMaxUnasked = 4096;
-constexpr int64_t kMaxWanted = 1 << 18;
+// Past this, a launch of the check kernel costs less than the host's scan.
+constexpr int64_t kMostScanned = 4096;
 
 absl::flat_hash_set<ExpressionId>* wanted_uploads = nullptr;
 
@@ -39,10 +38,9 @@ bool IsFreshUpload(const Origin& origin, const Readable& readable) {
 [[gnu::hot]] void NoteUpload(PyObject* data, PyObject* tensor, const Caller& caller) {
   const bool is_wanted = wanted_uploads != nullptr && wanted_uploads->contains(caller.expression);
   if ((!is_wanted && !PlaceOf(tensor).can_index()) || !ChecksValues()) return;
-  const int64_t limit = is_wanted ? kMaxWanted : kMaxUnasked;
-  const Values values(data, limit);
+  const Values values(data, kMostScanned);
   const bool is_read =
-      values.can_be_read() && values.device().is_cpu() && values.elements().count <= limit;
+      values.can_be_read() && values.device().is_cpu() && values.elements().count <= kMostScanned;
   Keep(tensor, caller.expression,
        is_read ? std::optional(ValueRange::Of(values.elements())) : std::nullopt);
 }
