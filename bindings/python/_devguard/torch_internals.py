@@ -28,5 +28,10 @@ def is_replica(module: object) -> bool:
     return "_is_replica" in vars(module)
 
 
+def base_of(tensor: Any) -> Any:
+    """The tensor itself, unless it is a view."""
+    return tensor._base if is_view(tensor) else tensor
+
+
 def is_view(tensor: Any) -> bool:
     return bool(tensor._is_view())

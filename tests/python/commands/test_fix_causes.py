@@ -90,6 +90,158 @@ PORTS = {
             "F.cross_entropy(scores.flatten(0, 1), torch.arange(16, device=device)).backward()",
         ],
     ),
+    "several moves under one condition": (
+        """
+        use_cuda = torch.cuda.is_available()
+        net = nn.Linear(2, 2)
+        if use_cuda:
+            net.cuda()
+        for x, y in torch.utils.data.DataLoader([(torch.ones(2), torch.ones(2))] * 2):
+            print((net(x) * y).sum().item())
+        """,
+        ["if use_cuda:", "x = x.cuda()", "y = y.cuda()"],
+    ),
+    "among the program's own moves, and not with a bystander's device": (
+        """
+        def load():
+            return torch.ones(2), torch.ones(2)
+        def scale():
+            return torch.ones(2)
+        x, y = load()
+        net = nn.Linear(2, 2)
+        if torch.cuda.is_available():
+            print("found", str(len(x)), "rows")
+            net.cuda()
+            y = y.cuda()
+        print((net(x) * y).sum().item())
+        """,
+        ["x = x.cuda()"],
+    ),
+    "not with the device of what is only moved later": (
+        """
+        class Trainer:
+            def __init__(self, first, second):
+                self.first, self.second = first.cuda(), second
+            def run(self):
+                return self.second(self.first(torch.ones(2).cuda())).sum().item()
+        first = nn.Linear(2, 2)
+        second = nn.Linear(2, 2)
+        trainer = Trainer(first, second)
+        print(trainer.run())
+        """,
+        ["second = nn.Linear(2, 2).cuda()"],
+    ),
+    "only the item that is needed": (
+        """
+        device = "cuda"
+        net = nn.Linear(2, 1).to(device)
+        for batch in torch.utils.data.DataLoader([(torch.ones(2), 0)] * 2):
+            x, _ = batch
+            print(net(x).item())
+        """,
+        ["x = x.to(device)"],
+    ),
+    "the original, and not also its copies": (
+        """
+        import copy
+        def score(model):
+            return model(torch.ones(2, device=device)).item()
+        device = "cuda"
+        net = nn.Linear(2, 1)
+        print(score(copy.deepcopy(net)), score(net))
+        """,
+        ["net = nn.Linear(2, 1).to(device)"],
+    ),
+    "in the function that knows the device": (
+        """
+        def build(wanted):
+            where = "cuda" if wanted else "cpu"
+            net = nn.Linear(2, 1)
+            return net
+        def score(net, wanted):
+            where = "cuda" if wanted else "cpu"
+            return net(torch.ones(2).to(where)).item()
+        model = build(True)
+        print(score(model, True))
+        """,
+        ["net = nn.Linear(2, 1).to(where)"],
+    ),
+    "an object's table once": (
+        """
+        class Schedule:
+            def __init__(self):
+                self.rates = torch.linspace(0.1, 0.2, 5)
+            def up(self, x, t):
+                return x * self.rates[t : t + 1].exp()
+        def main(device):
+            schedule, x = Schedule(), torch.ones(2, device=device)
+            for t in range(3):
+                x = schedule.up(x, t)
+            print(x.sum().item())
+        main("cuda")
+        """,
+        ["schedule.rates = schedule.rates.to(device)"],
+    ),
+    "at each entry, not in the layer that they share": (
+        """
+        class Net(nn.Linear):
+            def forward(self, x):
+                return super().forward(x.view(-1, 2))
+        device = "cuda"
+        net, rows = Net(2, 1).to(device), [torch.ones(2)]
+        """
+        + """
+        for x in torch.utils.data.DataLoader(rows):
+            print(net(x).item())
+        """
+        * 3,
+        ["x = x.to(device)"] * 3,
+    ),
+    "not again for what follows a moved tensor": (
+        """
+        device = "cuda"
+        net = nn.Linear(2, 2).to(device)
+        for steps in torch.utils.data.DataLoader([torch.ones(2)] * 3, batch_size=3):
+            x = steps[0]
+            for t in range(1, 3):
+                print((net(x) * steps[t]).sum().item())
+                x = steps[t]
+        """,
+        ["steps = steps.to(device)"],
+    ),
+    "not again for a gradient": (
+        """
+        device = "cuda"
+        net = nn.Linear(2, 1).to(device)
+        for x in torch.utils.data.DataLoader([torch.ones(2)]):
+            near = (x + 0.1).requires_grad_()
+            slope = torch.autograd.grad(net(near).sum(), [near])[0]
+            print((net(x) + net(x + slope.sign())).item())
+        """,
+        ["x = x.to(device)"],
+    ),
+    "before it is filled from the GPU": (
+        """
+        device = "cuda"
+        rows = torch.ones(20, 2, device=device)
+        grid = torch.Tensor(20, 2)
+        for i in range(20):
+            grid[i] = rows[i]
+        print(torch.cat([rows, grid]).sum().item())
+        """,
+        ["grid = torch.Tensor(20, 2).to(device)"],
+    ),
+    "not work on the CPU that no gradient comes through": (
+        """
+        device = "cuda"
+        net = nn.Linear(2, 2).to(device)
+        for x in torch.utils.data.DataLoader([torch.ones(2)]):
+            out, box = net(x), torch.zeros(1, 2)
+            box[:] = out
+            (out.sum() * box.max().item()).backward()
+        """,
+        ["x = x.to(device)"],
+    ),
     "many causes": (
         'device = "cuda"\n'
         + "".join(
@@ -112,6 +264,32 @@ def test_the_patch_is_the_authors_and_takes_five_runs_at_most(program, tmp_path,
     causes = len(added) - ("if use_cuda:" in added)
     assert f"devguard: {causes} cause" in run.stderr
     assert not re.search(r"# the forward pass\n(?! *print)", train.path.read_text())
+
+
+def test_two_host_reads_in_one_statement_get_one_copy_each(program, tmp_path):
+    program("""
+        a = nn.Linear(1, 1).cuda()(torch.ones(1).cuda())
+        b = a * 2
+        print(a.data.numpy(),
+              b.data.numpy())
+        """)
+    added = re.findall(r"^\+(?!\+) *(.*)", fix(tmp_path, "train.py").stdout, re.M)
+    assert added == ["print(a.data.cpu().numpy(),", "b.data.cpu().numpy())"]
+
+
+def test_an_edit_is_not_blamed_for_a_later_line_that_needs_a_gpu(program, tmp_path):
+    program("""
+        net, x = nn.Linear(2, 1), torch.ones(2)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        if torch.cuda.is_available():
+            net.cuda()
+        for _ in range(5):
+            net(x).backward()
+            optimizer.step()
+        print(torch.ones(1).cuda().item())
+        """)
+    run = fix(tmp_path, "train.py")
+    assert run.returncode == 0 and "not kept" not in run.stderr, run.stderr
 
 
 def test_it_says_what_has_not_run_and_what_is_still_on_the_cpu(program, tmp_path):

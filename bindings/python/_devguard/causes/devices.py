@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from _devguard import _native
-from _devguard.causes.scene import Running, Scene, paths_in
+from _devguard.causes.scene import Running, Scene, mentions, paths_in
 from _devguard.objects.ownership import state_of
 from _devguard.objects.values import fields, is_gpu_tensor, is_module, is_tensor
 from _devguard.parsing import parse_expression
@@ -24,6 +24,8 @@ MAX_STATEMENTS = 60  # Looked at for a place to insert a move.
 # How far each kind of spelling is from what an author would write, in tenths of an edit.
 OWN, VARIABLE, TENSOR, LITERAL, MODULE = 0, 1, 2, 3, 4
 FAR_LITERAL, CONDITIONAL, SCRIPT_ONLY, INVENTED = 5, 3, 6, 400
+BYSTANDER = 2  # Added for a tensor or module that has nothing to do with the statement.
+JOINS_OWN_MOVES = -1
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Spelling:
     def move(self) -> str:
         return ".cuda()" if self.is_cuda_call and not self.condition else f".to({self.device})"
 
+    @property
+    def blemish_of_statement(self) -> int:
+        """An `if` of its own reads better than a conditional expression."""
+        return self.blemish - 2 * bool(self.condition)
+
     def statement(self, with_move: Callable[[str], str]) -> str:
         if self.condition:
             return f"if {self.condition}:\n    {with_move('.cuda()')}"
@@ -45,7 +52,7 @@ class Spelling:
 
 def device_argument(call: ast.Call) -> ast.expr | None:
     """It may also be a dtype or a tensor, for all that the source shows."""
-    is_move = (index.method_call(call) or (None, ""))[1] in ("to", "cuda")
+    is_move = index.method_name(call) in ("to", "cuda")
     return index.keyword_of(call, "device") or next(iter(call.args[:is_move]), None)
 
 
@@ -91,9 +98,17 @@ def _gpu_tests(file: Source) -> set[str]:
     tests = set()
     for each in filter(None, conditions):
         names = [index.function_name(n) for n in ast.walk(each) if isinstance(n, ast.Call)]
-        if (len(texts) == 1 or 2 * names.count("cuda") >= len(names)) and not _is_main_test(each):
+        others = each.orelse if isinstance(each.orelse, list) else [each.orelse]
+        if _is_main_test(each) or any(map(has_move, others)):
+            continue
+        if len(texts) == 1 or 2 * names.count("cuda") >= len(names) or _asks_torch(file, each.test):
             tests.add(ast.unparse(each.test))
     return tests
+
+
+def _asks_torch(file: Source, test: ast.expr) -> bool:
+    value = flow.only_value(file, test) or test
+    return flow.qualified(file, getattr(value, "func", value)) == "torch.cuda.is_available"
 
 
 def _is_main_test(condition: ast.If | ast.IfExp) -> bool:
@@ -138,11 +153,19 @@ def may_be_no_tensor(file: Source, path: ast.expr) -> bool:
     )
 
 
+def _is_choice_of_device(file: Source, value: ast.expr | None) -> bool:
+    """Such as `torch.device("cuda" if wanted else "cpu")`."""
+    if isinstance(value, ast.Call) and flow.qualified(file, value.func) == "torch.device":
+        value = next(iter(value.args), None)
+    sides = (value.body, value.orelse) if isinstance(value, ast.IfExp) else ()
+    return {str(getattr(side, "value", "")).partition(":")[0] for side in sides} == {"cpu", "cuda"}
+
+
 class Devices:
     def __init__(self, scene: Scene, gpu: str = "cuda") -> None:
         """Without a number, `gpu` stands for any."""
         self._scene, self.gpu = scene, gpu
-        self._known: dict[tuple[ast.stmt, bool], Spelling] = {}
+        self._known: dict[ast.stmt, list[Spelling]] = {}
 
     def _is_gpu(self, device: object) -> bool:
         return type(device) is str and self.gpu in (device, device.partition(":")[0])
@@ -151,12 +174,17 @@ class Devices:
         """In a layer, a tensor's own device also holds for copies of the layer on other GPUs."""
         at = self._scene.at(file, node)
         prefer_tensor &= at.is_in_layer
-        key = at.statement.node, prefer_tensor
-        if key not in self._known:
-            found = [*self._own_moves(at), *self._variables(at), self._invented(at)]
-            self._known[key] = min(
-                found, key=lambda s: -1 if prefer_tensor and s.blemish == TENSOR else s.blemish
-            )
+        return min(
+            self._all(at), key=lambda s: -1 if prefer_tensor and s.blemish == TENSOR else s.blemish
+        )
+
+    def for_statement(self, file: Source, node: ast.AST) -> Spelling:
+        """For a new statement before this one."""
+        return min(self._all(self._scene.at(file, node)), key=lambda s: s.blemish_of_statement)
+
+    def _all(self, at: Running) -> list[Spelling]:
+        if (key := at.statement.node) not in self._known:
+            self._known[key] = [*self._own_moves(at), *self._variables(at), self._invented(at)]
         return self._known[key]
 
     def insert_move(
@@ -167,30 +195,30 @@ class Devices:
         Also gives the blemish. Beside the program's own moves is best, and then the earliest place.
         """
         options: list[tuple[int, Patch]] = []
-        statement = first
+        statement, has_good_one = first, False
         for distance in range(MAX_STATEMENTS):
             if statement is None:
                 break
-            spelling, earlier = self.at(file, statement), file.neighbour(statement, -1)
-            text = spelling.statement(with_move)
-            patch = edits.insert_after(file, earlier, text) if earlier else None
-            options.append(
-                (
-                    spelling.blemish - 2 * bool(spelling.condition) + bool(distance),
-                    patch or edits.insert_before(file, statement, text),
-                )
-            )
-            if any(
-                ast.unparse(path).partition("[")[0] == name
-                or ast.unparse(path).startswith(f"{name}.")
-                for path in paths_in(statement)
+            if not has_good_one:
+                spelling = self.for_statement(file, statement)
+                earlier, text = file.neighbour(statement, -1), spelling.statement(with_move)
+                patch = edits.insert_after(file, earlier, text) if earlier else None
+                patch = patch or edits.insert_before(file, statement, text)
+                options.append((spelling.blemish_of_statement + bool(distance), patch))
+                has_good_one = bool(patch) and spelling.blemish_of_statement <= VARIABLE
+            if (
+                isinstance(statement, ast.If)
+                and gpu_test_around(file, statement.body[0])
+                and not mentions(statement.test, name)
+                and self._scene.at(file, statement).value(statement.test) is not False
             ):
-                break
-            if isinstance(statement, ast.If) and gpu_test_around(file, statement.body[0]):
-                options.append(
-                    (OWN, edits.insert_before(file, statement.body[0], with_move(".cuda()")))
-                )
-            if options[-1][0] <= VARIABLE:
+                patch = edits.insert_before(file, statement.body[0], with_move(".cuda()"))
+                options.append((JOINS_OWN_MOVES, patch))
+            # What is running may read it as a global.
+            running = self._scene.running_in(file, file.scope(statement))
+            if mentions(statement, name) or (
+                running and file.contains(statement, running.statement.node)
+            ):
                 break
             statement = file.neighbour(statement, 1)
         blemish, patch = min((o for o in options if o[1]), key=lambda o: o[0], default=(0, []))
@@ -209,6 +237,8 @@ class Devices:
             # A name that is only set further down is a variable of a later turn.
             if not is_certain or not set(bindings) & set(now):
                 return None
+            if running and self._is_moved_since(at, running, path, now):
+                return None
         elif not bindings or not (
             self._scene.running_in(file, file.scope(node)) or bindings[0].lineno < node.lineno
         ):
@@ -223,6 +253,23 @@ class Devices:
         ):
             return None
         return 0 if is_certain else SCRIPT_ONLY
+
+    @staticmethod
+    def _is_moved_since(at: Running, now: Running, path: ast.expr, seen: list[Any]) -> bool:
+        """Whether the lines down to the running one may have taken it to the GPU."""
+        file, lines = at.file, range(at.statement.line, now.statement.line)
+        if any(b.lineno in lines and has_move(file.statement(b)) for b in seen):
+            return True
+        value = at.value(path)
+        if not is_module(value) or not (state := state_of(value)):
+            return False
+        for site, *_ in _native.where(state[0])[1][-1:]:
+            if (site[0], site[2]) == (file.file, now.frame.code.co_name):
+                return site[1] in lines
+        # Another function has moved it, which may be one that these lines give it to.
+        reads = file.find("name", index.root_name(path), file.scope(at.statement.node))
+        takers = (file.parents[read] for read in reads if read.lineno in lines)
+        return any(isinstance(each, ast.Call | ast.keyword) for each in takers)
 
     def _own_moves(self, at: Running) -> Iterator[Spelling]:
         file, node = at.file, at.statement.node
@@ -258,7 +305,7 @@ class Devices:
     def _holds(self, at: Running, test: ast.expr) -> bool:
         """Whether the condition means at that statement what it means where it stands."""
         paths = [path for path in paths_in(test) if not flow.qualified(at.file, path)]
-        return all(
+        return at.value(test) is not False and all(
             self._blemish_of_name(at, path) is not None and type(at.value(path)) in (bool, int)
             for path in paths
         )
@@ -271,7 +318,14 @@ class Devices:
         return {site[:2] for each in moves for site, _, target, _ in each if self._is_gpu(target)}
 
     def _variables(self, at: Running) -> Iterator[Spelling]:
-        running = self._scene.running_in(at.file, at.file.scope(at.statement.node))
+        file, scope = at.file, at.file.scope(at.statement.node)
+        running = self._scene.running_in(file, scope)
+        # The variables of a function that has returned are gone, but its source may show a device.
+        for statement in () if running else getattr(scope, "body", ()):
+            for target in getattr(statement, "targets", ()):
+                is_device = _is_choice_of_device(file, flow.value_of(file, target))
+                if is_device and self._blemish_of_name(at, target) is not None:
+                    yield Spelling(VARIABLE, ast.unparse(target))
         read = running.statement.expressions() if running else []
         named = {
             ast.unparse(n): at.value(n)
@@ -280,6 +334,7 @@ class Devices:
             and isinstance(getattr(n, "ctx", None), ast.Load)
             and getattr(n, "attr", "") not in ("T", "mT", "data")
         }
+        involved = {*named, *map(ast.unparse, at.statement.expressions())}
         named |= at.frame.variables()
         # A constructor that has returned ran before its layer was moved.
         is_too_early = not running and at.is_in_layer
@@ -297,15 +352,27 @@ class Devices:
                 path = parse_expression(text.removeprefix("next(").partition(".parameters()")[0])
                 extra = self._blemish_of_name(at, path)
                 if extra is not None and not self._is_optional(at, name):
+                    if blemish >= TENSOR and not self._belongs(at, name, name in involved):
+                        extra += BYSTANDER
                     best = min(best, blemish + extra)
                     yield Spelling(blemish + extra, text)
                     if best <= VARIABLE:
                         return
 
     @staticmethod
+    def _belongs(at: Running, name: str, is_operand: bool) -> bool:
+        """Whether an author would take the device from that variable."""
+        file, node = at.file, at.statement.node
+        if flow.home_of(file, name.partition(".")[0], node) is not file.scope(node):
+            return False
+        is_given = any(isinstance(b, ast.arg) for b in flow.reaching(file, name, node)[0])
+        return is_operand or is_given or at.is_in_layer or is_module(at.frame.variable(name))
+
+    @staticmethod
     def _is_optional(at: Running, name: str) -> bool:
-        bindings = flow.reaching(at.file, name, at.statement.node)[0]
-        return any(getattr(_given(at.file, binding), "value", 0) is None for binding in bindings)
+        """Whether it may still be None or a number."""
+        values = (_given(at.file, b) for b in flow.reaching(at.file, name, at.statement.node)[0])
+        return any(isinstance(v, ast.Constant) and type(v.value) is not str for v in values)
 
     def _ways_from(self, name: str, value: object, depth: int) -> Iterator[tuple[int, str]]:
         if self._is_gpu(as_device(value)):

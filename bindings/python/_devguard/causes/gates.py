@@ -49,4 +49,5 @@ class Route:
     gates: list[Gate] = field(default_factory=list)  # The last is the nearest to its maker.
     host_uses: set[Line] = field(default_factory=set)  # Lines that would need it on the CPU.
     enters_layer: bool = False  # As an argument of its call.
+    is_table: bool = False  # An object has held it since its construction.
     note: str = ""  # What there is to say if no gate is left.

@@ -19,8 +19,10 @@ def device_named_by(at: Running, node: ast.expr) -> ast.expr | None:
     if not isinstance(node, ast.Call):
         return None
     if flow.qualified(at.file, node.func) == "torch.autograd.grad":
-        return index.keyword_of(node, "inputs") or next(iter(node.args[1:]), None)
-    method = (index.method_call(node) or (None, ""))[1]
+        inputs = index.keyword_of(node, "inputs") or next(iter(node.args[1:]), None)
+        items = getattr(inputs, "elts", [inputs])
+        return items[0] if len(items) == 1 else None
+    method = index.method_name(node)
     return (
         next(iter(node.args), None)
         if method == "type_as"

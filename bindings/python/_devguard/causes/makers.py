@@ -21,11 +21,11 @@ from _devguard.causes.gates import NOT_GIVEN, Gate, Route, Runs
 from _devguard.causes.leaders import followed, pass_device
 from _devguard.causes.routes import Router
 from _devguard.causes.scene import Running, Scene, paths_in, tensors_in
-from _devguard.objects.values import fields, is_tensor
+from _devguard.objects.values import fields, is_gpu_tensor, is_tensor
 from _devguard.source import edits, flow, index
 
 # In tenths of an edit.
-AS_ARGUMENT, INSIDE_EXPRESSION, UNDOES_DOWNLOAD = -2, 1, 6
+AS_ARGUMENT, INSIDE_EXPRESSION, AFTER_DOWNLOADS, UNDOES_DOWNLOAD = -2, 1, 3, 6
 
 _FACTORIES = {
     *("arange", "as_tensor", "asarray", "empty", "eye", "full", "linspace", "logspace", "ones"),
@@ -45,6 +45,7 @@ class Maker:
     stays_on_cpu: bool = False  # Wherever its inputs are.
     ignores_inputs: bool = False
     is_in_layer: bool = False
+    is_fed_by_gpu: bool = False  # It assigns GPU data to elements.
     download: Gate | None = None  # Lets it stay on the CPU although an operand is on the GPU.
 
 
@@ -61,8 +62,11 @@ class _Reader:
         self.scene, self.devices, self.step, self.at = scene, devices, step, at
         self.file, self.node = at.file, at.statement.focus
         self.maker = Maker(is_in_layer=scene.is_in_forward(at))
-        targets = getattr(self.file.parents[self.node], "targets", [self.node])
-        self.subject = ast.unparse(targets[0]) if isinstance(self.node, ast.expr) else ""
+        targets = (n for n in at.statement.expressions() if index.is_path(n))
+        named = (n for n in targets if flow.value_of(self.file, n) is self.node)
+        self.subject = (
+            ast.unparse(next(named, self.node)) if isinstance(self.node, ast.expr) else ""
+        )
 
     def add(self, patch: edits.Patch, blemish: int, **more: Any) -> None:
         self.maker.gates += [
@@ -175,6 +179,8 @@ class _Reader:
     def read_assignment(self) -> None:
         """A variable of its own that is filled piece by piece can move once it is full."""
         file, target = self.file, getattr(self.node, "value", None)
+        sources = (path for node in self.at.statement.operands()[2:] for path in paths_in(node))
+        self.maker.is_fed_by_gpu = any(is_gpu_tensor(self.at.value(path)) for path in sources)
         bindings = flow.definitions(file, target) if isinstance(target, ast.Name) else []
         if len(bindings) != 1 or not isinstance(
             value := flow.value_of(file, bindings[0]), ast.Call
@@ -193,7 +199,19 @@ class _Reader:
                 file, file.neighbour(last, 1), name, lambda move: f"{name} = {name}{move}"
             )
             self.subject = name
-            self.add(patch, blemish, runs=Runs.ONCE)
+            self.add(patch, blemish + AFTER_DOWNLOADS * self.maker.is_fed_by_gpu, runs=Runs.ONCE)
+
+    def add_move(self) -> None:
+        """A program that moves under an `if` gets a statement there, and no condition inline."""
+        file, name, spelling = self.file, self.subject, self.devices.at(self.file, self.node)
+        patch, blemish = edits.append(file, self.node, spelling.move), spelling.blemish
+        match file.parents[self.node]:
+            case ast.Assign([target]) as statement if spelling.condition and index.is_path(target):
+                own = self.devices.insert_move(
+                    file, file.neighbour(statement, 1), name, lambda move: f"{name} = {name}{move}"
+                )
+                patch, blemish = own if own[0] else (patch, blemish)
+        self.add(patch, blemish + self.blemish_of_place(), runs=Runs.WHEN_MADE)
 
     def blemish_of_place(self) -> int:
         is_inside = isinstance(
@@ -240,9 +258,7 @@ class _Reader:
                 (index.method_call(node) or [None])[0], ast.Call
             )
             if is_own and (step.inputs or not call or self.read_factory(call)):
-                spelling = self.devices.at(self.file, node)
-                patch = edits.append(self.file, node, spelling.move)
-                self.add(patch, spelling.blemish + self.blemish_of_place(), runs=Runs.WHEN_MADE)
+                self.add_move()
 
 
 def read(scene: Scene, devices: Devices, step: _native.Step) -> Maker:

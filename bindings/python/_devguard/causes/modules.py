@@ -10,10 +10,10 @@ from torch import nn
 
 from _devguard import _native
 from _devguard.causes.buffers import register_buffer
-from _devguard.causes.devices import OWN, Devices, has_move, may_be_no_tensor
+from _devguard.causes.devices import INVENTED, OWN, Devices, has_move, may_be_no_tensor
 from _devguard.causes.gates import Gate, Route
 from _devguard.causes.rebinding import join_of
-from _devguard.causes.scene import Running, Scene, paths_in
+from _devguard.causes.scene import Running, Scene, mentions
 from _devguard.objects.keys import masked_attributes
 from _devguard.objects.ownership import Holder, Member, Owner, contents, state_of
 from _devguard.objects.values import OVERWRITE_BUFFERS, fields, is_module
@@ -99,34 +99,48 @@ class _Reader:
                 and not any(file.contains(loop, b) for b in bindings)
             ):
                 statement = loop
-            spelling = self.devices.at(file, statement)
+            spelling = self.devices.for_statement(file, statement)
             text = spelling.statement(lambda move, name=name: pattern.format(name=name, move=move))  # type: ignore[misc]
-            if patch := edits.insert_before(file, statement, text):
-                return self.add(patch, blemish + spelling.blemish)
-        return None
+            self.add(
+                patch := edits.insert_before(file, statement, text), blemish + spelling.blemish
+            )
+            if patch and spelling.blemish < INVENTED:
+                break
 
-    def add_move_at(self, file: Source, target: ast.AST, name: str) -> None:
+    def add_move_at(self, file: Source, target: ast.AST, extra: int = 0) -> None:
         """Where the module is built, or after the lines that draw its weights on the CPU."""
         value, statement = flow.value_of(file, target), file.statement(target)
+        name, extra = ast.unparse(target), extra + MOVES_MODULE
         first = later = file.neighbour(statement, 1)
         for _ in range(flow.MAX_LINKS):
             calls = [n for n in ast.walk(later) if isinstance(n, ast.Call)] if later else []
             if later is None or any(ast.unparse(call.func) == name for call in calls):
                 break
-            is_named = any(
-                f"{ast.unparse(path)}.".startswith(f"{name}.") for path in paths_in(later)
+            draws = mentions(later, name) and any(
+                _INITIALIZERS.fullmatch(index.function_name(c)) for c in calls
             )
-            draws = is_named and any(_INITIALIZERS.fullmatch(index.function_name(c)) for c in calls)
             later = file.neighbour(later, 1)
             if draws:
                 first, value = later, None
         patch, blemish = self.devices.insert_move(file, first, name, lambda move: name + move)
-        self.add(patch, MOVES_MODULE + blemish + 1)
+        self.add(patch, extra + blemish + 1)
         if value is not None:
             spelling = self.devices.at(file, value)
-            self.add(edits.append(file, value, spelling.move), MOVES_MODULE + spelling.blemish)
+            self.add(edits.append(file, value, spelling.move), extra + spelling.blemish)
+            if spelling.blemish >= INVENTED and isinstance(value, ast.Call):
+                self._add_in_builder(file, value)
 
-    def add_where_built(self, running: Running, reference: str) -> bool:
+    def _add_in_builder(self, file: Source, call: ast.Call) -> None:
+        """The function that returns the module may know the device, which its caller does not."""
+        if (found := flow.callee(file, call)) and len(results := index.returns_of(*found)) == 1:
+            home, result = found[0], results[0].value
+            if isinstance(result, ast.Name):
+                self.add_where_built(self.scene.at(home, result), result.id)
+            elif result and not _is_moved(result):
+                spelling = self.devices.at(home, result)
+                self.add(edits.append(home, result, spelling.move), MOVES_MODULE + spelling.blemish)
+
+    def add_where_built(self, running: Running, reference: str, is_original: bool = False) -> bool:
         """Returns whether the reference leads to an assignment that has left the module behind."""
         file, node = running.file, running.statement.node
         holder, _, attribute = reference.rpartition(".")
@@ -134,14 +148,14 @@ class _Reader:
         if reference.isidentifier():
             bindings = flow.reaching(file, reference, node)[0]
             # An optional wrapper around it leaves the module that was built before.
-            built = [b for b in bindings if not _mentions(flow.value_of(file, b), reference)]
+            built = [b for b in bindings if not mentions(flow.value_of(file, b), reference)]
             found = [(file, b) for b in built or bindings if not isinstance(b, ast.arg)]
             if len(found) > 1:
                 first = join_of(file, [b for _, b in found], node)
                 patch, blemish = self.devices.insert_move(
                     file, first, reference, lambda move: reference + move
                 )
-                self.add(patch, MOVES_MODULE + blemish)
+                self.add(patch, MOVES_MODULE + blemish + is_original)
                 return bool(patch)
         else:
             value = running.value(parse_expression(holder or "None"))
@@ -156,23 +170,22 @@ class _Reader:
         made, (home, target) = self.made, found[0]
         if (
             made
+            and not is_original
             and made.source is home
             and home.scope(made.node) is home.scope(target)
             and made.line > target.lineno
         ):
             return False  # The layer has joined it since.
-        self.add_move_at(home, target, ast.unparse(target))
-        # A copy is where its original was.
-        for call in ast.walk(home.statement(target)):
-            if isinstance(call, ast.Call) and flow.qualified(home, call.func) == "copy.deepcopy":
-                self._add_for_original(home, call.args[0])
+        self.add_move_at(home, target, is_original)
         return True
 
-    def _add_for_original(self, file: Source, original: ast.expr) -> None:
-        value = flow.only_value(file, original)
-        if isinstance(value, ast.Call) and not _is_moved(value):
-            spelling = self.devices.at(file, value)
-            self.add(edits.append(file, value, spelling.move), MOVES_MODULE + spelling.blemish + 1)
+    def _add_for_original(self) -> None:
+        """A copy is where its original was."""
+        match self.made and self.made.focus:
+            case ast.Call(function, [original, *_]) if self.made and index.is_path(original):
+                file = self.made.source
+                if flow.qualified(file, function) == "copy.deepcopy":
+                    self.add_where_built(self.scene.at(file, original), ast.unparse(original), True)
 
     def read_state(self) -> None:
         owner = self.owner
@@ -200,7 +213,9 @@ class _Reader:
                 and made.focus is getattr(made.node, "value", None)
                 and not step.is_direct
             ):
-                self.add_move_at(made.source, targets[0], ast.unparse(targets[0]))
+                self.add_move_at(made.source, targets[0])
+        if member in behind:
+            self._add_for_original()
         self.add_before_running(member, "", "{name}{move}", MOVES_MODULE + LATER + 4)
 
     def assignment(self, holder: nn.Module, name: str) -> tuple[Source, Any] | None:
@@ -297,11 +312,7 @@ class _Reader:
 
 
 def _is_moved(value: ast.expr | None) -> bool:
-    return (index.method_call(value) or (None, ""))[1] in ("to", "cuda")
-
-
-def _mentions(node: ast.expr | None, name: str) -> bool:
-    return node is not None and any(getattr(n, "id", "") == name for n in ast.walk(node))
+    return index.method_name(value) in ("to", "cuda")
 
 
 def add_gates(scene: Scene, devices: Devices, owner: Owner, route: Route) -> None:

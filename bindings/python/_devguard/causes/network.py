@@ -5,7 +5,7 @@ gate. The cheapest choice is a minimum cut. See docs/architecture.md.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from _devguard import _native
@@ -21,6 +21,8 @@ MAX_MOVED_BYTES = 256 << 20
 ASSIGNMENT_PRICE = 512
 # In tenths of an edit: for a move inside a layer, and for one after that has worked on its input.
 IN_LAYER, AMID_LAYER = 12, 60
+# For a move of what comes from a table, and so could have been on the GPU from the start.
+REPEATED = 4
 _UNCURED, _NEVER = 1 << 48, 1 << 60
 
 
@@ -47,6 +49,7 @@ class Vertex:
     gradient_bytes: int
     is_in_layer: bool
     is_assignment: bool  # To elements. On a GPU, each one is a copy or a kernel.
+    is_fed_by_gpu: bool
 
 
 @dataclass
@@ -57,9 +60,12 @@ class Choice:
 
 
 class _Cut:
-    def __init__(self, banned: Collection[object], amid_layers: set[int]) -> None:
-        self.banned, self.amid_layers = banned, amid_layers
-        self.surcharges: dict[Hashable, int] = {}
+    def __init__(
+        self, banned: Collection[object], amid_layers: set[int], from_tables: set[int]
+    ) -> None:
+        self.banned, self.amid_layers, self.from_tables = banned, amid_layers, from_tables
+        # By the maker, so that a layer does not become the place for several callers' data.
+        self.surcharges: dict[Hashable, dict[int, int]] = defaultdict(dict)
         self.numbers: dict[Hashable, int] = {"cpu": 0, "gpu": 1}
         self.arcs: list[tuple[int, int, int]] = []
         self.gates: dict[Hashable, Gate] = {}
@@ -83,10 +89,11 @@ class _Cut:
         maker: Vertex | None,
         link: Link | None = None,
         user: int = 0,
+        once: int = 1,
     ) -> Hashable:
         """Leads a tensor through gates, and returns where it comes out."""
         made, used = (each.count if each else 1 for each in (maker or link, link or maker))
-        counts = {Runs.NEVER: 0, Runs.ONCE: 1, Runs.WHEN_MADE: made, Runs.WHEN_USED: used}
+        counts = {Runs.NEVER: 0, Runs.ONCE: once, Runs.WHEN_MADE: made, Runs.WHEN_USED: used}
         best = {gate.key: gate for gate in sorted(gates, key=lambda gate: -gate.blemish)}
         for gate in (gate for gate in gates if best[gate.key] is gate):
             key, size = gate.key, gate.size or (link.bytes if link else maker.bytes if maker else 0)
@@ -102,7 +109,9 @@ class _Cut:
             )
             if gate.is_in_layer and not (maker and maker.is_in_layer and not maker.links):
                 surcharge = AMID_LAYER if id(maker) in self.amid_layers else IN_LAYER
-                self.surcharges[key] = max(surcharge, self.surcharges.get(key, 0))
+                self.surcharges[key][id(maker)] = surcharge
+            elif id(maker) in self.from_tables and gate.runs is not Runs.ONCE:
+                self.surcharges[key][id(maker)] = REPEATED
             if gate.runs is Runs.WHEN_USED:
                 price = self._by_user[key, id(maker), user] = (
                     price + self._by_user[key, id(maker), user]
@@ -118,10 +127,8 @@ class _Cut:
         """The keys of the gates on the cut, and all that is on the GPU."""
         arcs = list(self.arcs)
         for key, gate in self.gates.items():
-            price = (
-                sum(self.traffic[key].values())
-                + edit_price * max(10 + gate.blemish + self.surcharges.get(key, 0), 1) // 10
-            )
+            tenths = max(10 + gate.blemish + sum(self.surcharges[key].values()), 1)
+            price = sum(self.traffic[key].values()) + edit_price * tenths // 10
             arcs.append((self.numbers["before", key], self.numbers["after", key], price))
         on_cpu = _native.minimum_cut(len(self.numbers), arcs)
         on_gpu = {name for name, number in self.numbers.items() if not on_cpu[number]}
@@ -139,27 +146,36 @@ class Network:
             yield from [*vertex.gates, *filter(None, [vertex.download])]
             yield from (gate for link in vertex.links for gate in link.route.gates)
 
-    def _amid_layers(self) -> set[int]:
-        """The ids of the vertices at which a layer works on what it was given."""
+    def _after(self, starts: Callable[[Route], bool], passes: Callable[[Vertex], bool]) -> set[int]:
+        """The ids of the vertices that work on what such a route brings, directly or not."""
         found: set[int] = set()
         for _, vertex in sorted(self.vertices.items()):
             routes = (link.route for link in vertex.links if not link.is_free)
-            if vertex.is_in_layer and any(
-                r.enters_layer or id(self.vertices.get(r.step)) in found for r in routes
+            if passes(vertex) and any(
+                starts(r) or id(self.vertices.get(r.step)) in found for r in routes
             ):
                 found.add(id(vertex))
         return found
 
+    def _fills(self, vertex: Vertex) -> int:
+        """How many tensors it has written to. Each is moved once, when it is full."""
+        targets = (self.vertices.get(link.route.step) for link in vertex.links if link.is_written)
+        return min((target.count for target in targets if target), default=1)
+
     def _build(self, banned: Collection[object], edit_price: int, pulls: bool) -> _Cut:
-        cut, vertices = _Cut(banned, self._amid_layers()), self.vertices
+        amid_layers = self._after(lambda route: route.enters_layer, lambda v: v.is_in_layer)
+        from_tables = self._after(
+            lambda r: r.is_table, lambda v: v.count > 1 and not v.stays_on_cpu
+        )
+        cut, vertices = _Cut(banned, amid_layers, from_tables), self.vertices
         has_run = {vertex.line for vertex in vertices.values()}
-        outs = {id: cut.through(id, v.gates, v) for id, v in vertices.items()}
+        outs = {id: cut.through(id, v.gates, v, once=self._fills(v)) for id, v in vertices.items()}
         for id, vertex in vertices.items():
             if vertex.is_fault:
                 cut.arc(id, "gpu", _UNCURED)
             elif vertex.stays_on_cpu:
                 cut.arc("cpu", id, _NEVER)
-            if vertex.is_assignment and not vertex.gradient_bytes:
+            if vertex.is_assignment and not (vertex.gradient_bytes or vertex.is_fed_by_gpu):
                 cut.arc("cpu", id, vertex.count * ASSIGNMENT_PRICE)
             if pulls and vertex.gradient_bytes:
                 # Part of the loss is computed on the CPU. The gradient has to go back too.
@@ -182,7 +198,8 @@ class Network:
                 end = cut.through(start, gates, maker, link, id)
                 copies = link.count * (link.bytes + COPY_PRICE)
                 can_download = vertex.download and vertex.download.key not in banned
-                down = copies + edit_price if can_download else _NEVER
+                # One edit serves all of its links.
+                down = copies + edit_price // len(vertex.links) if can_download else _NEVER
                 cut.join(end, id, copies * bool(link.bytes > 8) if link.is_free else _NEVER, down)
         return cut
 

@@ -17,7 +17,9 @@ from _devguard.causes.leaders import device_named_by, followed, pass_device
 from _devguard.causes.rebinding import join_of, rebinding
 from _devguard.causes.scene import Running, Scene, paths_in, tensors_in
 from _devguard.objects.values import (
+    fields,
     is_frozen,
+    is_module,
     is_tensor,
     same_memory,
 )
@@ -206,6 +208,8 @@ class Router:
         if isinstance(path, ast.Subscript) or is_tensor(owner) or rebinding(owner):
             return self._path(at, inner)
         found = index.attribute_assignments(type(owner), getattr(path, "attr", ""))
+        if found and not is_module(owner):
+            self._held_by(owner, found, getattr(path, "attr", ""))
         own = (
             self._latest(found)
             or [each for each in found if self._is_maker(each[0].statement(each[1]))]
@@ -218,6 +222,32 @@ class Router:
         if not found and isinstance(inner, ast.Name) and not is_frozen(owner):
             self._variable(at, inner)
         return None
+
+    def _held_by(self, owner: object, found: list[tuple[index.Source, Any]], name: str) -> None:
+        """What only a constructor sets can also be moved by the code that has built the object."""
+        if is_frozen(owner) or any(getattr(f.scope(t), "name", "") != "__init__" for f, t in found):
+            return
+        self.route.is_table = self._step.kind != "write"
+        value = fields(owner).get(name)
+        if (
+            not is_tensor(value)
+            or _is_leaf(value)
+            or any(may_be_no_tensor(*each) for each in found)
+        ):
+            return
+        for at in self._scene.running:
+            for variable in (n for n, each in at.frame.variables().items() if each is owner):
+                file, path = at.file, f"{variable}.{name}"
+                match flow.reaching(file, variable, at.statement.node)[0]:
+                    case [binding] if isinstance(flow.value_of(file, binding), ast.Call):
+                        patch, blemish = self._devices.insert_move(
+                            file,
+                            file.neighbour(file.statement(binding), 1),
+                            variable,
+                            lambda move, path=path: f"{path} = {path}{move}",  # type: ignore[misc]
+                        )
+                        self._add(at, patch, path, blemish + AT_PARAMETER, binding, value)
+                        return
 
     def _latest(self, targets: list[tuple[index.Source, Any]]) -> list[tuple[index.Source, Any]]:
         """The last that has run, if all are in one method and that one is under no condition."""
@@ -240,8 +270,10 @@ class Router:
             is_choice = all(isinstance(file.parents[file.statement(b)], ast.If) for b in bindings)
             blemish = AFTER_BRANCHES if binding is None or is_choice else AT_USE
             self._rebind(at, join_of(file, bindings, near), bindings[0], value, blemish)
-        if binding is None or self._is_before_write(at, binding):
-            return
+        if binding is None:
+            return self._common_source(at, bindings)
+        if self._is_before_write(at, binding):
+            return None
         self.route.host_uses |= host_uses.lines_of(at, binding)
         holder = file.parents[binding]
         if flow.inner_binding(file, name, read):
@@ -255,10 +287,11 @@ class Router:
         statement, expression = file.statement(binding), flow.value_of(file, binding)
         if home is not file.scope(at.statement.node):
             at = self._scene.at(file, binding)
-        is_filled_later = not is_tensor(value) and any(
-            flow.is_written(file, r) for r in flow.reads(file, binding)
-        )
-        if not is_filled_later:
+        reads = [] if is_tensor(value) else flow.reads(file, binding)
+        is_filled_later = any(flow.is_written(file, read) for read in reads)
+        # Its items get names of their own, and not all of them may have to move.
+        is_taken_apart = bool(reads) and all(_is_unpacked(file, read) for read in reads)
+        if not (is_filled_later or is_taken_apart):
             is_header = bool(index.blocks_of(statement))
             first = index.blocks_of(statement)[0][0] if is_header else file.neighbour(statement, 1)
             self._rebind(
@@ -268,6 +301,16 @@ class Router:
         if source is not None and not isinstance(holder, ast.withitem):
             self._expression(at, source, expression is not None and is_tensor(value), binding)
         return None
+
+    def _common_source(self, at: Running, bindings: list[flow.Binding]) -> None:
+        """Whichever has run, it may have got the tensor from the same other variable."""
+        values = [flow.value_of(at.file, binding) or binding for binding in bindings]
+        reads = [n for value in values for n in ast.walk(value) if isinstance(n, ast.Name)]
+        reads = [n for n in reads if n.id != flow.name_of(bindings[0]) and self.holds(at.value(n))]
+        sources = {binding for read in reads for binding in flow.definitions(at.file, read)}
+        if len(sources) == 1 and reads[0] not in self._seen:
+            self._seen.add(reads[0])
+            self._variable(at, reads[0])
 
     def _choose(self, at: Running, bindings: list[flow.Binding]) -> flow.Binding | None:
         """The one that has given the variable this value."""
@@ -359,6 +402,13 @@ class Router:
         # If a library stands between the two, only the object itself tells.
         if operand := argument or self.find_operand(caller, None):
             self._expression(caller, operand, argument is not None and is_tensor(value), None)
+
+
+def _is_unpacked(file: index.Source, read: ast.Name) -> bool:
+    match file.parents[read]:
+        case ast.Assign([ast.Tuple(targets)]):
+            return all(isinstance(target, ast.Name) for target in targets)
+    return False
 
 
 def _is_leaf(tensor: Any) -> bool:

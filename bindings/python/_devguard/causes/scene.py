@@ -45,6 +45,12 @@ def paths_in(node: ast.AST) -> Iterator[ast.expr]:
         yield from paths_in(call[0] if call and part is getattr(node, "func", None) else part)
 
 
+def mentions(node: ast.AST | None, name: str) -> bool:
+    """Whether it has the variable or attribute, or a part of that."""
+    texts = map(ast.unparse, paths_in(node) if node else ())
+    return any(text == name or text.startswith((f"{name}.", f"{name}[")) for text in texts)
+
+
 def tensors_in(value: object) -> Iterator[tuple[str, Any]]:
     """Each with the way to it, such as "['image']". Modules are left closed."""
     return ((way, item) for way, item in reachable(value, MAX_OBJECTS) if is_tensor(item))

@@ -97,6 +97,7 @@ class Survey:
             step.gradient_bytes,
             maker.is_in_layer,
             step.function == "__setitem__",
+            maker.is_fed_by_gpu,
         )
 
 

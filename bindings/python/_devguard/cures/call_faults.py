@@ -66,7 +66,7 @@ def _move_result(statement: Statement, call: ast.Call) -> Patch:
 def _drop(statement: Statement, call: ast.Call, *methods: str) -> Patch:
     """Not if the call may also cast."""
     is_plain = len(call.args) <= 1 and not index.keyword_of(call, "dtype")
-    is_it = (index.method_call(call) or (None, ""))[1] in methods
+    is_it = index.method_name(call) in methods
     return edits.drop_method(statement.source, call) if is_it and is_plain else []
 
 

@@ -38,9 +38,10 @@ _ONLY_OF_TENSORS = {
 }
 
 
-def _steps(tensors: list[Any], detach: bool = False) -> str:
+def _steps(tensors: list[Any], detach: bool | None = None) -> str:
     """All that the tensors need, so that the fix does not just lead to the next error."""
-    detach |= any(tensor.requires_grad for tensor in tensors)
+    if detach is None:
+        detach = any(tensor.requires_grad for tensor in tensors)
     lacks_type = str(tensors[0].dtype).startswith(("torch.bfloat16", "torch.float8"))
     return ".detach()" * detach + ".float()" * lacks_type + ".cpu()"
 
@@ -57,13 +58,14 @@ class _Reader:
             is_failing = node is self.at.statement.focus
             if name != "numpy" or not (is_failing or self.is_tensor(whole)):
                 continue
-            receiver, outermost, detached = whole, None, False
+            receiver, outermost = whole, None
+            detach = False if getattr(whole, "attr", "") == "data" else None
             while (step := index.method_call(receiver)) and self._is_idle(receiver, step[1]):
-                receiver, outermost, detached = step[0], receiver, detached or step[1] == "detach"
+                receiver, outermost, detach = step[0], receiver, step[1] == "detach" or detach
             self.nodes.append(receiver)
             steps = _steps(
                 [self.tensor] if is_failing else self.tensors_in(receiver) or [self.tensor],
-                detached,
+                detach,
             )
             if outermost is None:
                 yield _before_method(self.file, node, steps)
@@ -133,8 +135,7 @@ def _in_callback(at: Running, tensor: Any, found: Cure) -> None:
     items = [
         i
         for i in items
-        if (index.method_call(i) or (None, ""))[1] not in _HOST_RESULTS
-        and not isinstance(i, ast.Constant)
+        if index.method_name(i) not in _HOST_RESULTS and not isinstance(i, ast.Constant)
     ]
     if len(items) == 1:
         found.names["tensor"] = ast.unparse(items[0])
@@ -218,7 +219,7 @@ def cure(frames: list[Frame], site: int, tensor: Any) -> Cure:
     if statement is not None:
         at = Running(frames[site], statement)
         reader = _Reader(at, tensor)
-        is_numpy_call = (index.method_call(statement.focus) or (None, ""))[1] == "numpy"
+        is_numpy_call = index.method_name(statement.focus) == "numpy"
         patches = reader.numpy_calls() if is_numpy_call else reader.arguments(statement.operands())
         found.patches = [[change for patch in patches for change in patch]]
         named = [n for n in reader.nodes if same_memory(at.value(n), tensor)] or reader.nodes

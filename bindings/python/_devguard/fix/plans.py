@@ -35,6 +35,11 @@ def _edits_of(patch: Patch) -> list[TextEdit]:
     return [TextEdit(**{f.name: row[f.name] for f in dataclasses.fields(TextEdit)}) for row in rows]
 
 
+def _places(edits: Sequence[TextEdit]) -> set[object]:
+    """Several new lines can go to one place."""
+    return {(e.file, e.line, e.column, e.text * e.text.endswith("\n")) for e in edits}
+
+
 class Planner:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
@@ -60,7 +65,15 @@ class Planner:
         for cause in by_cause([finding for finding in run.faults if id(finding) not in covered]):
             for patch in cause[0].edits, *cause[0].alternatives:
                 if patch and (name := self._name(run, patch)) not in self.dropped:
-                    proposals.append(Proposal(patch, cause, names=[name]))
+                    # Two findings in one statement may each have a patch for both.
+                    same = (
+                        at for at, p in enumerate(proposals) if _places(patch) <= _places(p.edits)
+                    )
+                    if (at := next(same, None)) is None:
+                        proposals.append(Proposal(patch, cause, names=[name]))
+                    else:
+                        findings = [*proposals[at].findings, *cause]
+                        proposals[at] = dataclasses.replace(proposals[at], findings=findings)
                     break
         return proposals
 

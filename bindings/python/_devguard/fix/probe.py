@@ -114,7 +114,7 @@ def start() -> None:
         save = stopwatch.save
     elif setup.without_gpu:
         save = sys.stderr.flush
-        has_reached_all = lambda: not lines.unseen  # noqa: E731
+        has_reached_all = lambda: bool(setup.watched) and not lines.unseen  # noqa: E731
         import_watch.after("torch", lambda: _stop_after(STEPS_WITHOUT_GPU, has_reached_all, save))
         cut_short = functools.partial(os.makedirs, os.path.join(setup.folder, "cut"), exist_ok=True)
         timer = threading.Timer(SECONDS_WITHOUT_GPU, _stop, [cut_short])

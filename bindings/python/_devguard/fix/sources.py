@@ -1,6 +1,7 @@
 """The user's files as they were read, patched versions of them, and the diff between the two."""
 
 import contextlib
+import dataclasses
 import difflib
 import functools
 import io
@@ -33,6 +34,18 @@ def root_of(version: Version) -> Path:
 
 def _encoding(content: bytes) -> str:
     return tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+
+
+def _joined(edits: list[TextEdit]) -> list[TextEdit]:
+    """New statements at one place share their `if`."""
+    joined: dict[object, TextEdit] = {}
+    for edit in dict.fromkeys(edits):
+        head, _, body = edit.text.partition("\n")
+        key = (edit.line, head) if head.lstrip().startswith("if ") and body else edit
+        joined[key] = (
+            dataclasses.replace(edit, text=joined[key].text + body) if key in joined else edit
+        )
+    return list(joined.values())
 
 
 @contextlib.contextmanager
@@ -81,7 +94,7 @@ class Sources:
         """Raises ValueError, with the reason, if the edits do not fit or give no valid Python."""
         result = dict(version)
         for path in dict.fromkeys(real_path(edit.file) for edit in edits):
-            own = [edit for edit in edits if real_path(edit.file) == path]
+            own = _joined([edit for edit in edits if real_path(edit.file) == path])
             try:
                 content = version[path] if path in version else self.content(path)
                 encoding = _encoding(content)

@@ -11,16 +11,22 @@ from _devguard.causes.network import Network
 from _devguard.causes.scene import Scene
 from _devguard.causes.survey import Survey
 from _devguard.source.frames import Frame
+from _devguard.torch_internals import base_of
 
 
 class StepLog:
     def __init__(self) -> None:
         self._survey = Survey()
         self.model_on_cpu: set[Line] = set()
+        self._without_gradient: set[int] = set()  # Downloads that no backward pass has come to.
 
     def observe(self, frames: list[Frame], id: int, operands: dict[int, Any]) -> None:
         scene, step = Scene(frames), _native.Step(id)
         self._survey.observe(scene, Devices(scene), id, operands)
+        if step.gradient_bytes and step.count == 1:
+            self._await_gradient(
+                id, [t for at, t in operands.items() if step.inputs[at].is_written]
+            )
         layers = [frame for frame in frames if frame.code.co_name == "forward"]
         inputs = [
             f.locals.get(name)
@@ -41,7 +47,16 @@ class StepLog:
         ):
             self.model_on_cpu.add(step.span[:2])
 
+    def _await_gradient(self, id: int, written: list[Any]) -> None:
+        for tensor in written:
+            # A write to a view is a node of its base.
+            if node := base_of(tensor).grad_fn:
+                self._without_gradient.add(id)
+                node.register_prehook(lambda _: self._without_gradient.discard(id))
+
     def network(self) -> Network | None:
         ids = list(range(1, _native.step_count()))
         network = self._survey.network(ids)
+        for id in self._without_gradient:
+            network.vertices[id].gradient_bytes = 0
         return network if any(vertex.is_fault for vertex in network.vertices.values()) else None

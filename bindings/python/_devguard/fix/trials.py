@@ -64,8 +64,9 @@ class Trials:
         self.lacks_gpu = False  # The program has asked for one, and the CPU has stood in.
         self._fault_lines: set[Place] = set()  # As they were numbered at first.
         self._readers: set[Place] = set()
+        # With no line to watch it does not stop early, and so gets as far as any patched run.
         self._original_runs_without_gpu = functools.cache(
-            lambda: self._run_without_gpu({}, "as it is").completed
+            lambda: self._run_without_gpu({}, "as it is", frozenset()).completed
         )
 
     def run(self, version: Version, purpose: str, setup: Setup) -> Run:
@@ -163,9 +164,7 @@ class Trials:
         setup = dataclasses.replace(run.setup, surveys=False)
         return reference.has_changed(run, self.run(version, purpose, setup))
 
-    def _run_without_gpu(self, version: Version, name: str) -> Run:
-        watched = self.sources.current(version, self._fault_lines)
-        watched |= self.sources.changed({}, version)
+    def _run_without_gpu(self, version: Version, name: str, watched: frozenset[Place]) -> Run:
         setup = Setup("off", without_gpu=True, watched=watched)
         return self.run(version, f"{name}, for a few steps without a GPU", setup)
 
@@ -192,9 +191,12 @@ class Trials:
 
     def needs_gpu(self, trial: Trial) -> str:
         """Why the patch breaks a program that ran without a GPU, or nothing."""
-        run = self._run_without_gpu(trial.run.version, "patched")
+        version = trial.run.version
+        edited = self.sources.changed({}, version)
+        watched = edited | self.sources.current(version, self._fault_lines)
+        run = self._run_without_gpu(version, "patched", watched)
         # If it fails before any edit has run, so does the original.
-        has_met_edit = not run.lines_run.isdisjoint(self.sources.changed({}, run.version))
+        has_met_edit = not run.lines_run.isdisjoint(edited)
         if not run.completed and has_met_edit and self._original_runs_without_gpu():
             return f"with the edit, the program no longer runs without a GPU: {run.last_line}"
         if run.was_cut_short and (unreached := self.unreached(run)):

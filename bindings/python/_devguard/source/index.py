@@ -367,6 +367,11 @@ def method_call(node: ast.AST | None) -> tuple[ast.expr, str] | None:
     return None
 
 
+def method_name(node: ast.AST | None) -> str:
+    """Empty unless it calls a method."""
+    return (method_call(node) or (None, ""))[1]
+
+
 def is_path(node: ast.AST) -> bool:
     """A name with attributes and constant subscripts: it means the same on a nearby line."""
     if isinstance(node, ast.Subscript):
