@@ -182,6 +182,21 @@ PORTS = {
         """,
         ["schedule.rates = schedule.rates.to(device)"],
     ),
+    "an object's table once, and not each view of it": (
+        """
+        class Schedule:
+            def __init__(self):
+                self.rates = torch.linspace(0.1, 0.2, 5)
+            def up(self, x, t):
+                rate = self.rates[t].reshape(1)
+                return x * rate
+        schedule, x = Schedule(), torch.ones(2).cuda()
+        for t in range(3):
+            x = schedule.up(x, t)
+        print(x.sum().item())
+        """,
+        ['self.rates = torch.linspace(0.1, 0.2, 5, device="cuda")'],
+    ),
     "at each entry, not in the layer that they share": (
         """
         class Net(nn.Linear):

@@ -110,7 +110,9 @@ class _Cut:
             if gate.is_in_layer and not (maker and maker.is_in_layer and not maker.links):
                 surcharge = AMID_LAYER if id(maker) in self.amid_layers else IN_LAYER
                 self.surcharges[key][id(maker)] = surcharge
-            elif id(maker) in self.from_tables and gate.runs is not Runs.ONCE:
+            elif (id(maker) in self.from_tables and gate.runs is not Runs.ONCE) or (
+                link and link.route.is_table and gate.runs is Runs.WHEN_USED
+            ):
                 self.surcharges[key][id(maker)] = REPEATED
             if gate.runs is Runs.WHEN_USED:
                 price = self._by_user[key, id(maker), user] = (
