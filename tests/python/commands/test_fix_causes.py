@@ -257,6 +257,65 @@ PORTS = {
         """,
         ["x = x.to(device)"],
     ),
+    "the index, if the table and the result belong on the CPU": (
+        """
+        ids = torch.arange(8)
+        keep = torch.arange(8).cuda() > 3
+        kept = ids[keep]
+        print(kept.numpy())
+        """,
+        ["kept = ids[keep.cpu()]"],
+    ),
+    "the table, if the result goes on to the GPU": (
+        """
+        device = "cuda"
+        rates, t = torch.arange(8.0), torch.arange(3, device=device)
+        print((rates[t] * t).sum().item())
+        """,
+        ["rates, t = torch.arange(8.0, device=device), torch.arange(3, device=device)"],
+    ),
+    "the data that either branch takes a part of": (
+        """
+        def load():
+            return torch.ones(6, 2)
+        use_cuda, net, rows = True, nn.Linear(2, 1), load()
+        if len(rows) > 9:
+            rows = rows[:9]
+        if use_cuda:
+            net.cuda()
+        def epoch():
+            for i in range(0, 6, 4):
+                if i + 4 > 6:
+                    x = rows[i:]
+                else:
+                    x = rows[i : i + 4]
+                print(net(x).sum().item())
+        for _ in range(3):
+            epoch()
+        """,
+        ["rows = rows.cuda()"],
+    ),
+    "an attribute wherever it is set": (
+        """
+        device = "cuda"
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(2, 2)
+                self.gain = torch.ones(2)
+            def decay(self):
+                self.gain = torch.full((2,), 0.5)
+            def forward(self, x):
+                return super().forward(x) * self.gain
+        net = Net().to(device)
+        for _ in range(2):
+            print(net(torch.ones(2, device=device)).sum().item())
+            net.decay()
+        """,
+        [
+            'self.register_buffer("gain", torch.ones(2), persistent=False)',
+            "self.gain = torch.full((2,), 0.5).to(device)",
+        ],
+    ),
     "many causes": (
         'device = "cuda"\n'
         + "".join(
@@ -302,6 +361,30 @@ def test_an_edit_is_not_blamed_for_a_later_line_that_needs_a_gpu(program, tmp_pa
             net(x).backward()
             optimizer.step()
         print(torch.ones(1).cuda().item())
+        """)
+    run = fix(tmp_path, "train.py")
+    assert run.returncode == 0 and "not kept" not in run.stderr, run.stderr
+
+
+def test_a_fault_in_generated_code_need_not_run_again(program, tmp_path):
+    program("""
+        import os, runpy
+        with open(name := f"layer_{os.getpid()}.py", "w") as file:
+            file.write("def add(a, b):\\n    return a + b\\n")
+        add = runpy.run_path(os.path.abspath(name))["add"]
+        os.remove(name)
+        device = "cuda"
+        a = torch.ones(2)
+        print(add(a, torch.ones(2, device=device)).sum().item())
+        """)
+    run = fix(tmp_path, "train.py")
+    assert "+a = torch.ones(2, device=device)" in run.stdout, run.stderr
+
+
+def test_a_printed_duration_is_no_result(program, tmp_path):
+    program("""
+        a = torch.ones(2)
+        print((a + torch.ones(2).cuda()).sum().item(), "took", f"0:00:0{int(a.is_cuda)}")
         """)
     run = fix(tmp_path, "train.py")
     assert run.returncode == 0 and "not kept" not in run.stderr, run.stderr

@@ -26,6 +26,7 @@ from _devguard.source import edits, flow, index
 
 # In tenths of an edit.
 AS_ARGUMENT, INSIDE_EXPRESSION, AFTER_DOWNLOADS, UNDOES_DOWNLOAD = -2, 1, 3, 6
+INSTEAD_OF_TABLE = 7
 
 _FACTORIES = {
     *("arange", "as_tensor", "asarray", "empty", "eye", "full", "linspace", "logspace", "ones"),
@@ -47,6 +48,8 @@ class Maker:
     is_in_layer: bool = False
     is_fed_by_gpu: bool = False  # It assigns GPU data to elements.
     download: Gate | None = None  # Lets it stay on the CPU although an operand is on the GPU.
+    # The same for a fault whose only operand on the GPU is an index.
+    index_download: Gate | None = None
 
 
 def _takes_device(callee: object) -> bool:
@@ -201,6 +204,18 @@ class _Reader:
             self.subject = name
             self.add(patch, blemish + AFTER_DOWNLOADS * self.maker.is_fed_by_gpu, runs=Runs.ONCE)
 
+    def read_fault(self) -> None:
+        match self.node:
+            case ast.Subscript(_, key, ast.Load()) if self.step.is_direct and index.is_path(key):
+                if is_gpu_tensor(tensor := self.at.value(key)):
+                    self.maker.index_download = Gate(
+                        edits.append(self.file, key, ".cpu()"),
+                        ast.unparse(key),
+                        INSTEAD_OF_TABLE,
+                        size=tensor.nbytes,
+                        cause="indexes a tensor that is needed on the CPU",
+                    )
+
     def add_move(self) -> None:
         """A program that moves under an `if` gets a statement there, and no condition inline."""
         file, name, spelling = self.file, self.subject, self.devices.at(self.file, self.node)
@@ -266,6 +281,8 @@ def read(scene: Scene, devices: Devices, step: _native.Step) -> Maker:
     if statement is None or not index.is_editable(statement.source.file):
         return Maker(stays_on_cpu=True)
     reader = _Reader(scene, devices, step, scene.at(statement.source, statement.focus))
-    if step.kind not in ("unseen", "fault"):
+    if step.kind == "fault":
+        reader.read_fault()
+    elif step.kind != "unseen":
         reader.read()
     return reader.maker

@@ -219,11 +219,12 @@ class _Reader:
         self.add_before_running(member, "", "{name}{move}", MOVES_MODULE + LATER + 4)
 
     def assignment(self, holder: nn.Module, name: str) -> tuple[Source, Any] | None:
-        """The statement of the constructor that sets the attribute."""
+        """The statement of the constructor that sets the attribute, unless a method has since."""
         found = index.attribute_assignments(type(holder), name)
         own = [(f, t) for f, t in found if getattr(f.scope(t), "name", "") == "__init__"]
         own = [(f, t) for f, t in own if isinstance(f.parents[t], ast.Assign | ast.AnnAssign)]
-        own = [(f, t) for f, t in own if self.made and f.statement(t) is self.made.node] or own
+        latest = [(f, t) for f, t in found if self.made and f.statement(t) is self.made.node]
+        own = [each for each in own if each in latest] if latest else own
         return own[0] if len(own) == 1 and index.Statement(*own[0]).fills_lines else None
 
     def read_attribute(self, holder: nn.Module, name: str) -> None:

@@ -21,8 +21,7 @@ MAX_MOVED_BYTES = 256 << 20
 ASSIGNMENT_PRICE = 512
 # In tenths of an edit: for a move inside a layer, and for one after that has worked on its input.
 IN_LAYER, AMID_LAYER = 12, 60
-# For a move of what comes from a table, and so could have been on the GPU from the start.
-REPEATED = 4
+REPEATED = 4  # For a move in each step where one would do. A short run's bytes understate that.
 _UNCURED, _NEVER = 1 << 48, 1 << 60
 
 
@@ -43,6 +42,7 @@ class Vertex:
     links: list[Link]
     gates: list[Gate]
     download: Gate | None
+    index_download: Gate | None
     is_fault: bool
     stays_on_cpu: bool
     shares_array: bool
@@ -70,6 +70,7 @@ class _Cut:
         self.arcs: list[tuple[int, int, int]] = []
         self.gates: dict[Hashable, Gate] = {}
         self.traffic: dict[Hashable, dict[object, int]] = defaultdict(dict)
+        self.index_downloads: dict[int, Gate] = {}
         self._by_user: Counter[Hashable] = Counter()
         self.later: dict[Hashable, list[Hashable]] = defaultdict(list)
 
@@ -110,9 +111,7 @@ class _Cut:
             if gate.is_in_layer and not (maker and maker.is_in_layer and not maker.links):
                 surcharge = AMID_LAYER if id(maker) in self.amid_layers else IN_LAYER
                 self.surcharges[key][id(maker)] = surcharge
-            elif (id(maker) in self.from_tables and gate.runs is not Runs.ONCE) or (
-                link and link.route.is_table and gate.runs is Runs.WHEN_USED
-            ):
+            elif maker and self._repeats(gate, maker, link, size):
                 self.surcharges[key][id(maker)] = REPEATED
             if gate.runs is Runs.WHEN_USED:
                 price = self._by_user[key, id(maker), user] = (
@@ -124,6 +123,14 @@ class _Cut:
             self.later[start].append(("after", key))
             start = "after", key
         return start
+
+    def _repeats(self, gate: Gate, maker: Vertex, link: Link | None, size: int) -> bool:
+        """Whether it would copy in each step what could be on the GPU from the start."""
+        if link and gate.runs is Runs.WHEN_USED:
+            is_again = maker.count == 1 and link.count * size > 2 * maker.bytes
+            if is_again or link.route.is_table:
+                return True
+        return id(maker) in self.from_tables and gate.runs is not Runs.ONCE
 
     def solve(self, edit_price: int) -> tuple[list[Hashable], set[Hashable]]:
         """The keys of the gates on the cut, and all that is on the GPU."""
@@ -145,7 +152,7 @@ class Network:
 
     def all_gates(self) -> Iterator[Gate]:
         for vertex in self.vertices.values():
-            yield from [*vertex.gates, *filter(None, [vertex.download])]
+            yield from [*vertex.gates, *filter(None, [vertex.download, vertex.index_download])]
             yield from (gate for link in vertex.links for gate in link.route.gates)
 
     def _after(self, starts: Callable[[Route], bool], passes: Callable[[Vertex], bool]) -> set[int]:
@@ -164,7 +171,7 @@ class Network:
         targets = (self.vertices.get(link.route.step) for link in vertex.links if link.is_written)
         return min((target.count for target in targets if target), default=1)
 
-    def _build(self, banned: Collection[object], edit_price: int, pulls: bool) -> _Cut:
+    def _build(self, banned: Collection[object], edit_price: int, is_whole: bool) -> _Cut:
         amid_layers = self._after(lambda route: route.enters_layer, lambda v: v.is_in_layer)
         from_tables = self._after(
             lambda r: r.is_table, lambda v: v.count > 1 and not v.stays_on_cpu
@@ -173,13 +180,18 @@ class Network:
         has_run = {vertex.line for vertex in vertices.values()}
         outs = {id: cut.through(id, v.gates, v, once=self._fills(v)) for id, v in vertices.items()}
         for id, vertex in vertices.items():
-            if vertex.is_fault:
+            # Only a whole run shows whether the result is wanted on the CPU.
+            if is_whole and (other := vertex.index_download) and other.key not in banned:
+                cut.index_downloads[id] = other
+                copies = vertex.count * (other.size + COPY_PRICE)
+                cut.arc(id, "gpu", copies + edit_price * (10 + other.blemish) // 10)
+            elif vertex.is_fault:
                 cut.arc(id, "gpu", _UNCURED)
             elif vertex.stays_on_cpu:
                 cut.arc("cpu", id, _NEVER)
             if vertex.is_assignment and not (vertex.gradient_bytes or vertex.is_fed_by_gpu):
                 cut.arc("cpu", id, vertex.count * ASSIGNMENT_PRICE)
-            if pulls and vertex.gradient_bytes:
+            if is_whole and vertex.gradient_bytes:
                 # Part of the loss is computed on the CPU. The gradient has to go back too.
                 cut.arc(id, "gpu", 2 * vertex.gradient_bytes + 4 * edit_price)
             for link in vertex.links:
@@ -216,7 +228,11 @@ class Network:
             edit_price = max(int(EDIT_SHARE * (least + other_bytes)), EDIT_PRICE // 8)
         cut = self._build(banned, edit_price, other_bytes is not None)
         keys, on_gpu = cut.solve(edit_price)
-        choices: list[Choice] = []
+        choices = [
+            Choice(gate, [self.vertices[id].line], gate.key)
+            for id, gate in cut.index_downloads.items()
+            if id not in on_gpu
+        ]
         groups: dict[Hashable, list[Choice]] = {}
         for key in keys:
             reached: list[Hashable] = [("after", key)]

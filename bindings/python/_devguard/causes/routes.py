@@ -307,7 +307,7 @@ class Router:
         values = [flow.value_of(at.file, binding) or binding for binding in bindings]
         reads = [n for value in values for n in ast.walk(value) if isinstance(n, ast.Name)]
         reads = [n for n in reads if n.id != flow.name_of(bindings[0]) and self.holds(at.value(n))]
-        sources = {binding for read in reads for binding in flow.definitions(at.file, read)}
+        sources = {(read.id, *flow.definitions(at.file, read)) for read in reads}
         if len(sources) == 1 and reads[0] not in self._seen:
             self._seen.add(reads[0])
             self._variable(at, reads[0])

@@ -91,6 +91,7 @@ class Survey:
             links,
             maker.gates,
             maker.download,
+            maker.index_download,
             is_fault,
             stays_on_cpu and not is_fault,
             step.shares_array,

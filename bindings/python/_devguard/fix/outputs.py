@@ -49,8 +49,9 @@ class Pair:
     rows: list[int] | None = None
 
 
-# tqdm's times and rate, as in "[00:04<00:00, 12.5it/s".
-_PACE_OF_BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, +[\d.?]+\w*/\w+")
+# tqdm's times and rate, as in "[00:04<00:00, 12.5it/s", and a time such as "0:00:04". Whole seconds
+# often agree between two runs by chance, so a repeat does not show them to be noise.
+_TIMES = re.compile(r"\[[\d:]+(<[\d:?]+)?, +[\d.?]+\w*/\w+|\b\d\d?(: ?[0-5]\d){2}\b(?![.:,]\d)")
 
 
 def _bytes(subject: str, a: bytes, b: bytes) -> Pair:
@@ -74,7 +75,7 @@ def _rows(content: bytes) -> Iterator[tuple[int, str, list[str]]]:
     text = _CHANGED_BY_ANY_CURE.sub("", content.decode(errors="replace"))
     for number, line in enumerate(re.sub(r",\s+(?=dtype=)", ", ", text).split("\n"), 1):
         shown = line.rstrip().rpartition("\r")[2]  # What is left of a progress bar.
-        shown = _PACE_OF_BAR.sub("", shown)
+        shown = _TIMES.sub("", shown)
         form = "".join(_WORD_WITH_DIGIT.sub("#", shown).split())
         yield number, form, _WORD_WITH_DIGIT.findall(shown)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -104,7 +105,9 @@ class Trials:
             sites = self.sources.current(version, {self.line_of(base, f) for f in cure.findings})
             for place in sites | self.sources.changed(before, version):
                 marks[place] = marks.get(place, 0) | 1 << bit
-        self._fault_lines |= {self.line_of(base, fault) for fault in base.faults}
+        # A file that a library has generated is gone, and has another name in the next run.
+        lines = (self.line_of(base, fault) for fault in base.faults)
+        self._fault_lines |= {line for line in lines if os.path.exists(line[0])}
         self._readers |= {self.sources.original(base.version, p) for c in cures for p in c.readers}
         watched = self.sources.current(version, self._fault_lines | self._readers)
         edited = self.sources.changed({}, version)
