@@ -390,6 +390,19 @@ def test_a_printed_duration_is_no_result(program, tmp_path):
     assert run.returncode == 0 and "not kept" not in run.stderr, run.stderr
 
 
+def test_a_library_that_takes_no_arrays_gets_a_cpu_tensor(program, tmp_path):
+    program("def total(x): return float(x.numpy().sum())", "site-packages/sums.py")
+    program("""
+        import sys
+        sys.path.append("site-packages")
+        from sums import total
+        x = torch.ones(2).cuda()
+        print(total(x), (x * 2).sum().item())
+        """)
+    run = fix(tmp_path, "train.py")
+    assert "+print(total(x.cpu()), " in run.stdout, run.stderr
+
+
 def test_it_says_what_has_not_run_and_what_is_still_on_the_cpu(program, tmp_path):
     train = program("""
         import sys

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -221,7 +222,7 @@ def cure(frames: list[Frame], site: int, tensor: Any) -> Cure:
         reader = _Reader(at, tensor)
         is_numpy_call = index.method_name(statement.focus) == "numpy"
         patches = reader.numpy_calls() if is_numpy_call else reader.arguments(statement.operands())
-        found.patches = [[change for patch in patches for change in patch]]
+        found.patches = [at_use := [change for patch in patches for change in patch]]
         named = [n for n in reader.nodes if same_memory(at.value(n), tensor)] or reader.nodes
         if not named:
             _in_callback(at, tensor, found)
@@ -233,6 +234,11 @@ def cure(frames: list[Frame], site: int, tensor: Any) -> Cure:
                     scene, next(iter(scene.running), at), named[0], tensor
                 )
                 found.patches.insert(0 if is_better else 1, patch)
+            if not is_numpy_call:
+                # A library may take tensors, but no arrays.
+                found.patches.append(
+                    [replace(c, text=c.text.replace(".numpy()", "")) for c in at_use]
+                )
         if (
             tensor.requires_grad
             and torch.is_grad_enabled()
