@@ -134,22 +134,26 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   if (scope.mode() == Mode::kOff || Has(scope.allowed, Rule::kDeviceAssert)) return std::nullopt;
   bool reads = scope.mode() == Mode::kStrict ||
                (checks.before_each_launch && scope.mode() == Mode::kMigrate);
-  if (const std::optional<Upload> upload = known.upload; upload && known.WasUploaded(extent)) {
-    if (!upload->range) WantRangesOf(upload->expression);
-    if (!reads && scope.mode() == Mode::kMigrate) {
-      int& fruitless = checks.fruitless_reads[CurrentCallerWithGil().expression];
-      reads = fruitless < kMaxFruitlessReads;
-      fruitless += reads ? 1 : 0;
-      const bool is_part = extent.end - extent.begin < upload->extent.end - upload->extent.begin;
-      if (reads && is_part && !extent.has_holes)
-        ReadWholeUpload(stream, values, bounds, upload->extent, known);
-      if (known.NeedsNoLook(extent, bounds)) return std::nullopt;
-    }
+  const std::optional<Upload> upload = known.WasUploaded(extent) ? known.upload : std::nullopt;
+  if (upload && !upload->range) WantRangesOf(upload->expression);
+  const Caller caller = CurrentCallerWithGil();
+  // A library may have built the index from the user's. Naming that one takes a live context.
+  const bool may_be_users =
+      upload || (caller.through_library && values.elements().type == ElementType::kInt64);
+  if (may_be_users && !reads && scope.mode() == Mode::kMigrate) {
+    int& fruitless = checks.fruitless_reads[caller.expression];
+    reads = fruitless < kMaxFruitlessReads;
+    fruitless += reads ? 1 : 0;
+  }
+  if (upload && reads && scope.mode() == Mode::kMigrate && !checks.before_each_launch &&
+      !extent.has_holes && extent.end - extent.begin < upload->extent.end - upload->extent.begin) {
+    ReadWholeUpload(stream, values, bounds, upload->extent, known);
+    if (known.NeedsNoLook(extent, bounds)) return std::nullopt;
   }
   std::optional<Sighting> sighting;
   if (reads && ReadOnGpu(stream, values.elements(), bounds, sighting)) {
     // A program that handles the error and goes on has not waited for nothing.
-    if (sighting) return checks.fruitless_reads.erase(CurrentCallerWithGil().expression), sighting;
+    if (sighting) return checks.fruitless_reads.erase(caller.expression), sighting;
   } else {
     const int64_t ticket = ++checks.latest_ticket;
     check_kernel::Launch(stream, values.elements(), bounds, ticket);
