@@ -248,8 +248,8 @@ constexpr OwnKernel kOwnKernels[] = {
     {"aten::_use_miopen_ctc_loss", "", NoCudnn, false},
     {"aten::_use_miopen_ctc_loss", "Tensor", NoCudnn, false},
     {"aten::native_dropout", "", Dropout, false},
-    // These pick a backend by device type, so the choice has to be made on the host too.
-    {"aten::convolution", "", RunOnHost, false},
+    // These pick a backend by device type, so the choice has to be made on the host too. Not so
+    // aten::convolution: the tracer skips it, and has to see its inner call with the same tensors.
     {"aten::_convolution", "", RunOnHost, false},
     {"aten::convolution_backward", "", RunOnHost, false},
     {"aten::_validate_sparse_coo_tensor_args", "", RunOnHost, true},

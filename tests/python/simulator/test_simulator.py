@@ -160,3 +160,11 @@ def test_two_gpus(program):
         """).launch(DEVGUARD_SIMULATE=2)
     assert run.stdout == "2 cuda:1 [2.0, 2.0]\n", run.stderr
     assert "1 p2p" in run.stderr
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_traced_convolution_follows_its_input(kind):
+    trace = getattr(torch.jit, "trace", None) or torch.jit._trace.trace
+    layer, x = kind(1, 2, 3).cuda(), torch.randn(1, 1, 6, 6).cuda()
+    torch.testing.assert_close(trace(layer, torch.zeros_like(x))(x), layer(x))

@@ -75,6 +75,9 @@ def _unsupported(error: BaseException | None) -> str:
     while error is not None:
         if isinstance(error, NotImplementedError) and _UNSUPPORTED in str(error):
             return str(error).splitlines()[0]
+        # Of the error in sending a result, a pool keeps only the text.
+        if type(error).__name__ == "MaybeEncodingError" and _UNSUPPORTED in str(error):
+            return str(getattr(error, "exc", error))
         error = getattr(error, "inner_exception", None) or error.__cause__
     return ""
 

@@ -1,6 +1,7 @@
 """What the simulated GPU cannot run says so, instead of failing somewhere in a driver call."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +29,7 @@ def _any_on_gpu(wrapper: object, graph: object, inputs: list[object], **_: objec
 
 def _names_nccl(*args: object, **kwargs: object) -> bool:
     return any(
-        isinstance(value, str) and "nccl" in value.split(":")[-1:]
+        isinstance(value, str) and "nccl" in re.split("[:,]", value)
         for value in [*args, kwargs.get("backend")]
     )
 

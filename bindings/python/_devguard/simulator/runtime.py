@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from _devguard import _native
-from _devguard.simulator import accounts, data_parallel, generators, graphs, limits
+from _devguard.simulator import accounts, data_parallel, generators, graphs, limits, processes
 
 NAME = "devguard simulated GPU"
 
@@ -197,6 +197,7 @@ def install(path: Path, count: int, sink: int) -> None:
     graphs.install(library)
     data_parallel.install()
     limits.install()
+    processes.install()
     atexit.register(_let_autograd_finish)
     generators.install(library, count)
 
