@@ -6,12 +6,13 @@ their frames. Only their text can tell them apart from other errors.
 
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from types import FunctionType, TracebackType
 from typing import Any
 
 from _devguard import _native, paths
-from _devguard.adapters import incidents
+from _devguard.adapters import hidden_causes, incidents
 from _devguard.cures import adapter
 from _devguard.objects.values import evaluate, fields, is_module, is_tensor, members
 from _devguard.source import edits
@@ -121,6 +122,8 @@ _KNOWN: list[tuple[str, str, Callable[[Statement | None], Cure]]] = [
         "host-read",
         _cupy_for_host_code,
     ),
+    (hidden_causes.NO_KERNEL_IMAGE, "missing-library", hidden_causes.missing_kernel_image),
+    (hidden_causes.FAILED_HANDLE, "out-of-memory", hidden_causes.full_gpu),
 ]
 
 
@@ -225,6 +228,18 @@ def explain(error: Exception) -> str:
     if found:
         return _native.record_uncaught_stray(sites[site], inside, frames, site, function, *found)
     return ""
+
+
+def annotate_received_tensor(error: Exception) -> None:
+    """A fork still has its parent's frames, so the site is the line that started the worker."""
+    trace = None
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        trace = TracebackType(trace, frame, frame.f_lasti, line)
+    frames, sites = _frames_of(trace)
+    site = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
+    hint = adapter.cure(frames, site, hidden_causes.sent_to_fork)
+    if note := _native.record_uncaught("missing-device", sites[site], None, hint.to_json()):
+        error.add_note(note)
 
 
 def annotate(error: Exception) -> None:

@@ -2,9 +2,10 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from _devguard.doctor import faults, loader, machine, releases
+from _devguard.doctor import fat_binaries, faults, loader, machine, releases
 from _devguard.doctor.checks import Check, dotted, listed, parse_version
 from _devguard.doctor.diagnosis import Diagnosis
 from _devguard.doctor.packages import Environment
@@ -87,6 +88,30 @@ def _no_symbol(user: Path, symbol: str, provider: str, diagnosis: Diagnosis) -> 
     return None
 
 
+def explain_kernel_image(gpus: Iterable[machine.Gpu]) -> Check | None:
+    """For the first of these GPUs that some loaded library has no code for."""
+    for gpu in dict.fromkeys(gpus):
+        libraries = fat_binaries.without_code_for(gpu.capability)
+        if not libraries:
+            continue
+        major, minor = gpu.capability
+        number = f"{major}{minor}"
+        lines = [
+            f"{path} has no code for {gpu.name} (sm_{number}).\n"
+            f"It was built for {listed(map(str, built))}."
+            for path, built in libraries.items()
+        ]
+        if any(path.name == "libtorch_cuda.so" for path in libraries):
+            lines.append("Install a build of torch for this GPU.")
+            return Check("torch", "fault", "\n".join(lines), "devguard doctor")
+        lines.append(
+            f"Install a build for this GPU, or rebuild with TORCH_CUDA_ARCH_LIST={major}.{minor} "
+            f"or nvcc -arch=sm_{number}."
+        )
+        return Check("gpu", "fault", "\n".join(lines))
+    return None
+
+
 def explain_error(text: str, framework: str) -> Check:
     """`framework` is empty for a load through ctypes."""
     diagnosis = _diagnosis()
@@ -99,6 +124,8 @@ def explain_error(text: str, framework: str) -> Check:
     for user, symbol, provider in _NO_SYMBOL.findall(text):
         if Path(user).is_file() and (check := _no_symbol(Path(user), symbol, provider, diagnosis)):
             return check
+    if "no kernel image" in text and (check := explain_kernel_image(diagnosis.machine.gpus)):
+        return check
     if not diagnosis.machine.driver and "driver" in text.lower():
         return _without_driver(diagnosis, framework)
     if check := machine.check_visibility(diagnosis.machine) or next(iter(problems), None):
