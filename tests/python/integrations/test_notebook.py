@@ -1,5 +1,8 @@
 """Runs notebooks on a real kernel."""
 
+import sys
+from unittest.mock import Mock
+
 import pytest
 
 from support import REAL_GPU, ROOT
@@ -42,6 +45,20 @@ def test_the_example_runs(tmp_path, monkeypatch):
     assert not [output for outputs in cells for output in outputs if output.output_type == "error"]
     html = "".join(page for outputs in cells for page in shown(outputs))
     assert all(rule in html for rule in ("mixed-devices", "host-read", "sync-in-loop"))
+
+
+def test_the_examples_first_cell_installs_what_is_uploaded_to_colab(tmp_path, monkeypatch):
+    cells = nbformat.read(ROOT / "examples/tour.ipynb", 4).cells
+    source = next(cell.source for cell in cells if cell.cell_type == "code")
+    sdist, pip = tmp_path / "torch_devguard-0.1.0.tar.gz", Mock(return_value=Mock(returncode=0))
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as colab:
+        colab.setitem(sys.modules, "google.colab", Mock())
+        colab.setitem(sys.modules, "google.colab.files", Mock(upload=sdist.touch))
+        colab.setattr("subprocess.run", pip)
+        colab.setattr("importlib.util.find_spec", lambda name: None)
+        exec(source, {})
+    assert pip.call_args.args == ([sys.executable, "-m", "pip", "install", str(sdist)],)
 
 
 def test_a_kernels_life(tmp_path, monkeypatch):

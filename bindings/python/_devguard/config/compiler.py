@@ -112,7 +112,7 @@ def find_compiler() -> list[str]:
     missing = f"CXX names {chosen[0]}, which was not found" if chosen else "none was found"
     raise BuildError(
         f"a C++ compiler is needed once for this build of torch, and {missing}. "
-        "Install g++ 12 or newer, or point CXX to it, and run `devguard build`."
+        "Install g++ 11 or newer, or point CXX to it, and run `devguard build`."
     )
 
 
@@ -156,6 +156,6 @@ def _compile(compiler: list[str], libraries: dict[str, Path]) -> None:
             if process.wait() != 0:
                 raise CompileError(
                     f"{compiler[0]} could not compile for this torch; see "
-                    f"{library.with_suffix('.log')}. Use g++ 12 or newer, or upgrade devguard."
+                    f"{library.with_suffix('.log')}. Use g++ 11 or newer, or upgrade devguard."
                 )
             checksums.publish(draft, library)

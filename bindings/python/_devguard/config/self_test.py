@@ -23,7 +23,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal
 # A record holds one of these words. With any other content, it counts as missing.
 _PASSED = "passed"
 _FAILURES = {
-    "uncompiled": "devguard could not be compiled for it, which also needs g++ 12 or newer",
+    "uncompiled": "devguard could not be compiled for it, which also needs g++ 11 or newer",
     "crashed": "devguard's self-test crashed on it",
     "failed": "devguard's self-test failed on it",
 }
