@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -29,9 +30,38 @@ std::string ReadWhole(const std::string& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-int LocalRanks() {
-  int count = 0;
-  return absl::SimpleAtoi(EnvironmentVariable("LOCAL_WORLD_SIZE"), &count) ? count : 0;
+// The variables of a launcher whose ranks on a node are all children of one process.
+struct Launcher {
+  const char* mark;  // Its ranks have it, and their parent does not.
+  const char* rank;
+  const char* local_ranks;
+};
+
+// The innermost first: torchrun may run under mpirun, and both under srun.
+constexpr Launcher kLaunchers[] = {
+    {"TORCHELASTIC_RUN_ID", "RANK", "LOCAL_WORLD_SIZE"},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {"MPI_LOCALNRANKS", "PMI_RANK", "MPI_LOCALNRANKS"},
+    {"SLURM_PROCID", "SLURM_PROCID", nullptr}};
+
+const Launcher* FindLauncher() {
+  for (const Launcher& launcher : kLaunchers) {
+    if (!EnvironmentVariable(launcher.mark).empty()) return &launcher;
+  }
+  return nullptr;
+}
+
+int NumberIn(const char* variable) {
+  int number = 0;
+  return absl::SimpleAtoi(EnvironmentVariable(variable), &number) ? number : 0;
+}
+
+int LocalRanks(const Launcher& launcher) {
+  if (launcher.local_ranks != nullptr) return NumberIn(launcher.local_ranks);
+  // SLURM lists the node's tasks. A batch script is alone in its list, whatever SLURM_NTASKS says.
+  if (const std::string tasks = EnvironmentVariable("SLURM_GTIDS"); !tasks.empty())
+    return 1 + static_cast<int>(std::count(tasks.begin(), tasks.end(), ','));
+  return NumberIn("SLURM_NNODES") > 1 ? 0 : NumberIn("SLURM_NTASKS");
 }
 
 // Nothing if the folder cannot be made, or is someone else's.
@@ -58,15 +88,17 @@ bool Claim(const Job& job, absl::string_view name) {
 std::string FindJob() {
   if (std::string inherited = EnvironmentVariable(kJobVariable); !inherited.empty())
     return inherited;
-  if (LocalRanks() < 2 || EnvironmentVariable("RANK").empty()) return "";
-  // Only under torchrun are the ranks known to be children of one launcher. The folder's name
-  // includes the launcher's start time, because its pid may be reused.
-  if (EnvironmentVariable("TORCHELASTIC_RUN_ID").empty()) return "";
+  const Launcher* launcher = FindLauncher();
+  if (launcher == nullptr || LocalRanks(*launcher) < 2 ||
+      EnvironmentVariable(launcher->rank).empty())
+    return "";
+  // The folder's name includes the launcher's start time, because its pid may be reused.
   const std::string stat = ReadWhole(absl::StrCat("/proc/", getppid(), "/stat"));
   const std::vector<std::string> fields = absl::StrSplit(stat.substr(stat.rfind(')') + 1), ' ');
-  const std::string launcher = ReadWhole(absl::StrCat("/proc/", getppid(), "/environ"));
+  const std::string parents = ReadWhole(absl::StrCat("/proc/", getppid(), "/environ"));
   // Behind a wrapper script, each rank has a parent of its own.
-  if (fields.size() <= 20 || absl::StrContains(launcher, "TORCHELASTIC_RUN_ID=")) return "";
+  if (fields.size() <= 20 || absl::StrContains(parents, absl::StrCat(launcher->mark, "=")))
+    return "";
   std::error_code ignored;
   return absl::StrFormat("%d:%s/devguard-job-%d-%s-%s", getpid(),
                          std::filesystem::temp_directory_path(ignored).string(), getppid(),
@@ -82,11 +114,14 @@ bool FirstOnNode(absl::string_view announcement) {
 
 std::vector<std::string> PostToJob(absl::string_view topic, absl::string_view text) {
   const std::optional<Job> job = OpenJob();
+  const Launcher* launcher = FindLauncher();
   if (!job || job->owner != getpid()) return {};
+  // The program has cleared its environment.
+  if (launcher == nullptr) return {absl::StrCat(text)};
   // Not by LOCAL_RANK, which torchrun --virtual-local-rank sets to 0 for every rank.
   const std::string folder = absl::StrCat(job->folder, "/", topic, "-by-rank");
   mkdir(folder.c_str(), 0700);
-  if (ReplaceFile(absl::StrCat(folder, "/", EnvironmentVariable("RANK")), text) != 0)
+  if (ReplaceFile(absl::StrCat(folder, "/", EnvironmentVariable(launcher->rank)), text) != 0)
     return {absl::StrCat(text)};
   std::map<int, std::string> posted;
   std::error_code ignored;
@@ -94,7 +129,7 @@ std::vector<std::string> PostToJob(absl::string_view topic, absl::string_view te
     if (int rank = 0; absl::SimpleAtoi(file.path().filename().string(), &rank))
       posted[rank] = file.path();
   }
-  if (std::ssize(posted) < LocalRanks() || !Claim(*job, topic)) return {};
+  if (std::ssize(posted) < LocalRanks(*launcher) || !Claim(*job, topic)) return {};
   std::vector<std::string> texts;
   texts.reserve(posted.size());
   for (const auto& [rank, file] : posted) texts.push_back(ReadWhole(file));

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from types import FrameType, TracebackType
 
 from _devguard import paths
@@ -65,10 +66,17 @@ def _show_findings_bare() -> None:
     warnings.formatwarning = formatwarning
 
 
+# Each may add to a warning, or return nothing if another process has already given it.
+announcers: list[Callable[[str], str]] = []
+
+
 def warn(text: str, file: str, line: int) -> None:
     # `devguard fix` reads the report, and its runs must go on where warnings are errors.
     if "_DEVGUARD_PROBE" in os.environ:
         return
+    for announce in announcers:
+        if not (text := announce(text)):
+            return
     _show_findings_bare()
     warnings.warn_explicit(printable(text), DeviceWarning, file, line)
 

@@ -46,7 +46,7 @@ def start(**defaults: object) -> None:
         _native.watch_frames(*_code_layout())
         _started = True
         _native.open_worker_channel()
-        workers.watch()
+        workers.watch(settings_in_force)
         atexit.register(_keep_interrupted_status)
         atexit.register(_native.finish)
         atexit.register(_native.settle_gpu_choice)

@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from _devguard import _native, import_watch
+from _devguard.errors import print_line
 
 _persistent_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -61,8 +62,45 @@ def _watch_loaders() -> None:
     iterator_type._reset = note_and_reset
 
 
-def watch() -> None:
+@functools.cache
+def _explain_received_tensors() -> None:
+    """A fork fails on a GPU tensor while it unpickles its task, where no hook or handler is."""
+
+    def wrap() -> None:
+        reductions: Any = sys.modules["torch.multiprocessing.reductions"]
+        rebuild = reductions.rebuild_cuda_tensor
+
+        @functools.wraps(rebuild)
+        def rebuild_or_explain(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return rebuild(*args, **kwargs)
+            except RuntimeError as error:
+                if "in forked subprocess" in str(error):
+                    from _devguard.adapters import uncaught
+
+                    uncaught.annotate_received_tensor(error)
+                raise
+
+        reductions.rebuild_cuda_tensor = rebuild_or_explain
+
+    import_watch.after("torch.multiprocessing.reductions", wrap)
+
+
+def _watch_ray(settings: dict[str, object]) -> None:
+    from _devguard.startup import ray_jobs
+
+    try:
+        ray_jobs.watch(settings)
+    except (AttributeError, KeyError) as error:
+        print_line(
+            f"devguard: this release of Ray is unknown, so each worker reports alone: {error}"
+        )
+
+
+def watch(settings: dict[str, object]) -> None:
     if _native.is_worker():
         _report_with_each_result()
     os.register_at_fork(after_in_child=_report_with_each_result)
+    os.register_at_fork(after_in_child=_explain_received_tensors)
     import_watch.after("torch.utils.data.dataloader", _watch_loaders)
+    import_watch.after("ray", functools.partial(_watch_ray, settings))
