@@ -99,7 +99,8 @@ def test_no_kernel_image_names_the_library(program, old_extension, tmp_path, is_
 def test_nothing_is_claimed_without_evidence(program, text):
     findings, printed = findings_of(program(f"torch.ones(1).cuda()\nraise RuntimeError({text!r})"))
     assert findings == []
-    assert "devguard:" not in printed
+    assert "missing-library" not in printed
+    assert "out-of-memory" not in printed
 
 
 @pytest.mark.simulated

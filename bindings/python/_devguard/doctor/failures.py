@@ -91,7 +91,11 @@ def _no_symbol(user: Path, symbol: str, provider: str, diagnosis: Diagnosis) -> 
 def explain_kernel_image(gpus: Iterable[machine.Gpu]) -> Check | None:
     """For the first of these GPUs that some loaded library has no code for."""
     for gpu in dict.fromkeys(gpus):
-        libraries = fat_binaries.without_code_for(gpu.capability)
+        libraries = {
+            path: built
+            for path, built in fat_binaries.without_code_for(gpu.capability).items()
+            if releases.stem(path.name) not in releases.DRIVER_LIBRARIES
+        }
         if not libraries:
             continue
         major, minor = gpu.capability
