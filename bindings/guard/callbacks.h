@@ -110,6 +110,7 @@ struct Callbacks {
   Callback<py::object(std::string function, py::handle self, py::handle arguments,
                       py::handle keywords)>
       call_on_cpu{"adapters.no_gpu.call_on_cpu"};
+  Callback<bool(py::handle frames, size_t site)> is_gpu_probe{"source.probes.is_gpu_probe"};
   Callback<std::vector<std::string>()> visible_gpus{"torch_hooks.gpus.visible_uuids"};
   Callback<void()> explain_refused_leaves{"torch_hooks.moved_leaf.watch_optimizers"};
   Callback<std::vector<std::pair<py::object, py::object>>(py::handle roots)> moves_in_graph{

@@ -99,6 +99,12 @@ bool Incident::cares_for_obstacles() const {
                       (handling_.expected || !HandledNotes().contains({rule_, stack_.expression})));
 }
 
+void Incident::DisregardHandlers() {
+  situation_.handled = false;
+  situation_.handled_further_out = handling_.ends_job;
+  decision_ = Decide(situation_);
+}
+
 void Incident::Obstruct(Obstacle obstacle) {
   if (obstacle == Obstacle::kNone) return;
   situation_.obstacle = obstacle;

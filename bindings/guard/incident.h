@@ -37,6 +37,12 @@ class Incident {
   // Whether a repair would be this expression's first.
   bool is_first() const;
 
+  // Whether only a handler of the program's stands in the way of a repair, and taking that back.
+  bool is_under_handler() const {
+    return (handling_.at_site || handling_.further_out) && !handling_.expected;
+  }
+  void DisregardHandlers();
+
   // Rules out a repair, unless the obstacle is kNone.
   void Obstruct(Obstacle obstacle);
 

@@ -15,8 +15,14 @@ constexpr char kNoGpuCause[] = "no GPU";
 
 PyObject* RunWithoutGpu(Incident& incident, absl::FunctionRef<PyObject*()> refusal,
                         absl::FunctionRef<py::object()> attempt) {
+  // The program has only got this far because the CPU stood in. A handler that skips a batch when
+  // memory runs out would now skip them all, and leave a wrong result.
+  const Stack& stack = incident.stack();
+  if (cpu_stands_in_for_gpu && incident.is_under_handler() && stack.to_site > 0 &&
+      !(InsideGuard(), python.is_gpu_probe(ToPython(stack), stack.to_site - 1)))
+    incident.DisregardHandlers();
   const auto explain = [&] {
-    Explanation explanation = FindCure("no_gpu", incident.stack(), [] {
+    Explanation explanation = FindCure("no_gpu", stack, [] {
                                 return py::dict();
                               }).Below("This line asks for a GPU, and this process has none.");
     explanation.cause = kNoGpuCause;

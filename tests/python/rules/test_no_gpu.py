@@ -69,6 +69,51 @@ print(host.tolist(), torch.rand(3, device="cuda", generator=generator).shape[0])
 """,
         "[0.0, 0.0] 3",
     ),
+    "a handler for a full GPU": (
+        """
+model, done = nn.Linear(1, 1).cuda(), 0
+def step():
+    model(torch.ones(1).cuda())
+for _ in range(3):
+    try:
+        torch.ones(1, device="cuda")
+        step()
+        done += 1
+    except (AssertionError, RuntimeError):
+        pass
+print(done)
+""",
+        "3",
+    ),
+    "the best weights": (
+        """
+model = nn.Linear(1, 1, bias=False).cuda()
+nn.init.ones_(model.weight)
+best = {name: value.cpu() for name, value in model.state_dict().items()}
+torch.cuda.synchronize(); first = model.weight.detach().cpu().numpy()
+nn.init.zeros_(model.weight)
+print(best["weight"].item(), first.item())
+""",
+        "1.0 1.0",
+    ),
+    "a write far from its move": (
+        """
+options = {"device": "cuda"}
+data, array = torch.tensor([-1.0]), np.array([-2.0])
+clip = nn.ReLU(inplace=True)
+clip(data.to(options["device"]))
+clip(torch.as_tensor(array, device=options["device"]))
+print(data.item(), array.item())
+""",
+        "-1.0 -2.0",
+    ),
+    "a number for a device, or None": (
+        """
+first, current = 0, None
+print((torch.ones(1).to(first) + torch.ones(1).cuda(current)).item())
+""",
+        "2.0",
+    ),
     "a mix with the program's own choice": (
         """
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -124,13 +169,17 @@ def test_a_move_copies_just_where_it_would_with_a_gpu(program):
 def test_a_probe_gets_its_error_also_after_a_repair(program):
     source = """
     torch.ones(1).cuda()
-    for probe in lambda: torch.ones(1, device="cuda"), torch.cuda.current_device:
+    def has_gpu():
         try:
-            probe()
+            return torch.ones(1, device="cuda").item() == 1
         except (AssertionError, RuntimeError):
-            print("none", torch.cuda.is_available())
+            return False
+    try:
+        print(torch.cuda.current_device())
+    except (AssertionError, RuntimeError):
+        print("none", has_gpu())
     """
-    assert program(source).launch(**NO_GPU).stdout == "none False\n" * 2
+    assert program(source).launch(**NO_GPU).stdout == "none False\n"
 
 
 def test_what_the_cpu_cannot_stand_in_for_is_explained(program):
@@ -170,3 +219,18 @@ def test_the_patch_covers_other_files_and_branches_and_leaves_guarded_code(progr
     assert text.count("device = ") == 1
     resumed = launch([sys.executable, "train.py", "resume"], script.path.parent, **NO_GPU)
     assert resumed.stdout == "resumed\n1\n", resumed.stderr
+
+
+def test_a_call_that_the_patch_cannot_judge_is_named(program):
+    script = program("""
+        import sys
+        class Batch:
+            def cuda(self):
+                return torch.ones(1).cuda()
+        print(torch.ones(1).cuda().item())
+        if len(sys.argv) > 1:
+            print("resumed")
+            print(Batch().cuda())
+        """)
+    run = launch([*COMMAND, "fix", "train.py"], script.path.parent, **NO_GPU)
+    assert "may still need a GPU" in run.stderr and "verified" not in run.stderr

@@ -7,6 +7,7 @@ import ast
 import re
 from collections.abc import Collection, Iterator
 
+from _devguard.cures import lost_copies
 from _devguard.source import edits, flow, index
 from _devguard.source.edits import Cure, Patch
 from _devguard.source.frames import Frame
@@ -33,10 +34,16 @@ def _names_gpu(node: ast.AST) -> bool:
 
 
 class Port:
-    """The edits for one file. `faults` has the lines on which a GPU was missed."""
+    """The edits for one file. `faults` has the lines on which a GPU was missed.
 
-    def __init__(self, file: Source, faults: Collection[int]) -> None:
-        self._file, self._faults = file, faults
+    With `copied`, the lines that have moved a tensor, each move that can be a copy stays one.
+    """
+
+    def __init__(
+        self, file: Source, faults: Collection[int], copied: Collection[int] | None = None
+    ) -> None:
+        self._file, self._faults, self._copied = file, faults, copied
+        self.undecided: list[int] = []  # The lines whose cuda() may be the file's own method.
         spelling = flow.spelling_of(file, "torch", file.tree.body[-1])
         self._lacks_import, self._torch = not spelling, spelling or "torch"
         # is_available() starts CUDA, after which the choice of GPUs is final and a fork has none.
@@ -143,23 +150,31 @@ class Port:
         )
 
     def _copy_flag(self, call: ast.Call) -> str:
-        """On the CPU a move returns the tensor itself, so a write would reach the original."""
-        file, source = self._file, getattr(call.func, "value", call)
-        parent = file.parents[call]
-        target = parent.targets[0] if isinstance(parent, ast.Assign) else None
-        while isinstance(source, ast.Subscript):
-            source = source.value
-        if not isinstance(target, ast.Name) or not isinstance(source, ast.Name | ast.Attribute):
-            return ""
-        writes = any(flow.is_written(file, read) for read in flow.reads(file, target))
-        return f", copy=not {self._test}" * writes
+        must_copy = call.lineno in (self._copied or ()) or lost_copies.is_written(self._file, call)
+        return f", copy=not {self._test}" * (must_copy and not index.keyword_of(call, "copy"))
+
+    def _for_move(self, call: ast.Call) -> Patch:
+        """A `.cpu()`, or a `.to()` whose device is mended elsewhere."""
+        file, flag = self._file, f"not {self._test}"
+        if lost_copies.is_snapshot(file, call, is_wary=self._copied is not None):
+            if index.method_name(call) == "cpu":
+                return edits.drop_method(file, call, f'.to("cpu", copy={flag})')
+            return edits.set_keyword(file, call, "copy", flag)
+        device = next(iter(call.args), None) if index.method_name(call) == "to" else None
+        is_dtype = device and flow.qualified(file, device).startswith("torch.")
+        if device and index.is_path(device) and not is_dtype and self._copy_flag(call):
+            return edits.set_keyword(file, call, "copy", flag)
+        return []
 
     def _for_cuda_call(self, call: ast.Call) -> Patch:
         file = self._file
         gpu = index.keyword_of(call, "device") or next(iter(call.args), None)
         where = f'{file.text_of(gpu)} if {self._test} else "cpu"' if gpu else ""
-        if gpu is None or self._is_current_gpu(gpu):
+        if gpu is None or self._is_current_gpu(gpu) or ast.unparse(gpu) == self._name:
             where = self._device()
+        elif index.is_path(gpu):  # For .cuda(), None is the current GPU. For .to(), it is no move.
+            name = file.text_of(gpu)
+            where = f"{name} if {name} is not None and {self._test} else {self._device()}"
         rest = [f"non_blocking={file.text_of(each)}" for each in call.args[1:2]]
         rest += [file.text_of(keyword) for keyword in call.keywords if keyword.arg != "device"]
         return edits.drop_method(
@@ -186,6 +201,9 @@ class Port:
             )
         is_stored = isinstance(user, ast.Assign | ast.AnnAssign | ast.arguments)
         is_stored |= getattr(user, "arg", None) == "default"
+        if isinstance(user, ast.Dict) and whole in user.values:
+            key = user.keys[user.values.index(whole)]
+            is_stored = getattr(key, "value", None) == "device"
         return self._or_cpu(node) if is_device or is_stored or whole is not node else []
 
     def _for_legacy_type(self, node: ast.Attribute, name: str) -> Patch:
@@ -203,8 +221,14 @@ class Port:
         receiver, method = index.method_call(call) or (call, "")
         module, _, function = flow.qualified(file, call.func).rpartition(".")
         has_failed = any(call.lineno <= line <= statement.last_line for line in self._faults)
-        if method == "cuda" and not module and (has_failed or not file.find("function", "cuda")):
-            return self._for_cuda_call(call)
+        if method == "cuda" and not module:
+            if has_failed or not file.find("function", "cuda"):
+                return self._for_cuda_call(call)
+            self.undecided += [call.lineno] * self._needs_edit(call)
+        if method in ("cpu", "to"):
+            return self._for_move(call)
+        if module == "torch" and function == "as_tensor" and call.lineno in (self._copied or ()):
+            return edits.append(file, call, f".to(copy=not {self._test})")
         if (
             module == "torch.cuda"
             and function in _NEED_GPU
@@ -212,7 +236,9 @@ class Port:
         ):
             margin = " " * call.col_offset
             guard = f"if {self._test}:\n{margin}    "
-            return edits.wrap(file, call, guard, "") if statement.fills_lines else []
+            if statement.fills_lines:
+                return edits.wrap(file, call, guard, "")
+            return edits.wrap(file, call, f"{self._test} and ", "")
         if module == "torch.cuda" and function == "current_device" and has_failed:
             return self._or_cpu(call)
         if module == "torch.cuda" and function == "device" and call.args:
@@ -262,6 +288,17 @@ class Port:
         if place > start:
             return edits.insert_after(file, body[place - 1], text)
         return edits.insert_before(file, body[place], text)
+
+    def for_given_devices(self) -> Patch:
+        """For a device that no source spells out, such as a number from the command line."""
+        found: Patch = []
+        for call in self._file.parents:
+            if isinstance(call, ast.Call) and call.lineno in self._faults:
+                first = call.args[:1] if index.method_name(call) == "to" else []
+                device = index.keyword_of(call, "device") or next(iter(first), None)
+                if device and index.is_path(device) and not flow.qualified(self._file, device):
+                    found += self._or_cpu(device)
+        return [] if self._lacks_import else sorted(found)
 
     def patch(self, nodes: Iterator[ast.AST] | None = None) -> Patch:
         """For these nodes, or else for the whole file."""

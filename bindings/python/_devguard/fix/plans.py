@@ -78,19 +78,33 @@ class Planner:
         return proposals
 
     def _port(self, run: Run, faults: list[Finding]) -> list[Proposal]:
-        """One patch for all the user's files that the run has loaded."""
-        files = {file for log in run.logs for file in log.files}
-        files |= {edit.file for fault in faults for edit in fault.edits}  # Also a notebook.
-        edits: list[TextEdit] = []
-        for path in sorted(set(map(real_path, files))):
-            lines = [fault.site.line for fault in faults if real_path(fault.site.file) == path]
+        """One patch for all the user's files that the run has loaded, with few copies at first."""
+        paths = {file for log in run.logs for file in log.files}
+        paths |= {edit.file for fault in faults for edit in fault.edits}  # Also a notebook.
+        files: list[tuple[Source, list[Finding]]] = []
+        for path in sorted(set(map(real_path, paths))):
             with contextlib.suppress(OSError, SyntaxError, ValueError):
                 text = decode_source(run.version.get(path) or self._sources.content(path))
-                if "cuda" in text or "pin_memory" in text:
-                    file = Source(str(path), io.StringIO(text).readlines())
-                    edits += _edits_of(Port(file, lines).patch())
-        name = self._name(run, edits)
-        return [Proposal(edits, faults, names=[name])] if edits and name not in self.dropped else []
+                if any(word in text for word in ("cuda", "cpu", "pin_memory", ".to(")):
+                    own = [fault for fault in faults if real_path(fault.site.file) == path]
+                    files.append((Source(str(path), io.StringIO(text).readlines()), own))
+        for copies in False, True:
+            ports = {
+                file.file: Port(
+                    file,
+                    [fault.site.line for fault in own],
+                    # A module's move fails inside torch, and takes no copy=.
+                    [fault.site.line for fault in own if not fault.inside] if copies else None,
+                )
+                for file, own in files
+            }
+            patch = [change for port in ports.values() for change in port.patch()]
+            patch = patch or [c for port in ports.values() for c in port.for_given_devices()]
+            name = self._name(run, edits := _edits_of(patch))
+            if edits and name not in self.dropped:
+                left = frozenset((file, n) for file, port in ports.items() for n in port.undecided)
+                return [Proposal(edits, faults, names=[name], undecided=left)]
+        return []
 
     def _from_history(self, run: Run) -> list[Proposal]:
         strays = [finding for finding in run.faults if finding.rule == "mixed-devices"]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from _devguard.fix.distortion import distorted
 from _devguard.fix.protocol import Place, Setup, name_of
@@ -24,6 +24,8 @@ class Cure:
     edits: Sequence[TextEdit]
     findings: Sequence[Finding]
     readers: frozenset[Place] = frozenset()  # The lines that get a tensor which it moves.
+    # The lines that it leaves alone, although they may need a GPU.
+    undecided: frozenset[Place] = field(default=frozenset(), kw_only=True)
 
     @property
     def needs_proof(self) -> bool:
@@ -109,7 +111,8 @@ class Trials:
         lines = (self.line_of(base, fault) for fault in base.faults)
         self._fault_lines |= {line for line in lines if os.path.exists(line[0])}
         self._readers |= {self.sources.original(base.version, p) for c in cures for p in c.readers}
-        watched = self.sources.current(version, self._fault_lines | self._readers)
+        undecided = {self.sources.original(base.version, p) for c in cures for p in c.undecided}
+        watched = self.sources.current(version, self._fault_lines | self._readers | undecided)
         edited = self.sources.changed({}, version)
         setup = Setup(watched=watched, edited=edited, marks=marks, draws=reference.run.draws)
         run = self.run(version, purpose, setup)
@@ -131,6 +134,8 @@ class Trials:
         comparison = reference.compare(run, patched | self._fault_lines)
         if comparison.difference:
             return Rejection(f"with the edit, {comparison.difference}")
+        for place in undecided.intersection(self.unreached(run)):
+            comparison.gaps["it did not run, and may still need a GPU"][name_of(place)] = None
         for bit, (cure, before) in enumerate(zip(cures, without_each, strict=True)):
             is_proved = not cure.needs_proof or comparison.proved >> bit & 1
             if not is_proved and not self._results_follow(before, run, reference):
@@ -179,8 +184,10 @@ class Trials:
             trial.comparison.gaps["the original fails there"]["the simulated GPU's results"] = None
             return ""
         run = self.run(trial.run.version, "patched, on the simulated GPU", setup)
-        if not run.completed or len(run.faults) > len(original.faults):
-            return f"with the edit, the program has faults on the simulated GPU: {run.last_line}"
+        if not run.completed:
+            return f"with the edit, the program fails on the simulated GPU: {run.last_line}"
+        if len(run.faults) > len(original.faults):
+            return "with the edit, the program has more faults on the simulated GPU"
         changed = {
             self.sources.original(run.version, p) for p in self.sources.changed({}, run.version)
         }
