@@ -179,8 +179,7 @@ def test_a_library_that_builds_its_own_index_names_the_argument_behind_it(progra
             from torch_geometric.data import Data
             from torch_geometric.nn import GCNConv
             graph = Data(x=torch.ones(3, 2), edge_index=torch.tensor([[0, 1], [907, 2]])).cuda()
-            with devguard.strict():
-                GCNConv(2, 2).cuda()(graph.x, graph.edge_index)
+            GCNConv(2, 2).cuda()(graph.x, graph.edge_index)
             """).run()
 
 

@@ -102,15 +102,21 @@ options = {"device": "cuda"}
 data, array = torch.tensor([-1.0]), np.array([-2.0])
 clip = nn.ReLU(inplace=True)
 clip(data.to(options["device"]))
+clip(data.cuda())
 clip(torch.as_tensor(array, device=options["device"]))
 print(data.item(), array.item())
 """,
         "-1.0 -2.0",
     ),
+    "a write in a helper": (
+        "def halve(x):\n    x /= 2\ndata = torch.ones(1)\nhalve(data.cuda())\nprint(data.item())",
+        "1.0",
+    ),
     "a number for a device, or None": (
         """
 first, current = 0, None
-print((torch.ones(1).to(first) + torch.ones(1).cuda(current)).item())
+x = torch.ones(1).to(first)
+print((x + torch.ones(1).cuda(current)).item())
 """,
         "2.0",
     ),

@@ -14,7 +14,7 @@ from _devguard.fix.sources import Sources, real_path
 from _devguard.fix.trials import NO_GPU, Cure
 from _devguard.reports.results import Finding, TextEdit
 from _devguard.source.edits import Patch, without_device
-from _devguard.source.index import Source
+from _devguard.source.index import Source, is_editable
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Planner:
         """One patch for all the user's files that the run has loaded, with few copies at first."""
         paths = {file for log in run.logs for file in log.files}
         paths |= {edit.file for fault in faults for edit in fault.edits}  # Also a notebook.
+        paths |= {fault.site.file for fault in faults if is_editable(fault.site.file)}
         files: list[tuple[Source, list[Finding]]] = []
         for path in sorted(set(map(real_path, paths))):
             with contextlib.suppress(OSError, SyntaxError, ValueError):
@@ -100,7 +101,7 @@ class Planner:
             }
             patch = [change for port in ports.values() for change in port.patch()]
             patch = patch or [c for port in ports.values() for c in port.for_given_devices()]
-            name = self._name(run, edits := _edits_of(patch))
+            name = self._name(run, edits := _edits_of(patch)), tuple(edit.text for edit in edits)
             if edits and name not in self.dropped:
                 left = frozenset((file, n) for file, port in ports.items() for n in port.undecided)
                 return [Proposal(edits, faults, names=[name], undecided=left)]

@@ -135,7 +135,7 @@ class Trials:
         if comparison.difference:
             return Rejection(f"with the edit, {comparison.difference}")
         for place in undecided.intersection(self.unreached(run)):
-            comparison.gaps["it did not run, and may still need a GPU"][name_of(place)] = None
+            comparison.gaps["code that did not run may still need a GPU"][name_of(place)] = None
         for bit, (cure, before) in enumerate(zip(cures, without_each, strict=True)):
             is_proved = not cure.needs_proof or comparison.proved >> bit & 1
             if not is_proved and not self._results_follow(before, run, reference):
