@@ -25,8 +25,8 @@ std::optional<GraphChange> ChangeOfInput(GraphTable& table, Graph& graph, size_t
                      .use = input.use,
                      .is_host_memory = input.kind == GraphInput::kHostMemory};
   if (input.kind == GraphInput::kHostValue) {
-    const auto* now = reinterpret_cast<const char*>(
-        input.data + input.offset);  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const auto* now = reinterpret_cast<const char*>(input.data + input.offset);
     if (input.loss || std::memcmp(now, input.value.data(), input.value.size()) == 0)
       return std::nullopt;
     return change.kind = GraphChange::kHostValue, change;

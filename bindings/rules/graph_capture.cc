@@ -30,7 +30,16 @@ constexpr GraphListener kGraphListener = {
     CaptureKernel, [](CaptureRefusal refusal) { NoteCaptureFailure({.refusal = refusal}); },
     [] { return GraphTable::Get().DropKept([](const GraphInput& /*input*/) { return true; }); }};
 
+bool collector_is_held = false;
+
+// Wording a finding makes enough objects to start Python's collector. If that frees an old graph
+// during a capture, CUDA fails the capture.
+void HoldCollectorWhileCapturing() {
+  if (!OpenCaptures().empty()) collector_is_held |= PyGC_Disable() != 0;
+}
+
 void FollowOpenCaptures(bool any) {
+  if (!any && std::exchange(collector_is_held, false)) PyGC_Enable();
   ObserveAccesses(Observing::kForCapture, any);
   SetInterest(kGraphCapture, any ? Interest::kEveryCall : Interest::kNothing);
   FollowCaptures(any);
@@ -129,6 +138,7 @@ void ReportSilentFaults(Capture& capture, bool may_raise) {
   }
   const ExpressionId captured = capture.graph.captured;
   for (const CaptureFault& fault : faults) {
+    HoldCollectorWhileCapturing();
     const ExpressionId site = SiteOfFault(fault, captured);
     Incident incident(Rule::kGraphCapture, site);
     const auto explain = [&] { return ExplainFault(fault, captured, site); };
@@ -143,7 +153,7 @@ std::string RaiseForFault(const Error& error, const CaptureFault& fault, Express
   const ExpressionId site = SiteOfFault(fault, captured);
   Incident incident(Rule::kGraphCapture, site, error.type());
   incident.Obstruct(Obstacle::kNoRepair);
-  const Explanation explanation = ExplainFault(fault, captured, site);
+  Explanation explanation = ExplainFault(fault, captured, site);
   incident.Raise(error, [&] { return explanation; });
   return incident.handled() || incident.is_silenced()
              ? ""
@@ -175,7 +185,7 @@ void OnFailureInCapture(const Call& call) {
     const auto own = std::ranges::find(OpenCaptures(), ThisThreadsId(), &Capture::thread);
     Capture& capture = own != OpenCaptures().end() ? *own : OpenCaptures().back();
     // torch refuses these two itself, and the capture can go on.
-    if (kind == CaptureFault::kPageableCopy || kind == CaptureFault::kGenerator)
+    if (kind && (*kind == CaptureFault::kPageableCopy || *kind == CaptureFault::kGenerator))
       return RaiseForFault(error, {.kind = *kind, .work = {CallerOfTransfer()}},
                            capture.graph.captured),
              nullptr;

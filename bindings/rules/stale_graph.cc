@@ -113,7 +113,7 @@ py::dict FactsOfChange(const Graph& graph, GraphChange& change, const Successor&
 // The changes are those of one line.
 Graph::Verdict Judge(Graph& graph, std::vector<GraphChange> changes, py::handle frames) {
   // Memory that is kept does no harm by itself, so any other change comes first.
-  std::ranges::stable_partition(changes, [](const GraphChange& change) { return !change.is_kept; });
+  std::ranges::stable_sort(changes, {}, &GraphChange::is_kept);
   std::optional<std::pair<size_t, Successor>> chosen;
   for (size_t i = 0; i < std::min(changes.size(), kMostSuccessors); ++i) {
     Successor successor;
@@ -144,8 +144,7 @@ std::vector<Graph::Verdict> JudgeByLine(Graph& graph, const std::vector<GraphCha
   for (const GraphChange& change : changes) by_line[change.line].push_back(change);
   std::vector<Graph::Verdict> verdicts;
   for (auto& [line, own] : by_line) verdicts.push_back(Judge(graph, std::move(own), frames));
-  std::ranges::stable_partition(verdicts,
-                                [](const Graph::Verdict& verdict) { return !verdict.is_repaired; });
+  std::ranges::stable_sort(verdicts, {}, &Graph::Verdict::is_repaired);
   verdicts.resize(std::min(verdicts.size(), kMostFindingsPerReplay));
   // A line has one finding, so only the first is put at the replay.
   verdicts.front().site = kNowhere;

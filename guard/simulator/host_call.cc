@@ -152,7 +152,7 @@ class HostCall {
                    : tensor.clone();
       });
     }
-    const std::vector<at::Tensor> outputs = TensorsIn(results);
+    const std::vector<at::Tensor> outputs = TensorsIn(std::move(results));
     for (const at::Tensor& output : outputs) {
       if (!is_operand(output)) operands.push_back({MirrorOf(output.storage()), output, true});
     }

@@ -104,6 +104,9 @@ absl::Status Arm(const Options& options) {
           [](const Fence& /*fence*/) {}},
          [](uintptr_t /*address*/, int64_t /*bytes*/, const Fence& /*stream*/) {},
          [](uintptr_t /*address*/, const Fence& /*stream*/) {},
+         [](const Fence& /*stream*/, bool /*begins*/) {},
+         [](CaptureRefusal /*refusal*/) {},
+         [] { return false; },
          &address_of});
     simulator::AdoptOperators();
   }

@@ -65,7 +65,7 @@ void MoveInto(const at::Tensor& tensor, c10::DataPtr& memory) {
   const Unwatched unwatched;
   const c10::InferenceMode inference;
   const c10::Storage& own = tensor.storage();
-  const c10::Storage kept(c10::Storage::use_byte_size_t(), own.nbytes(), std::move(memory));
+  const c10::Storage kept(c10::Storage::use_byte_size_t(), own.nbytes(), std::exchange(memory, {}));
   const auto give_back = c10::make_scope_exit([&] { memory = std::move(kept.mutable_data_ptr()); });
   const auto bytes_of = [&](const c10::Storage& storage) {
     return at::empty({0}, at::TensorOptions(c10::kByte).device(own.device())).set_(storage);

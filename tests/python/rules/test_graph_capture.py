@@ -7,7 +7,8 @@ import devguard
 from support import read_report
 
 START = """
-import random, threading
+import gc, random, threading
+gc.collect()  # An earlier graph that is freed during a capture fails it.
 x, side, graph = torch.ones(4, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
 host, event, default = torch.ones(4), torch.cuda.Event(), torch.cuda.current_stream()
 event.record(), (x + 1).sum(), x[x > 0], x.add_(0)
@@ -115,3 +116,9 @@ def test_what_a_capture_can_hold_passes(program, body):
     with devguard.strict():
         script.run()
     assert not script.findings
+
+
+def test_a_finding_starts_no_collection_during_the_capture(program):
+    body = "y = y * torch.rand(())\n    collects = gc.isenabled()\n"
+    names = program(f"{START}    {body}collects_afterwards = gc.isenabled()").run()
+    assert (names["collects"], names["collects_afterwards"]) == (False, True)

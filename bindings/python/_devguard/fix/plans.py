@@ -14,7 +14,7 @@ from _devguard.fix.sources import Sources, real_path
 from _devguard.fix.trials import NO_GPU, Cure
 from _devguard.reports.results import Finding, TextEdit
 from _devguard.source.edits import Patch, without_device
-from _devguard.source.index import Source, is_editable
+from _devguard.source.index import Source
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ def _places(edits: Sequence[TextEdit]) -> set[object]:
 class Planner:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
+        self._loaded: set[str] = set()  # A patched run does not list its files again.
         self.dropped: set[object] = set()  # The names of edits that are not tried again.
 
     def _name(self, run: Run, edits: Sequence[TextEdit]) -> object:
@@ -79,11 +80,10 @@ class Planner:
 
     def _port(self, run: Run, faults: list[Finding]) -> list[Proposal]:
         """One patch for all the user's files that the run has loaded, with few copies at first."""
-        paths = {file for log in run.logs for file in log.files}
-        paths |= {edit.file for fault in faults for edit in fault.edits}  # Also a notebook.
-        paths |= {fault.site.file for fault in faults if is_editable(fault.site.file)}
+        self._loaded |= {file for log in run.logs for file in log.files}
+        self._loaded |= {edit.file for fault in faults for edit in fault.edits}  # Also a notebook.
         files: list[tuple[Source, list[Finding]]] = []
-        for path in sorted(set(map(real_path, paths))):
+        for path in sorted(set(map(real_path, self._loaded))):
             with contextlib.suppress(OSError, SyntaxError, ValueError):
                 text = decode_source(run.version.get(path) or self._sources.content(path))
                 if any(word in text for word in ("cuda", "cpu", "pin_memory", ".to(")):
