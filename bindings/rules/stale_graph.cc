@@ -143,6 +143,7 @@ std::vector<Graph::Verdict> JudgeByLine(Graph& graph, const std::vector<GraphCha
   std::map<ExpressionId, std::vector<GraphChange>> by_line;
   for (const GraphChange& change : changes) by_line[change.line].push_back(change);
   std::vector<Graph::Verdict> verdicts;
+  verdicts.reserve(by_line.size());
   for (auto& [line, own] : by_line) verdicts.push_back(Judge(graph, std::move(own), frames));
   std::ranges::stable_sort(verdicts, {}, &Graph::Verdict::is_repaired);
   verdicts.resize(std::min(verdicts.size(), kMostFindingsPerReplay));
