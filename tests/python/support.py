@@ -110,8 +110,8 @@ class Program:
 
     @property
     def finding(self):
-        (only,) = self.findings
-        return only
+        assert len(self.findings) == 1, self.findings
+        return self.findings[0]
 
     def transfers(self, mark):
         """The count and bytes of each kind of transfer on the marked line."""

@@ -197,3 +197,11 @@ def test_user_code_moves_the_site_into_a_package(program):
     devguard.configure(user_code=["site-packages/p.py"])
     user.run(**names)
     assert (user.finding.count, package.finding.count) == (1, 1)
+
+
+def test_code_that_a_library_of_another_environment_generates_is_not_the_users(program, tmp_path):
+    program("", "beneath/site-packages/graphs/layers/__init__.py")
+    program("def mix(): return torch.ones(2).cuda() + torch.ones(2)", "graphs.layers.conv_1.py")
+    script = program("import runpy\nrunpy.run_path('graphs.layers.conv_1.py')['mix']()  # fault")
+    run = script.launch(PYTHONPATH=str(tmp_path / "beneath/site-packages"))
+    assert f"mixed-devices at train.py:{script.line('# fault')}" in run.stderr, run.stderr

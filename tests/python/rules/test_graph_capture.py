@@ -8,6 +8,7 @@ from support import read_report
 
 START = """
 import gc, random, threading
+torch.cuda.synchronize()
 gc.collect()  # An earlier graph that is freed during a capture fails it.
 x, side, graph = torch.ones(4, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
 host, event, default = torch.ones(4), torch.cuda.Event(), torch.cuda.current_stream()

@@ -205,4 +205,6 @@ def _code_layout() -> tuple[list[bytes], list[bytes]]:
     torch = getattr(import_watch.genuine("torch"), "__path__", ())
     framework = [*torch, paths.PACKAGE, paths.PUBLIC_PACKAGE]
     installed = [os.path.dirname(os.__file__), *site.getsitepackages()]  # sysconfig loads slowly.
+    # The user's own site, and an environment that lies beneath this one.
+    installed += [folder for folder in map(str, sys.path) if folder.endswith("/site-packages")]
     return list(map(os.fsencode, framework)), list(map(os.fsencode, installed))
