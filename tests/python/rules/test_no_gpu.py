@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 from support import COMMAND, launch, read_report
 
@@ -152,6 +153,8 @@ def faults_of(script):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_runs_on_the_cpu_with_one_warning_and_anywhere_after_its_patch(program, name):
     source, printed = PROGRAMS[name]
+    if "Tensor" in source and not torch.version.cuda:
+        pytest.skip("the simulator has the legacy types only with a CUDA build of torch")
     script = program(source)
     run = script.launch(**NO_GPU, DEVGUARD_REPORT="report.json")
     assert (run.returncode, run.stdout) == (0, printed + "\n"), run.stderr
@@ -240,3 +243,9 @@ def test_a_call_that_the_patch_cannot_judge_is_named(program):
         """)
     run = launch([*COMMAND, "fix", "train.py"], script.path.parent, **NO_GPU)
     assert "may still need a GPU" in run.stderr and "verified" not in run.stderr
+
+
+def test_the_verdict_names_the_simulator_only_if_the_patch_ran_there(program):
+    script = program("assert not torch.ones(1).cuda().is_cuda\nprint(1)")
+    run = launch([*COMMAND, "fix", "train.py"], script.path.parent, **NO_GPU)
+    assert "devguard: on the CPU, strict mode passes" in run.stderr, run.stderr

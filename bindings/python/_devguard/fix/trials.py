@@ -16,6 +16,7 @@ from _devguard.reports.results import Finding, TextEdit
 MAX_CURES_AT_ONCE = 32  # Each takes one bit of a mark.
 
 NO_GPU = "no GPU"  # The cause of the findings of bindings/rules/no_gpu.cc.
+FAILS_ON_SIMULATOR = "the original fails there"
 UNPROVED = "the edit might change the result, and "
 
 
@@ -181,7 +182,7 @@ class Trials:
         setup = Setup(simulates=True, surveys=False)
         original = self.run({}, "as it is, on the simulated GPU", setup)
         if not original.completed:
-            trial.comparison.gaps["the original fails there"]["the simulated GPU's results"] = None
+            trial.comparison.gaps[FAILS_ON_SIMULATOR]["the simulated GPU's results"] = None
             return ""
         run = self.run(trial.run.version, "patched, on the simulated GPU", setup)
         if not run.completed:

@@ -16,7 +16,7 @@ from _devguard.fix.protocol import Place, name_of
 from _devguard.fix.reference import Comparison
 from _devguard.fix.runs import Run
 from _devguard.fix.sources import real_path
-from _devguard.fix.trials import UNPROVED, Trial, Trials
+from _devguard.fix.trials import FAILS_ON_SIMULATOR, UNPROVED, Trial, Trials
 from _devguard.reports.results import Finding
 from _devguard.source.edits import Cure
 
@@ -157,7 +157,8 @@ def left(finding: Finding, line: str, reason: str) -> str:
 def verdict(best: Trial, passes_strict_mode: bool, lacks_gpu: bool) -> str:
     """Only a patch that leaves no fault and no result uncompared is called verified."""
     agreement, gaps = _agreement(best.comparison, "repaired"), _gaps(best.comparison)
-    where = _extent(best.run, "the CPU and the simulated GPU" * lacks_gpu)
+    was_simulated = not best.comparison.gaps.get(FAILS_ON_SIMULATOR)
+    where = _extent(best.run, ("the CPU" + " and the simulated GPU" * was_simulated) * lacks_gpu)
     if not passes_strict_mode:
         return f"on {where}, each edit removes its fault, and {agreement}.{gaps}"
     if gaps or not best.comparison.agreeing.total():
