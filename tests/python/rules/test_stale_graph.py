@@ -696,3 +696,21 @@ graph.replay()
 """
     run = program(GRAPH + source).launch()
     assert run.returncode == 0 and "Fix, train.py:12:  x.copy_(x + 1)" in run.stderr, run.stderr
+
+
+def test_fix_keeps_a_local_that_the_graph_uses(program):
+    script = program("""
+        def capture(x):
+            scale, graph = torch.full((256,), 3.0, device="cuda"), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                y = x * scale
+            return graph, y
+        x = torch.ones(256, device="cuda")
+        graph, y = capture(x)
+        others = [torch.full((256,), -1.0, device="cuda") for _ in range(4)]
+        graph.replay()
+        print(y.sum().item())
+        """)
+    run = fix(script.path.parent, "--write", script.path.name)
+    assert "graph.scale = scale" in run.stdout, run.stderr
+    assert script.launch(DEVGUARD_MODE="strict").stdout == "768.0\n"

@@ -30,7 +30,16 @@ class Cure:
 
     @property
     def needs_proof(self) -> bool:
-        return not (self.changes_results or self.ports or all(edit.safe for edit in self.edits))
+        is_exempt = self.changes_results or self.ports or self.only_keeps_memory
+        return not (is_exempt or all(edit.safe for edit in self.edits))
+
+    @property
+    def only_keeps_memory(self) -> bool:
+        """It only adds a reference to a graph's input, as the repair has done."""
+        actions = {(finding.rule, finding.action) for finding in self.findings}
+        return actions == {("stale-graph", "migrated")} and all(
+            edit.text.endswith("\n") for edit in self.edits
+        )
 
     @property
     def ports(self) -> bool:
