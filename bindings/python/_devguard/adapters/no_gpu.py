@@ -96,6 +96,9 @@ def _or_else(owner: Any, name: str, instead: Callable[..., object]) -> None:
 
     @functools.wraps(original)
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        # The handler below would stop the repairs of a simulated GPU.
+        if _native.Options().simulate:
+            return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)
         # A build for the CPU lacks the functions underneath.
