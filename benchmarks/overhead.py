@@ -23,14 +23,18 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
 import variants
+import varied_workloads
 import workloads
 from spread import show_ratios
 
 COMPARED = ["stock", "devguard"]
 PARTS = [*variants.SETTINGS, "empty callbacks", "unread records"]
 ALTERNATIVES = ["function mode", "sync debug", "profiler"]
+VARIED = {work.__name__: work for work in varied_workloads.STEPS + varied_workloads.CALLS}
+TWO_STREAMS = ["prefetched_step", "copies_in_flight"]
 TURN_SECONDS = 0.004
 MIN_CALLS = 8  # A step takes several calls to refill the caches and branch predictors.
+LONGEST_TURN_SECONDS = 0.015
 MIN_ROUNDS = 3
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -45,9 +49,11 @@ class Bench:
 
     def prepare(self, name, *arguments):
         torch.manual_seed(0)
-        self.works[name] = getattr(workloads, name)(*arguments)
+        set_up = VARIED.get(name) or getattr(workloads, name)
+        self.works[name] = set_up(*arguments)
         # Large ones only fit one at a time, so a batch of two loads their kernels.
-        (getattr(workloads, name)(2) if name in workloads.LARGE else self.works[name])()
+        (set_up(2) if name in workloads.LARGE else self.works[name])()
+        torch.cuda.empty_cache()
 
     def become(self, variant, folder):
         self.surroundings = variants.become(variant, folder)
@@ -112,7 +118,7 @@ def measure(reference, workers, name, seconds):
     """The reference's time for a call, and each worker's ratio to the turns around its own."""
     tell([reference, *workers], "pin")
     once = min(reference.ask("turn", name, 1) for _ in range(2))
-    calls = 1 if name in workloads.LARGE else max(int(TURN_SECONDS / once), MIN_CALLS)
+    calls = max(int(TURN_SECONDS / once), min(int(LONGEST_TURN_SECONDS / once), MIN_CALLS), 1)
     stock, ratios = [reference.ask("turn", name, calls)], {worker: [] for worker in workers}
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline or len(ratios[workers[0]]) < MIN_ROUNDS:
@@ -128,7 +134,7 @@ def chosen_for(name, workers):
     if name in workloads.GPU_BOUND:  # Their pace is steady, so fewer workers will do.
         others = {w.variant: w for w in workers if w.variant in ("timeline", *ALTERNATIVES)}
         workers = [*[w for w in workers if w.variant in COMPARED][:6], *others.values()]
-    wanted = COMPARED + [*PARTS, *ALTERNATIVES] * (name in workloads.CORRECT)
+    wanted = COMPARED + [*PARTS, *ALTERNATIVES] * (name in [*workloads.CORRECT, *VARIED])
     wanted += ["no adapters"] * (name in workloads.ADAPTED)
     return [worker for worker in workers if worker.variant in wanted]
 
@@ -140,8 +146,9 @@ def parse_arguments():
         "workloads",
         nargs="*",
         default=names,
-        help=", ".join([*names, *workloads.ADAPTED]),
+        help=", ".join([*names, *workloads.ADAPTED, *VARIED]),
     )
+    parser.add_argument("--varied", action="store_true", help="all of varied_workloads.py")
     parser.add_argument("--workers", type=int, default=5, help=f"for each of {COMPARED}")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
     others = [*PARTS, *ALTERNATIVES]
@@ -149,7 +156,10 @@ def parse_arguments():
         "--beside", nargs="*", choices=others, default=others, help="further variants to time"
     )
     parser.add_argument("--no-alternatives", dest="beside", action="store_const", const=[])
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.varied:
+        arguments.workloads = list(VARIED)
+    return arguments
 
 
 def show(name, stock_seconds, quotients):
@@ -190,7 +200,7 @@ def main():
         others += ["no adapters"] * arguments.workers
     # Workers that hold two large models each do not fit on an 80 GB card. And a second stream would
     # have devguard watch all work of its process.
-    alone = [name for name in arguments.workloads if name in (*workloads.LARGE, "prefetched_step")]
+    alone = [name for name in arguments.workloads if name in workloads.LARGE + TWO_STREAMS]
     together = [name for name in arguments.workloads if name not in alone]
     print("Time against stock torch: median of the workers (fastest to slowest worker)", flush=True)
     for names in filter(None, [together, *([name] for name in alone)]):

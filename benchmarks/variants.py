@@ -14,6 +14,7 @@ RECORDS = (1, 2, 10)  # Of copies, memsets and concurrent kernels.
 BUFFER_BYTES = 1 << 20
 SETTINGS = {
     "idle hooks": {"mode": "off"},
+    "strict": {"mode": "strict"},
     "on CUPTI": {"ledger_source": "cupti"},
     "timeline": {"timeline": "%p.json"},
     "after timeline": {"timeline": "%p.json"},
