@@ -1,7 +1,7 @@
 """Times each workload under stock torch, devguard and the alternatives, interleaved.
 
-Hooks cannot be taken out of a process, so each variant has worker processes of its own, whose
-short turns alternate with those of a stock reference. Two stock processes already differ by a few
+Hooks cannot be taken out of a process, so each variant has worker processes of its own, which
+take short turns with stock ones. Two stock processes already differ by a few
 percent. Each worker is therefore timed twice, as stock and then as its variant. Its figure is the
 quotient, against that of the workers that stay stock, whose spread shows the noise that is left.
 """
@@ -33,9 +33,7 @@ ALTERNATIVES = ["function mode", "sync debug", "profiler"]
 VARIED = {work.__name__: work for work in varied_workloads.STEPS + varied_workloads.CALLS}
 TWO_STREAMS = ["prefetched_step", "copies_in_flight"]
 TURN_SECONDS = 0.004
-MIN_CALLS = 8  # A step takes several calls to refill the caches and branch predictors.
-LONGEST_TURN_SECONDS = 0.015
-MIN_ROUNDS = 3
+MIN_ROUNDS = 20  # Fewer for long steps, whose pace is steadier.
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -114,20 +112,19 @@ def tell(workers, *request):
         worker.connection.recv()
 
 
-def measure(reference, workers, name, seconds):
-    """The reference's time for a call, and each worker's ratio to the turns around its own."""
-    tell([reference, *workers], "pin")
-    once = min(reference.ask("turn", name, 1) for _ in range(2))
-    calls = max(int(TURN_SECONDS / once), min(int(LONGEST_TURN_SECONDS / once), MIN_CALLS), 1)
-    stock, ratios = [reference.ask("turn", name, calls)], {worker: [] for worker in workers}
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline or len(ratios[workers[0]]) < MIN_ROUNDS:
-        for worker in random.sample(workers, len(workers)):
-            own = worker.ask("turn", name, calls)
-            stock.append(reference.ask("turn", name, calls))
-            ratios[worker].append(own / statistics.mean(stock[-2:]))
-    tell([reference, *workers], "unpin")
-    return statistics.median(stock), {w: statistics.median(r) for w, r in ratios.items()}
+def measure(workers, name, seconds):
+    """The stock time for a call, and each worker's ratio to the stock turns of the same round."""
+    stock = [worker for worker in workers if worker.variant == "stock"]
+    tell(workers, "pin")
+    once = min(stock[0].ask("turn", name, 1) for _ in range(2))
+    calls = max(round(TURN_SECONDS / once), 1)
+    rounds, deadline = [], time.monotonic() + seconds
+    while time.monotonic() < deadline or len(rounds) < min(MIN_ROUNDS, 3 + 0.1 / once):
+        times = {w: w.ask("turn", name, calls) for w in random.sample(workers, len(workers))}
+        rounds.append((statistics.geometric_mean(map(times.get, stock)), times))
+    tell(workers, "unpin")
+    ratios = {w: statistics.median(times[w] / usual for usual, times in rounds) for w in workers}
+    return statistics.median(usual for usual, _ in rounds), ratios
 
 
 def chosen_for(name, workers):
@@ -169,23 +166,18 @@ def show(name, stock_seconds, quotients):
         show_ratios(variant, [q / stock for w, q in quotients.items() if w.variant == variant])
 
 
-def compare(reference, workers, names, seconds, folder):
+def compare(workers, names, seconds, folder):
     before = {}
     for name in names:
         chosen = chosen_for(name, workers)
-        tell([reference, *chosen], "prepare", name)
-        before[name] = measure(reference, chosen, name, seconds / 2)[1]
+        tell(chosen, "prepare", name)
+        before[name] = measure(chosen, name, seconds / 2)[1]
     for worker in workers:
         worker.ask("become", worker.variant, folder)
     for name in names:
         if name in workloads.BROKEN:
             tell([w for w in before[name] if w.variant == "devguard"], "prepare", name, True)
-        # On small work, starting the profiler takes as long as a round of all the others.
-        slow = [w for w in before[name] if w.variant == "profiler" and name not in workloads.LARGE]
-        stock, after = measure(
-            reference, [w for w in before[name] if w not in slow], name, seconds / 2
-        )
-        after |= measure(reference, slow, name, 0)[1] if slow else {}
+        stock, after = measure(list(before[name]), name, seconds / 2)
         show(name, stock, {worker: after[worker] / before[name][worker] for worker in after})
 
 
@@ -195,7 +187,11 @@ def main():
     libraries = [workloads.IMPORTS.get(name) for name in arguments.workloads]
     for library in ["torch._dynamo", *filter(None, libraries)]:
         importlib.import_module(library)
-    others = [variant for variant in [*PARTS * 3, *ALTERNATIVES] if variant in arguments.beside]
+    others = [
+        variant
+        for variant in [*PARTS * min(arguments.workers, 3), *ALTERNATIVES]
+        if variant in arguments.beside
+    ]
     if set(arguments.workloads) & set(workloads.ADAPTED):
         others += ["no adapters"] * arguments.workers
     # Workers that hold two large models each do not fit on an 80 GB card. And a second stream would
@@ -204,10 +200,10 @@ def main():
     together = [name for name in arguments.workloads if name not in alone]
     print("Time against stock torch: median of the workers (fastest to slowest worker)", flush=True)
     for names in filter(None, [together, *([name] for name in alone)]):
-        reference, *workers = map(Worker, ["stock", *COMPARED * arguments.workers, *others])
+        workers = [Worker(variant) for variant in COMPARED * arguments.workers + others]
         with tempfile.TemporaryDirectory() as folder:
-            compare(reference, workers, names, arguments.seconds, folder)
-            for worker in (reference, *workers):
+            compare(workers, names, arguments.seconds, folder)
+            for worker in workers:
                 worker.connection.send(None)
             for child in multiprocessing.active_children():
                 child.join()

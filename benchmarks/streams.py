@@ -20,7 +20,7 @@ from spread import show_quartiles, time_turn
 import devguard
 
 RULES = "stream-race,async-race"
-TURN_SECONDS = 0.03
+TURN_SECONDS = 0.02
 
 
 def turn(step, calls, suppress=None):

@@ -3,6 +3,7 @@
 #include <limits>
 #include <optional>
 
+#include "bindings/asserts/call_arguments.h"
 #include "bindings/asserts/values.h"
 #include "bindings/guard/tensors.h"
 
@@ -12,36 +13,6 @@ namespace {
 using Kind = CheckedCall::Kind;
 
 constexpr int64_t kMaxListItems = 1 << 16;
-
-// By position or keyword, with a method's tensor first.
-class CallArguments {
- public:
-  explicit CallArguments(const Call& call)
-      : call_(call), shift_(call.self() != nullptr && IsTensor(call.self()) ? 1 : 0) {}
-
-  PyObject* Get(int index, const char* keyword) const {
-    if (index < shift_) return call_.self();
-    if (index - shift_ < std::ssize(call_.positional())) return call_.positional()[index - shift_];
-    PyObject* found = nullptr;
-    call_.ForEachArgument([&](PyObject* argument, Call::Position position) {
-      if (position.keyword != nullptr &&
-          PyUnicode_CompareWithASCIIString(position.keyword, keyword) == 0)
-        found = argument;
-    });
-    return found;
-  }
-
- private:
-  const Call& call_;
-  int shift_;
-};
-
-[[gnu::hot]] std::optional<int64_t> WholeNumber(PyObject* object) {
-  int overflow = 0;
-  if (object == nullptr || !PyLong_CheckExact(object)) return std::nullopt;
-  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-  return overflow == 0 ? std::optional(value) : std::nullopt;
-}
 
 // Of a tensor that has elements of its own.
 [[gnu::hot, gnu::flatten]] std::optional<TensorFacts> DenseFacts(PyObject* object) {
@@ -173,21 +144,11 @@ bool SelectsSomething(PyObject* slice, int64_t size) {
   return demands;
 }
 
-// Most keys are numbers and slices, which must cost next to nothing.
-[[gnu::always_inline]] inline bool MayHoldIndices(PyObject* key) {
-  const auto is_basic = [](PyObject* item) {
-    return PyLong_CheckExact(item) || PySlice_Check(item) || item == Py_None || item == Py_Ellipsis;
-  };
-  if (!PyTuple_Check(key)) return !is_basic(key);
-  return !std::all_of(&PyTuple_GET_ITEM(key, 0), &PyTuple_GET_ITEM(key, PyTuple_GET_SIZE(key)),
-                      is_basic);
-}
-
 }  // namespace
 
 [[gnu::hot]] Demands DemandsOf(const Call& call, const CheckedCall& row) {
   const bool is_operator = call.hook().convention != Hook::kTupleAndDict;
-  if (row.kind == Kind::kSubscript && is_operator && !MayHoldIndices(call.positional().front()))
+  if (row.kind == Kind::kSubscript && is_operator && IsBasicKey(call.positional().front()))
     return {};
   const CallArguments arguments(call);
   PyObject* first = arguments.Get(0, "input");

@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "bindings/asserts/uploads.h"
+#include "bindings/guard/access_feed.h"
 #include "bindings/guard/ledger_source.h"
 #include "bindings/guard/origin_lookup.h"
 #include "bindings/guard/scopes.h"
@@ -68,7 +69,7 @@ struct Checks {
 }
 
 GpuStream StreamOf(const Values& values) {
-  return {values.device().index, CurrentRawStream(values.device().index)};
+  return {values.device().index, CurrentStream(values.device().index).handle};
 }
 
 // A non-blocking download may be filling it. The operator's own upload would queue behind that, and
@@ -185,13 +186,14 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
       torch.api.report_read(Unwrap(demanded.values), demanded.demand.call->name);
     known = KnownValuesOf(demanded.values, values.readable());
   }
-  if (known && !Runtime::Get().simulated()) {
-    // Now, while torch is loading its own kernels. Later the program may count on there being no
-    // wait.
-    if (check_kernel::NeedsLoading(values.device().index) && !IsProfiling() &&
-        CurrentScope().mode() != Mode::kOff) [[unlikely]]
-      check_kernel::Load(StreamOf(values));
-    if (known->NeedsNoLook(values.readable().extent, bounds)) return std::nullopt;
+  const bool has_kernel = known && !Runtime::Get().simulated();
+  // Now, while torch is loading its own kernels. Later the program may count on there being no
+  // wait.
+  if (has_kernel && check_kernel::NeedsLoading(values.device().index) && !IsProfiling() &&
+      CurrentScope().mode() != Mode::kOff) [[unlikely]]
+    check_kernel::Load(StreamOf(values));
+  if (known && known->NeedsNoLook(values.readable().extent, bounds)) return std::nullopt;
+  if (has_kernel) {
     sighting = CheckOnGpu(call, demanded, values, *known);
   } else if ((known || values.device().is_cpu()) &&
              !ValueRange::Of(values.elements()).IsInside(bounds)) {
@@ -201,7 +203,7 @@ void ReadWholeUpload(GpuStream stream, const Values& values, const Bounds& bound
   BadValue bad{UseOf(call, demanded, values, known.get()), *sighting};
   if (bounds.has_ignored) {
     const Bounds mended{bounds.lowest, bounds.highest, sighting->value, true};
-    if (known && !Runtime::Get().simulated()) {
+    if (has_kernel) {
       ReadOnGpu(StreamOf(values), values.elements(), mended, sighting);
     } else {
       sighting = FindOutOfBounds(values.elements(), mended);

@@ -54,9 +54,10 @@ struct alignas(64) Hook {
   bool copies = false;               // Its result is its first tensor, perhaps on another device.
   bool accepts_any_devices = false;  // See AcceptsAnyDevices().
   bool sees_host_results = false;    // Although plain, its interceptor gets each CPU result.
+  bool is_subscript = false;         // Tensor.__getitem__.
   bool was_repaired = false;
   bool takes_host_data = false;  // See TakesHostArguments().
-  uint8_t row = 0;               // For `before`, in a table of its own.
+  uint8_t row = 0;               // In a table of `before` or of the interceptor.
 };
 
 class Call {

@@ -31,12 +31,14 @@ struct Running {
   bool writes_allocations = false;
   bool is_in_allocator = false;
   Work work;
+  // Kept while an operator runs, because looking up the fence asks the driver.
+  TorchStream stream;
+  Fence fence;
   Collective* collective = nullptr;
   std::optional<Fence> stray_stream;  // Of a kernel that has been made to wait for another.
 };
 constinit thread_local Running running;
 
-AccessSink access_sink;
 unsigned observing = 0;
 
 template <typename Task>
@@ -50,13 +52,19 @@ void Feeding(const Task& task) noexcept {
   }
 }
 
+Fence FenceWhileRunning(TorchStream stream, Running& now) {
+  if (!now.has_operator) return FenceOfStream(stream);
+  if (std::exchange(now.stream, stream) != stream) now.fence = FenceOfStream(stream);
+  return now.fence;
+}
+
 // Such work only goes into a graph, whose replays are not checked for races.
 bool IsBeingCaptured(const Fence& stream) { return DriverObjects::Get().IsCaptured(stream.handle); }
 
 // From here on the missing wait counts as made, so that it gives one finding and not many. There
 // are two exceptions. Each freed tensor needs a cure of its own. And another thread may have
 // announced an access that it has not launched yet, which the wait has then missed.
-Race::Outcome Settle(const Race& race, StreamOrder& order) {
+[[gnu::cold]] Race::Outcome Settle(const Race& race, StreamOrder& order) {
   const Fence mark = MarkStream(race.earlier.stream);
   const Race::Outcome outcome = RespondToRace(race);
   const Work& earlier = race.earlier.use.work;
@@ -70,7 +78,7 @@ Race::Outcome Settle(const Race& race, StreamOrder& order) {
   return outcome;
 }
 
-void CheckGpuAccess(const PlacedUse& placed, const Fence& stream, StreamOrder& order) {
+[[gnu::hot]] void CheckGpuAccess(const PlacedUse& placed, const Fence& stream, StreamOrder& order) {
   while (const std::optional<Conflict> earlier = order.Touch(placed.storage, placed.use, stream))
     Settle({*earlier, placed.use, stream, placed.storage}, order);
 }
@@ -99,7 +107,7 @@ void CheckOperands(const OperatorAccesses& op, Work work, Running& now, StreamOr
                                      : StreamOrder::kUpload | StreamOrder::kDownload)) == 0)
       continue;
     if (std::exchange(known, tensor.stream) != tensor.stream)
-      stream = known.gpu >= 0 ? std::optional(FenceOfStream(known)) : std::nullopt;
+      stream = known.gpu >= 0 ? std::optional(FenceWhileRunning(known, now)) : std::nullopt;
     if (stream && IsBeingCaptured(*stream)) continue;
     work.gpu = static_cast<int8_t>(known.gpu);
     if (!tensor.is_on_gpu) {
@@ -119,7 +127,7 @@ void CheckOperands(const OperatorAccesses& op, Work work, Running& now, StreamOr
   }
 }
 
-void BeginOperator(const OperatorAccesses& op) {
+[[gnu::hot]] void BeginOperator(const OperatorAccesses& op) {
   Running& now = running;
   now.has_operator |= !op.is_nested;
   if (Uncounted::Active()) return;
@@ -142,9 +150,10 @@ void BeginOperator(const OperatorAccesses& op) {
   });
 }
 
-void EndOperator() {
+[[gnu::hot]] void EndOperator() {
   Running& now = running;
   now.has_operator = now.writes_allocations = false;
+  now.stream = {};
   delete std::exchange(now.collective, nullptr);
 }
 
@@ -157,19 +166,24 @@ auto FindHandleGetter() {
   return reinterpret_cast<decltype(AccessSink::handle_of)>(getter);
 }
 
+const AccessSink& Sink() {
+  static const AccessSink sink = {
+      BeginOperator,  EndOperator, [](bool is_inside) { running.is_in_allocator = is_inside; },
+      NoteAllocation, MakeRoom,    Runtime::Get().simulated() ? nullptr : FindHandleGetter()};
+  return sink;
+}
+
 }  // namespace
+
+[[gnu::hot]] TorchStream CurrentStream(int gpu) { return torch.api.current_stream(gpu, &Sink()); }
 
 void ObserveAccesses(Observing reason, bool on) {
   const auto bit = static_cast<unsigned>(reason);
   if (((observing & bit) != 0) == on) return;
-  if (access_sink.begin == nullptr) {
-    access_sink = {
-        BeginOperator,  EndOperator, [](bool is_inside) { running.is_in_allocator = is_inside; },
-        NoteAllocation, MakeRoom,    Runtime::Get().simulated() ? nullptr : FindHandleGetter()};
-  }
+  const AccessSink* sink = &Sink();
   observing ^= bit;
-  const auto sink_for = [](auto... reasons) {
-    return (observing & (static_cast<unsigned>(reasons) | ...)) != 0 ? &access_sink : nullptr;
+  const auto sink_for = [sink](auto... reasons) {
+    return (observing & (static_cast<unsigned>(reasons) | ...)) != 0 ? sink : nullptr;
   };
   using enum Observing;
   ErrorText error;
@@ -182,7 +196,7 @@ void ObserveAccesses(Observing reason, bool on) {
     throw std::runtime_error(error.text);
 }
 
-Fence FenceOfStream(TorchStream stream) {
+[[gnu::hot]] Fence FenceOfStream(TorchStream stream) {
   if (Runtime::Get().simulated()) {
     return {stream.handle == 0 ? Fence::kBlockingStream : Fence::kNonBlockingStream, stream.handle,
             static_cast<uintptr_t>(stream.gpu) + 1};
@@ -191,7 +205,7 @@ Fence FenceOfStream(TorchStream stream) {
                                           reinterpret_cast<uintptr_t>(ContextFor(stream.gpu)));
 }
 
-Work WorkOfCaller(const char* name, Work::Kind kind, const Caller& caller, int gpu) {
+[[gnu::hot]] Work WorkOfCaller(const char* name, Work::Kind kind, const Caller& caller, int gpu) {
   return {.caller = caller,
           .kind = kind,
           .gpu = static_cast<int8_t>(gpu),
@@ -241,7 +255,8 @@ void NoteOrderForCollective(const Fence& from, const Fence& to) {
   });
 }
 
-void NoteAllocation(uintptr_t address, int64_t bytes, TorchStream home, bool is_native) {
+[[gnu::hot]] void NoteAllocation(uintptr_t address, int64_t bytes, TorchStream home,
+                                 bool is_native) {
   Feeding([&](StreamOrder& order) {
     const auto begin = static_cast<int64_t>(address);
     const AddressRange range{begin, begin + bytes};
@@ -249,7 +264,7 @@ void NoteAllocation(uintptr_t address, int64_t bytes, TorchStream home, bool is_
     if (!order.is_watching()) return;
     Running& now = running;
     now.work.gpu = static_cast<int8_t>(home.gpu);
-    const Fence stream = FenceOfStream(home);
+    const Fence stream = FenceWhileRunning(home, now);
     const bool is_captured = IsBeingCaptured(stream);
     order.Allocate(range, now.writes_allocations ? now.work.caller : CurrentCaller(), stream,
                    is_native && !is_captured);
@@ -266,7 +281,7 @@ void CheckKernel(const KernelLaunch& launch) {
     if (running.has_operator || Uncounted::Active()) return;
     if (const GraphListener* graphs = graph_listener) graphs->on_kernel(launch);
     if (!order.is_watching() || IsBeingCaptured(launch.stream)) return;
-    const TorchStream current = torch.api.current_stream(&access_sink);
+    const TorchStream current = CurrentStream();
     Use use{.work = WorkOfCaller(NameKernel(launch.symbol), Work::kKernel, CurrentCaller(),
                                  current.gpu)};
     use.work.in_backward = torch.api.in_backward();
@@ -290,8 +305,7 @@ void AfterKernel() {
   if (!stream) return;
   Feeding([&](StreamOrder& order) {
     const Fence mark = MarkStream(*stream);
-    if (AwaitInTime(*stream))
-      order.Order(mark, FenceOfStream(torch.api.current_stream(&access_sink)));
+    if (AwaitInTime(*stream)) order.Order(mark, FenceOfStream(CurrentStream()));
   });
 }
 

@@ -37,6 +37,7 @@ inline std::atomic<const GraphListener*> graph_listener = nullptr;
 void NoteCaptureRefusal(CaptureRefusal refusal);
 bool MakeRoom();
 
+TorchStream CurrentStream(int gpu = -1);  // Of the current GPU by default. Throws.
 Fence FenceOfStream(TorchStream stream);
 Work WorkOfCaller(const char* name, Work::Kind kind, const Caller& caller, int gpu = 0);
 

@@ -76,6 +76,8 @@ namespace {
                                             Hook& hook) try {
   if ((static_cast<uint64_t>(!hook.plain) | reinterpret_cast<uintptr_t>(hook.before) | interests) !=
       0) [[unlikely]] {
+    if (hook.is_subscript && IsBasicKey(static_cast<PyObject*>(first)))
+      return reinterpret_cast<Hook::Function>(hook.original)(self, first, second, third);
     if (hook.before != nullptr && !RunBefore(self, first, second, third, hook)) return nullptr;
     // `second` holds the keywords, such as out=.
     const bool may_write = interests != 0 && (hook.access > Hook::kReads || second != nullptr);

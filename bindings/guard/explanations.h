@@ -14,8 +14,8 @@ struct MixedCall {
   Stray stray;           // The one that the message names.
   py::handle value;      // Its object, or None if torch has derived it from an argument.
   Call::Position position;
-  py::handle anchor;   // An operand on the right device, or None.
-  TensorUses uploads;  // What has to get to the GPU.
+  py::handle anchor;      // An operand on the right device, or None.
+  KnownOperands uploads;  // What has to get to the GPU.
   Device gpu;
 };
 

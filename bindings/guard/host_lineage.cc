@@ -2,44 +2,41 @@
 
 #include <algorithm>
 
-#include "bindings/guard/origin_lookup.h"
 #include "guard/base/clock.h"
 
 namespace devguard {
 
-[[gnu::hot]] Lineage LineageOf(const Call& call, PyObject* result, ExpressionId expression) {
+[[gnu::hot]] Lineage LineageOf(const Call& call, const KnownOperands& operands, PyObject* result,
+                               const Place& place, ExpressionId expression) {
   Lineage lineage{call.hook().random ? Lineage::kData : Lineage::kConstant, 0, false, expression};
-  PyObject* parent = nullptr;
-  Lineage inherited;
-  int parents = 0;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    const Origin* origin = FindOrigin(PlaceOf(tensor));
-    inherited = origin != nullptr ? origin->lineage : Lineage{};
-    parent = tensor;
+  for (const KnownOperand& operand : operands) {
+    const Lineage& inherited = operand.lineage;
     lineage.build_ns = std::max(lineage.build_ns, inherited.build_ns);
-    const bool is_first = parents++ == 0;
-    if (lineage.kind == Lineage::kDownloaded || call.hook().access == Hook::kNoData) return;
+    const bool is_first = &operand == operands.data();
+    if (lineage.kind == Lineage::kDownloaded || call.hook().access == Hook::kNoData) continue;
     if (inherited.kind == Lineage::kDownloaded && !inherited.uploaded) {
       lineage = {Lineage::kDownloaded, 0, false, inherited.cause, lineage.build_ns};
     } else if (lineage.kind == Lineage::kConstant) {
       // With two factories behind it, mending one would not be enough.
       const bool constant = inherited.kind == Lineage::kConstant &&
                             (is_first || lineage.cause == inherited.cause) &&
-                            torch.api.describe(Unwrap(tensor)).pristine;
+                            torch.api.describe(Unwrap(operand.tensor)).pristine;
       lineage.kind = constant ? Lineage::kConstant : Lineage::kData;
       lineage.cause = inherited.cause;
     }
-  });
-  if (lineage.kind == Lineage::kConstant && (parents == 0 || call.hook().access == Hook::kNoData) &&
-      !call.hook().is_constant_factory)
+  }
+  if (lineage.kind == Lineage::kConstant &&
+      (operands.empty() || call.hook().access == Hook::kNoData) && !call.hook().is_constant_factory)
     lineage.kind = Lineage::kData;
-  if (lineage.kind == Lineage::kData && parents == 1 && call.hook().access != Hook::kNoData &&
-      !call.hook().random) {
-    const uint8_t from = PlaceOf(parent).element_bytes;
-    const uint8_t to = PlaceOf(result).element_bytes;
+  if (lineage.kind == Lineage::kData && operands.size() == 1 &&
+      call.hook().access != Hook::kNoData && !call.hook().random) {
+    const Lineage& inherited = operands.front().lineage;
+    const uint8_t from = operands.front().place.element_bytes;
+    const uint8_t to = place.element_bytes;
     const bool stays_wide = inherited.kind == Lineage::kWidened && to > inherited.narrow_bytes;
-    if ((stays_wide || to > from) && torch.api.describe(Unwrap(parent)).elements() ==
-                                         torch.api.describe(Unwrap(result)).elements()) {
+    if ((stays_wide || to > from) &&
+        torch.api.describe(Unwrap(operands.front().tensor)).elements() ==
+            torch.api.describe(Unwrap(result)).elements()) {
       lineage = {Lineage::kWidened, stays_wide ? inherited.narrow_bytes : from, false,
                  stays_wide ? inherited.cause : expression, stays_wide ? lineage.build_ns : 0};
     }

@@ -2,13 +2,13 @@
 #ifndef DEVGUARD_BINDINGS_GUARD_HOST_LINEAGE_H_
 #define DEVGUARD_BINDINGS_GUARD_HOST_LINEAGE_H_
 
-#include "bindings/cpython/trampolines.h"
-#include "guard/history/lineage.h"
+#include "bindings/guard/known_operands.h"
 
 namespace devguard {
 
 // For a new CPU tensor that `call` has made from other CPU tensors, or from none.
-Lineage LineageOf(const Call& call, PyObject* result, ExpressionId expression);
+Lineage LineageOf(const Call& call, const KnownOperands& operands, PyObject* result,
+                  const Place& place, ExpressionId expression);
 
 }  // namespace devguard
 

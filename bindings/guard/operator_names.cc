@@ -74,7 +74,11 @@ void DescribeOperator(absl::string_view name, Hook& hook) {
 bool NeedsNoHook(absl::string_view name) {
   return absl::c_linear_search(kValueReaders, name) ||
          Among({"size", "dim", "stride", "numel", "is_contiguous", "data_ptr", "is_floating_point",
-                "is_complex", "element_size"},
+                "is_complex", "element_size", "ndimension", "nelement", "storage_offset"},
+               name) ||
+         // A view of one tensor can neither mix devices nor make a storage.
+         Among({"t", "transpose", "permute", "movedim", "squeeze", "unsqueeze", "expand", "view",
+                "unflatten", "unbind", "chunk", "split", "split_with_sizes", "diagonal", "unfold"},
                name);
 }
 

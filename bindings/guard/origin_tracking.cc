@@ -39,7 +39,8 @@ template <typename Work>
     origins->Insert(result.storage) = std::move(origin);
   }
   NoteCopy(from, to, caller);
-  if (result.device.is_cpu() && !move.discarded) RecordStep(Step::kDownload, call, to, caller);
+  if (result.device.is_cpu() && !move.discarded)
+    RecordStep(Step::kDownload, call, OperandsOf(call), to, caller);
   if (!move.discarded) Notify<&Observer::on_move>(from, to, caller);
 }
 
@@ -48,30 +49,28 @@ template <typename Work>
   const Place result = PlaceOf(tensor);
   if (result.storage == nullptr) return;
 
-  PyObject* first = nullptr;
-  bool is_alias = false;
-  bool is_written = false;
-  Origin origin;
-  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
-    if (is_alias || !IsTensor(argument)) return;
-    const Place place = PlaceOf(argument);
-    if (first == nullptr) first = argument;
-    is_alias = place.storage == result.storage;
-    is_written = is_alias && IsWritten(call, position);
-    // Only tensors that were left on the CPU stand in for others, so GPU work skips the lookups.
-    if (is_alias || !result.device.is_cpu() || !place.device.is_cpu()) return;
-    const Origin* parent = FindOrigin(place);
-    if (parent != nullptr && parent->aliasing.stand_in != StandIn::kNo)
-      origin.aliasing.stand_in = StandIn::kLikely;
-  });
-  if (is_written && result.device.is_cpu()) RecordStep(Step::kWrite, call, tensor, caller);
-  if (is_alias) return;
-  if (call.hook().copies && first != nullptr && PlaceOf(first).device != result.device)
-    return TrackMove(call, first, tensor, caller);
+  KnownOperands operands = OperandsOf(call, /*with_lists=*/result.device.is_cpu());
+  const KnownOperand* first = nullptr;
+  bool stands_in = false;
+  for (const KnownOperand& operand : operands) {
+    if (operand.is_in_list) continue;
+    if (operand.place.storage == result.storage) {
+      if (result.device.is_cpu() && IsWritten(call, operand.position))
+        RecordStep(Step::kWrite, call, std::move(operands), tensor, caller);
+      return;
+    }
+    if (first == nullptr) first = &operand;
+    stands_in |= operand.stands_in && result.device.is_cpu();
+  }
+  if (call.hook().copies && first != nullptr && first->place.device != result.device)
+    return TrackMove(call, first->tensor, tensor, caller);
   if (FindOrigin(result) != nullptr) return;
 
+  Origin& origin = origins->Insert(result.storage);
   origin.made = caller.expression;
-  if (result.device.is_cpu()) origin.lineage = LineageOf(call, tensor, caller.expression);
+  if (stands_in) origin.aliasing.stand_in = StandIn::kLikely;
+  if (result.device.is_cpu())
+    origin.lineage = LineageOf(call, operands, tensor, result, caller.expression);
   if (first == nullptr) {
     origin.is_from_host_data = call.hook().copies;
     origin.aliasing.made_by_library = !caller.direct;
@@ -81,9 +80,9 @@ template <typename Work>
       origin.aliasing.array_data = torch.api.describe(Unwrap(tensor)).data;
     }
   }
-  origins->Insert(result.storage) = std::move(origin);
   if (result.device.is_cpu())
-    RecordStep(is_part ? Step::kPart : Step::kResult, call, tensor, caller);
+    return RecordStep(is_part ? Step::kPart : Step::kResult, call, std::move(operands), tensor,
+                      caller);
   if (!result.device.is_cuda()) return;
   if (first != nullptr) {
     NoteGpuWork(caller);
@@ -101,7 +100,9 @@ template <typename Work>
 
 [[gnu::hot]] void Track(const Call& call, PyObject* result) {
   if (call.hook().convention == Hook::kSetItem && IsOnHost(call.self()))
-    RecordingOrigins([&] { RecordStep(Step::kWrite, call, call.self(), CurrentCallerWithGil()); });
+    RecordingOrigins([&] {
+      RecordStep(Step::kWrite, call, OperandsOf(call), call.self(), CurrentCallerWithGil());
+    });
   const bool is_tensor = IsTensor(result);
   if ((!is_tensor && !PyTuple_Check(result)) || (call.hook().copies && result == call.self()))
     return RingAlarmIfDue();

@@ -41,6 +41,7 @@ inline bool IsArrayOrMap(PyObject* object) {
 // arguments or in the table. Returns false for any other tensor.
 [[gnu::always_inline]] inline bool TrackCommonResult(PyObject* self, PyObject* result,
                                                      const Caller& caller, bool is_filled = false) {
+  if (IsOnHost(result)) return false;
   if (result != self) [[likely]] {
     const SeenStorage storage =
         Py_REFCNT(result) == 1 ? torch.api.watch_if_new(Unwrap(result)) : SeenStorage{};
@@ -48,8 +49,6 @@ inline bool IsArrayOrMap(PyObject* object) {
     origins->Adopt({.storage = storage.made,
                     .made = caller.expression,
                     .waits = is_filled ? step_counter.waits() : uint16_t{0}});
-  } else if (IsOnHost(result)) {
-    return false;
   }
   NoteGpuWork(caller);
   return true;

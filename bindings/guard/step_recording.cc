@@ -31,18 +31,16 @@ int64_t BytesOf(PyObject* tensor) { return torch.api.describe(Unwrap(tensor)).by
 
 // Calls on_input(position among the step's inputs, tensor, whether it is new) for each use.
 template <typename OnInput>
-StepId RecordUses(Step::Kind kind, const char* function, int variant, const TensorUses& uses,
+StepId RecordUses(Step::Kind kind, const char* function, int variant, const KnownOperands& uses,
                   const Caller& caller, const OnInput& on_input) {
   StepGraph& steps = Steps();
   const uint32_t callers = step_listener != nullptr && !uses.empty() ? HashOfCallers() : 0;
   absl::InlinedVector<Input, 4> inputs;
-  for (const TensorUse& use : uses) {
-    const Place place = PlaceOf(use.tensor);
-    const Origin* origin = place.device.is_cpu() ? FindOrigin(place) : nullptr;
+  for (const KnownOperand& use : uses) {
     const int position = use.position.keyword != nullptr ? Input::kKeyword : use.position.index;
-    StepId maker = origin != nullptr ? origin->step : kNoStep;
+    StepId maker = use.step;
     if (maker == kNoStep) maker = steps.Run(Step::kUnseen, caller, "", position, {});
-    inputs.push_back({maker, position, callers, use.is_written, place.scalar});
+    inputs.push_back({maker, position, callers, use.is_written, use.place.scalar});
   }
   const StepId id = steps.Run(kind, caller, function, caller.direct ? 0 : variant, inputs);
   for (size_t i = 0; id != kNoStep && i < uses.size(); ++i) {
@@ -62,21 +60,23 @@ StepGraph& Steps() {
   return *steps;
 }
 
-[[gnu::hot]] void RecordStep(Step::Kind kind, const Call& call, PyObject* result,
-                             const Caller& caller) {
+[[gnu::hot]] void RecordStep(Step::Kind kind, const Call& call, KnownOperands&& operands,
+                             PyObject* result, const Caller& caller) {
   if (InsideGuard::Active()) return;
-  TensorUses uses;
   int64_t gradient_bytes = 0;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
-    if (DeviceOf(tensor).is_cpu()) {
-      uses.push_back({tensor, position, kind == Step::kWrite && IsWritten(call, position)});
-    } else if (kind == Step::kWrite && torch.api.describe(Unwrap(tensor)).needs_gradient) {
-      gradient_bytes += BytesOf(tensor);
-    }
-  });
+  for (KnownOperand& operand :
+       kind == Step::kWrite ? absl::MakeSpan(operands) : absl::Span<KnownOperand>()) {
+    operand.is_written = IsWritten(call, operand.position);
+    if (!operand.place.device.is_cpu() && torch.api.describe(Unwrap(operand.tensor)).needs_gradient)
+      gradient_bytes += BytesOf(operand.tensor);
+  }
+  operands.erase(
+      std::remove_if(operands.begin(), operands.end(),
+                     [](const KnownOperand& operand) { return !operand.place.device.is_cpu(); }),
+      operands.end());
   const Place place = result != nullptr ? PlaceOf(result) : Place{};
   std::optional<py::dict> news;
-  const StepId id = RecordUses(kind, call.hook().name, place.dtype, uses, caller,
+  const StepId id = RecordUses(kind, call.hook().name, place.dtype, operands, caller,
                                [&](int at, PyObject* tensor, bool is_new) {
                                  if (!is_new || step_listener == nullptr) return;
                                  (news ? *news : news.emplace())[py::int_(at)] = py::handle(tensor);
@@ -94,7 +94,7 @@ StepGraph& Steps() {
     TellListener(id, news.value_or(py::dict()));
 }
 
-StepId RecordFault(const char* function, const TensorUses& strays, const Caller& caller,
+StepId RecordFault(const char* function, const KnownOperands& strays, const Caller& caller,
                    py::dict* operands) {
   const py::dict news;
   const StepId id = RecordUses(Step::kFault, function, 0, strays, caller,

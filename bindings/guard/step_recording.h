@@ -4,7 +4,7 @@
 #define DEVGUARD_BINDINGS_GUARD_STEP_RECORDING_H_
 
 #include "bindings/cpython/python_error.h"
-#include "bindings/cpython/trampolines.h"
+#include "bindings/guard/known_operands.h"
 #include "guard/abi/tensor_facts.h"
 #include "guard/history/provenance.h"
 #include "guard/history/steps.h"
@@ -16,19 +16,12 @@ StepGraph& Steps();
 // Called as listener(frames, step, operands) for a new step, and for each new input of one.
 inline PyObject* step_listener = nullptr;
 
-struct TensorUse {
-  PyObject* tensor;
-  Call::Position position;
-  bool is_written = false;
-};
-
-using TensorUses = absl::InlinedVector<TensorUse, 4>;
-
 // `result` is the CPU tensor that the call has made or written to, or null.
-void RecordStep(Step::Kind kind, const Call& call, PyObject* result, const Caller& caller);
+void RecordStep(Step::Kind kind, const Call& call, KnownOperands&& operands, PyObject* result,
+                const Caller& caller);
 
 // `operands` gets the position of each stray among the step's inputs, with the stray.
-StepId RecordFault(const char* function, const TensorUses& strays, const Caller& caller,
+StepId RecordFault(const char* function, const KnownOperands& strays, const Caller& caller,
                    py::dict* operands = nullptr);
 
 // A temporary made on the `fault` line is traced to the line that made its first operand.

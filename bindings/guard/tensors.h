@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 
@@ -50,6 +51,16 @@ inline void* Unwrap(PyObject* tensor) {
 
 inline Place PlaceOf(PyObject* tensor) { return torch.api.place(Unwrap(tensor)); }
 inline Device DeviceOf(PyObject* tensor) { return torch.api.device(Unwrap(tensor)); }
+
+// A key of only numbers and slices, as most are. A subscript with one gives a view.
+[[gnu::always_inline]] inline bool IsBasicKey(PyObject* key) {
+  const auto is_basic = [](PyObject* item) {
+    return PyLong_CheckExact(item) || PySlice_Check(item) || item == Py_None || item == Py_Ellipsis;
+  };
+  if (!PyTuple_Check(key)) return is_basic(key);
+  return std::all_of(&PyTuple_GET_ITEM(key, 0), &PyTuple_GET_ITEM(key, PyTuple_GET_SIZE(key)),
+                     is_basic);
+}
 
 // Calls visit(tensor) for the object, or for the tensors in a tuple or list and in those inside it.
 template <int kDepth = 2, typename Visit>

@@ -268,13 +268,6 @@ bool UsesDeterministicAlgorithms() {
   return TorchC().attr("_get_deterministic_algorithms")().cast<bool>();
 }
 
-[[gnu::hot]] uintptr_t CurrentRawStream(int gpu) {
-  static PyObject* const name = PyUnicode_InternFromString("_cuda_getCurrentRawStream");
-  const py::object index = gpu >= 0 ? py::int_(gpu) : TorchC().attr("_cuda_getDevice")();
-  return PyLong_AsSize_t(
-      Checked(PyObject_CallMethodOneArg(TorchC().ptr(), name, index.ptr())).ptr());
-}
-
 py::object DisableTorchFunction() { return TorchC().attr("DisableTorchFunction")(); }
 
 py::object SetDynamoCallback(py::handle callback) {

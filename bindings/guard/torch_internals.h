@@ -88,7 +88,6 @@ std::pair<uint64_t, uint64_t> PoolOfGraph(py::handle graph);  // Its capture has
 bool IsInBadFork();  // This process was forked after CUDA had started.
 bool ProfilerIsRunning();
 bool UsesDeterministicAlgorithms();
-uintptr_t CurrentRawStream(int gpu);  // Of the current GPU, if `gpu` is negative.
 
 py::object DisableTorchFunction();  // A context manager.
 // These two return the previous value.

@@ -24,13 +24,18 @@ namespace devguard {
 namespace {
 
 // The argument that an operand of the operator comes from, or else None.
+struct TensorUse {
+  PyObject* tensor = Py_None;
+  Call::Position position;
+};
+
 TensorUse FindUse(const Call& call, const Operand& operand) {
-  TensorUse use{Py_None, {}, operand.written};
+  TensorUse use;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
     const Place place = PlaceOf(tensor);
     if (use.tensor == Py_None && place.storage == operand.tensor.place.storage &&
         place.device == operand.device())
-      use = {tensor, position, operand.written};
+      use = {tensor, position};
   });
   return use;
 }
@@ -60,10 +65,11 @@ uint64_t FindStrays(const Call& call, const RefusedCall& found) {
   return strays;
 }
 
-TensorUses UsesOf(const Call& call, uint64_t strays) {
-  TensorUses uses;
+KnownOperands UsesOf(const Call& call, uint64_t strays) {
+  KnownOperands uses;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
-    if ((strays & 1) != 0) uses.push_back({tensor, position, IsWritten(call, position)});
+    if ((strays & 1) != 0)
+      uses.emplace_back(tensor, position).is_written = IsWritten(call, position);
     strays >>= 1;
   });
   return uses;

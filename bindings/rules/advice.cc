@@ -100,8 +100,9 @@ void HookIndexing() {
   const SlotFinder subscript = [](PyTypeObject* type) {
     return reinterpret_cast<void**>(&type->tp_as_mapping->mp_subscript);
   };
-  HookSlot(torch.tensor_base, subscript, Hook::kOne, "__getitem__", GuardIndexing).access =
-      Hook::kReads;
+  Hook& reader = HookSlot(torch.tensor_base, subscript, Hook::kOne, "__getitem__", GuardIndexing);
+  reader.access = Hook::kReads;
+  reader.is_subscript = true;
   const SlotFinder assignment = [](PyTypeObject* type) {
     return reinterpret_cast<void**>(&type->tp_as_mapping->mp_ass_subscript);
   };

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "bindings/asserts/made_indices.h"
 #include "bindings/asserts/opaque_launches.h"
 #include "bindings/asserts/uploads.h"
 #include "bindings/asserts/value_checks.h"
@@ -203,6 +204,7 @@ void HookCheckedCalls() {
       }
     }
   }
+  HookIndexMakers();
   WatchOpaqueLaunches();
   // Without this class, the error is explained once it has ended the program.
   if (PyTypeObject* type = CudaErrorType())

@@ -84,7 +84,7 @@ void OpenCapture(PyObject* object, py::object draws) {
   graph.lifeline = Checked(PyWeakref_NewRef(object, forget.ptr()));
   std::list<Capture> opened;
   opened.push_back({.graph = graph,
-                    .stream = CurrentRawStream(-1),
+                    .stream = CurrentStream().handle,
                     .thread = ThisThreadsId(),
                     .draws = std::move(draws)});
   const std::lock_guard lock(table.mutex);

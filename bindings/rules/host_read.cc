@@ -176,8 +176,9 @@ PyObject* GuardHostArray(const Call& call, PyObject* tensor, bool is_forced) {
   if (result == nullptr) return nullptr;
   // After .cpu(), the read works wherever the tensor was made.
   if (const Origin* made = FindOrigin(PlaceOf(tensor)); made && !made->aliasing.taken_as_host_copy)
-    ContainAll(Part::kOrigins,
-               [&] { RecordStep(Step::kHostRead, call, nullptr, CurrentCallerWithGil()); });
+    ContainAll(Part::kOrigins, [&] {
+      RecordStep(Step::kHostRead, call, OperandsOf(call), nullptr, CurrentCallerWithGil());
+    });
   // numpy can write to a constant without torch's knowing.
   Origin* origin = FindOrigin(PlaceOf(tensor));
   if (origin != nullptr && origin->lineage.kind == Lineage::kConstant) origin->lineage = {};

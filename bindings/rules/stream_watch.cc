@@ -104,7 +104,7 @@ PyObject* AfterNewStream(const Call& call) {
         IsAskedByTorch(kStreamInterfaces))
       return;
     StartLedgerEarly();
-    BeginWatch(CurrentRawStream(-1) == 0);
+    BeginWatch(CurrentStream().handle == 0);
   });
   return stream;
 }
@@ -115,7 +115,7 @@ PyObject* AfterStreamChange(const Call& call) {
   ContainAll(Part::kSilentFaults, [] {
     if (stream_watch.process != 0) return WakeIfNew();
     step_counter.OnWait(kNowhere);  // Earlier results may have been made on any stream.
-    if (SyncsAreWatched() && !IsAskedByTorch(kStreamInterfaces) && CurrentRawStream(-1) != 0)
+    if (SyncsAreWatched() && !IsAskedByTorch(kStreamInterfaces) && CurrentStream().handle != 0)
       BeginWatch(false);
   });
   return result;
@@ -139,7 +139,7 @@ bool BeforeCollective(const Call& call) {
     if (has_gpu && Frame::Innermost().address() != nullptr && IsAsynchronous(Frame::Innermost()) &&
         judged->insert(CallerOfTransfer().expression).second &&
         !IsAskedByTorch(kCollectiveInterfaces))
-      BeginWatch(CurrentRawStream(-1) == 0);
+      BeginWatch(CurrentStream().handle == 0);
   });
   return true;
 }

@@ -167,7 +167,7 @@ struct TorchApi {
   bool (*observe_allocations)(const AccessSink* sink, ErrorText* error);
   // For a read that no operator makes. It is reported as that of an operator with this name.
   void (*report_read)(void* tensor, const char* name);
-  TorchStream (*current_stream)(const AccessSink* sink);  // Of the current GPU.
+  TorchStream (*current_stream)(int gpu, const AccessSink* sink);  // -1 is the current GPU.
 
   // See releases.h. The first also takes a storage that is only watched.
   uintptr_t (*data_of)(void* storage);

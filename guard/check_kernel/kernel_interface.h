@@ -20,6 +20,7 @@ struct CheckArguments {
   Bounds bounds;
   Whole ticket;
   BlockResult* block_results;
+  Whole* mark;  // Gets the ticket at the end, unless it is null. Only for a launch of one block.
 };
 
 }  // namespace devguard

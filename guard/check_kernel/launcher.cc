@@ -58,24 +58,21 @@ CUstream HandleOf(GpuStream stream) {
   gpu.has_kernel = kernel != nullptr && driver.KernelGetFunction(&loaded, kernel) == CUDA_SUCCESS;
 }
 
+Whole BlocksFor(Whole count) {
+  return std::clamp<Whole>(1 + (count - 1) / (Whole{kCheckThreads} * kElementsPerThread), 1,
+                           kCheckBlocks);
+}
+
 bool LaunchKernel(GpuStream stream, CheckArguments arguments) {
   const InContext context(stream.gpu);
   const Uncounted uncounted;
   void* pointers[] = {&arguments};
-  const Whole blocks =
-      1 + (arguments.elements.count - 1) / (Whole{kCheckThreads} * kElementsPerThread);
   return driver.LaunchKernel(reinterpret_cast<CUfunction>(kernel),
-                             std::min<Whole>(blocks, kCheckBlocks), 1, 1, kCheckThreads, 1, 1, 0,
+                             BlocksFor(arguments.elements.count), 1, 1, kCheckThreads, 1, 1, 0,
                              HandleOf(stream), pointers, nullptr) == CUDA_SUCCESS;
 }
 
-BlockResult* MarkOf(int64_t ticket) { return block_results + kCheckBlocks + ticket % kMarks; }
-
-// A forked child does not get the memory, and resetting the device frees it.
-std::span<const BlockResult> BlockResults() {
-  if (owner != getpid() || !IsHostReadable(block_results)) return {};
-  return {block_results, kCheckBlocks};
-}
+Whole* MarkOf(int64_t ticket) { return &block_results[kCheckBlocks + ticket % kMarks].ticket; }
 
 }  // namespace
 
@@ -106,19 +103,18 @@ void Load(GpuStream stream) {
   return LaunchKernel(stream, {elements, bounds, ticket, block_results});
 }
 
-// The mark is a second launch, for which no value is in bounds. Unlike an event, it works in any
-// context.
+// Unlike an event, a mark works in any context. Blocks do not wait for each other, so after several
+// it takes a launch of its own.
 bool LaunchAndMark(GpuStream stream, const Elements& elements, const Bounds& bounds,
                    int64_t ticket) {
-  return Launch(stream, elements, bounds, ticket) &&
-         LaunchKernel(stream, {{elements.data, 1, elements.type},
-                               {.lowest = 1, .highest = 0},
-                               ticket,
+  const bool is_small = BlocksFor(elements.count) == 1;
+  return (is_small || Launch(stream, elements, bounds, ticket)) &&
+         LaunchKernel(stream, {is_small ? elements : Elements{}, bounds, ticket, block_results,
                                MarkOf(ticket)});
 }
 
 bool HasFinished(int64_t ticket) {
-  return __atomic_load_n(&MarkOf(ticket)->ticket, __ATOMIC_ACQUIRE) >= ticket;
+  return __atomic_load_n(MarkOf(ticket), __ATOMIC_ACQUIRE) >= ticket;
 }
 
 bool Await(GpuStream stream, int64_t ticket, std::chrono::microseconds limit) {
@@ -140,7 +136,7 @@ bool Await(GpuStream stream, int64_t ticket, std::chrono::microseconds limit) {
 
 std::optional<Sighting> SightingOf(int64_t ticket) {
   std::optional<Sighting> found;
-  for (const BlockResult& result : BlockResults()) {
+  for (const BlockResult& result : std::span(block_results, kCheckBlocks)) {
     if (result.ticket != ticket) continue;
     const Whole last = std::max(found ? found->last : 0, result.sighting.last);
     if (!found || result.sighting.first < found->first) found = result.sighting;
@@ -150,8 +146,11 @@ std::optional<Sighting> SightingOf(int64_t ticket) {
 }
 
 int64_t LatestTicketWithSighting() {
+  // A forked child does not get the memory, and resetting the device frees it.
+  if (owner != getpid() || !IsHostReadable(block_results)) return 0;
   Whole latest = 0;
-  for (const BlockResult& result : BlockResults()) latest = std::max(latest, result.ticket);
+  for (const BlockResult& result : std::span(block_results, kCheckBlocks))
+    latest = std::max(latest, result.ticket);
   return latest;
 }
 

@@ -36,9 +36,10 @@ bool HasFinished(int64_t ticket);
 // be waiting for something that this very thread is about to do.
 bool Await(GpuStream stream, int64_t ticket, std::chrono::microseconds limit);
 
-// These two read only host memory. The second is 0 if no launch has found anything.
-std::optional<Sighting> SightingOf(int64_t ticket);
+// These two read only host memory. The first is 0 if no launch has found anything. The second takes
+// its result, or a ticket that has just been awaited.
 int64_t LatestTicketWithSighting();
+std::optional<Sighting> SightingOf(int64_t ticket);
 
 // Waits for the current GPU.
 bool ContextIsDead();

@@ -52,7 +52,8 @@ GpuMemory::Block* GpuMemory::BlockAt(int64_t address) {
                                                                        : nullptr;
 }
 
-GpuMemory::Block& GpuMemory::Carve(AddressRange range, bool frees, const Clocks& clocks) {
+[[gnu::hot, gnu::noinline]] GpuMemory::Block& GpuMemory::Carve(AddressRange range, bool frees,
+                                                               const Clocks& clocks) {
   if (blocks_.size() >= sweep_at_) DropFreeBlocks(clocks);
   auto block = std::make_unique<Block>(Block{range});
   for (auto at = blocks_.upper_bound(range.begin);

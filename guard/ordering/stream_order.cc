@@ -100,8 +100,8 @@ void StreamOrder::StopWatching() {
   memory_.Clear();
 }
 
-void StreamOrder::Allocate(AddressRange range, const Caller& caller, const Fence& stream,
-                           bool inherits) {
+[[gnu::hot, gnu::flatten]] void StreamOrder::Allocate(AddressRange range, const Caller& caller,
+                                                      const Fence& stream, bool inherits) {
   const std::lock_guard lock(mutex_);
   GpuMemory::Block& block = memory_.Allocate(range, {caller, clocks_.IdOf(stream)}, clocks_);
   if (!inherits) block.uses = {};
@@ -122,8 +122,9 @@ void StreamOrder::Forget(AddressRange storage, const Use& use) {
   });
 }
 
-std::optional<Conflict> StreamOrder::Touch(AddressRange storage, const Use& use,
-                                           const Fence& stream) {
+[[gnu::hot, gnu::flatten]] std::optional<Conflict> StreamOrder::Touch(AddressRange storage,
+                                                                      const Use& use,
+                                                                      const Fence& stream) {
   const std::lock_guard lock(mutex_);
   return Touch(memory_.BlockOf(storage, clocks_), use, stream);
 }
@@ -149,7 +150,7 @@ std::optional<Conflict> StreamOrder::Touch(GpuMemory::Block& block, const Use& u
   return std::nullopt;
 }
 
-std::optional<Conflict> StreamOrder::Describe(const Use* use) const {
+[[gnu::noinline]] std::optional<Conflict> StreamOrder::Describe(const Use* use) const {
   if (use == nullptr) return std::nullopt;
   return Conflict{*use, clocks_.FenceOf(use->epoch.stream), clocks_.IsDoubted(use->epoch)};
 }

@@ -61,7 +61,7 @@ void Uses::Add(Use use, const Clocks& clocks) {
   Insert(std::move(use));
 }
 
-void Uses::Insert(Use use) {
+[[gnu::hot, gnu::noinline]] void Uses::Insert(Use use) {
   const auto* place = std::ranges::upper_bound(uses_, KeyOfUse(use), {}, KeyOfUse);
   uses_.insert(place, std::move(use));
 }
@@ -70,7 +70,7 @@ void Uses::DropIf(absl::FunctionRef<bool(const Use&)> is_unwanted) {
   uses_.erase(std::remove_if(uses_.begin(), uses_.end(), is_unwanted), uses_.end());
 }
 
-void Uses::DropFinished(const Clocks& clocks) {
+[[gnu::hot, gnu::noinline, gnu::flatten]] void Uses::DropFinished(const Clocks& clocks) {
   DropIf([&](const Use& use) { return clocks.IsOver(use.epoch); });
   sweep_at_ = std::max(kFewUses, 2 * uses_.size());
 }

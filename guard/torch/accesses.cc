@@ -30,7 +30,7 @@ class Operands {
     for (const c10::IValue& item : value.toListRef()) Add(item, argument);
   }
 
-  void Add(const c10::TensorImpl& tensor, const DataUse::Argument& argument) {
+  [[gnu::hot]] void Add(const c10::TensorImpl& tensor, const DataUse::Argument& argument) {
     using Key = c10::DispatchKey;
     constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::FuncTorchBatched, Key::Batched,
                                              Key::FuncTorchGradWrapper, Key::Functionalize});
@@ -93,12 +93,12 @@ class Operands {
                           draws, all.data(), all.size()});
   }
 
-  c10::SmallVector<TensorAccess, 4> all;
+  c10::SmallVector<TensorAccess, 32> all;
   TorchStream stream;
   bool has_wrapper = false;
 };
 
-std::unique_ptr<at::ObserverContext> BeforeOperator(const at::RecordFunction& call) {
+[[gnu::hot]] std::unique_ptr<at::ObserverContext> BeforeOperator(const at::RecordFunction& call) {
   const DataUse* use = DataUseOf(call);
   MuteIfIdle(call, use);
   Outermost& outer = outermost;
@@ -131,7 +131,7 @@ std::unique_ptr<at::ObserverContext> BeforeOperator(const at::RecordFunction& ca
   return nullptr;
 }
 
-void AfterOperator(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
+[[gnu::hot]] void AfterOperator(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
   if (outermost.call != &call) return;
   outermost = {};
   operator_sink->end();

@@ -22,7 +22,7 @@ Allocate* allocate_slot = nullptr;
 Allocate stock_allocate = nullptr;
 bool allocator_is_native = false;
 
-c10::DataPtr AllocateAndReport(c10::Allocator* allocator, size_t bytes) {
+[[gnu::hot]] c10::DataPtr AllocateAndReport(c10::Allocator* allocator, size_t bytes) {
   const AccessSink& sink = *allocation_sink;
   c10::DataPtr data;
   {
@@ -74,7 +74,7 @@ void ObserveAllocations(const AccessSink* sink) {
   std::atomic_ref(*allocate_slot).store(AllocateAndReport);
 }
 
-TorchStream CurrentStreamOf(c10::Device gpu, const AccessSink& sink) {
+[[gnu::hot]] TorchStream CurrentStreamOf(c10::Device gpu, const AccessSink& sink) {
   const c10::Stream stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(gpu);
   const bool is_handle = stream.id() == 0 || sink.handle_of == nullptr;
   return {stream.device_index(), is_handle ? static_cast<uintptr_t>(stream.id())

@@ -228,7 +228,10 @@ TorchApi api = {
           return Attempt(error, [&] { ObserveAllocations(sink); });
         },
     .report_read = [](void* tensor, const char* name) { ReportRead(AsTensor(tensor), name); },
-    .current_stream = [](const AccessSink* sink) { return CurrentStreamOf(c10::kCUDA, *sink); },
+    .current_stream =
+        [](int gpu, const AccessSink* sink) {
+          return CurrentStreamOf({c10::kCUDA, static_cast<c10::DeviceIndex>(gpu)}, *sink);
+        },
     .data_of =
         [](void* storage) {
           return reinterpret_cast<uintptr_t>(

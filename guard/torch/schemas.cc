@@ -66,7 +66,7 @@ DataUse ReadSchema(const c10::OperatorHandle& op, const char* qualified) {
     const bool is_result =
         use.is_collective && i == 0 && name.ends_with('_') &&
         !(argument.name() == "tensors" && schema.argumentIndexWithName("root_rank"));
-    use.arguments.push_back({i, is_result || IsWritten(argument),
+    use.arguments.push_back({static_cast<uint32_t>(i), is_result || IsWritten(argument),
                              i == 0 && std::ranges::any_of(schema.arguments(), selects)});
   }
   return use;
@@ -74,15 +74,15 @@ DataUse ReadSchema(const c10::OperatorHandle& op, const char* qualified) {
 
 }  // namespace
 
-const DataUse* DataUseOf(const at::RecordFunction& call) {
+[[gnu::hot]] const DataUse* DataUseOf(const at::RecordFunction& call) {
   const char* name = call.name();
-  if (std::strncmp(name, "aten::", kPrefixBytes) != 0 &&
-      std::strncmp(name, "c10d::", kPrefixBytes) != 0)
-    return nullptr;
   for (size_t slot = reinterpret_cast<uintptr_t>(name) / 8 * 2654435761U;; ++slot) {
     std::atomic<const DataUse*>& entry = known_uses[slot % known_uses.size()];
     const DataUse* known = entry.load(std::memory_order_acquire);
-    if (known == nullptr) {
+    if (known == nullptr) [[unlikely]] {
+      if (std::strncmp(name, "aten::", kPrefixBytes) != 0 &&
+          std::strncmp(name, "c10d::", kPrefixBytes) != 0)
+        return nullptr;
       const auto full_name = call.operator_name();
       const auto op =
           full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
@@ -91,7 +91,7 @@ const DataUse* DataUseOf(const at::RecordFunction& call) {
       auto fresh = std::make_unique<DataUse>(ReadSchema(*op, name));
       if (entry.compare_exchange_strong(known, fresh.get())) return fresh.release();
     }
-    if (known->name == name + kPrefixBytes) return known;
+    if (known->name - kPrefixBytes == name) return known;
   }
 }
 

@@ -4,20 +4,18 @@
 
 #include <ATen/record_function.h>
 
-#include <vector>
-
 namespace devguard {
 
 struct DataUse {
   struct Argument {
-    size_t position;
+    uint32_t position;
     bool writes;
     bool is_partial;
   };
 
   const char* name = "";
   // Empty if it touches no data itself, as with a view or an operator that only calls others.
-  std::vector<Argument> arguments;
+  c10::SmallVector<Argument, 3> arguments;
   bool has_kernel = false;  // A factory may have one without such arguments.
   bool is_copy = false;
   bool draws = false;

@@ -422,3 +422,46 @@ def test_it_stops_just_the_calls_on_which_a_real_gpu_has_asserted():
                 stopped[name] = "named"
     assert len(stopped) > 100
     assert stopped.items() <= RECORDED["verdicts"].items()
+
+
+# Each makes indices of which the highest is 4, from a table of 3 rows and 5 columns.
+MADE = [
+    "wide.argmax(1)",
+    "torch.argmin(-wide, dim=-1)",
+    "wide[:1].argmax()[None]",
+    "wide.t().argsort(0)",
+    "wide.argsort()",
+    "wide.max(1).indices",
+    "torch.min(-wide.t(), dim=0)[1]",
+    "wide.sort().indices",
+    "wide.topk(1).indices",
+    "wide.t().topk(1, 0).indices",
+    "torch.where(wide > 0)[1]",
+    "wide.t().nonzero(as_tuple=True)[0]",
+    "wide.nonzero()",
+    "torch.arange(5, device='cuda')",
+    "torch.arange(1, end=5, device='cuda')",
+    "torch.arange(4, 1, -1, device='cuda')",
+    "torch.randint(5, (200,), device='cuda')",
+    "torch.randint(0, high=5, size=(200,), device='cuda')",
+    "torch.randint(2, np.int64(5), (200,), device='cuda')",
+    "torch.randperm(n=5, device='cuda')",
+    "wide.argmin(1).add_(4)",
+]
+
+
+@pytest.mark.parametrize("made", MADE)
+def test_an_index_whose_maker_gives_its_range_is_still_named_outside_it(program, made):
+    code = f"wide = torch.arange(15.).view(3, 5).cuda()\ni = {made}\ntorch.ones({{}}).cuda()[i]"
+    with devguard.strict():
+        program(code.format(5)).run()
+        with pytest.raises(devguard.DeviceError, match=r"is 4, but .* has size 4"):
+            program(code.format(4)).run()
+
+
+@pytest.mark.parametrize("count", [2047, 2049, 600_000])
+def test_the_first_and_the_last_place_of_a_long_index_are_checked(program, count):
+    for place in (0, count - 1):
+        code = f"i = torch.zeros({count}, dtype=torch.long, device='cuda')\ni[{place}] = 4\nx[i]"
+        with devguard.strict(), pytest.raises(devguard.DeviceError, match=rf"i\[{place}\] is 4"):
+            program(START + code).run()

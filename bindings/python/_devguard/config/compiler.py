@@ -20,7 +20,7 @@ from _devguard.errors import print_line
 PARTS = ("torch", "simulator")  # Folders of guard/.
 
 _SOURCES = Path(paths.SOURCES)
-_FLAGS = ["-std=c++20", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
+_FLAGS = ["-std=c++20", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"]
 _OPTIMIZE = {"torch": "-O2", "simulator": "-O1"}  # Only the first is on the success path.
 
 
