@@ -1,6 +1,7 @@
 // missing-device, on a machine that has no GPU at all: the CPU stands in for it. Needs the GIL.
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
@@ -8,10 +9,112 @@
 #include "bindings/repair/stand_ins.h"
 
 namespace devguard {
+
+extern const Observer kNoGpu;
+
 namespace {
 
 // All lines share it, so there is one warning. _devguard/fix/plans.py knows it too.
 constexpr char kNoGpuCause[] = "no GPU";
+
+// The program's own code is told that a stand-in is on cuda:0, so that it takes the branches that
+// it would take there. Libraries choose their kernels by the answer, and get the truth.
+thread_local bool is_lending = false;  // stand_ins.cc compares devices beneath the program's frame.
+
+bool ProgramAsks() {
+  if (is_lending || InsideGuard::Active()) return false;
+  const Frame caller = Frame::Innermost();
+  bool asks = false;
+  ContainAll(Part::kOrigins,
+             [&] { asks = caller.address() != nullptr && caller.kind() == CodeKind::kUser; });
+  return asks;
+}
+
+bool SeemsOnGpu(PyObject* object) {
+  return IsTensor(object) && IsStandIn(PlaceOf(object)) && ProgramAsks();
+}
+
+// A stand-in's .device stays the CPU to whatever it is passed to. Only a look at it shows cuda:0.
+PyObject* lent_device = nullptr;
+PyObject* first_gpu = nullptr;
+
+PyObject* AsSeen(PyObject* device) {
+  return device == lent_device && ProgramAsks() ? first_gpu : device;
+}
+
+// Each use has a lambda of its own, and so its own `stock`.
+template <typename Answer, typename... Arguments>
+void Divert(PyObject* (*&slot)(Arguments...), Answer /*answer*/) {
+  static const auto stock = slot;
+  slot = [](Arguments... arguments) { return Answer{}(stock, arguments...); };
+}
+
+// torch's table of these is read-only, so the property gets a copy of its row.
+getter& DeviceProperty(const char* name) {
+  const py::object property = TorchModule().attr("device").attr(name);
+  if (!Py_IS_TYPE(property.ptr(), &PyGetSetDescr_Type))
+    throw std::runtime_error(absl::StrCat("device.", name, " is not a C property in this torch"));
+  PyGetSetDef*& row = reinterpret_cast<PyGetSetDescrObject*>(property.ptr())->d_getset;
+  row = new PyGetSetDef(*row);
+  return row->get;
+}
+
+// isinstance(x, torch.cuda.FloatTensor) goes by x.type().
+PyObject* CheckLegacyType(const Call& call) {
+  PyObject* tensor = call.positional().front();
+  if (!SeemsOnGpu(tensor)) return call.Run();
+  const py::handle type = call.self();
+  const py::str name = py::str("{0.__module__}.{0.__name__}").format(type);
+  return PyBool_FromLong(name.equal(py::handle(tensor).attr("type")()));
+}
+
+void HookQuestions() {
+  first_gpu = TorchModule().attr("device")("cuda:0").release().ptr();
+  Divert(TensorProperty("device")->get, [](getter stock, PyObject* tensor, void* closure) {
+    const bool was_lending = std::exchange(is_lending, true);
+    PyObject* device = stock(tensor, closure);
+    is_lending = was_lending;
+    if (device != nullptr && device != lent_device && IsStandIn(PlaceOf(tensor)))
+      Py_XSETREF(lent_device, Py_NewRef(device));
+    return device;
+  });
+  Divert(TensorProperty("is_cuda")->get, [](getter stock, PyObject* tensor, void* closure) {
+    return SeemsOnGpu(tensor) ? Py_NewRef(Py_True) : stock(tensor, closure);
+  });
+  Divert(TensorProperty("is_cpu")->get, [](getter stock, PyObject* tensor, void* closure) {
+    return SeemsOnGpu(tensor) ? Py_NewRef(Py_False) : stock(tensor, closure);
+  });
+  Divert(DeviceProperty("type"),
+         [](getter stock, PyObject* self, void* closure) { return stock(AsSeen(self), closure); });
+  Divert(DeviceProperty("index"),
+         [](getter stock, PyObject* self, void* closure) { return stock(AsSeen(self), closure); });
+  Divert(torch.device->tp_str, [](reprfunc stock, PyObject* self) { return stock(AsSeen(self)); });
+  Divert(torch.device->tp_repr, [](reprfunc stock, PyObject* self) { return stock(AsSeen(self)); });
+  Divert(torch.device->tp_richcompare, [](richcmpfunc stock, PyObject* a, PyObject* b, int op) {
+    return stock(AsSeen(a), AsSeen(b), op);
+  });
+  Divert(torch.device->tp_new,
+         [](newfunc stock, PyTypeObject* type, PyObject* arguments, PyObject* keywords) {
+           const bool is_lent = keywords == nullptr && PyTuple_GET_SIZE(arguments) == 1 &&
+                                PyTuple_GET_ITEM(arguments, 0) == lent_device;
+           return is_lent ? Py_NewRef(lent_device) : stock(type, arguments, keywords);
+         });
+  // BeforeCall() answers these.
+  const Interceptor run = [](const Call& call) { return call.Run(); };
+  HookRequired(TensorBaseType(), "get_device", run);
+  HookRequired(TorchModule(), "get_device", run);
+  HookRequired(TorchModule().attr("_C").attr("_nn"), "_parse_to", run);
+  HookRequired(py::type::handle_of(TorchModule().attr("FloatTensor")), "__instancecheck__",
+               CheckLegacyType);
+  SetInterest(kNoGpu, Interest::kEveryCall);
+}
+
+// Not before the first stand-in, so that a correct program does not pay for the hooks.
+void StandInFor(const Place& place, StandIn certainty) {
+  cpu_stands_in_for_gpu = true;
+  MarkAsStandIn(place, certainty);
+  if (first_gpu == nullptr && IsStandIn(place)) (InsideGuard(), HookQuestions());
+}
 
 PyObject* RunWithoutGpu(Incident& incident, absl::FunctionRef<PyObject*()> refusal,
                         absl::FunctionRef<py::object()> attempt) {
@@ -56,8 +159,113 @@ py::object AsIfMoved(const Call& call, py::object result, bool is_pinned) {
   });
   if (is_shared && !IsStandIn(place)) result = (InsideGuard(), result.attr("clone")());
   Track(call, result.ptr());
-  if (!is_pinned) MarkAsStandIn(PlaceOf(result.ptr()), StandIn::kCertain);
+  if (!is_pinned) StandInFor(PlaceOf(result.ptr()), StandIn::kCertain);
   return result;
+}
+
+bool default_type_is_gpus = false;
+
+// kUsual is where the operands are, which tracking has noted already.
+enum class Destination : uint8_t { kUsual, kCpu, kGpu };
+
+// For a call that has needed no repair.
+Destination DestinationOf(const Call& call) {
+  PyObject* source = nullptr;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+    if (source == nullptr) source = tensor;
+  });
+  bool names_gpu = call.hook().copies && AsksForStandInsDevice(call, source);
+  bool names_device = call.hook().copies && source != nullptr && AsksForRealDevice(call, source);
+  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
+    names_gpu |= argument == lent_device;
+    names_device |=
+        position.keyword != nullptr && argument != Py_None && Utf8(position.keyword) == "device";
+  });
+  if (names_gpu || names_device) return names_gpu ? Destination::kGpu : Destination::kCpu;
+  // To these, a tensor is only a size or data.
+  const absl::string_view name = call.hook().name;
+  if (name == "legacy constructor") return Destination::kCpu;
+  if (absl::StartsWith(name, "new") && source != nullptr)
+    return IsStandIn(PlaceOf(source)) ? Destination::kGpu : Destination::kCpu;
+  const bool is_factory = (call.hook().is_constant_factory || absl::StartsWith(name, "rand") ||
+                           absl::EqualsIgnoreCase(name, "tensor") || name == "as_tensor") &&
+                          !absl::EndsWith(name, "_like") &&
+                          !(call.hook().copies && source != nullptr);
+  if (is_factory && default_type_is_gpus) return Destination::kGpu;
+  // Without operands, a mark comes from `with torch.device()`.
+  return is_factory && source != nullptr ? Destination::kCpu : Destination::kUsual;
+}
+
+// The call's result if torch's own would be wrong for a stand-in, or else null.
+py::object Replacement(const Call& call) {
+  const absl::string_view name = call.hook().name;
+  const bool is_method = call.self() != nullptr && IsTensor(call.self());
+  PyObject* subject = call.positional().empty() ? Py_None : call.positional().front();
+  if (is_method) subject = call.self();
+  if (name == "get_device" && SeemsOnGpu(subject)) return py::int_(0);
+  if (name == "type" && SeemsOnGpu(subject)) {
+    int arguments = 0;
+    call.ForEachArgument([&](PyObject* /*argument*/, Call::Position /*position*/) { ++arguments; });
+    if (arguments == 1) return Checked(call.Run()).attr("replace")("torch.", "torch.cuda.");
+  }
+  // Module.to() would otherwise go on with a new object for the device.
+  if (name == "_parse_to" && AsksForStandInsDevice(call, nullptr)) {
+    const py::list parsed(Checked(call.Run()));
+    parsed[0] = py::getattr(subject, "device", lent_device != nullptr ? lent_device : Py_None);
+    return py::tuple(parsed);
+  }
+  // deepcopy() gives new memory to an empty tensor.
+  if (name == "set_" && is_method && IsStandIn(PlaceOf(subject))) {
+    py::object result = Checked(call.Run());
+    MarkAsStandIn(PlaceOf(subject), StandIn::kLikely);
+    return result;
+  }
+  if (call.hook().copies && IsArrayOrMap(subject) && DestinationOf(call) == Destination::kGpu)
+    return AsIfMoved(call, Checked(call.Run()), false);
+  return {};
+}
+
+bool BeforeCall(Call& call) {
+  if (InsideGuard::Active() || call.finished()) return true;
+  try {
+    if (py::object result = Replacement(call)) call.Finished(result.release().ptr());
+  } catch (py::error_already_set& failure) {
+    failure.restore();
+    call.Finished(nullptr);
+  }
+  return true;
+}
+
+// The answers are only as right as the marks, which tracking takes from the operands alone.
+void CorrectMarks(const Call& call, PyObject* result) {
+  // autograd.grad() returns one gradient for each of its inputs.
+  constexpr size_t kInputs = 4;
+  if (absl::string_view(call.hook().name) == "run_backward" && PyTuple_Check(result) &&
+      call.positional().size() > kInputs) {
+    const auto gradients = py::reinterpret_borrow<py::tuple>(result);
+    size_t at = 0;
+    for (const py::handle input : py::handle(call.positional()[kInputs])) {
+      PyObject* gradient = gradients[at++].ptr();
+      if (IsTensor(input.ptr()) && IsTensor(gradient) && IsStandIn(PlaceOf(input.ptr())))
+        MarkAsStandIn(PlaceOf(gradient), StandIn::kLikely);
+    }
+  }
+  if (!IsTensor(result)) return;
+  const Place place = PlaceOf(result);
+  bool is_new = true;
+  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+    is_new &= PlaceOf(tensor).storage != place.storage;
+  });
+  const Origin* origin = FindOrigin(place);
+  if (!is_new || (origin != nullptr && origin->aliasing.stand_in == StandIn::kCertain)) return;
+  const Destination destination = DestinationOf(call);
+  if (destination == Destination::kGpu) MarkAsStandIn(place, StandIn::kLikely);
+  if (destination == Destination::kCpu) ClearStandIn(place);
+}
+
+bool AfterCall(const Call& call, PyObject* result) {
+  return InsideGuard::Active() ||
+         ContainOrRaise(Part::kOrigins, [&] { CorrectMarks(call, result); });
 }
 
 PyObject* RespondToGpuCall(const Call& call, const Error& error) {
@@ -108,6 +316,10 @@ void BindNoGpu(py::module_& module) {
                    },
                    refusal));
              });
+  module.def("stand_in_for_gpu", [](py::handle storage) {
+    StandInFor({.storage = StorageImplOf(storage), .device = Device{}}, StandIn::kCertain);
+  });
+  module.def("note_default_type", [](bool is_gpus) { default_type_is_gpus = is_gpus; });
 }
 
 void HookGenerators() {
@@ -118,7 +330,10 @@ void HookGenerators() {
 
 }  // namespace
 
-extern constexpr Observer kNoGpu = {
-    .bind = BindNoGpu, .install = HookGenerators, .rescue = RescueGpuCall};
+constexpr Observer kNoGpu = {.bind = BindNoGpu,
+                             .install = HookGenerators,
+                             .rescue = RescueGpuCall,
+                             .before_call = BeforeCall,
+                             .after_call = AfterCall};
 
 }  // namespace devguard

@@ -115,19 +115,45 @@ def _or_else(owner: Any, name: str, instead: Callable[..., object]) -> None:
     setattr(owner, name, guarded)
 
 
+def _stand_in(storage: Any) -> Any:
+    """The program takes this memory for a GPU's."""
+    _native.stand_in_for_gpu(storage)
+    return storage
+
+
 def _watch_default_type() -> None:
     """A build for CUDA accepts such a default, and fails at the next tensor."""
     original = _torch.set_default_tensor_type
 
     @functools.wraps(original)
     def guarded(t: object, /) -> Any:
+        def choose(kind: object) -> None:
+            original(kind)
+            _native.note_default_type(kind is not t)
+            if kind is not t:  # Tensors are only followed once there is a stand-in.
+                _stand_in(_torch.UntypedStorage())
+
         if not ((twin := _cpu_twin(t)) and has_no_gpu()):
-            return original(t)
-        return _native.respond_without_gpu(
-            RuntimeError, lambda: original(t), lambda: original(twin)
-        )
+            return choose(t)
+        return _native.respond_without_gpu(RuntimeError, lambda: choose(t), lambda: choose(twin))
 
     _torch.set_default_tensor_type = guarded
+
+
+def _watch_checkpoints() -> None:
+    from _devguard.torch_hooks import loading
+
+    loading.adopt = lambda storage: _stand_in(storage) if has_no_gpu() else storage
+    original = _torch.serialization._get_restore_location
+
+    def guarded(map_location: Any) -> Any:
+        restore = original(map_location)
+        # torch has turned it into the text "cpu". Only a stand-in's device is its own copy.
+        if isinstance(map_location, _torch.device) and _torch.device(map_location) is map_location:
+            return lambda storage, location: _stand_in(restore(storage, location))
+        return restore
+
+    _torch.serialization._get_restore_location = guarded
 
 
 def watch() -> None:
@@ -138,4 +164,6 @@ def watch() -> None:
         _or_else(_torch.cuda, name, lambda *args, **kwargs: None)
     _or_else(_torch.cuda, "current_device", lambda: 0)
     _or_else(_torch.cuda.device, "__enter__", lambda self: None)
+    _or_else(_torch.UntypedStorage, "cuda", lambda self, *args, **kwargs: _stand_in(self.clone()))
     _watch_default_type()
+    _watch_checkpoints()

@@ -1,6 +1,7 @@
 """Sees `torch.load` ask for a GPU that is not there. That happens in Python, not in libtorch."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from _devguard import _native
 
 # torch's own handler has priority 20, and it cannot sort two handlers that have the same.
 _BEFORE_CUDA: Any = math.nextafter(20, 0)
+
+# Gets each storage that a repair has loaded elsewhere, and returns it. See adapters/no_gpu.py.
+adopt: Callable[[Any], Any] = lambda storage: storage  # noqa: E731
 
 
 def is_one_of_several_ranks() -> bool:
@@ -30,7 +34,7 @@ def _restore(storage: Any, location: str) -> Any:
     return _native.missing_checkpoint_device(
         location,
         lambda: serialization._deserialize("cuda", storage, location),
-        lambda device: serialization.default_restore_location(storage, device),
+        lambda device: adopt(serialization.default_restore_location(storage, device)),
         storage.nbytes(),
     )
 
