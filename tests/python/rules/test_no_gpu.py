@@ -57,7 +57,8 @@ print((x + torch.ones(2).long().type("torch.cuda.FloatTensor")).tolist())
         "[3.0, 4.0]",
     ),
     "a default type": (
-        "torch.set_default_tensor_type('torch.cuda.DoubleTensor')\nprint(torch.ones(1).dtype)",
+        "torch.set_default_tensor_type('torch.cuda.DoubleTensor')\n"
+        "print(torch.tensor(torch.rand(1).item()).dtype)",
         "torch.float64",
     ),
     "pinning and generators": (
@@ -96,6 +97,13 @@ nn.init.zeros_(model.weight)
 print(best["weight"].item(), first.item())
 """,
         "1.0 1.0",
+    ),
+    "a checkpoint that moves its storages": (
+        """
+torch.save(torch.ones(1), "x.pt")
+print(torch.load("x.pt", map_location=lambda storage, _: storage.cuda(0)).item())
+""",
+        "1.0",
     ),
     "a write far from its move": (
         """
@@ -142,7 +150,61 @@ COPIES = [
     "a = np.zeros(1); torch.from_numpy(a).cuda().add_(1); assert a[0] == 0",
     "m = nn.Linear(1, 1).cuda(); old = m.cpu().state_dict(); m.cuda().bias.data.fill_(7); assert old['bias'] != 7",
     "x = torch.ones(1, requires_grad=True); x.cuda().sum().backward(); assert x.grad == 1",
+    "x = torch.zeros(1).cuda(); old = x.cpu() if x.is_cuda else x; x += 1; assert old == 0",
+    "a = np.zeros(1); torch.as_tensor(a, device=x.device).add_(1); assert a[0] == 0",
 ]
+
+# Where a GPU leaves these, with `x` on it and `host` on the CPU.
+PLACES = {
+    "cuda:0": [
+        "x",
+        "(x + 1)[0]",
+        "x.max(0).indices",
+        "nn.Linear(1, 1).cuda().weight",
+        "nn.Linear(1, 1).to(x.device).weight",
+        "nn.Linear(1, 1).cuda().to(x).weight",
+        "copy.deepcopy(x)",
+        "host.to(x.device, torch.float64)",
+        "host.double().type_as(x)",
+        "torch.tensor([1], device=torch.device(x.device))",
+        "torch.ones(1, device=x.device.type)",
+        "torch.ones(1, device=x.get_device())",
+        "host.type(x.type())" if torch.version.cuda else "x",
+        "torch.autograd.grad(x.sum(), x)[0]",
+        "torch.load('x.pt', map_location='cuda')",
+        "torch.load('x.pt', map_location=x.device)",
+        "torch.load('x.pt', map_location=lambda storage, _: storage.cuda())",
+    ],
+    "cpu": [
+        "host",
+        "x.cpu() + 1",
+        "torch.load('x.pt', map_location=host.device)",
+        "torch.arange(x.long().max())",
+        "torch.LongTensor([x.long().max()])",
+        "host.new_zeros(x.long().max())",
+        "x.to('cpu', torch.float64)",
+        "x.type(torch.LongTensor)",
+        "x.double().type_as(host)",
+        "torch.zeros_like(x, device='cpu')",
+        "torch.autograd.grad(host.cuda().exp(), host)[0]",
+    ],
+}
+ANSWERS = """
+import copy
+host = torch.ones(1, requires_grad=True)
+x = host.detach().cuda().requires_grad_()
+torch.save(host.detach(), "x.pt")
+def check(t, place):
+    on_gpu, device = place != "cpu", t.device
+    assert (t.is_cuda, t.is_cpu) == (on_gpu, not on_gpu)
+    assert t.get_device() == torch.get_device(t) == on_gpu - 1
+    assert f"{device}" == place and repr(device) == repr(torch.device(place))
+    assert (device.type, device.index) == (("cuda", 0) if on_gpu else ("cpu", None))
+    assert (device == x.device, device != host.device) == (on_gpu, on_gpu)
+    assert device == torch.device(place) and t.to(device) is t
+    assert ("cuda" in t.type()) == on_gpu
+    assert isinstance(t.float(), torch.FloatTensor) != on_gpu
+"""
 
 
 def faults_of(script):
@@ -173,6 +235,33 @@ def test_a_move_copies_just_where_it_would_with_a_gpu(program):
     for variables in {}, NO_GPU:
         run = script.launch(**variables)
         assert run.returncode == 0, run.stderr
+
+
+def test_the_program_is_told_what_a_gpu_would_tell_it(program):
+    checks = [f"check({each}, {place!r})" for place in PLACES for each in PLACES[place]]
+    script = program(ANSWERS + "\n".join(checks))
+    for variables in {}, NO_GPU:
+        run = script.launch(**variables)
+        assert run.returncode == 0, run.stderr
+
+
+def test_a_default_type_decides_where_new_tensors_are(program):
+    source = """
+    for kind in "torch.cuda.FloatTensor", "torch.FloatTensor":
+        torch.set_default_tensor_type(kind)
+        made = torch.ones(1), torch.Tensor(1), torch.ones(1, device="cpu"), torch.FloatTensor(1)
+        print(*(int(t.is_cuda) for t in (*made, torch.from_numpy(np.ones(1)))))
+    """
+    assert program(source).launch(**NO_GPU).stdout == "1 1 0 0 0\n0 0 0 0 0\n"
+
+
+def test_libraries_are_told_the_truth(program):
+    source = """
+    x = torch.ones(2).cuda()
+    ask = "lambda x, device: (x.is_cuda, x.device.type, str(device), x.get_device())"
+    print(*eval(compile(ask, np.__file__, "eval"))(x, x.device), x)
+    """
+    assert program(source).launch(**NO_GPU).stdout == "False cpu cpu -1 tensor([1., 1.])\n"
 
 
 def test_a_probe_gets_its_error_also_after_a_repair(program):
@@ -246,6 +335,47 @@ def test_a_call_that_the_patch_cannot_judge_is_named(program):
 
 
 def test_the_verdict_names_the_simulator_only_if_the_patch_ran_there(program):
-    script = program("assert not torch.ones(1).cuda().is_cuda\nprint(1)")
+    script = program("assert not torch.cuda.is_available()\nprint(torch.ones(1).cuda().item())")
     run = launch([*COMMAND, "fix", "train.py"], script.path.parent, **NO_GPU)
     assert "devguard: on the CPU, strict mode passes" in run.stderr, run.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict"),
+    [
+        (
+            "x = torch.zeros(1).cuda()\nold = x.cpu() if x.is_cuda else x\nx += 1\nprint(old.item())",
+            "left missing-device",
+        ),
+        (
+            "print(torch.rand(1, device='cuda').item() + torch.cuda.is_available())",
+            "But the CPU's results differ from the GPU's: a number in line 1",
+        ),
+        (
+            "print(torch.rand(1, device='cuda', generator=torch.Generator('cuda')).item())",
+            "Not compared: the CPU's results with the GPU's, since the GPU's generator draws",
+        ),
+    ],
+)
+def test_a_port_with_other_results_than_the_gpus_is_not_verified(program, source, verdict):
+    run = launch([*COMMAND, "fix", "train.py"], program(source).path.parent, **NO_GPU)
+    assert verdict in run.stderr and "verified" not in run.stderr, run.stderr
+
+
+def test_a_port_is_compared_with_the_gpu_on_the_cpus_random_numbers(program):
+    script = program("""
+        model = nn.Sequential(nn.Linear(8, 8), nn.Dropout()).cuda()
+        result = model(torch.randn(4, 8, device="cuda"))
+        result.sum().backward()
+        print(model[0].weight.grad.sum().item(), result.detach().cpu().numpy().sum())
+        """)
+    run = launch([*COMMAND, "fix", "train.py"], script.path.parent, **NO_GPU)
+    assert "verified on the CPU and the simulated GPU" in run.stderr, run.stderr
+
+
+def test_the_original_runs_once_on_the_simulator(program):
+    # The first patch mends the line that has failed, and the second the device of the option.
+    script = program(PROGRAMS["a number for a device, or None"][0])
+    run = launch([*COMMAND, "fix", "train.py"], script.path.parent, **NO_GPU)
+    assert run.stderr.count("patched, on the simulated GPU") == 2, run.stderr
+    assert run.stderr.count("as it is, on the simulated GPU") == 1

@@ -222,6 +222,9 @@ class Port:
         module, _, function = flow.qualified(file, call.func).rpartition(".")
         has_failed = any(call.lineno <= line <= statement.last_line for line in self._faults)
         if method == "cuda" and not module:
+            # This is a storage, whose .to() takes other arguments.
+            if any(getattr(node, "arg", "") == "map_location" for node in file.ancestors(call)):
+                return self._or_cpu(call, file.text_of(receiver))
             if has_failed or not file.find("function", "cuda"):
                 return self._for_cuda_call(call)
             self.undecided += [call.lineno] * self._needs_edit(call)

@@ -157,7 +157,7 @@ def _for_lost_tensor(change: _Change, found: Cure, is_freed: bool) -> None:
     elif not fits and at and is_dropped and not is_made_anew(index.span_of(at.source, at.node)):
         found.names["is dropped"] = "yes"
         found.message = "Keep a reference to it for as long as the graph is used."
-        found.patches = [_keep(change)]
+        found.patches, found.kind = [_keep(change)], edits.KEEPS_MEMORY
     elif not fits:
         found.message = "Keep it for as long as the graph is used, and copy any new values into it."
     else:

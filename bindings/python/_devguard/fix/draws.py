@@ -37,15 +37,20 @@ class Draws:
         self, name: str, is_method: bool, args: list[Any], kwargs: dict[str, Any], place: Place
     ) -> Any:
         """The call's result from the CPU, or None if it should run as it is."""
-        if kwargs.get("generator") or threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
             return None
         torch = sys.modules["torch"]
         owners = [torch.Tensor] if is_method else [torch._C._VariableFunctions, torch._C._nn]
         function = next((getattr(o, name) for o in owners if hasattr(o, name)), None)
+        is_factory = not any(map(is_tensor, (*args, *kwargs.values())))
+        if is_factory and kwargs.get("device") is None:  # The default type may be a GPU's.
+            kwargs = kwargs | {"device": torch.empty(0).device}
         gpu, turn = _gpu_of(args, kwargs), len(self.on_cpu)
         # An edit that itself moves a draw has changed the program's numbers for no reason.
         holds = self._in_reference[turn : turn + 1] == b"\1" and place not in self._edited
-        holds = holds and function is not None and "out" not in kwargs
+        holds = (
+            holds and function is not None and "out" not in kwargs and not kwargs.get("generator")
+        )
         self.on_cpu.append(gpu is None or holds)
         if gpu is None or function is None or not holds:
             return None

@@ -76,6 +76,10 @@ class Run:
         """For each rank, those of the process that has drawn most."""
         return {log.rank: log.draws for log in sorted(self.logs, key=lambda log: len(log.draws))}
 
+    @property
+    def has_drawn_on_gpu(self) -> bool:
+        return any(0 in log.draws for log in self.logs)
+
 
 @dataclass
 class Program:

@@ -12,11 +12,13 @@ from _devguard.fix.reference import Comparison, Reference
 from _devguard.fix.runs import Program, Run
 from _devguard.fix.sources import Sources, Version, real_path
 from _devguard.reports.results import Finding, TextEdit
+from _devguard.source.edits import KEEPS_MEMORY
 
 MAX_CURES_AT_ONCE = 32  # Each takes one bit of a mark.
 
 NO_GPU = "no GPU"  # The cause of the findings of bindings/rules/no_gpu.cc.
 FAILS_ON_SIMULATOR = "the original fails there"
+_OTHER_NUMBERS = "the GPU's generator draws other numbers"
 UNPROVED = "the edit might change the result, and "
 
 
@@ -36,10 +38,8 @@ class Cure:
     @property
     def only_keeps_memory(self) -> bool:
         """It only adds a reference to a graph's input, as the repair has done."""
-        actions = {(finding.rule, finding.action) for finding in self.findings}
-        return actions == {("stale-graph", "migrated")} and all(
-            edit.text.endswith("\n") for edit in self.edits
-        )
+        kinds = {(f.cause.partition(":")[0], f.action) for f in self.findings}
+        return kinds == {(KEEPS_MEMORY, "migrated")}
 
     @property
     def ports(self) -> bool:
@@ -55,7 +55,7 @@ class Cure:
 @dataclass(frozen=True)
 class Trial:
     run: Run
-    comparison: Comparison
+    comparison: Comparison  # Only a port's may have a difference: that from the simulated GPU.
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Trials:
         self._original_runs_without_gpu = functools.cache(
             lambda: self._run_without_gpu({}, "as it is", frozenset()).completed
         )
+        self._on_simulator: dict[bool, Reference] = {}
 
     def run(self, version: Version, purpose: str, setup: Setup) -> Run:
         self.runs += 1
@@ -186,28 +187,48 @@ class Trials:
         setup = Setup("off", without_gpu=True, watched=watched)
         return self.run(version, f"{name}, for a few steps without a GPU", setup)
 
+    def _original_on_simulator(self, draws: dict[int, bytes]) -> Reference:
+        """With `draws`, it takes its random numbers from the CPU. Each kind runs once."""
+        if (holds := bool(draws)) not in self._on_simulator:
+            purpose = "as it is, on the simulated GPU" + ", with the CPU's random numbers" * holds
+            run = self.run({}, purpose, Setup(simulates=True, surveys=False, draws=draws))
+            self._on_simulator[holds] = self.reference(run, "simulated")
+        return self._on_simulator[holds]
+
     def breaks_on_gpu(self, trial: Trial) -> str:
         """Why the patch changes what the program does on the simulated GPU, or nothing."""
-        setup = Setup(simulates=True, surveys=False)
-        original = self.run({}, "as it is, on the simulated GPU", setup)
-        if not original.completed:
+        original = self._original_on_simulator({})
+        if not original.run.completed:
             trial.comparison.gaps[FAILS_ON_SIMULATOR]["the simulated GPU's results"] = None
             return ""
-        run = self.run(trial.run.version, "patched, on the simulated GPU", setup)
+        run = self.run(trial.run.version, "patched, on the simulated GPU", original.run.setup)
         if not run.completed:
             return f"with the edit, the program fails on the simulated GPU: {run.last_line}"
-        if len(run.faults) > len(original.faults):
+        if len(run.faults) > len(original.run.faults):
             return "with the edit, the program has more faults on the simulated GPU"
-        changed = {
-            self.sources.original(run.version, p) for p in self.sources.changed({}, run.version)
-        }
-        comparison = self.reference(original, "original").compare(run, changed)
+        if difference := self._compare(original, run, trial):
+            return f"with the edit, on the simulated GPU, {difference}"
+        self._compare_cpu_with_gpu(original, trial)
+        return ""
+
+    def _compare(self, original: Reference, run: Run, trial: Trial) -> str:
+        """Returns the first difference, and adds what was not compared to the trial."""
+        lines = self.sources.changed({}, run.version)
+        comparison = original.compare(run, {self.sources.original(run.version, p) for p in lines})
         for reason, subjects in comparison.gaps.items():
             trial.comparison.gaps[reason] |= subjects
-        return (
-            comparison.difference
-            and f"with the edit, on the simulated GPU, {comparison.difference}"
-        )
+        return comparison.difference
+
+    def _compare_cpu_with_gpu(self, original: Reference, trial: Trial) -> None:
+        """The patch may stay if they differ, as a program may mean to do less on a CPU."""
+        if original.run.has_drawn_on_gpu:
+            held = self._original_on_simulator(trial.run.draws)
+            original = held if held.run.completed else original
+        difference = self._compare(original, trial.run, trial)
+        if difference and original.run.has_drawn_on_gpu:
+            trial.comparison.gaps[_OTHER_NUMBERS]["the CPU's results with the GPU's"] = None
+        else:
+            trial.comparison.difference = difference
 
     def needs_gpu(self, trial: Trial) -> str:
         """Why the patch breaks a program that ran without a GPU, or nothing."""

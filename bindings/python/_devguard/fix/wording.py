@@ -155,10 +155,12 @@ def left(finding: Finding, line: str, reason: str) -> str:
 
 
 def verdict(best: Trial, passes_strict_mode: bool, lacks_gpu: bool) -> str:
-    """Only a patch that leaves no fault and no result uncompared is called verified."""
+    """Only a patch that leaves no fault, difference or uncompared result is called verified."""
     agreement, gaps = _agreement(best.comparison, "repaired"), _gaps(best.comparison)
     was_simulated = not best.comparison.gaps.get(FAILS_ON_SIMULATOR)
     where = _extent(best.run, ("the CPU" + " and the simulated GPU" * was_simulated) * lacks_gpu)
+    if difference := best.comparison.difference:
+        gaps = f" But the CPU's results differ from the GPU's: {difference}.{gaps}"
     if not passes_strict_mode:
         return f"on {where}, each edit removes its fault, and {agreement}.{gaps}"
     if gaps or not best.comparison.agreeing.total():

@@ -12,6 +12,8 @@ from _devguard.source.index import PRIMARY, Source, Statement, end_of, start_of
 
 Position = tuple[int, int]  # A line, and a column in UTF-8 bytes.
 
+KEEPS_MEMORY = "keeps memory"  # The kind of a cure that only adds a reference.
+
 
 @dataclass(frozen=True, order=True)
 class Change:
@@ -231,6 +233,7 @@ class Cure:
     patches: list[Patch] = field(default_factory=list)  # The best first. Empty ones do not count.
     command: str = ""  # A hint that has no place in a file.
     names: dict[str, str] = field(default_factory=dict)  # Words for the rule's own message.
+    kind: str = ""  # For `devguard fix`, which finds it before a colon in the finding's cause.
 
     def to_json(self) -> bytes:
         """With the fields of a finding in a report."""
@@ -242,7 +245,7 @@ class Cure:
             first, *further = hints(patches[0])
             found |= first | {
                 "further_fixes": further,
-                "cause": " ".join(map(str, patches[0][0].key)),
+                "cause": f"{self.kind}: " * bool(self.kind) + " ".join(map(str, patches[0][0].key)),
             }
             found |= {"edits": edits[0], "alternatives": edits[1:]}
         return json.dumps(found, ensure_ascii=False).encode(errors="replace")
