@@ -101,14 +101,17 @@ bool NamesOtherGpu(PyObject* argument, int absent) {
 // Tracking passes the mark on from plain operands. This adds lists, and factories with their
 // device.
 void InheritFromDevice(const Call& call, PyObject* result) {
-  if (!IsTensor(result) || call.hook().copies || IsStandIn(PlaceOf(result))) return;
-  bool inherits = AsksForStandInsDevice(call, nullptr);
-  bool is_new = true;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    inherits |= MeaningOf(tensor) == kAnyGpu;
-    is_new &= PlaceOf(tensor).storage != PlaceOf(result).storage;
+  if (call.hook().copies) return;
+  ForEachTensor<1>(result, [&](PyObject* made) {
+    if (IsStandIn(PlaceOf(made))) return;
+    bool inherits = AsksForStandInsDevice(call, nullptr);
+    bool is_new = true;
+    ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
+      inherits |= MeaningOf(tensor) == kAnyGpu;
+      is_new &= PlaceOf(tensor).storage != PlaceOf(made).storage;
+    });
+    if (inherits && is_new) MarkAsStandIn(PlaceOf(made), StandIn::kLikely);
   });
-  if (inherits && is_new) MarkAsStandIn(PlaceOf(result), StandIn::kLikely);
 }
 
 void InheritAbsentGpu(const Call& call, PyObject* result) {

@@ -1,11 +1,11 @@
 // missing-device, on a machine that has no GPU at all: the CPU stands in for it. Needs the GIL.
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "bindings/guard/cures.h"
 #include "bindings/guard/incident.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_tracking.h"
+#include "bindings/repair/device_answers.h"
 #include "bindings/repair/stand_ins.h"
 
 namespace devguard {
@@ -17,103 +17,13 @@ namespace {
 // All lines share it, so there is one warning. _devguard/fix/plans.py knows it too.
 constexpr char kNoGpuCause[] = "no GPU";
 
-// The program's own code is told that a stand-in is on cuda:0, so that it takes the branches that
-// it would take there. Libraries choose their kernels by the answer, and get the truth.
-thread_local bool is_lending = false;  // stand_ins.cc compares devices beneath the program's frame.
-
-bool ProgramAsks() {
-  if (is_lending || InsideGuard::Active()) return false;
-  const Frame caller = Frame::Innermost();
-  bool asks = false;
-  ContainAll(Part::kOrigins,
-             [&] { asks = caller.address() != nullptr && caller.kind() == CodeKind::kUser; });
-  return asks;
-}
-
-bool SeemsOnGpu(PyObject* object) {
-  return IsTensor(object) && IsStandIn(PlaceOf(object)) && ProgramAsks();
-}
-
-// A stand-in's .device stays the CPU to whatever it is passed to. Only a look at it shows cuda:0.
-PyObject* lent_device = nullptr;
-PyObject* first_gpu = nullptr;
-
-PyObject* AsSeen(PyObject* device) {
-  return device == lent_device && ProgramAsks() ? first_gpu : device;
-}
-
-// Each use has a lambda of its own, and so its own `stock`.
-template <typename Answer, typename... Arguments>
-void Divert(PyObject* (*&slot)(Arguments...), Answer /*answer*/) {
-  static const auto stock = slot;
-  slot = [](Arguments... arguments) { return Answer{}(stock, arguments...); };
-}
-
-// torch's table of these is read-only, so the property gets a copy of its row.
-getter& DeviceProperty(const char* name) {
-  const py::object property = TorchModule().attr("device").attr(name);
-  if (!Py_IS_TYPE(property.ptr(), &PyGetSetDescr_Type))
-    throw std::runtime_error(absl::StrCat("device.", name, " is not a C property in this torch"));
-  PyGetSetDef*& row = reinterpret_cast<PyGetSetDescrObject*>(property.ptr())->d_getset;
-  row = new PyGetSetDef(*row);
-  return row->get;
-}
-
-// isinstance(x, torch.cuda.FloatTensor) goes by x.type().
-PyObject* CheckLegacyType(const Call& call) {
-  PyObject* tensor = call.positional().front();
-  if (!SeemsOnGpu(tensor)) return call.Run();
-  const py::handle type = call.self();
-  const py::str name = py::str("{0.__module__}.{0.__name__}").format(type);
-  return PyBool_FromLong(name.equal(py::handle(tensor).attr("type")()));
-}
-
-void HookQuestions() {
-  first_gpu = TorchModule().attr("device")("cuda:0").release().ptr();
-  Divert(TensorProperty("device")->get, [](getter stock, PyObject* tensor, void* closure) {
-    const bool was_lending = std::exchange(is_lending, true);
-    PyObject* device = stock(tensor, closure);
-    is_lending = was_lending;
-    if (device != nullptr && device != lent_device && IsStandIn(PlaceOf(tensor)))
-      Py_XSETREF(lent_device, Py_NewRef(device));
-    return device;
-  });
-  Divert(TensorProperty("is_cuda")->get, [](getter stock, PyObject* tensor, void* closure) {
-    return SeemsOnGpu(tensor) ? Py_NewRef(Py_True) : stock(tensor, closure);
-  });
-  Divert(TensorProperty("is_cpu")->get, [](getter stock, PyObject* tensor, void* closure) {
-    return SeemsOnGpu(tensor) ? Py_NewRef(Py_False) : stock(tensor, closure);
-  });
-  Divert(DeviceProperty("type"),
-         [](getter stock, PyObject* self, void* closure) { return stock(AsSeen(self), closure); });
-  Divert(DeviceProperty("index"),
-         [](getter stock, PyObject* self, void* closure) { return stock(AsSeen(self), closure); });
-  Divert(torch.device->tp_str, [](reprfunc stock, PyObject* self) { return stock(AsSeen(self)); });
-  Divert(torch.device->tp_repr, [](reprfunc stock, PyObject* self) { return stock(AsSeen(self)); });
-  Divert(torch.device->tp_richcompare, [](richcmpfunc stock, PyObject* a, PyObject* b, int op) {
-    return stock(AsSeen(a), AsSeen(b), op);
-  });
-  Divert(torch.device->tp_new,
-         [](newfunc stock, PyTypeObject* type, PyObject* arguments, PyObject* keywords) {
-           const bool is_lent = keywords == nullptr && PyTuple_GET_SIZE(arguments) == 1 &&
-                                PyTuple_GET_ITEM(arguments, 0) == lent_device;
-           return is_lent ? Py_NewRef(lent_device) : stock(type, arguments, keywords);
-         });
-  // BeforeCall() answers these.
-  const Interceptor run = [](const Call& call) { return call.Run(); };
-  HookRequired(TensorBaseType(), "get_device", run);
-  HookRequired(TorchModule(), "get_device", run);
-  HookRequired(TorchModule().attr("_C").attr("_nn"), "_parse_to", run);
-  HookRequired(py::type::handle_of(TorchModule().attr("FloatTensor")), "__instancecheck__",
-               CheckLegacyType);
-  SetInterest(kNoGpu, Interest::kEveryCall);
-}
-
 // Not before the first stand-in, so that a correct program does not pay for the hooks.
 void StandInFor(const Place& place, StandIn certainty) {
   cpu_stands_in_for_gpu = true;
   MarkAsStandIn(place, certainty);
-  if (first_gpu == nullptr && IsStandIn(place)) (InsideGuard(), HookQuestions());
+  if (!IsStandIn(place)) return;
+  HookDeviceQuestions();
+  SetInterest(kNoGpu, Interest::kEveryCall);
 }
 
 PyObject* RunWithoutGpu(Incident& incident, absl::FunctionRef<PyObject*()> refusal,
@@ -177,7 +87,7 @@ Destination DestinationOf(const Call& call) {
   bool names_gpu = call.hook().copies && AsksForStandInsDevice(call, source);
   bool names_device = call.hook().copies && source != nullptr && AsksForRealDevice(call, source);
   call.ForEachArgument([&](PyObject* argument, Call::Position position) {
-    names_gpu |= argument == lent_device;
+    names_gpu |= argument == LentDevice();
     names_device |=
         position.keyword != nullptr && argument != Py_None && Utf8(position.keyword) == "device";
   });
@@ -211,7 +121,7 @@ py::object Replacement(const Call& call) {
   // Module.to() would otherwise go on with a new object for the device.
   if (name == "_parse_to" && AsksForStandInsDevice(call, nullptr)) {
     const py::list parsed(Checked(call.Run()));
-    parsed[0] = py::getattr(subject, "device", lent_device != nullptr ? lent_device : Py_None);
+    parsed[0] = py::getattr(subject, "device", LentDevice() != nullptr ? LentDevice() : Py_None);
     return py::tuple(parsed);
   }
   // deepcopy() gives new memory to an empty tensor.

@@ -160,6 +160,7 @@ PLACES = {
         "x",
         "(x + 1)[0]",
         "x.max(0).indices",
+        "torch._foreach_add([x.detach()], 1)[0]",
         "nn.Linear(1, 1).cuda().weight",
         "nn.Linear(1, 1).to(x.device).weight",
         "nn.Linear(1, 1).cuda().to(x).weight",
@@ -306,6 +307,9 @@ def test_the_patch_covers_other_files_and_branches_and_leaves_guarded_code(progr
         if len(sys.argv) > 1:
             print("resumed")
             x = x * torch.ones(1).cuda()
+        torch.save(x, "x.pt")
+        if len(sys.argv) > 1:
+            x = torch.load("x.pt", map_location=lambda storage, _: storage.cuda())
         if torch.cuda.is_available():
             x = x.cuda()
         print(model.build()(x).to(device).shape[0])

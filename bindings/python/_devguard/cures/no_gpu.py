@@ -144,9 +144,15 @@ class Port:
                 return False
         block = file.parents[statement.node]
         # A condition that does nothing but guard such calls is the program's own test for a GPU.
-        return not isinstance(block, ast.If) or not all(
-            any(isinstance(n, ast.Attribute) and n.attr == "cuda" for n in ast.walk(each))
-            for each in file.block(statement.node)
+        # One that is only an option of another call, such as map_location, does not count.
+        is_option = any(isinstance(outer, ast.keyword) for outer in file.ancestors(node))
+        return (
+            is_option
+            or not isinstance(block, ast.If)
+            or not all(
+                any(isinstance(n, ast.Attribute) and n.attr == "cuda" for n in ast.walk(each))
+                for each in file.block(statement.node)
+            )
         )
 
     def _copy_flag(self, call: ast.Call) -> str:
