@@ -42,7 +42,7 @@ bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/long_trace.py
 
 bench-without-gpu: $(if $(VENV),$(VENV)/.bench-needs)
-	python benchmarks/without_gpu.py
+	python benchmarks/ways_in.py
 	python benchmarks/many_findings.py
 	python benchmarks/dask_graph.py
 
