@@ -131,6 +131,42 @@ PORTS = {
         """,
         ["second = nn.Linear(2, 2).cuda()"],
     ),
+    "with the device of a tensor that it meets, not of the first at hand": (
+        """
+        def blend(calls, old):
+            calls += 1
+            weights = torch.arange(3.0)
+            column = weights.view(-1, 1)
+            new = old * 2
+            return column * new
+        print(blend(torch.zeros(1).cuda(), torch.ones(3, 2).cuda()).sum().item())
+        """,
+        ["weights = torch.arange(3.0, device=old.device)"],
+    ),
+    "both inputs of a call whose table moves": (
+        """
+        class Schedule:
+            def __init__(self):
+                self.rates = torch.linspace(0.1, 0.2, 5)
+                self.keep, self.drop = self.rates.cumprod(0), self.rates.sqrt()
+            def mix(self, x, noise, t):
+                return self.keep[t].reshape(1) * x + self.drop[t].reshape(1) * noise
+            def restore(self, x, noise, t):
+                return self.keep[t].reshape(1) * x - self.drop[t].reshape(1) * noise
+        net, schedule = nn.Linear(2, 2).cuda(), Schedule()
+        clean = torch.randn(2)
+        noise = torch.randn(2)
+        x = schedule.mix(clean, noise, 0)
+        for t in range(3):
+            x = schedule.restore(x, net(x).detach(), t)
+        print(x.sum().item())
+        """,
+        [
+            'self.rates = torch.linspace(0.1, 0.2, 5, device="cuda")',
+            "clean = torch.randn(2).cuda()",
+            "noise = torch.randn(2).cuda()",
+        ],
+    ),
     "only the item that is needed": (
         """
         device = "cuda"

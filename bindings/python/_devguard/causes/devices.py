@@ -161,6 +161,21 @@ def _is_choice_of_device(file: Source, value: ast.expr | None) -> bool:
     return {str(getattr(side, "value", "")).partition(":")[0] for side in sides} == {"cpu", "cuda"}
 
 
+def _names_met(at: Running) -> list[str]:
+    """The variables that the statement's result goes on to meet, and then those that they are made
+    from, the nearest first."""
+    file, found = at.file, dict.fromkeys(at.statement.names())
+    for context, linked in (ast.Store, flow.reads), (ast.Load, flow.definitions):
+        for name in (queue := list(found)):
+            if isinstance(name.ctx, context) and len(found) < flow.MAX_LINKS:
+                others = (each for each in linked(file, name) if isinstance(each, ast.Name))
+                for other in others:
+                    more = [n for n in index.Statement(file, other).names() if n not in found]
+                    found |= dict.fromkeys(more)
+                    queue += more
+    return [name.id for name in found]
+
+
 class Devices:
     def __init__(self, scene: Scene, gpu: str = "cuda") -> None:
         """Without a number, `gpu` stands for any."""
@@ -335,7 +350,10 @@ class Devices:
             and getattr(n, "attr", "") not in ("T", "mT", "data")
         }
         involved = {*named, *map(ast.unparse, at.statement.expressions())}
-        named |= at.frame.variables()
+        variables = at.frame.variables()
+        # For another caller, a tensor that the stray never meets may be on another device.
+        met = [name for name in _names_met(running or at) if is_tensor(variables.get(name))]
+        named |= {name: variables[name] for name in (*met, *variables)}
         # A constructor that has returned ran before its layer was moved.
         is_too_early = not running and at.is_in_layer
         best = INVENTED

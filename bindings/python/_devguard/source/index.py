@@ -284,6 +284,9 @@ class Statement:
         """In source order, each before those inside it."""
         return _expressions_of(self.node)
 
+    def names(self) -> list[ast.Name]:
+        return [node for node in self.expressions() if isinstance(node, ast.Name)]
+
     @property
     def starts_line(self) -> bool:
         """Whether a line inserted above it runs just before it."""
