@@ -31,6 +31,23 @@ AllocatorUsage UsageByPython(int gpu) {
 
 double RunSeconds() { return Seconds(NowNs() - Runtime::Get().start_ns()); }
 
+// With the peak so far.
+std::pair<MemorySample, int64_t> AskAllocator(bool is_last) {
+  const Sampling& sampling = Sampling::Get();
+  const bool needs_python = is_last || sampling.is_forked || Runtime::Get().simulated() ||
+                            torch.api.allocator_usage == nullptr;
+  MemorySample sample{RunSeconds(), step_counter.backward_passes()};
+  int64_t peak_bytes = 0;
+  // A copy, because another thread may take its turn while Python runs.
+  for (const int gpu : std::set(sampling.gpus)) {
+    const AllocatorUsage usage = needs_python ? UsageByPython(gpu) : torch.api.allocator_usage(gpu);
+    sample.allocated_bytes += usage.allocated;
+    sample.reserved_bytes += usage.reserved;
+    peak_bytes += usage.peak;
+  }
+  return {sample, peak_bytes};
+}
+
 }  // namespace
 
 TrackedMemory LiveTrackedMemory() {
@@ -65,20 +82,16 @@ void SampleMemory(const TrackedMemory& tracked, bool is_last) {
   // cudaMallocAsync's figures come from calls to CUDA, which a capture may forbid.
   if (!tracked.gpus.empty() && !is_last && !sampling.is_forked && IsCapturingGraph()) return;
   sampling.gpus.insert(tracked.gpus.begin(), tracked.gpus.end());
-  MemorySample sample{RunSeconds(), step_counter.backward_passes()};
-  int64_t peak_bytes = 0;
-  // A copy, because another thread may take its turn while Python runs.
-  for (const int gpu : std::set(sampling.gpus)) {
-    const bool needs_python = is_last || sampling.is_forked || Runtime::Get().simulated() ||
-                              torch.api.allocator_usage == nullptr;
-    const AllocatorUsage usage = needs_python ? UsageByPython(gpu) : torch.api.allocator_usage(gpu);
-    sample.allocated_bytes += usage.allocated;
-    sample.reserved_bytes += usage.reserved;
-    peak_bytes += usage.peak;
-  }
+  const auto [sample, peak_bytes] = AskAllocator(is_last);
   if (peak_bytes == 0) return;
   is_last ? sampling.history.AddLast(sample, peak_bytes, tracked.origins)
           : sampling.history.Add(sample, peak_bytes, tracked.origins);
+}
+
+void SampleLatestStep() {
+  Sampling& sampling = Sampling::Get();
+  if (sampling.history.empty() || (!sampling.is_forked && IsCapturingGraph())) return;
+  sampling.history.SetLatest(AskAllocator(/*is_last=*/false).first);
 }
 
 std::optional<MemorySummary> SummarizeMemory() {

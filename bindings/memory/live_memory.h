@@ -25,6 +25,7 @@ GpuFill FillOf(int gpu);
 void StartSamplingMemory();
 bool MemorySampleIsDue();
 void SampleMemory(const TrackedMemory& tracked, bool is_last = false);
+void SampleLatestStep();  // Only asks the allocator, so its cost does not follow the tensors.
 std::optional<MemorySummary> SummarizeMemory();  // With a last sample.
 
 }  // namespace devguard

@@ -37,6 +37,8 @@ struct GrowthWatch {
 
 // A training step uses the most just before its backward pass, so its samples are taken there.
 bool samples_before_backward = false;
+// So that the plot reaches the last step. Only a run that writes a report pays for this.
+bool samples_latest_step = false;
 
 // A look costs about as much for each live tensor as a hundredth of an operator.
 void SetNextAlarm(int64_t tensors) {
@@ -106,6 +108,7 @@ void LookAtMemory() {
   GrowthWatch& watch = GrowthWatch::Get();
   const uint32_t passes = step_counter.backward_passes();
   const bool trains = std::exchange(watch.passes_at_alarm, passes) != passes;
+  samples_latest_step = !Runtime::Get().options().report.empty();
   if (MemorySampleIsDue() && (!trains || std::exchange(samples_before_backward, true))) {
     samples_before_backward = false;
     SampleMemory(tracked);
@@ -128,8 +131,11 @@ void OnMemoryAlarm() {
 }
 
 [[gnu::hot]] bool SampleBeforeBackward(const Call& /*call*/) {
-  return !std::exchange(samples_before_backward, false) ||
-         ContainOrRaise(Part::kMemory, [] { SampleMemory(LiveTrackedMemory()); });
+  if (std::exchange(samples_before_backward, false))
+    return ContainOrRaise(Part::kMemory, [] { SampleMemory(LiveTrackedMemory()); });
+  // A pass inside a pass begins no step.
+  return !samples_latest_step || AnyPassIsRunning() ||
+         ContainOrRaise(Part::kMemory, SampleLatestStep);
 }
 
 void OfferMemoryToReports() {

@@ -3,6 +3,7 @@
 #define DEVGUARD_GUARD_MEMORY_HISTORY_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -57,8 +58,9 @@ struct MemorySample {
 
 struct MemorySummary {
   int64_t peak_bytes = 0;         // The allocator's own, which also sees between the samples.
-  std::vector<MemoryLine> lines;  // At the highest sample.
+  std::vector<MemoryLine> lines;  // At the highest sample that has looked at the tensors.
   std::vector<MemorySample> samples;
+  std::optional<int64_t> lines_step;  // That sample's step. Older reports lack it.
 };
 
 class MemoryHistory {
@@ -70,6 +72,10 @@ class MemoryHistory {
   bool IsDue(double seconds) const;
   void Add(const MemorySample& sample, int64_t peak_bytes, const MemoryByOrigin& origins);
 
+  // For the steps between two samples, since nobody knows in advance which step is the last. Only
+  // the latest one is kept, and the summary's samples end with it.
+  void SetLatest(const MemorySample& sample) { latest_ = sample; }
+
   // For the moment of a report, by which the program may have freed everything. That fall is no
   // part of the run, so only a sample that is at least as high as the last one is kept.
   void AddLast(const MemorySample& sample, int64_t peak_bytes, const MemoryByOrigin& origins);
@@ -79,8 +85,9 @@ class MemoryHistory {
 
  private:
   std::vector<MemorySample> samples_;
+  std::optional<MemorySample> latest_;  // Later than all of those.
+  MemorySample highest_;
   MemoryByOrigin at_highest_;
-  int64_t highest_bytes_ = 0;
   int64_t peak_bytes_ = 0;
 };
 

@@ -34,7 +34,7 @@ FIELDS_OF(MemoryLine) { FIELD(site), FIELD(bytes), FIELD(tensors), FIELD(allocat
 FIELDS_OF(MemorySample) {
   FIELD(seconds), FIELD(step), FIELD(allocated_bytes), FIELD(reserved_bytes);
 }
-FIELDS_OF(MemorySummary) { FIELD(peak_bytes), FIELD(lines), FIELD(samples); }
+FIELDS_OF(MemorySummary) { FIELD(peak_bytes), FIELD(lines), FIELD(lines_step), FIELD(samples); }
 FIELDS_OF(Explanation) {
   FIELD(origin), FIELD(source), FIELD(message), FIELD(hint), FIELD(edit), FIELD(outcome),
       FIELD(known);

@@ -52,6 +52,27 @@ TEST(MemoryHistory, StaysSmallAndKeepsItsHighestSample) {
   EXPECT_EQ(std::ranges::max(summary.samples, {}, &MemorySample::allocated_bytes).step, 1234);
 }
 
+TEST(MemoryHistory, EndsAtTheLatestStepAndNotAfterTheProgramHasFreedItsMemory) {
+  MemoryHistory history;
+  const auto steps = [&] {
+    std::vector<int64_t> all;
+    for (const MemorySample& sample : history.Summarize(SiteTable()).samples)
+      all.push_back(sample.step);
+    return all;
+  };
+  history.Add({1.0, 1, 10}, 10, {});
+  history.SetLatest({2.0, 2, 20});
+  history.Add({3.0, 3, 30}, 30, {});
+  EXPECT_THAT(steps(), testing::ElementsAre(1, 3));
+  history.SetLatest({4.0, 4, 40});
+  history.SetLatest({5.0, 5, 50});
+  history.AddLast({6.0, 5, 35}, 50, {});
+  EXPECT_THAT(steps(), testing::ElementsAre(1, 3, 5));
+  const MemorySummary summary = history.Summarize(SiteTable());
+  EXPECT_EQ(summary.samples.back().allocated_bytes, 50);
+  EXPECT_EQ(summary.lines_step, 3);
+}
+
 TEST(OutOfMemory, ReadsTheSizeAndTheGpuFromTheError) {
   const FailedAllocation failed =
       ParseOutOfMemory("CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a total")

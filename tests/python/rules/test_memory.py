@@ -280,6 +280,22 @@ def test_the_page_counts_memory_in_one_way_and_ends_before_the_program_frees_it(
     assert ("dashed one" in page) == REAL_GPU  # The simulator reserves nothing more.
 
 
+@pytest.mark.parametrize("steps", [60, 333])
+def test_the_plot_reaches_the_last_step_of_a_function_that_has_returned(program, steps):
+    script = program(f"""
+        def main():
+            layer, x = nn.Linear(64, 64).cuda(), torch.ones(32, 64, device="cuda")
+            for _ in range({steps}):
+                layer(x).sum().backward()
+        main()
+        """)
+    script.launch(DEVGUARD_REPORT="report.json")
+    memory = read_report(script.path.with_name("report.json"))["memory"]
+    *earlier, last = memory["samples"]
+    assert (last["step"], last["allocated_bytes"]) == (steps, earlier[-1]["allocated_bytes"])
+    assert memory["lines_step"] in [sample["step"] for sample in earlier]
+
+
 def test_a_budget_limits_the_peak_and_leaves_torchs_own_peak_alone(program):
     torch.empty(50 * MB, dtype=torch.uint8, device="cuda")
     older, peak = (
