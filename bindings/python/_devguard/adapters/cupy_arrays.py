@@ -94,7 +94,26 @@ def _rescue_operands(
     return incidents.repair("mixed-devices", error, explain, attempt, "Migrated to the GPU.", size)
 
 
-def _guarded(function: Any) -> Any:
+def _rescue_kernel(error: TypeError, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """For cupyx.scipy, whose functions may take an array to write to at any position."""
+    if not _REFUSES_NUMPY.search(str(error)):
+        raise error
+    signature = inspect.signature(function)
+    given = signature.bind(*args, **kwargs).arguments
+    # A second run would read what the first may already have written.
+    if any(hasattr(given.get(n), "shape") and type(given[n]) is not type for n in _OUTPUTS):
+        raise error
+
+    def run(*values: Any) -> Any:
+        bound = inspect.BoundArguments(signature, dict(zip(given, values, strict=True)))
+        return function(*bound.args, **bound.kwargs)
+
+    return _rescue_operands(error, run, list(given.values()), {})
+
+
+def _guard(module: str, name: str, rescue: Callable[..., Any]) -> None:
+    function = getattr(sys.modules[module], name)
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -103,46 +122,16 @@ def _guarded(function: Any) -> Any:
             error = refusal
         if hasattr(error, "__notes__"):
             raise error
-        return _rescue_operands(error, function, list(args), kwargs)
+        return rescue(error, function, list(args), kwargs)
 
-    call.__module__ = "cupy"  # pickle looks the function up by this name.
-    return call
-
-
-def _guarded_kernel(function: Any) -> Any:
-    """For cupyx.scipy, whose functions may take an array to write to at any position."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except TypeError as refusal:
-            error = refusal
-        signature = inspect.signature(function)
-        if hasattr(error, "__notes__") or not _REFUSES_NUMPY.search(str(error)):
-            raise error
-        given = signature.bind(*args, **kwargs).arguments
-        # A second run would read what the first may already have written.
-        if any(
-            hasattr(given.get(name), "shape") and type(given[name]) is not type for name in _OUTPUTS
-        ):
-            raise error
-
-        def run(*values: Any) -> Any:
-            bound = inspect.BoundArguments(signature, dict(zip(given, values, strict=True)))
-            return function(*bound.args, **bound.kwargs)
-
-        return _rescue_operands(error, run, list(given.values()), {})
-
-    return call
+    call.__module__ = module  # pickle looks the function up by this name.
+    setattr(sys.modules[module], name, call)
 
 
 def _guard_kernels(module: str) -> None:
     for name, value in list(vars(sys.modules[module]).items()):
         if inspect.isfunction(value) and not name.startswith("_"):
-            guarded = _guarded_kernel(value)
-            guarded.__module__ = module
-            setattr(sys.modules[module], name, guarded)
+            _guard(module, name, _rescue_kernel)
 
 
 def _rescue_from_numpy(error: TypeError, _: object, args: list[Any], kwargs: object) -> Any:
@@ -159,11 +148,10 @@ def _rescue_from_numpy(error: TypeError, _: object, args: list[Any], kwargs: obj
     def explain(statement: Any) -> Any:
         from _devguard.source import edits, index
 
-        call = statement.focus if statement else None
-        if not getattr(call, "args", None) or index.function_name(statement.focus) != "from_numpy":
+        if not (given := statement and index.first_argument(statement.focus, "from_numpy")):
             return edits.Cure(message=f"{message} Use torch.from_dlpack().")
         patch = edits.rename(statement.source, statement.focus, "from_dlpack")
-        patch += edits.append(statement.source, statement.focus.args[0], ".to_cupy()") * is_frame
+        patch += edits.append(statement.source, given, ".to_cupy()") * is_frame
         return edits.Cure(message=message, patches=[patch])
 
     def attempt() -> Any:
@@ -181,7 +169,7 @@ def watch() -> None:
     for kernel_type in (cupy.ufunc, cupy.ElementwiseKernel):
         _native.on_type_error(kernel_type, _rescue_operands)
     for name in _FUNCTIONS:
-        setattr(cupy, name, _guarded(getattr(cupy, name)))
+        _guard("cupy", name, _rescue_operands)
     for module in _KERNEL_MODULES:
         import_watch.after(module, functools.partial(_guard_kernels, module))
     import_watch.after(

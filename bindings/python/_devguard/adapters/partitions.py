@@ -16,11 +16,7 @@ _MESSAGE = (
 def _explain(statement: Any) -> Any:
     from _devguard.source import edits, index
 
-    call = statement.focus if statement else None
-    if getattr(call, "args", None) and index.function_name(statement.focus) in (
-        "from_pandas",
-        "from_cudf",
-    ):
+    if statement and index.first_argument(statement.focus, "from_pandas", "from_cudf"):
         patch = edits.set_keyword(statement.source, statement.focus, "sort", "False")
         return edits.Cure(message=_MESSAGE, patches=[patch])
     return edits.Cure(message=f"{_MESSAGE}\nPass sort=False.")

@@ -7,7 +7,6 @@ their frames. Only their text can tell them apart from other errors.
 import re
 import sys
 import traceback
-from collections.abc import Callable
 from types import FunctionType, TracebackType
 from typing import Any
 
@@ -34,10 +33,6 @@ _ABOUT_DEVICES = re.compile(
     re.IGNORECASE,
 )
 _NCCL_REFUSES = "No backend type associated with device type cpu"
-
-
-def _words(message: str) -> incidents.Explain:
-    return lambda _: Cure(message=message)
 
 
 def _legacy_constructor(statement: Statement | None) -> Cure:
@@ -68,48 +63,38 @@ def _cupy_for_host_code(statement: Statement | None) -> Cure:
 
 
 # The error's text, its rule, and what to say. An empty message means that it is another error.
-_KNOWN: list[tuple[str, str, Callable[[Statement | None], Cure]]] = [
+_KNOWN: list[tuple[str, str, str | incidents.Explain]] = [
     (
         r"Could not run 'quantized::\w+' with arguments from the 'CUDA' backend",
         "cpu-argument",
-        _words(
-            "The model is quantized, and its kernels exist only for the CPU.\n"
-            "Keep the model and its inputs on the CPU."
-        ),
+        "The model is quantized, and its kernels exist only for the CPU.\n"
+        "Keep the model and its inputs on the CPU.",
     ),
     (
         r"Found no NVIDIA driver|Torch not compiled with CUDA|No CUDA GPUs are available",
         "missing-device",
-        _words(
-            "This line asks for a GPU, and this process has none. The CPU cannot stand in here.\n"
-            "Run it only if torch.cuda.is_available(), or on a simulated GPU: DEVGUARD_SIMULATE=1."
-        ),
+        "This line asks for a GPU, and this process has none. The CPU cannot stand in here.\n"
+        "Run it only if torch.cuda.is_available(), or on a simulated GPU: DEVGUARD_SIMULATE=1.",
     ),
     (
         r"Tensor device mismatch! Expected",
         "mixed-devices",
-        _words(
-            "An exported graph keeps the devices that it was exported with, whatever .to() does.\n"
-            "Move the exported program with torch.export.passes.move_to_device_pass(), "
-            "or export it on the GPU."
-        ),
+        "An exported graph keeps the devices that it was exported with, whatever .to() does.\n"
+        "Move the exported program with torch.export.passes.move_to_device_pass(), "
+        "or export it on the GPU.",
     ),
     (
         r"Tensor on device (meta is not on the expected device cuda|cuda:\d+ is not on .* meta)",
         "missing-device",
-        _words(
-            "One operand is on meta, so it has no data.\n"
-            "An offloaded weight is only loaded while its own module runs: call that instead\n"
-            "of reading its weight. A model that was built on meta has to be loaded first."
-        ),
+        "One operand is on meta, so it has no data.\n"
+        "An offloaded weight is only loaded while its own module runs: call that instead\n"
+        "of reading its weight. A model that was built on meta has to be loaded first.",
     ),
     (
         r"Received incompatible devices for",
         "mixed-devices",
-        _words(
-            "The arguments are committed to different devices, so JAX will not move them.\n"
-            "Put them all on one device with jax.device_put(). The error says where each one is."
-        ),
+        "The arguments are committed to different devices, so JAX will not move them.\n"
+        "Put them all on one device with jax.device_put(). The error says where each one is.",
     ),
     (
         r"expected TensorOptions\(.*device=cpu.*\(got TensorOptions\(.*device=cuda",
@@ -127,8 +112,8 @@ _KNOWN: list[tuple[str, str, Callable[[Statement | None], Cure]]] = [
 ]
 
 
-def _frames_of(trace: TracebackType | None) -> tuple[list[Frame], list[_Site]]:
-    """Innermost first, without devguard's own."""
+def _frames_of(trace: TracebackType | None) -> tuple[list[Frame], list[_Site], int | None]:
+    """Innermost first, without devguard's own. Also gives the position of the user's first."""
     frames, sites = [], []
     while trace is not None:
         live, code = trace.tb_frame, trace.tb_frame.f_code
@@ -139,7 +124,8 @@ def _frames_of(trace: TracebackType | None) -> tuple[list[Frame], list[_Site]]:
             frames.append(Frame(code, trace.tb_lasti, live.f_globals, dict(live.f_locals), is_user))
             sites.append((code.co_filename, trace.tb_lineno, code.co_name))
         trace = trace.tb_next
-    return frames[::-1], sites[::-1]
+    site = next((i for i, frame in enumerate(reversed(frames)) if frame.is_user), None)
+    return frames[::-1], sites[::-1], site
 
 
 def _compared_tensors(frame: Frame) -> list[Any]:
@@ -179,8 +165,7 @@ def _find_traced_stray(frame: Frame) -> tuple[Any, int] | None:
 
 
 def _ask_rules(error: Exception, text: str, notes: list[str]) -> str:
-    frames, sites = _frames_of(error.__traceback__)
-    site = next((i for i, frame in enumerate(frames) if frame.is_user), None)
+    frames, sites, site = _frames_of(error.__traceback__)
     if site is None:
         return ""
     said, noted = (words.encode(errors="replace") for words in (text, "".join(notes[-1:])))
@@ -203,18 +188,16 @@ def explain(error: Exception) -> str:
     is_about_devices = _ABOUT_DEVICES.search(text) or _NCCL_REFUSES in text
     if not known and (not is_about_devices or text.startswith(("devguard", "CUDA"))):
         return ""
-    frames, sites = _frames_of(error.__traceback__)
-    site = next((i for i, frame in enumerate(frames) if frame.is_user), None)
+    frames, sites, site = _frames_of(error.__traceback__)
     if site is None:
         return ""
     inside = sites[0] if site > 0 else None
     if known:
-        hint = adapter.cure(frames, site, known[2])
-        return (
-            _native.record_uncaught(known[1], sites[site], inside, hint.to_json())
-            if hint.message
-            else ""
-        )
+        _, rule, say = known
+        hint = adapter.cure(frames, site, say if callable(say) else lambda _: Cure(message=say))
+        if not hint.message:
+            return ""
+        return _native.record_uncaught(rule, sites[site], inside, hint.to_json())
     function = sites[0][2]
     if _NCCL_REFUSES in text:
         found = _find_stray(frames, sys.modules["torch"].cuda.current_device())
@@ -235,8 +218,8 @@ def annotate_received_tensor(error: Exception) -> None:
     trace = None
     for frame, line in traceback.walk_stack(sys._getframe()):
         trace = TracebackType(trace, frame, frame.f_lasti, line)
-    frames, sites = _frames_of(trace)
-    site = next((i for i, frame in enumerate(frames) if frame.is_user), 0)
+    frames, sites, site = _frames_of(trace)
+    site = site or 0
     hint = adapter.cure(frames, site, hidden_causes.sent_to_fork)
     if note := _native.record_uncaught("missing-device", sites[site], None, hint.to_json()):
         error.add_note(note)

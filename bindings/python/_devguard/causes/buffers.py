@@ -1,11 +1,10 @@
 """Turns a module's plain attribute into a buffer."""
 
 import ast
-import sys
 
 from _devguard.objects.values import OVERWRITE_BUFFERS, fields
 from _devguard.source import edits, flow
-from _devguard.source.index import Source, end_of, start_of
+from _devguard.source.index import Source, calls_in, end_of, start_of
 
 
 def register_buffer(
@@ -38,8 +37,7 @@ def _ancestry(file: Source, owner: ast.ClassDef) -> set[str]:
     for base in owner.bases:
         module, _, name = flow.qualified(file, base).rpartition(".")
         if module:
-            # A relative import gives only the end of the module's name.
-            homes = (m for key, m in list(sys.modules.items()) if f".{key}".endswith(f".{module}"))
+            homes = flow.modules_named(module)
             real = [c for home in homes if issubclass(type(c := fields(home).get(name)), type)]
             names |= {name, *(each.__name__ for c in real if c for each in c.__mro__)}
         else:
@@ -51,7 +49,6 @@ def _ancestry(file: Source, owner: ast.ClassDef) -> set[str]:
 def may_get_buffer(file: Source, owner: ast.ClassDef) -> bool:
     """Only a module, and not if the file has one that overwrites the buffers of those below it."""
     classes = [node for node in file.parents if isinstance(node, ast.ClassDef)]
-    calls = [node.func for node in file.parents if isinstance(node, ast.Call)]
-    above = {flow.qualified(file, function).rpartition(".")[2] for function in calls}
+    above = {flow.qualified(file, call.func).rpartition(".")[2] for call in calls_in(file.tree)}
     above.update(*(_ancestry(file, each) for each in classes))
     return "Module" in _ancestry(file, owner) and above.isdisjoint(OVERWRITE_BUFFERS)

@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,8 @@ FAR_LITERAL, CONDITIONAL, SCRIPT_ONLY, INVENTED = 5, 3, 6, 400
 BYSTANDER = 2  # Added for a tensor or module that has nothing to do with the statement.
 JOINS_OWN_MOVES = -1
 
+MOVE = "\0"  # Stands for `.to(device)` in a statement. No source can have it.
+
 
 @dataclass(frozen=True)
 class Spelling:
@@ -44,16 +46,11 @@ class Spelling:
         """An `if` of its own reads better than a conditional expression."""
         return self.blemish - 2 * bool(self.condition)
 
-    def statement(self, with_move: Callable[[str], str]) -> str:
+    def statement(self, text: str) -> str:
+        """`text` has MOVE in place of the method call."""
         if self.condition:
-            return f"if {self.condition}:\n    {with_move('.cuda()')}"
-        return with_move(self.move)
-
-
-def device_argument(call: ast.Call) -> ast.expr | None:
-    """It may also be a dtype or a tensor, for all that the source shows."""
-    is_move = index.method_name(call) in ("to", "cuda")
-    return index.keyword_of(call, "device") or next(iter(call.args[:is_move]), None)
+            return f"if {self.condition}:\n    {text.replace(MOVE, '.cuda()')}"
+        return text.replace(MOVE, self.move)
 
 
 def device_of(at: Running, node: ast.expr) -> Any:
@@ -77,7 +74,7 @@ def as_device(value: object) -> str | None:
 
 
 def has_move(node: ast.AST) -> bool:
-    return any(isinstance(n, ast.Call) and index.is_move(n) for n in ast.walk(node))
+    return any(map(index.is_move, index.calls_in(node)))
 
 
 def _condition_around(file: Source, node: ast.AST) -> ast.If | ast.IfExp | None:
@@ -97,7 +94,7 @@ def _gpu_tests(file: Source) -> set[str]:
     texts = {ast.unparse(each.test) if each else "" for each in conditions}
     tests = set()
     for each in filter(None, conditions):
-        names = [index.function_name(n) for n in ast.walk(each) if isinstance(n, ast.Call)]
+        names = list(map(index.function_name, index.calls_in(each)))
         others = each.orelse if isinstance(each.orelse, list) else [each.orelse]
         if _is_main_test(each) or any(map(has_move, others)):
             continue
@@ -139,11 +136,7 @@ def may_be_no_tensor(file: Source, path: ast.expr) -> bool:
     tests = (n.test for n in file.ancestors(path) if isinstance(n, ast.If | ast.IfExp))
     if any(ast.unparse(each) == text for test in tests for each in paths_in(test)):
         return False
-    targets: list[Any]
-    targets = (
-        flow.definitions(file, path) if isinstance(path, ast.Name) else flow.assignments(file, path)
-    )
-    values = [_given(file, target) for target in targets]
+    values = [_given(file, target) for target in flow.targets_of(file, path)]
     # `None` in an attribute only holds its place, and `total = 0` is a tensor after `+=`.
     return any(
         isinstance(value, ast.Constant | ast.IfExp)
@@ -203,7 +196,7 @@ class Devices:
         return self._known[key]
 
     def insert_move(
-        self, file: Source, first: ast.stmt | None, name: str, with_move: Callable[[str], str]
+        self, file: Source, first: ast.stmt | None, name: str, text: str
     ) -> tuple[Patch, int]:
         """Before `first` or a later statement of its block, but before `name` is read again.
 
@@ -216,9 +209,9 @@ class Devices:
                 break
             if not has_good_one:
                 spelling = self.for_statement(file, statement)
-                earlier, text = file.neighbour(statement, -1), spelling.statement(with_move)
-                patch = edits.insert_after(file, earlier, text) if earlier else None
-                patch = patch or edits.insert_before(file, statement, text)
+                earlier, line = file.neighbour(statement, -1), spelling.statement(text)
+                patch = edits.insert_after(file, earlier, line) if earlier else None
+                patch = patch or edits.insert_before(file, statement, line)
                 options.append((spelling.blemish_of_statement + bool(distance), patch))
                 has_good_one = bool(patch) and spelling.blemish_of_statement <= VARIABLE
             if (
@@ -227,10 +220,10 @@ class Devices:
                 and not mentions(statement.test, name)
                 and self._scene.at(file, statement).value(statement.test) is not False
             ):
-                patch = edits.insert_before(file, statement.body[0], with_move(".cuda()"))
+                patch = edits.insert_before(file, statement.body[0], text.replace(MOVE, ".cuda()"))
                 options.append((JOINS_OWN_MOVES, patch))
             # What is running may read it as a global.
-            running = self._scene.running_in(file, file.scope(statement))
+            running = self._scene.running_in(file.scope(statement))
             if mentions(statement, name) or (
                 running and file.contains(statement, running.statement.node)
             ):
@@ -246,7 +239,7 @@ class Devices:
         if home is None:
             return 0 if file.find("import", name) or not file.find("binding", name) else None
         bindings, is_certain = flow.reaching(file, name, node)
-        running = self._scene.running_in(file, home)
+        running = self._scene.running_in(home)
         if home is file.scope(node):
             now = flow.reaching(file, name, running.statement.node)[0] if running else bindings
             # A name that is only set further down is a variable of a later turn.
@@ -255,7 +248,7 @@ class Devices:
             if running and self._is_moved_since(at, running, path, now):
                 return None
         elif not bindings or not (
-            self._scene.running_in(file, file.scope(node)) or bindings[0].lineno < node.lineno
+            self._scene.running_in(file.scope(node)) or bindings[0].lineno < node.lineno
         ):
             return None
         stores = [
@@ -282,7 +275,7 @@ class Devices:
             if (site[0], site[2]) == (file.file, now.frame.code.co_name):
                 return site[1] in lines
         # Another function has moved it, which may be one that these lines give it to.
-        reads = file.find("name", index.root_name(path), file.scope(at.statement.node))
+        reads = file.find("name", index.root_name(path), at.statement.scope)
         takers = (file.parents[read] for read in reads if read.lineno in lines)
         return any(isinstance(each, ast.Call | ast.keyword) for each in takers)
 
@@ -291,7 +284,7 @@ class Devices:
         if (test := gpu_test_around(file, node)) and self._holds(at, test.test):
             yield Spelling(OWN, '"cuda"', True)
         for call in index.nearest(file.find("moves", ""), node.lineno, MAX_MOVES):
-            argument, test = device_argument(call), gpu_test_around(file, call)
+            argument, test = index.device_argument(call), gpu_test_around(file, call)
             is_cuda_call = argument is None and index.function_name(call) == "cuda"
             if is_cuda_call or isinstance(argument, ast.Constant):
                 if not self._is_gpu(as_device(getattr(argument, "value", "cuda"))):
@@ -333,8 +326,8 @@ class Devices:
         return {site[:2] for each in moves for site, _, target, _ in each if self._is_gpu(target)}
 
     def _variables(self, at: Running) -> Iterator[Spelling]:
-        file, scope = at.file, at.file.scope(at.statement.node)
-        running = self._scene.running_in(file, scope)
+        file, scope = at.file, at.statement.scope
+        running = self._scene.running_in(scope)
         # The variables of a function that has returned are gone, but its source may show a device.
         for statement in () if running else getattr(scope, "body", ()):
             for target in getattr(statement, "targets", ()):

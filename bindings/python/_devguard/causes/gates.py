@@ -51,3 +51,18 @@ class Route:
     enters_layer: bool = False  # As an argument of its call.
     is_table: bool = False  # An object has held it since its construction.
     note: str = ""  # What there is to say if no gate is left.
+
+
+@dataclass
+class Maker:
+    """What the source shows of the expression behind a step."""
+
+    gates: list[Gate] = field(default_factory=list)  # In the order in which its result meets them.
+    leaders: list[Route] = field(default_factory=list)  # It runs where these tensors are.
+    stays_on_cpu: bool = False  # Wherever its inputs are.
+    ignores_inputs: bool = False
+    is_in_layer: bool = False
+    is_fed_by_gpu: bool = False  # It assigns GPU data to elements.
+    download: Gate | None = None  # Lets it stay on the CPU although an operand is on the GPU.
+    # The same for a fault whose only operand on the GPU is an index.
+    index_download: Gate | None = None

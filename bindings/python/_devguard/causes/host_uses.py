@@ -79,7 +79,7 @@ def _meets_host(at: Running | None, file: Source, read: ast.Name, calls: int) ->
 
 def lines_of(at: Running, binding: flow.Binding) -> set[Line]:
     file = at.file
-    scope = file.scope(at.statement.node)
+    scope = at.statement.scope
     return {
         (file.file, file.statement(read).lineno)
         for read in flow.reads(file, binding)

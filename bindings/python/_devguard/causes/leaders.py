@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from _devguard.causes.devices import Devices, device_argument
+from _devguard.causes.devices import Devices
 from _devguard.causes.gates import NOT_GIVEN, Gate
 from _devguard.causes.scene import Running, Scene
 from _devguard.objects.values import is_tensor
@@ -22,14 +22,9 @@ def device_named_by(at: Running, node: ast.expr) -> ast.expr | None:
         inputs = index.keyword_of(node, "inputs") or next(iter(node.args[1:]), None)
         items = getattr(inputs, "elts", [inputs])
         return items[0] if len(items) == 1 else None
-    method = index.method_name(node)
-    return (
-        next(iter(node.args), None)
-        if method == "type_as"
-        else device_argument(node)
-        if method == "to"
-        else None
-    )
+    if (method := index.method_name(node)) == "type_as":
+        return next(iter(node.args), None)
+    return index.device_argument(node) if method == "to" else None
 
 
 def followed(at: Running, device: ast.expr) -> ast.expr | None:
@@ -41,16 +36,15 @@ def followed(at: Running, device: ast.expr) -> ast.expr | None:
     return owner if owner and is_tensor(at.value(owner)) else None
 
 
-def pass_device(scene: Scene, devices: Devices, at: Running, device: ast.expr) -> list[Gate]:
+def pass_device(scene: Scene, devices: Devices, at: Running, device: ast.expr | None) -> list[Gate]:
     """For a device that is the CPU because a caller has left out an argument."""
     file, call = at.file, None
     if isinstance(device, ast.Attribute) and (given := flow.only_value(file, device)):
         holder, device = at.value(device.value), given
-        for outer in scene.running:
-            for name in (n for n, value in outer.frame.variables().items() if value is holder):
-                for binding in flow.reaching(outer.file, name, outer.statement.node)[0]:
-                    if isinstance(built := flow.value_of(outer.file, binding), ast.Call):
-                        call = outer.file, built
+        for outer, _, bindings in scene.holders_of(holder):
+            for binding in bindings:
+                if isinstance(built := flow.value_of(outer.file, binding), ast.Call):
+                    call = outer.file, built
     elif (caller := scene.caller_of(at)) and isinstance(caller.statement.focus, ast.Call):
         call = caller.file, caller.statement.focus
     bindings = flow.definitions(file, device) if isinstance(device, ast.Name) else []

@@ -2,22 +2,14 @@
 
 import ast
 import inspect
-from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from _devguard import _native
-from _devguard.causes.devices import (
-    TENSOR,
-    Devices,
-    Spelling,
-    as_device,
-    device_argument,
-    device_of,
-)
-from _devguard.causes.gates import NOT_GIVEN, Gate, Route, Runs
+from _devguard.causes.devices import MOVE, TENSOR, Devices, Spelling, as_device, device_of
+from _devguard.causes.gates import NOT_GIVEN, Gate, Maker, Runs
 from _devguard.causes.leaders import followed, pass_device
 from _devguard.causes.routes import Router
 from _devguard.causes.scene import Running, Scene, paths_in, tensors_in
@@ -37,19 +29,6 @@ _CASTS = {"BFloat16Tensor": "bfloat16"} | {
     f"{name.title()}Tensor": name
     for name in ("long", "int", "short", "float", "double", "half", "bool", "byte", "char")
 }
-
-
-@dataclass
-class Maker:
-    gates: list[Gate] = field(default_factory=list)  # In the order in which its result meets them.
-    leaders: list[Route] = field(default_factory=list)  # It runs where these tensors are.
-    stays_on_cpu: bool = False  # Wherever its inputs are.
-    ignores_inputs: bool = False
-    is_in_layer: bool = False
-    is_fed_by_gpu: bool = False  # It assigns GPU data to elements.
-    download: Gate | None = None  # Lets it stay on the CPU although an operand is on the GPU.
-    # The same for a fault whose only operand on the GPU is an index.
-    index_download: Gate | None = None
 
 
 def _takes_device(callee: object) -> bool:
@@ -72,15 +51,13 @@ class _Reader:
         )
 
     def add(self, patch: edits.Patch, blemish: int, **more: Any) -> None:
-        self.maker.gates += [
-            Gate(
-                patch,
-                self.subject,
-                blemish,
-                is_in_layer=self.maker.is_in_layer,
-                **more,
-            )
-        ] * bool(patch)
+        if patch:
+            gate = Gate(patch, self.subject, blemish, is_in_layer=self.maker.is_in_layer, **more)
+            self.maker.gates.append(gate)
+
+    def move_after(self, statement: ast.stmt) -> tuple[edits.Patch, int]:
+        first, name = self.file.neighbour(statement, 1), self.subject
+        return self.devices.insert_move(self.file, first, name, f"{name} = {name}{MOVE}")
 
     def lead_by(self, node: ast.expr) -> None:
         for _, tensor in tensors_in(self.at.value(node)):
@@ -112,7 +89,7 @@ class _Reader:
         return None
 
     def read_download(self, call: ast.Call) -> None:
-        file, device = self.file, device_argument(call)
+        file, device = self.file, index.device_argument(call)
         if self.step.function == "type" and call.args:
             legacy = ast.unparse(call.args[0])
             name = getattr(self.at.value(call.args[0]), "__name__", "") or legacy
@@ -128,9 +105,7 @@ class _Reader:
                 if device
                 else edits.drop_method(file, call)
             )
-            self.maker.gates += (
-                pass_device(self.scene, self.devices, self.at, device) if device else []
-            )
+            self.maker.gates += pass_device(self.scene, self.devices, self.at, device)
             self.add(patch, UNDOES_DOWNLOAD, cause="is put on the CPU")
 
     def read_factory(self, call: ast.Call) -> bool:
@@ -198,10 +173,8 @@ class _Reader:
         )
         last = next((n for n in around if file.block(n) is file.block(first)), None)
         if last and not any(is_tensor(self.at.value(path)) for path in paths_in(value)):
-            patch, blemish = self.devices.insert_move(
-                file, file.neighbour(last, 1), name, lambda move: f"{name} = {name}{move}"
-            )
             self.subject = name
+            patch, blemish = self.move_after(last)
             self.add(patch, blemish + AFTER_DOWNLOADS * self.maker.is_fed_by_gpu, runs=Runs.ONCE)
 
     def read_fault(self) -> None:
@@ -218,13 +191,11 @@ class _Reader:
 
     def add_move(self) -> None:
         """A program that moves under an `if` gets a statement there, and no condition inline."""
-        file, name, spelling = self.file, self.subject, self.devices.at(self.file, self.node)
+        file, spelling = self.file, self.devices.at(self.file, self.node)
         patch, blemish = edits.append(file, self.node, spelling.move), spelling.blemish
         match file.parents[self.node]:
             case ast.Assign([target]) as statement if spelling.condition and index.is_path(target):
-                own = self.devices.insert_move(
-                    file, file.neighbour(statement, 1), name, lambda move: f"{name} = {name}{move}"
-                )
+                own = self.move_after(statement)
                 patch, blemish = own if own[0] else (patch, blemish)
         self.add(patch, blemish + self.blemish_of_place(), runs=Runs.WHEN_MADE)
 
@@ -236,7 +207,7 @@ class _Reader:
 
     def read(self) -> None:
         node, step, parent = self.node, self.step, self.file.parents[self.node]
-        call = node if isinstance(node, ast.Call) else None
+        call = self.at.statement.call
         is_iterated = (
             isinstance(node, ast.For | index.Comprehension) or getattr(parent, "iter", None) is node
         )

@@ -10,7 +10,7 @@ from torch import nn
 
 from _devguard import _native
 from _devguard.causes.buffers import register_buffer
-from _devguard.causes.devices import INVENTED, OWN, Devices, has_move, may_be_no_tensor
+from _devguard.causes.devices import INVENTED, MOVE, OWN, Devices, has_move, may_be_no_tensor
 from _devguard.causes.gates import Gate, Route
 from _devguard.causes.rebinding import join_of
 from _devguard.causes.scene import Running, Scene, mentions
@@ -100,10 +100,9 @@ class _Reader:
             ):
                 statement = loop
             spelling = self.devices.for_statement(file, statement)
-            text = spelling.statement(lambda move, name=name: pattern.format(name=name, move=move))  # type: ignore[misc]
-            self.add(
-                patch := edits.insert_before(file, statement, text), blemish + spelling.blemish
-            )
+            text = spelling.statement(pattern.format(name=name, move=MOVE))
+            patch = edits.insert_before(file, statement, text)
+            self.add(patch, blemish + spelling.blemish)
             if patch and spelling.blemish < INVENTED:
                 break
 
@@ -113,7 +112,7 @@ class _Reader:
         name, extra = ast.unparse(target), extra + MOVES_MODULE
         first = later = file.neighbour(statement, 1)
         for _ in range(flow.MAX_LINKS):
-            calls = [n for n in ast.walk(later) if isinstance(n, ast.Call)] if later else []
+            calls = index.calls_in(later) if later else []
             if later is None or any(ast.unparse(call.func) == name for call in calls):
                 break
             draws = mentions(later, name) and any(
@@ -122,7 +121,7 @@ class _Reader:
             later = file.neighbour(later, 1)
             if draws:
                 first, value = later, None
-        patch, blemish = self.devices.insert_move(file, first, name, lambda move: name + move)
+        patch, blemish = self.devices.insert_move(file, first, name, name + MOVE)
         self.add(patch, extra + blemish + 1)
         if value is not None:
             spelling = self.devices.at(file, value)
@@ -136,7 +135,7 @@ class _Reader:
             home, result = found[0], results[0].value
             if isinstance(result, ast.Name):
                 self.add_where_built(self.scene.at(home, result), result.id)
-            elif result and not _is_moved(result):
+            elif result and not index.moved(result):
                 spelling = self.devices.at(home, result)
                 self.add(edits.append(home, result, spelling.move), MOVES_MODULE + spelling.blemish)
 
@@ -152,9 +151,7 @@ class _Reader:
             found = [(file, b) for b in built or bindings if not isinstance(b, ast.arg)]
             if len(found) > 1:
                 first = join_of(file, [b for _, b in found], node)
-                patch, blemish = self.devices.insert_move(
-                    file, first, reference, lambda move: reference + move
-                )
+                patch, blemish = self.devices.insert_move(file, first, reference, reference + MOVE)
                 self.add(patch, MOVES_MODULE + blemish + is_original)
                 return bool(patch)
         else:
@@ -165,7 +162,7 @@ class _Reader:
             # Of several branches, the one that builds this class has run.
             kind = type(running.value(parse_expression(reference))).__name__
             found = [(f, t) for f, t in found if f"{kind}(" in f.text_of(f.statement(t))] or found
-        if len(found) != 1 or _is_moved(flow.value_of(*found[0])):
+        if len(found) != 1 or index.moved(flow.value_of(*found[0])):
             return False
         made, (home, target) = self.made, found[0]
         if (
@@ -202,18 +199,10 @@ class _Reader:
             member = lineage[0]
         elif not is_downloaded and not any(self.add_where_built(*r) for r in self.spelt(member)):
             # A layer that has joined its model after that was moved.
-            targets = (
-                getattr(made.node, "targets", ())
-                if made and index.is_editable(made.source.file)
-                else ()
-            )
-            if (
-                made
-                and targets
-                and made.focus is getattr(made.node, "value", None)
-                and not step.is_direct
-            ):
-                self.add_move_at(made.source, targets[0])
+            match made:
+                case index.Statement(node=ast.Assign([target, *_], value), source=file):
+                    if made.focus is value and index.is_editable(file.file) and not step.is_direct:
+                        self.add_move_at(file, target)
         if member in behind:
             self._add_for_original()
         self.add_before_running(member, "", "{name}{move}", MOVES_MODULE + LATER + 4)
@@ -263,15 +252,10 @@ class _Reader:
         member = self.owner.member
         own = [r for r in self.spelt(member) if r[0].frame.instance is holder]
         for running, reference in own[-1:]:
-            spelling, path = (
-                self.devices.at(running.file, running.statement.node, True),
-                f"{reference}.{name}",
-            )
-            text = spelling.statement(lambda move, path=path: f"{path} = {path}{move}")  # type: ignore[misc]
-            self.add(
-                edits.insert_before(running.file, running.statement.node, text),
-                IN_CALL + spelling.blemish,
-            )
+            file, node, path = running.file, running.statement.node, f"{reference}.{name}"
+            spelling = self.devices.at(file, node, True)
+            text = spelling.statement(f"{path} = {path}{MOVE}")
+            self.add(edits.insert_before(file, node, text), IN_CALL + spelling.blemish)
         if not own:
             self.add_before_running(member, f".{name}", "{name} = {name}{move}", LATER)
 
@@ -310,10 +294,6 @@ class _Reader:
             cls = f"{flow.spelling_of(found[0], 'torch.nn', value) or 'torch.nn'}.{container}"
             ends = (f"{cls}(map({cls}, ", "))") if is_nested else (f"{cls}(", ")")
             self.add(edits.wrap(found[0], value, *ends), REGISTERS)
-
-
-def _is_moved(value: ast.expr | None) -> bool:
-    return index.method_name(value) in ("to", "cuda")
 
 
 def add_gates(scene: Scene, devices: Devices, owner: Owner, route: Route) -> None:

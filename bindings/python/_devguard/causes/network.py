@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from _devguard import _native
-from _devguard.causes.gates import Gate, Line, Route, Runs
+from _devguard.causes.gates import Gate, Line, Maker, Route, Runs
 
 # All prices are in bytes.
 COPY_PRICE = 64  # Of two ways to copy the same bytes, the one with fewer copies wins.
@@ -34,22 +34,16 @@ class Link:
     is_written: bool = False
 
 
-@dataclass
-class Vertex:
+@dataclass(kw_only=True)
+class Vertex(Maker):
     line: Line
     count: int
     bytes: int
     links: list[Link]
-    gates: list[Gate]
-    download: Gate | None
-    index_download: Gate | None
     is_fault: bool
-    stays_on_cpu: bool
     shares_array: bool
     gradient_bytes: int
-    is_in_layer: bool
     is_assignment: bool  # To elements. On a GPU, each one is a copy or a kernel.
-    is_fed_by_gpu: bool
 
 
 @dataclass

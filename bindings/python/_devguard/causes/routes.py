@@ -6,6 +6,7 @@ from typing import Any
 from _devguard import _native
 from _devguard.causes import host_uses
 from _devguard.causes.devices import (
+    MOVE,
     Devices,
     device_of,
     gpu_test_around,
@@ -159,7 +160,7 @@ class Router:
                 self._add(
                     at, edits.append(file, node, spelling.move), subject, blemish, binding, moved
                 )
-        for call in (n for n in ast.walk(node) if isinstance(n, ast.Call) and n is not node):
+        for call in (call for call in index.calls_in(node) if call is not node):
             is_gradient = flow.qualified(file, call.func) == "torch.autograd.grad"
             if (is_gradient or self.carries(at, call)) and self._is_put_on_cpu(at, call):
                 return
@@ -197,7 +198,7 @@ class Router:
         self.route.gates.clear()
         gate = self._add(at, patch, ast.unparse(receiver), spelling.blemish, None, None)
         gate.cause = "is put on the CPU"
-        self.route.gates += pass_device(self._scene, self._devices, at, device) if device else []
+        self.route.gates += pass_device(self._scene, self._devices, at, device)
         return True
 
     def _path(self, at: Running, path: ast.expr) -> None:
@@ -235,26 +236,21 @@ class Router:
             or any(may_be_no_tensor(*each) for each in found)
         ):
             return
-        for at in self._scene.running:
-            for variable in (n for n, each in at.frame.variables().items() if each is owner):
-                file, path = at.file, f"{variable}.{name}"
-                match flow.reaching(file, variable, at.statement.node)[0]:
-                    case [binding] if isinstance(flow.value_of(file, binding), ast.Call):
-                        patch, blemish = self._devices.insert_move(
-                            file,
-                            file.neighbour(file.statement(binding), 1),
-                            variable,
-                            lambda move, path=path: f"{path} = {path}{move}",  # type: ignore[misc]
-                        )
-                        self._add(at, patch, path, blemish + AT_PARAMETER, binding, value)
-                        return
+        for at, variable, bindings in self._scene.holders_of(owner):
+            file, path = at.file, f"{variable}.{name}"
+            if len(bindings) == 1 and isinstance(flow.value_of(file, bindings[0]), ast.Call):
+                first = file.neighbour(file.statement(bindings[0]), 1)
+                text = f"{path} = {path}{MOVE}"
+                patch, blemish = self._devices.insert_move(file, first, variable, text)
+                self._add(at, patch, path, blemish + AT_PARAMETER, bindings[0], value)
+                return
 
     def _latest(self, targets: list[tuple[index.Source, Any]]) -> list[tuple[index.Source, Any]]:
         """The last that has run, if all are in one method and that one is under no condition."""
         if len({file.scope(target) for file, target in targets}) != 1:
             return []
         file, method = targets[0][0], targets[0][0].scope(targets[0][1])
-        now = self._scene.running_in(file, method)
+        now = self._scene.running_in(method)
         earlier = [t for _, t in targets if not now or t.lineno < now.statement.line]
         return [(file, t) for t in earlier[-1:] if file.parents[file.statement(t)] is method]
 
@@ -262,7 +258,7 @@ class Router:
         file, name, value = at.file, read.id, at.value(read)
         home = flow.home_of(file, name, read)
         near: ast.AST = read
-        if home is not file.scope(read) and (outer := self._scene.running_in(file, home)):
+        if home is not file.scope(read) and (outer := self._scene.running_in(home)):
             at, near = outer, outer.statement.node
         bindings = flow.reaching(file, name, near)[0]
         binding = self._choose(at, bindings)
@@ -285,7 +281,7 @@ class Router:
         if isinstance(binding, ast.arg):
             return self._parameter(at, binding, value)
         statement, expression = file.statement(binding), flow.value_of(file, binding)
-        if home is not file.scope(at.statement.node):
+        if home is not at.statement.scope:
             at = self._scene.at(file, binding)
         reads = [] if is_tensor(value) else flow.reads(file, binding)
         is_filled_later = any(flow.is_written(file, read) for read in reads)
@@ -357,12 +353,8 @@ class Router:
             # A moved copy would be no leaf, and no optimizer would hold it.
             target, pattern, blemish = f"{name}.data", "{name}.data{move}", blemish + AT_PARAMETER
         if pattern and self.holds(value):
-            patch, spelling = self._devices.insert_move(
-                at.file,
-                first,
-                name,
-                lambda move: f"{target} = {pattern.format(name=name, move=move)}",
-            )
+            text = f"{target} = {pattern.format(name=name, move=MOVE)}"
+            patch, spelling = self._devices.insert_move(at.file, first, name, text)
             self._add(at, patch, name, blemish + spelling, binding, value)
 
     def _keep_discarded_move(self, at: Running, binding: flow.Binding) -> None:
@@ -388,7 +380,7 @@ class Router:
         if flow.default_of(at.file, parameter) is None:
             self._rebind(at, next(iter(body), None), parameter, value, AT_PARAMETER)
         caller = self._scene.caller_of(at)
-        if caller is None or not isinstance(call := caller.statement.focus, ast.Call):
+        if caller is None or not (call := caller.statement.call):
             return
         callee = caller.value(call.func)
         instance = at.frame.instance

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ class Running:
 
     @property
     def is_in_layer(self) -> bool:
-        instance = flow.instance_of(self.file, self.file.scope(self.statement.node))
+        instance = flow.instance_of(self.file, self.statement.scope)
         return instance is not None and is_module(self.frame.locals.get(instance.arg))
 
     def value(self, node: ast.AST) -> Any:
@@ -60,39 +61,41 @@ class Scene:
     def __init__(self, frames: list[Frame]) -> None:
         self.frames = frames
         self.running: list[Running] = []  # The innermost first.
-        for frame in frames:
-            statement = index.statement_of(frame) if frame.is_user else None
+        for frame, statement in index.running(frames):
             inner = self.running[-1] if self.running else None
             # A comprehension has a frame of its own, but belongs to the function around it.
             is_inside = inner and inner.frame.code.co_name.endswith(("comp>", "genexpr>"))
-            if statement and inner and is_inside and inner.statement.node is statement.node:
+            if inner and is_inside and inner.statement.node is statement.node:
                 merged = replace(frame, locals=frame.locals | inner.frame.locals)
                 self.running[-1] = Running(merged, inner.statement)
-            elif statement:
+            else:
                 self.running.append(Running(frame, statement))
 
-    def running_in(self, file: Source, scope: ast.AST | None) -> Running | None:
-        own = (each for each in self.running if each.file is file)
-        return next((each for each in own if file.scope(each.statement.node) is scope), None)
+    def running_in(self, scope: ast.AST | None) -> Running | None:
+        return next((each for each in self.running if each.statement.scope is scope), None)
+
+    def holders_of(self, value: object) -> Iterator[tuple[Running, str, list[flow.Binding]]]:
+        """The running functions' variables that have it, each with its possible bindings."""
+        for at in self.running:
+            for name in (name for name, each in at.frame.variables().items() if each is value):
+                yield at, name, flow.reaching(at.file, name, at.statement.node)[0]
+
+    def _callers_of(self, callee: Running) -> list[Running]:
+        inner = itertools.dropwhile(lambda each: each.frame is not callee.frame, self.running)
+        return list(inner)[1:]
+
+    def caller_of(self, callee: Running) -> Running | None:
+        return next(iter(self._callers_of(callee)), None)
 
     def is_in_forward(self, at: Running) -> bool:
         """Whether a layer's forward() has led to that statement."""
-        outer: Running | None = at
-        while outer and getattr(outer.file.scope(outer.statement.node), "name", "") != "forward":
-            outer = self.caller_of(outer)
-        return outer is not None
-
-    def caller_of(self, callee: Running) -> Running | None:
-        frames = [id(each.frame) for each in self.running]
-        outer = (
-            self.running[frames.index(id(callee.frame)) + 1 :] if id(callee.frame) in frames else []
-        )
-        return next(iter(outer), None)
+        statements = (each.statement for each in [at, *self._callers_of(at)])
+        return any(getattr(each.scope, "name", "") == "forward" for each in statements)
 
     def at(self, file: Source, node: ast.AST) -> Running:
         """Of a function that has returned, only the globals and the instance are known."""
         scope, statement = file.scope(node), Statement(file, node)
-        if running := self.running_in(file, scope):
+        if running := self.running_in(scope):
             return Running(running.frame, statement)
         names = [each.frame.globals for each in self.running if each.file is file] or [
             own

@@ -1,5 +1,6 @@
 """Reads the running program for the gates along the steps of its history."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -7,7 +8,7 @@ from torch import nn
 from _devguard import _native
 from _devguard.causes import makers, modules
 from _devguard.causes.devices import Devices
-from _devguard.causes.gates import Route
+from _devguard.causes.gates import Maker, Route
 from _devguard.causes.network import Link, Network, Vertex
 from _devguard.causes.routes import Router
 from _devguard.causes.scene import Running, Scene
@@ -25,7 +26,7 @@ class Survey:
     and can follow just the tensors that are still alive then."""
 
     def __init__(self) -> None:
-        self._makers: dict[int, makers.Maker] = {}
+        self._makers: dict[int, Maker] = {}
         self.routes: dict[tuple[int, int], Route] = {}  # By the step and the input's position.
 
     def observe(self, scene: Scene, devices: Devices, id: int, operands: dict[int, Any]) -> None:
@@ -51,7 +52,7 @@ class Survey:
 
     def _vertex(self, id: int) -> Vertex:
         step = _native.Step(id)
-        maker, inputs = self._makers.get(id) or makers.Maker(stays_on_cpu=True), step.inputs
+        maker, inputs = self._makers.get(id) or Maker(stays_on_cpu=True), step.inputs
         has_index = step.function in _ANY_DEVICE and any(each.position == 0 for each in inputs)
         links = [Link(route, step.count, step.bytes) for route in maker.leaders]
         for position, given in enumerate(() if maker.ignores_inputs else inputs):
@@ -82,23 +83,17 @@ class Survey:
             or step.function in _CPU_ONLY
             or (step.kind == "write" and step.draws)  # The GPU would draw other numbers.
         )
-        line = (step.span or ("", 0))[:2]
         is_fault = step.kind == "fault"
         return Vertex(
-            line,
-            step.count,
-            step.bytes,
-            links,
-            maker.gates,
-            maker.download,
-            maker.index_download,
-            is_fault,
-            stays_on_cpu and not is_fault,
-            step.shares_array,
-            step.gradient_bytes,
-            maker.is_in_layer,
-            step.function == "__setitem__",
-            maker.is_fed_by_gpu,
+            **vars(replace(maker, stays_on_cpu=stays_on_cpu and not is_fault)),
+            line=(step.span or ("", 0))[:2],
+            count=step.count,
+            bytes=step.bytes,
+            links=links,
+            is_fault=is_fault,
+            shares_array=step.shares_array,
+            gradient_bytes=step.gradient_bytes,
+            is_assignment=step.function == "__setitem__",
         )
 
 
@@ -111,7 +106,7 @@ def _route(
     tensor: Any,
 ) -> Route:
     router = Router(scene, devices, tensor, given)
-    is_live = at is not None and scene.running_in(at.file, at.file.scope(at.statement.node))
+    is_live = at is not None and scene.running_in(at.statement.scope)
     for start in [at] if at and is_live else scene.running:
         position = given.position if step.is_direct and start is at else None
         if operand := router.find_operand(start, position):

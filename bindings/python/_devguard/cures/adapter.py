@@ -33,11 +33,7 @@ def convert(statement: index.Statement | None, message: str, value: object, patt
         for node in found[:1]:
             file = statement.source
             patch = (
-                edits.wrap(file, node, before, after)
-                if before
-                else edits.append(file, node, after)
-                if after
-                else []
+                edits.wrap(file, node, before, after) if before else edits.append(file, node, after)
             )
             return Cure(message=message, patches=[patch])
     return Cure(message=f"{message}\nConvert it first, with {before}{after}.")

@@ -2,13 +2,12 @@
 
 import ast
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from _devguard.cures import gradients
 from _devguard.cures.gradients import ADDERS, SPREADERS, Need, base_of
-from _devguard.objects.values import fields, is_tensor, members
+from _devguard.objects.values import file_of, is_tensor, members
 from _devguard.source import edits, fates, flow, index
 from _devguard.source.frames import Frame
 from _devguard.source.index import Source
@@ -42,11 +41,7 @@ class Adder:
         return uses
 
     def need(self, frames: list[Frame]) -> Need:
-        reads = [
-            u
-            for u in fates.mentions(self.file, base_of(self.target))
-            if isinstance(u.ctx, ast.Load)
-        ]
+        reads = fates.loads(self.file, base_of(self.target))
         need = gradients.need_of(self.file, reads, frames)
         # With retain_graph, even a sum that is differentiated on every step keeps growing.
         return min(need, Need.UNKNOWN) if "retain_graph" in self.file.words else need
@@ -55,13 +50,8 @@ class Adder:
         """Empty unless it adds one plain tensor."""
         items = [holder] if is_tensor(holder) else list(members(holder).values())
         extends = isinstance(self.node, ast.AugAssign) and self.value is self.node.value
-        if not (self.value and items and all(map(is_tensor, items))):
-            return []
-        return (
-            []
-            if extends and not is_tensor(holder)
-            else edits.append(self.file, self.value, ".detach()")
-        )
+        is_plain = items and all(map(is_tensor, items)) and (is_tensor(holder) or not extends)
+        return edits.append(self.file, self.value, ".detach()") if self.value and is_plain else []
 
 
 def concatenation(file: Source, node: ast.Assign) -> Adder | None:
@@ -80,6 +70,10 @@ def concatenation(file: Source, node: ast.Assign) -> Adder | None:
     return None
 
 
+def _has(value: ast.expr, target: ast.expr) -> bool:
+    return name_of(target) in map(name_of, ast.walk(value))
+
+
 def _adder(file: Source, node: ast.AST) -> Adder | None:
     match node:
         case ast.Assign() if found := concatenation(file, node):
@@ -91,15 +85,9 @@ def _adder(file: Source, node: ast.AST) -> Adder | None:
             | ast.Lambda(body=ast.Call(ast.Attribute(target, method), [*_, value]))
         ) if method in ADDERS + SPREADERS:
             return Adder(file, node, target, value if method in ADDERS else None, method in ADDERS)
-        case ast.Assign([target], ast.BinOp(left, _, right)) if (
-            len(
-                added := [
-                    s for s in (left, right) if name_of(target) not in map(name_of, ast.walk(s))
-                ]
-            )
-            < 2
-        ):
-            return Adder(file, node, target, added[0] if added else None)
+        case ast.Assign([target], ast.BinOp(a, _, b)) if _has(a, target) or _has(b, target):
+            added = (side for side in (a, b) if not _has(side, target))
+            return Adder(file, node, target, next(added, None))
         case ast.Assign([ast.Subscript(slice=key) as target], value):
             if not isinstance(key, ast.Constant | ast.Slice):
                 return Adder(file, node, target, value)
@@ -109,7 +97,7 @@ def _adder(file: Source, node: ast.AST) -> Adder | None:
 def find(frames: list[Frame], files: Sequence[str], path: str, owner: object) -> Adder | None:
     """`path` leads to the holder, `owner` has it as an attribute, and `files` made its tensors."""
     name, keys = re.sub(r"\[.*?\]", "", path).rpartition(".")[2], re.findall(r"\['(.*?)'\]", path)
-    running = [s for frame in frames if frame.is_user and (s := index.statement_of(frame))]
+    running = [statement for _, statement in index.running(frames)]
 
     def fits(adder: Adder) -> bool:
         key = getattr(getattr(adder.target, "slice", None), "value", None)
@@ -122,7 +110,7 @@ def find(frames: list[Frame], files: Sequence[str], path: str, owner: object) ->
         in_loop = loop is not None and any(file.contains(loop, node) for node in nodes)
         return in_loop + (file.scope(adder.node) in map(file.scope, nodes))
 
-    defined_in = fields(sys.modules.get(type(owner).__module__)).get("__file__") or ""
+    defined_in = file_of(type(owner))
     searched = {defined_in, *files, *(statement.source.file for statement in running)}
     sources = [index.load(file) for file in searched if name and file and index.is_editable(file)]
     adders = (_adder(file, node) for file in sources if file for node in file.parents)

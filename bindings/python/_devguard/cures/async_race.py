@@ -1,6 +1,5 @@
 """async-race: waits between the copy and the access, or makes the copy block."""
 
-import ast
 from typing import Any
 
 from _devguard.cures.race_editor import RaceEditor
@@ -19,13 +18,8 @@ def cure(
     editor = RaceEditor(frames, earlier, later)
     statement, is_beside = editor.first, editor.is_one_statement
     patch = editor.wait_before(on_host=not from_stream)
-    call = statement.focus if statement else None
-    if (
-        not patch
-        and statement
-        and isinstance(call, ast.Call)
-        and index.keyword_of(call, "non_blocking")
-    ):
+    call = statement.call if statement else None
+    if not patch and statement and call and index.keyword_of(call, "non_blocking"):
         patch = edits.set_keyword(statement.source, call, "non_blocking", "False")
         # A blocking copy gives the same data, and only adds a wait. A graph cannot capture one, but
         # neither can it capture the host's access in the same statement.

@@ -1,7 +1,5 @@
 """built-on-host: has the factory make its tensor on the GPU."""
 
-import ast
-
 from _devguard.cures import indices, uploads
 from _devguard.source import edits
 from _devguard.source.index import Span, keyword_of, statement_at
@@ -17,7 +15,7 @@ def cure(
         "The tensor is filled on the CPU and then uploaded, on every step. Make it on the GPU."
     )
     device = uploads.earlier_device(made, upload) if upload else ""
-    if not (upload and made and device and isinstance(factory := made.focus, ast.Call)):
+    if not (upload and made and device and (factory := made.call)):
         return edits.Cure(upload, message)
     patch = edits.set_keyword(made.source, factory, "device", device)
     patch += uploads.drop_move(made, upload)

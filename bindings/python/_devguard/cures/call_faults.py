@@ -26,12 +26,10 @@ def _earlier(scene: Scene, kind: str, name: str) -> tuple[Source, Any] | None:
     """The latest such node that the user's running functions, or their modules, have run."""
     for running in scene.running:
         file, statement = running.file, running.statement
-        for scope in file.scope(statement.node), file.tree:
+        for scope in statement.scope, file.tree:
             nodes = index.nearest(file.find(kind, name, scope), statement.last_line, flow.MAX_LINKS)
             for node in sorted(nodes, key=index.start_of, reverse=True):
-                is_above = (
-                    scope is not file.scope(statement.node) or node.lineno <= statement.last_line
-                )
+                is_above = scope is not statement.scope or node.lineno <= statement.last_line
                 if is_above and not _is_skipped(file, node, statement.node, running.frame):
                     return file, node
     return None
@@ -85,7 +83,7 @@ def cure(frames: list[Frame], site: int, kind: str, found: str, wanted: str) -> 
     if kind in ("generator", "pinning") and default and "cuda" in ast.unparse(default[1]):
         result.message = "The library expects the CPU to be the default device."
         result.patches += [edits.replace_node(default[0], n, '"cpu"') for n in default[1].args[:1]]
-    if statement and isinstance(call := statement.focus, ast.Call):
+    if statement and (call := statement.call):
         if kind == "legacy constructor" or (kind == "generator" and found == "cpu"):
             patch = _move_result(statement, call)
             # Where torch accepts the device, .to() does nothing. Elsewhere it makes the copy that

@@ -44,7 +44,7 @@ def _name_of(values: object, statement: Statement, frame: Frame) -> str:
 
 def _arguments(call: ast.Call, caller: Frame, callee: Frame) -> Iterator[tuple[str, str, object]]:
     """The text, keyword and value of each. A module's call still has them as they were passed."""
-    is_module_call = callee.globals.get("__name__") == "torch.nn.modules.module"
+    is_module_call = callee.module == "torch.nn.modules.module"
     given = callee.locals if is_module_call else {}
     positional, named = members(given.get("args")), members(given.get("kwargs"))
     is_spread = any(isinstance(node, ast.Starred) for node in call.args)

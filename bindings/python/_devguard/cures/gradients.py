@@ -39,7 +39,7 @@ def contents(file: Source, target: ast.AST) -> list[ast.AST]:
         return [read for part in target.elts for read in contents(file, part)]
     if isinstance(target, ast.Name) and not fates.is_read(file, target):
         return list(fates.reads(file, target))
-    return [use for use in fates.mentions(file, base_of(target)) if isinstance(use.ctx, ast.Load)]
+    return fates.loads(file, base_of(target))
 
 
 def _is_known(file: Source, call: ast.Call, frames: list[Frame]) -> bool:
@@ -57,7 +57,7 @@ def _after_return(function: ast.AST, frames: list[Frame]) -> Need:
     """The frames show who gets the result of a function that is running."""
     for depth, frame in enumerate(frames):
         running = statement_of(frame) if frame.is_user else None
-        if running and running.source.scope(running.node) is function:
+        if running and running.scope is function:
             outer = [f for f in frames[depth + 1 :] if not _only_calls(f)]
             caller = statement_of(outer[0]) if outer and outer[0].is_user else None
             return need_of(caller.source, [caller.focus], outer) if caller else Need.LIBRARY
@@ -66,7 +66,7 @@ def _after_return(function: ast.AST, frames: list[Frame]) -> Need:
 
 def _only_calls(frame: Frame) -> bool:
     """As those of a module's call or of torch.no_grad() do."""
-    return str(frame.globals.get("__name__")).startswith("torch.")
+    return frame.module.startswith("torch.")
 
 
 def need_of(file: Source, starts: Sequence[ast.AST], frames: list[Frame]) -> Need:

@@ -143,7 +143,7 @@ def _in_callback(at: Running, tensor: Any, found: Cure) -> None:
         found.patches = [edits.append(function[0], items[0], _steps([tensor]) + ".numpy()")]
 
 
-def _at_definition(scene: Scene, at: Running, node: ast.expr, tensor: Any) -> tuple[Patch, bool]:
+def _at_definition(scene: Scene, at: Running, node: ast.expr) -> tuple[Patch, bool]:
     """Downloads a variable once, if only host code reads it. Also says whether that is the better
     cure: because several lines read it, or because a helper's other callers may pass no tensor."""
     file = at.file
@@ -155,31 +155,25 @@ def _at_definition(scene: Scene, at: Running, node: ast.expr, tensor: Any) -> tu
     reads = flow.reads(file, binding)
     lines = host_uses.lines_of(at, binding)
     if isinstance(binding, ast.arg):
-        caller, function = scene.caller_of(at), file.scope(binding)
+        caller = scene.caller_of(at)
+        function: Any = file.scope(binding)
         is_proved = binding.annotation or any(
             getattr(file.parents[r], "attr", "") in _ONLY_OF_TENSORS for r in reads
         )
-        call = caller.statement.focus if caller else None
-        if (
-            caller
-            and isinstance(call, ast.Call)
-            and isinstance(function, index.Function)
-            and index.function_name(call) == function.name
-        ):
+        call = caller.statement.call if caller else None
+        if caller and call and index.function_name(call) == getattr(function, "name", None):
             argument = dict(flow.arguments(file, function, call)).get(binding)
             has_others = caller.file is not file or len(file.find("call", function.name)) > 1
-            return edits.append(
-                caller.file, argument, steps
-            ) if argument else [], has_others and not is_proved
+            patch = edits.append(caller.file, argument, steps) if argument else []
+            return patch, has_others and not is_proved
     elif value := flow.value_of(file, binding):
         is_only_for_host = all(
             (file.file, file.statement(r).lineno) in lines
             or getattr(file.parents[r], "attr", "") in ("shape", "size")
             for r in reads
         )
-        return edits.append(file, value, steps) if is_only_for_host else [], len(reads) > 1 and len(
-            lines
-        ) > 1
+        patch = edits.append(file, value, steps) if is_only_for_host else []
+        return patch, len(reads) > 1 and len(lines) > 1
     return [], False
 
 
@@ -230,9 +224,7 @@ def cure(frames: list[Frame], site: int, tensor: Any) -> Cure:
             found.names["tensor"] = ast.unparse(named[0])
             if len(reader.nodes) == 1:
                 scene = Scene(frames)
-                patch, is_better = _at_definition(
-                    scene, next(iter(scene.running), at), named[0], tensor
-                )
+                patch, is_better = _at_definition(scene, next(iter(scene.running), at), named[0])
                 found.patches.insert(0 if is_better else 1, patch)
             if not is_numpy_call:
                 # A library may take tensors, but no arrays.

@@ -84,7 +84,7 @@ def _variable(statement: Statement, index: ast.AST, seen: Seen) -> edits.Cure | 
     file, name = statement.source, _whole_of(index) or index
     if not isinstance(name, ast.Name) or not fates.is_private(file, name):
         return None
-    uses = [use for use in fates.mentions(file, name) if fates.is_read(file, use)]
+    uses = fates.uses(file, name)
     first, *others = [use for use in uses if use in seen or file.parents[use] in seen]
     tensor = seen.get(first) or seen[file.parents[first]]
     loop, made = flow.loop_around(file, index), flow.only_value(file, name)

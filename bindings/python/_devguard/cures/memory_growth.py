@@ -155,7 +155,7 @@ def cure(
     found.names = {
         "file": adder.file.file,
         "line": str(found.statement.line),
-        "function": getattr(adder.file.scope(adder.node), "name", "<module>"),
+        "function": index.function_around(adder.file, adder.node),
         "unit": "step" if adder.is_single else "item",
         "rows": str(rows_of(holder) if adder.adds_rows and is_tensor(holder) else 0),
     }

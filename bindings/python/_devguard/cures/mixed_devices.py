@@ -2,7 +2,6 @@
 
 import ast
 import os
-import sys
 from typing import Any
 
 import torch
@@ -18,7 +17,15 @@ from _devguard.causes.survey import Survey
 from _devguard.objects import keys
 from _devguard.objects.optimizers import find_optimizer
 from _devguard.objects.ownership import owner_for_hint
-from _devguard.objects.values import describe, fields, is_module, is_tensor, reachable, same_memory
+from _devguard.objects.values import (
+    describe,
+    fields,
+    file_of,
+    is_module,
+    is_tensor,
+    reachable,
+    same_memory,
+)
 from _devguard.source import edits, flow, index
 from _devguard.source.edits import Cure
 from _devguard.source.frames import Frame
@@ -104,10 +111,9 @@ def _bring_anchor_to_host(at: Running, anchor: object, cure: Cure, provenance: s
                 cure.patches = [edits.append(found[0][0], value, ".cpu()")]
 
 
-def _trace_on_gpu(scene: Scene, devices: Devices, cure: Cure) -> None:
+def _trace_on_gpu(at: Running, callee: ast.AST, devices: Devices, cure: Cure) -> None:
     """A trace keeps the device of each tensor that the function made while it was traced."""
-    at = scene.running[0]
-    traced = flow.only_value(at.file, getattr(at.statement.focus, "func", at.statement.focus))
+    traced = flow.only_value(at.file, callee)
     if isinstance(traced, ast.Call) and flow.qualified(at.file, traced.func) == "torch.jit.trace":
         move = devices.at(at.file, traced).move
         examples = [n for given in traced.args[1:2] for n in getattr(given, "elts", [given])]
@@ -120,7 +126,7 @@ def _trace_on_gpu(scene: Scene, devices: Devices, cure: Cure) -> None:
 def _library_line(frames: list[Frame], site: int) -> tuple[str, str]:
     """The package other than torch that the user's line has called into, and its line."""
     for frame in frames[:site]:
-        package = str(frame.globals.get("__name__")).partition(".")[0]
+        package = frame.module.partition(".")[0]
         if package not in ("torch", "_devguard", "contextlib", "functools", "None"):
             return package, f"{os.path.basename(frame.code.co_filename)}:{index.line_of(frame)}"
     return "", ""
@@ -155,8 +161,7 @@ def _fellow_routes(scene: Scene, devices: Devices, stray: object) -> list[Route]
             # Plain attributes that the user has made and passed in, which .to() leaves behind.
             tensors = [t for t in fields(holder).values() if is_tensor(t) and t.is_cpu]
             tensors = [t for t in tensors if _native.Step(_native.step_of(t)).is_direct]
-            home = fields(sys.modules.get(type(holder).__module__)).get("__file__")
-            is_librarys = type(home) is str and not index.is_editable(home)
+            is_librarys = bool(home := file_of(type(holder))) and not index.is_editable(home)
         if is_librarys and any(same_memory(tensor, stray) for tensor in tensors):
             return [Router(scene, devices, each).follow(at, receiver, False) for each in tensors]
     return []
@@ -219,17 +224,12 @@ def cure(
         return found
     if device == "cpu":
         found.message = _story(provenance, "")
-        is_plain = operand is not None and not isinstance(
-            operand, ast.List | ast.Tuple | ast.Starred
-        )
-        found.patches = [edits.append(at.file, operand, ".cpu()")] if operand and is_plain else []
+        if operand and not isinstance(operand, ast.List | ast.Tuple | ast.Starred):
+            found.patches = [edits.append(at.file, operand, ".cpu()")]
         return found
-    if (
-        not operands
-        and type(at.value(getattr(at.statement.focus, "func", at.statement.focus)))
-        is torch.jit.ScriptFunction
-    ):
-        _trace_on_gpu(scene, devices, found)
+    callee = getattr(at.statement.focus, "func", at.statement.focus)
+    if not operands and type(at.value(callee)) is torch.jit.ScriptFunction:
+        _trace_on_gpu(at, callee, devices, found)
         return found
 
     survey, steps = Survey(), _native.steps_around(fault, MAX_STEPS)
@@ -252,9 +252,8 @@ def cure(
     links[:] = [links[at] for at in operands] + [Link(route, 1, 0) for route in fellows]
     for link in links:
         if maker := network.vertices.get(link.route.step):
-            maker.shares_array = (
-                False  # array_write.py has the arrays that the program still holds.
-            )
+            # array_write.py has the arrays that the program still holds.
+            maker.shares_array = False
     banned: list[object] = []
     best = choices = network.choose()
     while choices and len(found.patches) < MAX_PATCHES:

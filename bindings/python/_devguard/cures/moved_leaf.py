@@ -9,16 +9,12 @@ from _devguard.source.edits import Cure
 def cure(move: index.Span | None) -> Cure:
     statement = index.statement_at(move)
     method = index.method_call(statement.focus) if statement else None
-    if statement is None or method is None or not isinstance(call := statement.focus, ast.Call):
+    if statement is None or method is None or not (call := statement.call):
         return Cure(statement, "Move the data first, and make it require grad afterwards.")
     file, (receiver, name), node = statement.source, method, statement.node
     suffix = f".{name}{file.text_of(call)[len(file.text_of(call.func)) :]}"
-    if (
-        isinstance(receiver, ast.Call)
-        and index.function_name(receiver) == "Parameter"
-        and receiver.args
-    ):
-        patch = edits.append(file, receiver.args[0], suffix) + edits.drop_method(file, call)
+    if data := index.first_argument(receiver, "Parameter"):
+        patch = edits.append(file, data, suffix) + edits.drop_method(file, call)
     elif (
         isinstance(node, ast.Assign)
         and node.value is call

@@ -2,8 +2,7 @@
 
 import ast
 
-from _devguard.cures import uploads
-from _devguard.source import edits, fates, flow, loops
+from _devguard.source import edits, fates, flow, index, loops
 from _devguard.source.index import Source, Span, function_name, keyword_of, root_name, statement_at
 
 _SLOW = "Large uploads from pageable memory are slow, and make the host wait."
@@ -29,7 +28,7 @@ def cure(site: Span | None, downloads: bool, **_: object) -> edits.Cure:
             "Large downloads into pageable memory are several times slower than into pinned memory."
             "\nIf the data need not last, copy_() it into one buffer made with pin_memory=True.",
         )
-    if not (copy and isinstance(move := copy.focus, ast.Call) and (batch := uploads.moved(move))):
+    if not (copy and (move := copy.call) and (batch := index.moved(move))):
         return edits.Cure(copy, _SLOW)
     file = copy.source
     if loader := _loader(file, batch):

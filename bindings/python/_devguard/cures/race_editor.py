@@ -39,9 +39,9 @@ class Access:
 
 def frame_of(statement: Statement, frames: list[Frame]) -> Frame | None:
     """One that runs the statement's function, though perhaps on a later line by now."""
-    file, scope = statement.source, statement.source.scope(statement.node)
-    running = ((f, index.statement_of(f)) for f in frames if f.code.co_filename == file.file)
-    return next((f for f, now in running if now and file.scope(now.node) is scope), None)
+    file = statement.source.file
+    running = ((f, index.statement_of(f)) for f in frames if f.code.co_filename == file)
+    return next((f for f, now in running if now and now.scope is statement.scope), None)
 
 
 def _handle_of(value: Any) -> int | None:
@@ -80,8 +80,7 @@ def insert_below(statement: Statement, text: str) -> Patch:
 
 def _runs_first(access: Access, statement: Statement) -> bool:
     """Whether the statement can have run nothing of the program's before this access."""
-    calls = (n for n in statement.expressions() if isinstance(n, ast.Call))
-    end = index.end_of(statement.focus)
+    calls, end = statement.calls(), index.end_of(statement.focus)
     return access.is_direct and all(c is statement.focus or index.end_of(c) > end for c in calls)
 
 
@@ -98,9 +97,7 @@ class RaceEditor:
     def is_one_function(self) -> bool:
         if not (self.first and self.second) or self.earlier.thread != self.later.thread:
             return False
-        return self.first.source.scope(self.first.node) is self.second.source.scope(
-            self.second.node
-        )
+        return self.first.scope is self.second.scope
 
     def stream(self, access: Access, at: Statement, cuda: str) -> str:
         """How that statement can name the stream of the access. Empty if it cannot."""
@@ -129,12 +126,8 @@ class RaceEditor:
 
     def wait_after(self, on_host: bool = False) -> Patch:
         at = self.first
-        running = (index.statement_of(frame) for frame in self.frames if frame.is_user)
-        if (
-            at is None
-            or self.is_one_statement
-            or any(now and now.node is at.node for now in running)
-        ):
+        running = (now.node for _, now in index.running(self.frames))
+        if at is None or self.is_one_statement or at.node in running:
             return []
         if not (cuda := flow.spelling_of(at.source, "torch.cuda", at.node)):
             return []

@@ -5,7 +5,7 @@ import re
 
 from _devguard.causes import buffers
 from _devguard.cures import indices, uploads
-from _devguard.source import edits, fates, flow, loops
+from _devguard.source import edits, fates, flow, index, loops
 from _devguard.source.index import Source, Span, Statement, is_path, statement_at
 
 _MAKERS = re.compile(r"tensor|as_tensor|from_numpy|\w*Tensor|array|asarray|to|cuda")
@@ -14,7 +14,7 @@ _SAME = "The same bytes are uploaded on every step."
 
 def _data_names(file: Source, node: ast.AST) -> list[ast.Name]:
     """The variables that go into the data, and not only into its device or type."""
-    places = [place for part in ast.walk(node) if (place := uploads.destination(part))]
+    places = [place for part in ast.walk(node) if (place := index.device_argument(part))]
     return [
         name
         for name in loops.names_in(node)
@@ -39,7 +39,7 @@ def _as_buffer(file: Source, data: ast.expr | None) -> edits.Patch:
         return []
     # Any other use may need the tensor on the host.
     uses = fates.mentions(file, data)
-    match [use for use in uses if getattr(file.parents[use], "attr", "") not in uploads.MOVES]:
+    match [use for use in uses if getattr(file.parents[use], "attr", "") not in index.MOVES]:
         case [target] if value := flow.value_of(file, target):
             assignment, owner = file.statement(target), file.class_around(data)
             if (
@@ -56,7 +56,7 @@ def _as_buffer(file: Source, data: ast.expr | None) -> edits.Patch:
 
 def _hoisted(file: Source, move: ast.Call, loop: flow.Loop) -> edits.Patch:
     parts, data = list(ast.walk(move)), _data_names(file, move)
-    calls = [fates.api_name(file, part) for part in parts if isinstance(part, ast.Call)]
+    calls = [fates.api_name(file, call) for call in index.calls_in(move)]
     if (
         not all(_MAKERS.fullmatch(name) or name in uploads.PORTABLE for name in calls)
         or any(loops.binds(file, loop, name.id) for name in loops.names_in(move))
@@ -64,7 +64,7 @@ def _hoisted(file: Source, move: ast.Call, loop: flow.Loop) -> edits.Patch:
         or (data and any(loops.conditions(file, move, loop)))
     ):
         return []
-    named = [uploads.moved(move) or next(iter(move.args), None)]
+    named = [index.moved(move) or next(iter(move.args), None)]
     named += getattr(file.parents[move], "targets", [])
     words = filter(None, (getattr(node, "id", "") or getattr(node, "attr", "") for node in named))
     name = loops.spare_name(file, f"{next(words, 'constant')}_on_gpu")
@@ -74,7 +74,7 @@ def _hoisted(file: Source, move: ast.Call, loop: flow.Loop) -> edits.Patch:
 
 def _rebound(upload: Statement, loop: flow.Loop) -> edits.Patch:
     """Only a variable of the loop's own scope can be rebound, and only if nothing else uses it."""
-    file, data = upload.source, uploads.moved(upload.focus)
+    file, data = upload.source, index.moved(upload.focus)
     if not isinstance(data, ast.Name) or not fates.is_private(file, data):
         return []
     if any(use is not data and use.lineno >= loop.lineno for use in fates.mentions(file, data)):
@@ -112,7 +112,7 @@ def cure(
         return None
     if not always:
         return edits.Cure(upload, "The same bytes are uploaded on nearly every step.")
-    if patch := _as_buffer(file, uploads.moved(move)):
+    if patch := _as_buffer(file, index.moved(move)):
         advice = "\nAs a buffer it moves once, when its module is moved, and is cast with it too."
     elif loop and isinstance(move, ast.Call) and (patch := _hoisted(file, move, loop)):
         advice = " Upload them once, before the loop."

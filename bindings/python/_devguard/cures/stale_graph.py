@@ -29,9 +29,6 @@ class _Change:
     makers: set[index.Span]  # Of live tensors that have the old size.
     was_named: bool  # A variable had it at the capture.
 
-    def running(self) -> list[tuple[Frame, Statement]]:
-        return [(frame, now) for frame in self.frames if (now := index.statement_of(frame))]
-
     def owner_name(self) -> str:
         for frame in self.frames:
             for name, value in frame.variables().items():
@@ -58,7 +55,7 @@ class _Change:
 
     def find_assignment(self) -> Statement | None:
         """The only one after the capture, for a change that has freed nothing."""
-        files = {now.source for _, now in self.running()}
+        files = {now.source for _, now in index.running(self.frames)}
         found = [
             Statement(file, node)
             for file in files
@@ -80,12 +77,7 @@ def _copy_in(change: _Change, at: Statement) -> Patch:
     match at.node:
         case ast.Assign([target], value) if change.is_target(target) and not _is_none(value):
             is_trained = getattr(change.successor, "requires_grad", False)
-            if (
-                isinstance(value, ast.Call)
-                and index.function_name(value) == "Parameter"
-                and value.args
-            ):
-                value = value.args[0]
+            value = index.first_argument(value, "Parameter") or value
             receiver = file.text_of(target)
             receiver += ".data" * (is_trained and not receiver.endswith(".data"))
             return edits.replace_node(file, at.node, f"{receiver}.{method}({file.text_of(value)})")
@@ -95,7 +87,7 @@ def _copy_in(change: _Change, at: Statement) -> Patch:
                 if target.id == change.name and fresh not in file.words:
                     insertion = edits.insert_before(file, first, f"{target.id}.copy_({fresh})")
                     return insertion and edits.replace_node(file, target, fresh) + insertion
-    if isinstance(call := at.focus, ast.Call) and index.keyword_of(call, "assign"):
+    if (call := at.call) and index.keyword_of(call, "assign"):
         return edits.set_keyword(file, call, "assign", "")
     return []
 
@@ -113,8 +105,8 @@ def _keep(change: _Change) -> Patch:
     at = change.captured
     if not (at and isinstance(at.node, ast.With) and change.name.isidentifier()):
         return []
-    calls = [item.context_expr for item in at.node.items if isinstance(item.context_expr, ast.Call)]
-    graph = next((c.args[0] for c in calls if index.function_name(c) == "graph" and c.args), None)
+    graphs = (index.first_argument(item.context_expr, "graph") for item in at.node.items)
+    graph = next(filter(None, graphs), None)
     if not (graph and index.is_path(graph) and flow.reaching(at.source, change.name, at.node)[1]):
         return []
     attribute = "kept_" * hasattr(torch.cuda.CUDAGraph, change.name) + change.name
@@ -122,9 +114,8 @@ def _keep(change: _Change) -> Patch:
     return edits.insert_before(at.source, at.node, line)
 
 
-def _call_in(statement: Statement | None, name: str) -> ast.Call | None:
-    calls = (n for n in (statement.expressions() if statement else ()) if isinstance(n, ast.Call))
-    return next((call for call in calls if index.function_name(call) == name), None)
+def _call_in(statement: Statement, name: str) -> ast.Call | None:
+    return next((call for call in statement.calls() if index.function_name(call) == name), None)
 
 
 def _for_lost_tensor(change: _Change, found: Cure, is_freed: bool) -> None:
@@ -182,7 +173,7 @@ def _spelt_number(value: object) -> str:
 def _for_setting(change: _Change, found: Cure, before: object) -> None:
     found.names |= {"before": _spelt_number(before), "after": _spelt_number(change.successor)}
     writer, constructor = change.find_assignment(), None
-    for frame, now in change.running():
+    for frame, now in index.running(change.frames):
         for call in now.source.find("call", "step"):
             scheduler = evaluate(getattr(call.func, "value", call), frame)
             if fields(scheduler).get("optimizer") is change.owner:
@@ -201,7 +192,7 @@ def _for_setting(change: _Change, found: Cure, before: object) -> None:
         )
         return
     found.message = "Make lr a tensor on the GPU, and change it in place, as torch's schedulers do."
-    if not (constructor and isinstance(call := constructor.focus, ast.Call) and len(groups) == 1):
+    if not (constructor and (call := constructor.call) and len(groups) == 1):
         return
     file, rate = constructor.source, index.keyword_of(call, "lr") or next(iter(call.args[1:]), None)
     if rate and (module := flow.spelling_of(file, "torch", call)):
@@ -218,12 +209,8 @@ def _device_of(device: torch.device) -> str:
 
 
 def _make_on_gpu(made: Statement | None) -> Patch:
-    call = made.focus if made else None
-    if not (
-        made
-        and isinstance(call, ast.Call)
-        and flow.qualified(made.source, call.func).startswith("torch.")
-    ):
+    call = made.call if made else None
+    if not (made and call and flow.qualified(made.source, call.func).startswith("torch.")):
         return []
     if index.function_name(call) not in ("tensor", "as_tensor", "full", "zeros", "ones", "empty"):
         return []

@@ -53,8 +53,8 @@ def _record_stream(editor: RaceEditor, maker: Statement | None) -> Patch:
 
 def _await_collective(editor: RaceEditor) -> Patch:
     first, second = editor.first, editor.second
-    call = first.focus if first and editor.earlier.is_collective else None
-    if not (first and isinstance(call, ast.Call) and index.keyword_of(call, "async_op")):
+    call = first.call if first and editor.earlier.is_collective else None
+    if not (first and call and index.keyword_of(call, "async_op")):
         return []
     if isinstance(first.node, ast.Expr) and first.node.value is call:
         return edits.set_keyword(first.source, call, "async_op", "")

@@ -5,18 +5,9 @@ import linecache
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from _devguard.cures.uploads import moved
-from _devguard.source import edits, fates, flow, loops
+from _devguard.source import edits, fates, flow, index, loops
 from _devguard.source.edits import Patch
-from _devguard.source.index import (
-    Source,
-    Statement,
-    end_of,
-    keyword_of,
-    method_call,
-    root_name,
-    start_of,
-)
+from _devguard.source.index import Source, Statement, end_of, keyword_of, method_call, start_of
 
 Place = tuple[str, int, str]  # A frame's file, line and function.
 
@@ -40,11 +31,10 @@ class Cause:
         return self.text in text and function in (self.functions.split() or [function])
 
     def explain(self, statement: Statement | None) -> edits.Cure:
-        if self.edit and statement and isinstance(statement.focus, ast.Call):
-            return edits.Cure(
-                statement, self.message, [self.edit(statement.source, statement.focus)]
-            )
-        return edits.Cure(statement, self.message)
+        found = edits.Cure(statement, self.message)
+        if self.edit and statement and statement.call:
+            found.patches = [self.edit(statement.source, statement.call)]
+        return found
 
 
 def _add_keyword(file: Source, call: ast.Call | None, name: str, value: str) -> Patch:
@@ -56,7 +46,7 @@ def _add_keyword(file: Source, call: ast.Call | None, name: str, value: str) -> 
 
 def _maker(file: Source, node: ast.AST | None, hops: int = 4) -> ast.Call | None:
     """The call that has made the object, if nothing has written to that."""
-    while inner := moved(node):
+    while inner := index.moved(node):
         node = inner
     if isinstance(node, ast.Name | ast.Attribute) and hops:
         is_written = loops.writes(file, file.tree, node)
@@ -73,8 +63,7 @@ def _constructor(file: Source, call: ast.Call) -> ast.Call | None:
 
 
 def _only_call(file: Source, *names: str) -> ast.Call | None:
-    calls = (node for node in file.parents if isinstance(node, ast.Call))
-    found = [call for call in calls if fates.api_name(file, call) in names]
+    found = [call for call in index.calls_in(file.tree) if fates.api_name(file, call) in names]
     return found[0] if len(found) == 1 else None
 
 
@@ -129,9 +118,8 @@ def _move_step_counters(file: Source, call: ast.Call) -> Patch:
     if not step or step[1] != "step" or call.args or call.keywords or point is None:
         return []
     # An outer loop may load a checkpoint, so one loop is far enough.
-    if (loop := flow.loop_around(file, point)) and not loops.binds(
-        file, loop, root_name(call.func)
-    ):
+    loop = flow.loop_around(file, point)
+    if loop and not loops.binds(file, loop, index.root_name(call.func)):
         point = loop
     name = loops.spare_name(file, "parameter_state")
     text = f"for {name} in {file.receiver_text(step[0])}.state.values():\n"

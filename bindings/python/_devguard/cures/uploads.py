@@ -2,17 +2,9 @@
 
 import ast
 
-from _devguard.source import edits, fates, flow, loops
-from _devguard.source.index import (
-    Source,
-    Statement,
-    function_name,
-    keyword_of,
-    method_call,
-    returns_of,
-)
+from _devguard.source import edits, fates, flow, index, loops
+from _devguard.source.index import Source, Statement, function_name, keyword_of, moved
 
-MOVES = ("to", "cuda")
 COMPUTING = {
     *("abs", "amax", "amin", "argmax", "argmin", "clamp", "exp", "log", "mean", "sqrt", "square"),
     *("log_softmax", "relu", "sigmoid", "softmax", "sum", "tanh", "tril", "triu"),
@@ -26,23 +18,10 @@ PORTABLE = {
 _DEVICE_MAKERS = ("torch.device", "torch.cuda.current_device", "builtins.int")
 
 
-def moved(node: ast.AST | None) -> ast.expr | None:
-    """The `x` of `x.to(...)` or `x.cuda()`."""
-    call = method_call(node)
-    return call[0] if call and call[1] in MOVES else None
-
-
-def destination(call: ast.AST) -> ast.expr | None:
-    """The argument that chooses the device. That of .to() may also be a tensor or a dtype."""
-    if not isinstance(call, ast.Call):
-        return None
-    return keyword_of(call, "device") or (call.args[0] if moved(call) and call.args else None)
-
-
 def _taker(file: Source, node: ast.AST) -> ast.Call | None:
     """The call whose destination it is."""
     call = next((n for n in file.ancestors(file.parents[node]) if isinstance(n, ast.Call)), None)
-    return call if call and destination(call) is node else None
+    return call if call and index.device_argument(call) is node else None
 
 
 def _is_device(file: Source, node: ast.AST | None, hops: int = 4) -> bool:
@@ -50,7 +29,7 @@ def _is_device(file: Source, node: ast.AST | None, hops: int = 4) -> bool:
     if isinstance(node, ast.IfExp):
         return _is_device(file, node.body, hops)
     if isinstance(node, ast.Call) and hops and (found := fates.callee(file, node)):
-        return any(_is_device(found[0], each.value, hops - 1) for each in returns_of(*found))
+        return any(_is_device(found[0], each.value, hops - 1) for each in index.returns_of(*found))
     if isinstance(node, ast.Call):
         return flow.qualified(file, node.func) in _DEVICE_MAKERS
     if not isinstance(node, ast.Name | ast.Attribute) or hops == 0:
@@ -58,13 +37,13 @@ def _is_device(file: Source, node: ast.AST | None, hops: int = 4) -> bool:
     value = flow.only_value(file, node)
     if getattr(node, "attr", "") == "device" or _is_device(file, value, hops - 1):
         return True
-    takers = [_taker(file, use) for use in fates.mentions(file, node) if fates.is_read(file, use)]
+    reads = fates.uses(file, node)
+    takers = [_taker(file, use) for use in reads]
     if any(call and (function_name(call) != "to" or keyword_of(call, "device")) for call in takers):
         return True
     # A tensor would not be passed in only for others to be moved like it.
     given = value if isinstance(node, ast.Attribute) else node
     bindings = flow.definitions(file, given) if isinstance(given, ast.Name) else []
-    reads = [use for use in fates.mentions(file, node) if fates.is_read(file, use)]
     uses = fates.follow(file, reads, enters_calls=True).ends
     is_parameter = bool(bindings) and all(isinstance(each, ast.arg) for each in bindings)
     return is_parameter and all(_taker(*use) for use in uses)
@@ -74,7 +53,7 @@ def _portable_step(file: Source, node: ast.AST) -> list[ast.AST] | None:
     match parent := file.parents[node]:
         case ast.Attribute(attr=method) if isinstance(call := file.parents[parent], ast.Call):
             has_tensor = method == "clamp" and loops.names_in(ast.Tuple(call.args))
-            is_portable = call.func is parent and method in {*PORTABLE, *MOVES}
+            is_portable = call.func is parent and method in {*PORTABLE, *index.MOVES}
             return [call] if is_portable and not has_tensor else None
         case ast.BinOp(left=left, right=right):
             return None if loops.names_in(right if left is node else left) else [parent]
@@ -97,7 +76,7 @@ def earlier_device(made: Statement | None, upload: Statement) -> str:
         return ""
     if not way_up(made, upload) or file.scope(made.node) is not file.scope(move):
         return ""
-    if (argument := destination(move)) is None:
+    if (argument := index.device_argument(move)) is None:
         return '"cuda"' if function_name(move) == "cuda" else ""
     is_bound = made.node is upload.node or all(
         binding.lineno < made.line
@@ -110,8 +89,7 @@ def earlier_device(made: Statement | None, upload: Statement) -> str:
 
 def drop_move(made: Statement, upload: Statement) -> edits.Patch:
     """If it follows at once, and does nothing else."""
-    move = upload.focus
-    if not isinstance(move, ast.Call) or moved(move) is not made.focus:
+    if not (move := upload.call) or moved(move) is not made.focus:
         return []
     given = [*move.args, *(keyword for keyword in move.keywords if keyword.arg != "non_blocking")]
     return edits.drop_method(upload.source, move) if len(given) <= 1 else []

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from _devguard.cures.accumulators import total_of
 from _devguard.source import fates, flow, loops
-from _devguard.source.index import MAX_PARSED_FILES, Source
+from _devguard.source.index import MAX_PARSED_FILES, Source, calls_in
 
 _PURE_FUNCTIONS = {"abs", "dict", "float", "format", "int", "max", "min", "repr", "round", "str"}
 # A value that passes through one of these is still on its way.
@@ -70,7 +70,7 @@ def _ending(file: Source, node: ast.AST, site: ast.AST) -> tuple[Use, ast.expr |
 def _run_by(file: Source, part: ast.AST, hops: int = 3) -> Iterator[ast.AST]:
     """It, and the user's functions that it calls each time."""
     yield part
-    for call in (node for node in ast.walk(part) if hops and isinstance(node, ast.Call)):
+    for call in calls_in(part) if hops else ():
         if (found := fates.callee(file, call)) and not loops.is_occasional(file, call, part):
             yield from _run_by(*found, hops - 1)
 
@@ -92,9 +92,7 @@ def _steers(turn: set[ast.AST], home: Source, keeper: ast.expr) -> bool:
     base = keeper
     while isinstance(base, ast.Subscript):
         base = base.value
-    uses: list[ast.AST] = [
-        use for use in fates.mentions(home, base) if isinstance(use.ctx, ast.Load)
-    ]
+    uses = fates.loads(home, base)
     if base is not keeper:
         outer = (
             node for use in uses for node in home.ancestors(use) if type(node) is ast.Subscript
@@ -130,7 +128,7 @@ def use_of(file: Source, value: ast.AST, is_number: bool) -> Use:
 
 def has_timer(file: Source, within: ast.AST, hops: int = 1) -> bool:
     """Also in a function that it calls, or a class that it makes."""
-    for call in (node for node in ast.walk(within) if isinstance(node, ast.Call)):
+    for call in calls_in(within):
         if found := fates.callee(file, call):
             home, function = found
             is_made = function.name == "__init__"
@@ -144,7 +142,7 @@ def has_timer(file: Source, within: ast.AST, hops: int = 1) -> bool:
 @functools.lru_cache(MAX_PARSED_FILES)
 def may_need_waits(file: Source) -> bool:
     """Whether the file has timers, streams or other threads anywhere."""
-    calls = [n for n in file.parents if isinstance(n, ast.Call) and fates.api_name(file, n)]
+    calls = [call for call in calls_in(file.tree) if fates.api_name(file, call)]
     words = [flow.qualified(file, call.func) or fates.api_name(file, call) for call in calls]
     words += [keyword.arg or "" for call in calls for keyword in call.keywords]
     return has_timer(file, file.tree) or any(map(_STREAMS.search, words))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from _devguard.doctor import elf, faults, releases
 from _devguard.doctor.checks import Check, Status, Version, dotted, listed
+from _devguard.doctor.fat_binaries import Architecture
 from _devguard.doctor.frameworks import READERS, Needs
 from _devguard.doctor.loader import Copy, Loader, Loading
 from _devguard.doctor.machine import INSTALL_DRIVER, Machine
@@ -20,9 +21,7 @@ def _runs_on(architecture: str, capability: Version) -> bool:
     found = re.fullmatch(r"(sm_|compute_)?(\d+)\.?(\d)[af]?", architecture)
     if not found:
         return True
-    built = (int(found[2]), int(found[3]))
-    # The driver compiles PTX for any later GPU. Machine code stays within its major version.
-    return built <= capability and (found[1] != "sm_" or built[0] == capability[0])
+    return Architecture(found[1] != "sm_", (int(found[2]), int(found[3]))).runs_on(capability)
 
 
 class Diagnosis:
@@ -100,7 +99,7 @@ class Diagnosis:
         elif loading.missing.get("libcuda.so.1"):
             message = f"{needs.title} cannot be imported without the driver's libcuda.so.1."
             yield Check(name, "fault", message, INSTALL_DRIVER)
-        yield from filter(None, [faults.old_jit_linker(name, loading, self.loader, package.pip)])
+        yield from faults.old_jit_linker(name, loading, self.loader, package.pip)
         for soname, copy in loading.picked.items():
             # A version of one number is only the soname's.
             known = releases.stem(soname) == "libcudnn" and len(copy.version) > 1
@@ -167,9 +166,7 @@ class Diagnosis:
             for path in set(folder.glob("libcusparse.so.*")) - judged:
                 try:
                     loading = self.loadings["wheels"] = self.loader.load([path])
-                    yield from filter(
-                        None, [faults.old_jit_linker("wheels", loading, self.loader, "pip")]
-                    )
+                    yield from faults.old_jit_linker("wheels", loading, self.loader, "pip")
                 except elf.UnreadableError as error:
                     yield Check("wheels", "fault", f"{error}.")
 

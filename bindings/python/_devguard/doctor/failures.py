@@ -33,13 +33,10 @@ def _problems(diagnosis: Diagnosis, framework: str) -> list[Check]:
 def _without_driver(diagnosis: Diagnosis, framework: str) -> Check:
     driver = machine.check_driver(diagnosis.machine)
     message = f"{framework or 'This line'} needs the NVIDIA driver.\n{driver.message}"
-    if framework == "torch" and not driver.hint:
-        return Check(
-            "driver", "fault", message, "export DEVGUARD_SIMULATE=1  # a GPU in host memory"
-        )
-    return Check(
-        "driver", "fault", message, driver.hint or "Run it on a machine with an NVIDIA GPU."
-    )
+    cure = "Run it on a machine with an NVIDIA GPU."
+    if framework == "torch":
+        cure = "export DEVGUARD_SIMULATE=1  # a GPU in host memory"
+    return Check("driver", "fault", message, driver.hint or cure)
 
 
 def _install(name: str, diagnosis: Diagnosis) -> str:
@@ -61,11 +58,8 @@ def _install(name: str, diagnosis: Diagnosis) -> str:
 
 def _not_found(name: str, diagnosis: Diagnosis, framework: str) -> Check:
     has_copy = any(copy.path.name == name for copy in diagnosis.loader.installed)
-    if (
-        releases.stem(name) in releases.DRIVER_LIBRARIES
-        and not has_copy
-        and not diagnosis.machine.driver
-    ):
+    is_driver = releases.stem(name) in releases.DRIVER_LIBRARIES
+    if is_driver and not has_copy and not diagnosis.machine.driver:
         return _without_driver(diagnosis, framework)
     if name.endswith(".so") and not has_copy and (copies := diagnosis.loader.copies(name)):
         found = listed(map(str, copies))
@@ -73,7 +67,6 @@ def _not_found(name: str, diagnosis: Diagnosis, framework: str) -> Check:
         return Check(name, "fault", message, f"ctypes.CDLL({str(copies[0].path)!r})")
     cudas = " or ".join(map(dotted, releases.cuda_of(name)))
     who = (framework or "This line") + (f" (CUDA {cudas})" if cudas else "")
-    is_driver = releases.stem(name) in releases.DRIVER_LIBRARIES
     install = machine.INSTALL_DRIVER if is_driver else _install(name, diagnosis)
     return faults.absent(name, "fault", who, [name], diagnosis.loader, install)
 
@@ -144,14 +137,12 @@ def explain_error(text: str, framework: str) -> Check:
 def explain_cpu_build(framework: str) -> Check:
     diagnosis = _diagnosis()
     checks = diagnosis.framework(framework)
-    needs = diagnosis.needs.get(framework)
+    hint = needs.replace if (needs := diagnosis.needs.get(framework)) else _PROBE
     lines = [checks[0].message if checks else f"This {framework} is built without CUDA."]
     if not diagnosis.machine.gpus:
         lines.append(machine.check_driver(diagnosis.machine).message)
-        return Check(
-            framework, "fault", "\n".join(lines), _without_driver(diagnosis, framework).hint
-        )
-    return Check(framework, "fault", "\n".join(lines), needs.replace if needs else _PROBE)
+        hint = _without_driver(diagnosis, framework).hint
+    return Check(framework, "fault", "\n".join(lines), hint)
 
 
 def explain_fallback(framework: str) -> Check:

@@ -82,7 +82,7 @@ def lacks_symbol(
     return outdated(subject, need, winner, better, install)
 
 
-def old_jit_linker(subject: str, loading: Loading, loader: Loader, pip: str) -> Check | None:
+def old_jit_linker(subject: str, loading: Loading, loader: Loader, pip: str) -> list[Check]:
     # Its symbols carry the minor release, so an older copy of the same soname does not do.
     for name, winner in loading.picked.items():
         if releases.stem(name) != "libnvJitLink":
@@ -91,8 +91,8 @@ def old_jit_linker(subject: str, loading: Loading, loader: Loader, pip: str) -> 
         for user in loading.users.get(name, []):
             if lacking := sorted(elf.symbols(user, "__nvJitLink") - offered):
                 install = upgrade(pip, winner)
-                return lacks_symbol(subject, user.name, lacking[0], winner, loader, install)
-    return None
+                return [lacks_symbol(subject, user.name, lacking[0], winner, loader, install)]
+    return []
 
 
 def upgrade(pip: str, copy: Copy) -> str:

@@ -98,8 +98,7 @@ def _tensorflow(package: Package, environment: Environment, machine: Machine) ->
     needs.replace = f"{package.pip} install --upgrade 'tensorflow[and-cuda]'"
     if package.name != "tensorflow":
         # These distributions own the same folder.
-        confirm = " -y" * (package.pip == "pip")
-        needs.replace = f"{package.pip} uninstall{confirm} {package.name} && {needs.replace}"
+        needs.replace = package.swap(package.name, "--upgrade 'tensorflow[and-cuda]'")
     if not build.get("is_cuda_build", package.name.endswith("-gpu")):
         return needs
     cuda, cudnn = releases.tensorflow_needs(version)
@@ -169,10 +168,7 @@ def _cupy(package: Package, environment: Environment, machine: Machine) -> Needs
     needs.complete = f"{package.pip} install --upgrade 'cupy-cuda{max(needs.cuda[0], 12)}x[ctk]'"
     major = _best_major(machine)
     best = f"'cupy-cuda{major}x[ctk]'" if major >= 12 else "cupy-cuda11x"
-    confirm = " -y" * (package.pip == "pip")
-    needs.replace = (
-        f"{package.pip} uninstall{confirm} {package.name} && {package.pip} install {best}"
-    )
+    needs.replace = package.swap(package.name, best)
     if needs.cuda < (12,):
         needs.complete = needs.replace
     return needs
@@ -214,11 +210,8 @@ def _rapids(package: Package, environment: Environment, machine: Machine) -> Nee
     wheels = {releases.wheel(name, needs.cuda[0]) for name in needs.opened}
     needs.complete = f"{package.pip} install {' '.join(sorted(wheels))}"
     names = sorted({part.name.rpartition("-")[0] for part in parts})
-    confirm = " -y" * (package.pip == "pip")
-    needs.replace = (
-        f"{package.pip} uninstall{confirm} {' '.join(part.name for part in parts)} && "
-        f"{package.pip} install {' '.join(f'{name}-cu{_best_major(machine)}' for name in names)}"
-    )
+    best = " ".join(f"{name}-cu{_best_major(machine)}" for name in names)
+    needs.replace = package.swap(" ".join(part.name for part in parts), best)
     kinds = {(parse_version(part.name), parse_version(part.version)[:2]) for part in parts}
     if kinds != {(needs.cuda, release)}:
         message = f"Its parts are from different releases: {listed(part.pin for part in parts)}."

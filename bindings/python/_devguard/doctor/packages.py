@@ -51,6 +51,12 @@ class Package:
                 return "uv pip"
         return "pip"
 
+    def swap(self, old: str, new: str) -> str:
+        """The command that puts one set of distributions in the place of another."""
+        return (
+            f"{self.pip} uninstall{' -y' * (self.pip == 'pip')} {old} && {self.pip} install {new}"
+        )
+
 
 def names_in(folder: Path) -> list[str]:
     try:

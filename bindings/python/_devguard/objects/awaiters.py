@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
@@ -24,12 +25,6 @@ def _is_child_process() -> bool:
 def is_worker(thread: int) -> bool:
     """Whether another thread or process has started this one, and may ask how it has fared."""
     return _is_child_process() or thread != threading.main_thread().ident
-
-
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _frames_of_tasks(running: list[FrameType]) -> Iterator[FrameType]:
@@ -76,8 +71,10 @@ def may_handle(raised: type) -> bool:
     """
     threads = sys._current_frames()
     # The handlers on this stack have been asked already, and only those around the call matter.
-    own = {id(frame.f_code) for frame in _callers(threads.pop(threading.get_ident()))}
-    running = [frame for top in threads.values() for frame in _callers(top)]
+    own = {
+        id(frame.f_code) for frame, _ in traceback.walk_stack(threads.pop(threading.get_ident()))
+    }
+    running = [frame for top in threads.values() for frame, _ in traceback.walk_stack(top)]
     others = {id(frame.f_code): frame for frame in [*running, *_frames_of_tasks(running)]}
     return any(
         _native.is_users_file(os.fsencode(frame.f_code.co_filename))

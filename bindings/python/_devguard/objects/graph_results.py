@@ -33,8 +33,8 @@ def _held(file: Source, node: ast.expr, is_plain: bool) -> HeldResult:
 
 def _replays_in(file: Source, node: ast.AST | None) -> bool:
     frames = (f for f in _replay_frames.values() if f.code.co_filename == file.file)
-    running = filter(None, map(index.statement_of, frames))
-    return node is not None and any(file.contains(node, each.focus) for each in running)
+    running = (now.focus for _, now in index.running(frames))
+    return node is not None and any(file.contains(node, each) for each in running)
 
 
 def _stored_values(file: Source, container: str) -> list[ast.expr]:

@@ -178,7 +178,7 @@ def is_made_anew(drop: "Span | None") -> bool:
         case _:
             return False
     loop = flow.loop_around(file, statement.node)
-    for node in ast.walk(file.scope(statement.node)):
+    for node in ast.walk(statement.scope):
         if isinstance(node, ast.expr) and isinstance(getattr(node, "ctx", None), ast.Store):
             is_later = node.lineno > statement.line or (loop and file.contains(loop, node))
             places = [node, node.value] if isinstance(node, ast.Subscript) else [node]

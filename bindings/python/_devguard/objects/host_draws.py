@@ -42,11 +42,10 @@ class HostDraws:
             return None
         places: dict[ast.AST, index.Source] = {block.node: block.source}
         for statement in filter(None, map(index.statement_at, work)):
-            scope = statement.source.scope(statement.node)
-            if scope is not block.source.scope(block.node) and isinstance(scope, index.Function):
-                places[scope] = statement.source
+            if statement.scope is not block.scope and isinstance(statement.scope, index.Function):
+                places[statement.scope] = statement.source
         for top, file in places.items():
-            for call in (node for node in ast.walk(top) if isinstance(node, ast.Call)):
+            for call in index.calls_in(top):
                 module, _, name = flow.qualified(file, call.func).rpartition(".")
                 if module in self._drawn and name not in _DRAW_NOTHING:
                     return index.span_of(file, call), index.function_around(file, call)

@@ -7,10 +7,10 @@ import functools
 import linecache
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 
-from _devguard.objects.values import fields
+from _devguard.objects.values import fields, file_of
 from _devguard.paths import PACKAGE
 from _devguard.source import index as source
 from _devguard.source.frames import MAX_ITEMS
@@ -40,13 +40,9 @@ def _keys_in(text: str) -> frozenset[str]:
 
 def _files(holders: Iterable[object] = ()) -> Iterator[str]:
     """Those of the running code and the holders' classes, and then all of the user's."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            yield frame.f_code.co_filename
-        frame = frame.f_back
-    homes = {cls.__module__ for holder in holders for cls in type(holder).__mro__}
-    yield from (fields(sys.modules.get(home)).get("__file__") or "" for home in homes)
+    running = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    yield from (file for file in running if not file.startswith(PACKAGE))
+    yield from (file_of(cls) for holder in holders for cls in type(holder).__mro__)
     loaded = [fields(module).get("__file__") for module in list(sys.modules.values())]
     for file in *loaded, *list(linecache.cache):  # The cache has a notebook's cells.
         if type(file) is str and not file.endswith(".so") and source.is_editable(file):

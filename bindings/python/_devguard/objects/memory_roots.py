@@ -32,13 +32,13 @@ def _in_libraries(frames: list[Frame]) -> Namespace:
     """Their variables' names would mean nothing to the user."""
     calls: dict[str, list[object]] = {}
     for frame in frames:
-        package = str(frame.globals.get("__name__")).partition(".")[0]
+        package = frame.module.partition(".")[0]
         calls.setdefault(f"a running call of {package}", []).extend(frame.locals.values())
     return "", calls, Keeper.RUNNING_CALL
 
 
 def is_in(frame: Frame, module: str, function: str) -> bool:
-    return (frame.globals.get("__name__"), frame.code.co_name) == (module, function)
+    return (frame.module, frame.code.co_name) == (module, function)
 
 
 def _predictions(frames: list[Frame]) -> Namespace:

@@ -96,9 +96,7 @@ class Survey:
         self.running = any(id(frame.instance) in self._owners for frame in frames)
         self._count_references(frames)
         self._callers = [m for frame in frames if is_module(m := frame.instance)]
-        self.in_checkpoint = any(
-            frame.globals.get("__name__") == "torch.utils.checkpoint" for frame in frames
-        )
+        self.in_checkpoint = any(frame.module == "torch.utils.checkpoint" for frame in frames)
 
     def note_checkpointing(self, is_inside: bool) -> bool:
         """Whether a checkpointed function has used these modules, now or at an earlier repair."""
@@ -193,7 +191,7 @@ class Survey:
             names = set(frame.code.co_varnames).difference(frame.code.co_cellvars)
             values = [frame.locals[name] for name in names if name in frame.locals]
             count(map(id, values))
-            if str(frame.globals.get("__name__")).startswith("torch.optim."):
+            if frame.module.startswith("torch.optim."):
                 lists |= {id(value): value for value in values if type(value) is list}
         count(id(item) for items in lists.values() for item in items)
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import itertools
+import sys
 from collections import UserDict, deque
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -46,6 +47,12 @@ def fields(value: object) -> dict[str, Any]:
     except AttributeError:
         return {}
     return found if type(found) is dict else {}
+
+
+def file_of(cls: type) -> str:
+    """That of the class's module, or nothing."""
+    file = fields(sys.modules.get(cls.__module__)).get("__file__")
+    return file if type(file) is str else ""
 
 
 def registered(module: object, kind: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from _devguard import _native
-from _devguard.source.index import PRIMARY, Source, Statement, end_of, start_of
+from _devguard.source.index import PRIMARY, Source, Statement, end_of, function_name, start_of
 
 Position = tuple[int, int]  # A line, and a column in UTF-8 bytes.
 
@@ -96,8 +96,8 @@ def drop_method(file: Source, call: ast.Call, suffix: str = "") -> Patch:
 def rename(file: Source, call: ast.Call, name: str) -> Patch:
     """Replaces the last part of the callee's name."""
     line, column = end_of(call.func)
-    old = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-    return replace_range(file, call, (line, column - len(old.encode())), (line, column), name)
+    start = line, column - len(function_name(call).encode())
+    return replace_range(file, call, start, (line, column), name)
 
 
 def _past_parentheses(file: Source, node: ast.AST, outer: ast.AST) -> Position:

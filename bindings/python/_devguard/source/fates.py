@@ -57,24 +57,31 @@ def is_read(file: Source, node: ast.Name | ast.Attribute) -> bool:
     return isinstance(node.ctx, ast.Load) or isinstance(file.parents[node], ast.AugAssign)
 
 
+def uses(file: Source, holder: ast.AST) -> list[ast.Name | ast.Attribute]:
+    """The mentions that read it, also to update it."""
+    return [use for use in mentions(file, holder) if is_read(file, use)]
+
+
+def loads(file: Source, holder: ast.AST) -> list[ast.AST]:
+    return [use for use in mentions(file, holder) if isinstance(use.ctx, ast.Load)]
+
+
 def is_private(file: Source, variable: flow.Binding) -> bool:
     """Whether only its own function uses it, so that the order of the uses is known."""
     name, scope = flow.name_of(variable), file.scope(variable)
     if name in file.rebound_from_outside or flow.home_of(file, name, variable) is not scope:
         return False
-    uses, runs_later = mentions(file, variable), Function | ast.Lambda | ast.ClassDef
-    return len(uses) <= flow.MAX_LINKS and not any(
+    names, runs_later = mentions(file, variable), Function | ast.Lambda | ast.ClassDef
+    return len(names) <= flow.MAX_LINKS and not any(
         isinstance(outer, runs_later)
-        for use in uses
+        for use in names
         for outer in itertools.takewhile(lambda node: node is not scope, file.ancestors(use))
     )
 
 
 def reads(file: Source, binding: flow.Binding) -> Sequence[ast.expr]:
     """All that may see this binding's value."""
-    if is_private(file, binding):
-        return flow.reads(file, binding)
-    return [use for use in mentions(file, binding) if is_read(file, use)]
+    return flow.reads(file, binding) if is_private(file, binding) else uses(file, binding)
 
 
 def callee(file: Source, call: ast.Call) -> tuple[Source, Function] | None:

@@ -9,7 +9,7 @@ import bisect
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -174,19 +174,17 @@ def value_of(file: Source, target: ast.AST) -> ast.expr | None:
     )
 
 
-def assignments(file: Source, attribute: ast.Attribute) -> list[ast.Attribute]:
-    """The targets that set this attribute, within the class or else the function around it."""
-    owner = file.class_around(attribute) or file.scope(attribute)
-    return [n for n in file.find("target", ast.unparse(attribute)) if file.contains(owner, n)]
+def targets_of(file: Source, path: ast.AST) -> Sequence[ast.AST]:
+    """A variable's definitions, or what sets an attribute in the class or else the function."""
+    if not isinstance(path, ast.Attribute):
+        return definitions(file, path) if isinstance(path, ast.Name) else []
+    owner = file.class_around(path) or file.scope(path)
+    return [n for n in file.find("target", ast.unparse(path)) if file.contains(owner, n)]
 
 
 def only_value(file: Source, path: ast.AST) -> ast.expr | None:
     """The value of a variable or an attribute that can come from just one assignment."""
-    targets: list[Any] = []
-    if isinstance(path, ast.Name) and path.id not in file.rebound_from_outside:
-        targets = definitions(file, path)
-    elif isinstance(path, ast.Attribute):
-        targets = assignments(file, path)
+    targets = [] if getattr(path, "id", "") in file.rebound_from_outside else targets_of(file, path)
     return value_of(file, targets[0]) if len(targets) == 1 else None
 
 
@@ -240,14 +238,17 @@ def spelling_of(file: Source, module: str, near: ast.AST) -> str:
     return f"{owner}.{last}" if outer and (owner := spelling_of(file, outer, near)) else ""
 
 
+def modules_named(name: str) -> Iterator[object]:
+    """A relative import gives only the end of the module's name."""
+    return (module for key, module in list(sys.modules.items()) if f".{key}".endswith(f".{name}"))
+
+
 def _definition(file: Source, node: ast.AST) -> tuple[Source, ast.AST] | None:
     """The `def` or `class` of the user's that an expression names."""
     module, _, name = qualified(file, node).rpartition(".")
     home: Source | None = file
     if module:
-        # A relative import gives only the end of the module's name.
-        named = (m for key, m in list(sys.modules.items()) if f".{key}".endswith(f".{module}"))
-        paths = (getattr(m, "__dict__", {}).get("__file__") or "" for m in named)
+        paths = (getattr(m, "__dict__", {}).get("__file__") for m in modules_named(module))
         home = next((index.load(p) for p in paths if p and index.is_editable(p)), None)
     elif isinstance(node, ast.Name) and not definitions(file, node):
         name = node.id

@@ -51,6 +51,10 @@ class Frame:
         return MISSING
 
     @property
+    def module(self) -> str:
+        return str(self.globals.get("__name__"))
+
+    @property
     def instance(self) -> Any:
         """The first argument of a method, or of a wrapper that calls it `self`."""
         owner = self.code.co_qualname.rpartition(".")[0]

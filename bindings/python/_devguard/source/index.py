@@ -7,7 +7,7 @@ import linecache
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -23,6 +23,7 @@ Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _BLOCKS = {"body", "orelse", "finalbody", "handlers", "cases"}
 _STRING_PARTS = ast.Constant | ast.JoinedStr | ast.FormattedValue
+MOVES = ("to", "cuda")
 PRIMARY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 
@@ -45,7 +46,31 @@ def keyword_of(call: ast.Call, name: str | None) -> ast.expr | None:
 
 def is_move(call: ast.Call) -> bool:
     """Whether it may choose a device."""
-    return function_name(call) in ("to", "cuda") or keyword_of(call, "device") is not None
+    return function_name(call) in MOVES or keyword_of(call, "device") is not None
+
+
+def first_argument(node: ast.AST | None, *functions: str) -> ast.expr | None:
+    """None unless the node calls a function or method of such a name."""
+    if isinstance(node, ast.Call) and node.args and function_name(node) in functions:
+        return node.args[0]
+    return None
+
+
+def moved(node: ast.AST | None) -> ast.expr | None:
+    """The `x` of `x.to(...)` or `x.cuda()`."""
+    call = method_call(node)
+    return call[0] if call and call[1] in MOVES else None
+
+
+def device_argument(call: ast.AST) -> ast.expr | None:
+    """That of .to() may also be a dtype or a tensor, for all that the source shows."""
+    if not isinstance(call, ast.Call):
+        return None
+    return keyword_of(call, "device") or (call.args[0] if moved(call) and call.args else None)
+
+
+def calls_in(node: ast.AST) -> list[ast.Call]:
+    return [call for call in ast.walk(node) if isinstance(call, ast.Call)]
 
 
 def nearest(nodes: list[Any], line: int, count: int) -> list[Any]:
@@ -229,14 +254,9 @@ def definition_of(code: CodeType) -> tuple[Source, Function] | None:
 def attribute_assignments(cls: type, name: str) -> list[tuple[Source, ast.Attribute]]:
     """Where the methods of a class of the user's give the attribute something but a constant."""
     found = []
-    for method in (each for base in cls.__mro__ for each in vars(base).values()):
-        code = method.__code__ if type(method) is FunctionType else None
-        if (
-            code
-            and code.co_argcount
-            and name in code.co_names
-            and (definition := definition_of(code))
-        ):
+    members = (each for base in cls.__mro__ for each in vars(base).values())
+    for code in (each.__code__ for each in members if type(each) is FunctionType):
+        if code.co_argcount and name in code.co_names and (definition := definition_of(code)):
             file, function = definition
             targets = file.find("target", f"{code.co_varnames[0]}.{name}", function)
             found += [
@@ -270,7 +290,7 @@ class Statement:
     def __init__(self, source: Source, node: ast.AST) -> None:
         self.source, self.focus = source, node
         self.frame: Frame | None = None  # If it is running.
-        self.node = next(n for n in source.ancestors(node) if isinstance(n, ast.stmt))
+        self.node = source.statement(node)
         self.line = min(n.lineno for n in [self.node, *getattr(self.node, "decorator_list", ())])
         last = end_of(self.node)[0]
         if hasattr(self.node, "body"):
@@ -286,6 +306,18 @@ class Statement:
 
     def names(self) -> list[ast.Name]:
         return [node for node in self.expressions() if isinstance(node, ast.Name)]
+
+    def calls(self) -> list[ast.Call]:
+        return [node for node in self.expressions() if isinstance(node, ast.Call)]
+
+    @property
+    def call(self) -> ast.Call | None:
+        """The focus, if that is a call."""
+        return self.focus if isinstance(self.focus, ast.Call) else None
+
+    @property
+    def scope(self) -> ast.AST:
+        return self.source.scope(self.node)
 
     @property
     def starts_line(self) -> bool:
@@ -355,6 +387,11 @@ def statement_of(frame: Frame) -> Statement | None:
     # Lets linecache ask the module's loader, as for a zip archive.
     linecache.lazycache(frame.code.co_filename, frame.globals)
     return statement_at((frame.code.co_filename, line, end_line, column, end_column))
+
+
+def running(frames: Iterable[Frame]) -> list[tuple[Frame, Statement]]:
+    """Those that are the user's and have source, each with its statement."""
+    return [(frame, now) for frame in frames if frame.is_user and (now := statement_of(frame))]
 
 
 def root_name(node: ast.AST) -> str:

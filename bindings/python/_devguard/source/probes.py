@@ -1,18 +1,18 @@
 """Tells a call that only tries whether there is a GPU from one that works on it."""
 
 import ast
+import re
 
 from _devguard.source import flow, index
 from _devguard.source.frames import Frame
 
 # What lies beneath the program's own `model.cuda()`. None of it has a handler.
-_PASSAGES = ("/_devguard/", "/torch/nn/modules/", "/torch/cuda/__init__.py")
+_PASSAGES = re.compile(r"(_devguard|torch\.nn\.modules)(\..*)?|torch\.cuda")
 
 
 def is_gpu_probe(frames: list[Frame], site: int) -> bool:
     """A library's own try, or a `try` outside any loop that calls only torch, moves and print."""
-    beneath = (frame.code.co_filename for frame in frames[:site])
-    if not all(any(part in name for part in _PASSAGES) for name in beneath):
+    if not all(_PASSAGES.fullmatch(frame.module) for frame in frames[:site]):
         return True
     if (statement := index.statement_of(frames[site])) is None:
         return False
@@ -26,6 +26,5 @@ def is_gpu_probe(frames: list[Frame], site: int) -> bool:
         or index.function_name(node) in ("print", "item")
         or flow.qualified(file, node.func).startswith("torch.")
         for each in block.body
-        for node in ast.walk(each)
-        if isinstance(node, ast.Call)
+        for node in index.calls_in(each)
     )
