@@ -31,7 +31,8 @@ sweeps:
 # With `VENV=`, these two install nothing and measure the devguard of the python on PATH.
 bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/footprint.py
-	python benchmarks/overhead.py --seconds 12 --beside 'idle hooks'
+	python benchmarks/overhead.py --seconds 12 --beside 'idle hooks' strict
+	python benchmarks/overhead.py --varied --workers 2 --seconds 2 --beside strict
 	python benchmarks/overhead.py add item --workers 3 --seconds 8
 	python benchmarks/diagnostics.py --seconds 6
 	python benchmarks/streams.py

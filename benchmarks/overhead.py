@@ -22,6 +22,7 @@ from pathlib import Path
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
+import unseen_workloads
 import variants
 import varied_workloads
 import workloads
@@ -30,7 +31,11 @@ from spread import show_ratios
 COMPARED = ["stock", "devguard"]
 PARTS = [*variants.SETTINGS, "empty callbacks", "unread records"]
 ALTERNATIVES = ["function mode", "sync debug", "profiler"]
-VARIED = {work.__name__: work for work in varied_workloads.STEPS + varied_workloads.CALLS}
+VARIED = {
+    work.__name__: work
+    for module in (varied_workloads, unseen_workloads)
+    for work in module.STEPS + module.CALLS
+}
 TWO_STREAMS = ["prefetched_step", "copies_in_flight"]
 TURN_SECONDS = 0.004
 MIN_ROUNDS = 20  # Fewer for long steps, whose pace is steadier.
@@ -145,7 +150,7 @@ def parse_arguments():
         default=names,
         help=", ".join([*names, *workloads.ADAPTED, *VARIED]),
     )
-    parser.add_argument("--varied", action="store_true", help="all of varied_workloads.py")
+    parser.add_argument("--varied", action="store_true", help="all varied and unseen workloads")
     parser.add_argument("--workers", type=int, default=5, help=f"for each of {COMPARED}")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
     others = [*PARTS, *ALTERNATIVES]

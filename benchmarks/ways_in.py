@@ -13,8 +13,9 @@ from pathlib import Path
 
 RECORDED = Path(__file__).parents[1] / "tests/python/data/report.json"
 DEVGUARD = [sys.executable, "-m", "_devguard"]
-# Both sides of a comparison run on the CPU, so that only devguard's own work differs.
-OPERATOR = "assert (torch.ones(4) + {}).sum() > 0"
+# Without a GPU, the plain side runs on the CPU and devguard's side on the simulator.
+START = "import torch\ndevice = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
+OPERATOR = "assert (torch.ones(4).to(device) + {}).sum() > 0"
 TRAINING = """
 import torch
 from torch import nn
@@ -38,8 +39,10 @@ def timed(work):
 
 
 def seconds_of(*command, **variables):
-    options = {"env": os.environ | variables, "capture_output": True, "check": True}
-    return timed(lambda: subprocess.run(command, **options))
+    """Leaves what it has printed in log.txt."""
+    with open("log.txt", "w") as log:
+        options = {"env": os.environ | variables, "stdout": log, "stderr": log}
+        return timed(lambda: subprocess.run(command, check=True, **options))
 
 
 def against(guarded, plain):
@@ -54,12 +57,14 @@ def notebook(cells):
         sources = [start, *map(OPERATOR.format, range(cells))]
         return timed(lambda: nbclient.execute(new_notebook(cells=[*map(new_code_cell, sources)])))
 
-    return against(run("import torch, devguard"), run("import torch"))
+    return against(
+        run("import devguard\ndevguard.configure(simulate='auto')\n" + START), run(START)
+    )
 
 
 def pytest(tests):
     bodies = (f"def test_{n}():\n    {OPERATOR.format(n)}\n" for n in range(tests))
-    Path("test_many.py").write_text("import torch\n" + "".join(bodies))
+    Path("test_many.py").write_text(START + "".join(bodies))
     command = [sys.executable, "-B", "-m", "pytest", "-q"]
     guarded, plain = seconds_of(*command, "--devguard"), seconds_of(*command)
     return f"{against(guarded, plain)}, {(guarded - plain) / tests * 1e3:.2f} ms for each test"
@@ -70,8 +75,9 @@ def fix(steps):
     Path("broken.py").write_text(TRAINING.format(steps=steps, move=""))
     Path("mended.py").write_text(TRAINING.format(steps=steps, move=".cuda()"))
     whole = seconds_of(*DEVGUARD, "fix", "broken.py", DEVGUARD_SIMULATE="auto")
+    runs = Path("log.txt").read_text().count("devguard: run ")
     plain = seconds_of(*DEVGUARD, "run", "--mode", "off", "mended.py", DEVGUARD_SIMULATE="auto")
-    return f"all of its runs take {against(whole, plain)} for one plain run"
+    return f"on average, each of its {runs} runs takes {against(whole / runs, plain)}"
 
 
 def page(findings):

@@ -36,8 +36,9 @@ void BindOptions(py::module_& module) {
       .def("apply",
            [](const Options& options) {
              NoteNewTimelineWindow(options);
+             const bool moves_code = options.user_code != Runtime::Get().options().user_code;
              Runtime::Get().SetOptions(options);
-             ReclassifyCode();
+             if (moves_code) ReclassifyCode();
              FollowOptions();
            })
       .def_property_readonly("mode", [](const Options& options) { return ModeName(options.mode); })

@@ -101,7 +101,7 @@ Report ReportOn(Finding finding) {
 Bookmark Bookmark::Now() {
   Runtime& runtime = Runtime::Get();
   runtime.timeline_writer().Settle();
-  return {NowNs(), runtime.findings().Snapshot(), runtime.ledger().Snapshot(),
+  return {NowNs(), runtime.findings().Snapshot(), runtime.ledger().SetMark(),
           step_counter.backward_passes(), EndOfWorkerMessages()};
 }
 
@@ -118,7 +118,7 @@ Report Snapshot(const Bookmark* since) {
   report.simulated = runtime.simulated();
   report.run_seconds = Seconds(NowNs() - since->time_ns);
   report.findings = Since(runtime.findings().Snapshot(), since->findings);
-  const CostTable costs = Since(runtime.ledger().Snapshot(), since->costs);
+  const CostTable costs = runtime.ledger().Snapshot(since->costs);
   report.steps = step_counter.backward_passes() - since->steps;
   report.unavailable = runtime.gaps();
   // A loader's worker, or the parent of the workers that train, has no steps to speak of.

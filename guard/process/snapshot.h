@@ -7,7 +7,7 @@
 
 #include "guard/advice/ranking.h"
 #include "guard/report/report.h"
-#include "guard/transfers/costs.h"
+#include "guard/transfers/ledger.h"
 
 namespace devguard {
 
@@ -17,7 +17,7 @@ struct Bookmark {
 
   int64_t time_ns = 0;
   std::vector<Finding> findings;
-  CostTable costs;
+  Ledger::Mark costs;
   uint32_t steps = 0;
   int64_t worker_messages = 0;  // A position in the workers' channel.
 };

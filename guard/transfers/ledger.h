@@ -5,8 +5,10 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "absl/container/node_hash_map.h"
 #include "guard/transfers/costs.h"
@@ -36,7 +38,13 @@ class Ledger {
     // For each kind of transfer, the step counter's operators at the latest one.
     std::array<uint32_t, kTransferKinds> operators{};
     uint32_t step = UINT32_MAX;  // The count of backward passes at the latest transfer.
+    uint32_t marks = 0;          // How many there had been at its latest change.
   };
+
+  // It gets the costs that each row had when the mark was set, just before that row next changes.
+  // So a test's report costs no more for all the tests before it.
+  using Mark = std::shared_ptr<CostTable>;
+  Mark SetMark();
 
   template <typename Change>
   void Update(ExpressionId expression, const Change& change) {
@@ -44,20 +52,13 @@ class Ledger {
     Recent& recent = recent_[expression % recent_.size()];
     if (recent.row == nullptr || recent.expression != expression) [[unlikely]]
       recent = {expression, FindRow(expression)};
+    if (recent.row->marks != mark_count_) [[unlikely]]
+      SaveForMarks(expression, *recent.row);
     change(*recent.row);
   }
 
-  CostTable Snapshot() const {
-    CostTable table;
-    const std::lock_guard lock(mutex_);
-    for (const auto& [expression, row] : rows_) {
-      Costs::Transfers& syncs = (table[expression] = row).of(TransferKind::kSync);
-      syncs.blocked_ns += row.waited_ns;
-      syncs.lost_ns += row.lost_ns;
-      syncs.long_waits += row.long_waits;
-    }
-    return table;
-  }
+  // With a mark, it has only what has been added since.
+  CostTable Snapshot(const Mark& since = nullptr) const;
 
  private:
   // Inline, since a call into the C library would cost more than the sums that it guards.
@@ -80,9 +81,13 @@ class Ledger {
 
   [[gnu::noinline]] Row* FindRow(ExpressionId expression) { return &rows_[expression]; }
 
+  void SaveForMarks(ExpressionId expression, Row& row);
+
   mutable SpinLock mutex_;
+  uint32_t mark_count_ = 0;
   std::array<Recent, 32> recent_;  // A cache, since a training step has few lines that copy.
   absl::node_hash_map<ExpressionId, Row> rows_;
+  std::vector<std::weak_ptr<CostTable>> marks_;
 };
 
 }  // namespace devguard
