@@ -64,10 +64,13 @@ class Bench:
     def pin(self):
         """Cores differ in speed, so in every worker the threads that launch work share the same."""
         for thread in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(OSError):
+            # With contextlib.suppress in this script, devguard would repair nothing in a worker.
+            try:
                 number = int(thread.name)
                 launches = number == os.getpid() or "autograd" in (thread / "comm").read_text()
                 os.sched_setaffinity(number, CORES[-1:] if launches else CORES[:-1] or CORES)
+            except OSError:
+                continue
 
     def unpin(self):
         os.sched_setaffinity(0, CORES)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 def _mlp(*widths, activation=nn.ReLU):
     layers = []
-    for fan_in, fan_out in zip(widths, widths[1:]):
+    for fan_in, fan_out in itertools.pairwise(widths):
         layers += [nn.Linear(fan_in, fan_out, device="cuda"), activation()]
     return nn.Sequential(*layers[:-1])
 
@@ -39,7 +39,9 @@ def click_model():
     def step():
         numbers, ids, clicks = (torch.from_numpy(array).cuda() for array in next(batches))
         dense = bottom(numbers)
-        vectors = torch.stack([dense, *(table(i) for table, i in zip(tables, ids))], dim=1)
+        vectors = torch.stack(
+            [dense, *(table(i) for table, i in zip(tables, ids, strict=False))], dim=1
+        )
         crossed = torch.bmm(vectors, vectors.transpose(1, 2))[:, left, right]
         logits = top(torch.cat([dense, crossed], dim=1)).squeeze(1)
         loss = F.binary_cross_entropy_with_logits(logits, clicks)
@@ -72,7 +74,7 @@ def detections():
         half = extents * offsets[..., 2:].exp() / 2
         decoded = torch.cat([middle - half, middle + half], dim=-1).clamp_(0, size)
         results = []
-        for boxes, raw in zip(decoded, logits):
+        for boxes, raw in zip(decoded, logits, strict=False):
             scores, labels = raw.sigmoid().max(dim=1)
             likely = torch.nonzero(scores > 0.3).squeeze(1)
             order = likely[scores[likely].argsort(descending=True)[:500]]
@@ -116,7 +118,7 @@ def actor_critic():
                 after, reward, done = advance(state, action)
                 rollout.append((state, action, reward, done))
                 state = after
-            states, actions, rewards, dones = map(torch.stack, zip(*rollout))
+            states, actions, rewards, dones = map(torch.stack, zip(*rollout, strict=False))
             returns, future = torch.empty_like(rewards), critic(state).squeeze(1)
             for t in reversed(range(horizon)):
                 future = rewards[t] + discount * future * ~dones[t]
@@ -200,7 +202,7 @@ class _Denoiser(nn.Module):
     def forward(self, images, level, prompts):
         shifts = self.condition(torch.cat([prompts, level.expand(len(prompts), 1)], dim=1))
         x = self.first(images)
-        for block, shift in zip(self.blocks, shifts.chunk(len(self.blocks), dim=1)):
+        for block, shift in zip(self.blocks, shifts.chunk(len(self.blocks), dim=1), strict=False):
             x = x + block(x + shift[:, :, None, None])
         return self.last(x)
 

@@ -101,7 +101,8 @@ bool NamesOtherGpu(PyObject* argument, int absent) {
 // Tracking passes the mark on from plain operands. This adds lists, and factories with their
 // device.
 void InheritFromDevice(const Call& call, PyObject* result) {
-  if (call.hook().copies) return;
+  // Several results are only sure to be on the operands' device if an operator has made them.
+  if (call.hook().copies || !(IsTensor(result) || call.hook().plain)) return;
   ForEachTensor<1>(result, [&](PyObject* made) {
     if (IsStandIn(PlaceOf(made))) return;
     bool inherits = AsksForStandInsDevice(call, nullptr);

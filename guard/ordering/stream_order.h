@@ -14,6 +14,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "guard/abi/events.h"
+#include "guard/base/spin_lock.h"
 #include "guard/ordering/clocks.h"
 #include "guard/ordering/gpu_memory.h"
 #include "guard/ordering/uses.h"
@@ -107,7 +108,7 @@ class StreamOrder {
   std::optional<Conflict> Touch(GpuMemory::Block& block, const Use& use, const Fence& stream);
   void Summarize();
 
-  mutable std::mutex mutex_;
+  mutable SpinLock mutex_;
   Clocks clocks_;
   absl::flat_hash_map<StreamId, Copies> copies_;
   absl::flat_hash_map<void*, Watched> storages_;

@@ -60,7 +60,7 @@ class Uses {
   absl::Span<Use> all() { return absl::MakeSpan(uses_); }
 
  private:
-  static constexpr size_t kFewUses = 2;
+  static constexpr size_t kFewUses = 3;
 
   // Ordered by the magnitude of their length, and then by their first byte. Those near a region can
   // then be found by bisection, however many rows of a tensor are in use.

@@ -7,10 +7,10 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "absl/container/node_hash_map.h"
+#include "guard/base/spin_lock.h"
 #include "guard/transfers/costs.h"
 
 namespace devguard {
@@ -61,19 +61,6 @@ class Ledger {
   CostTable Snapshot(const Mark& since = nullptr) const;
 
  private:
-  // Inline, since a call into the C library would cost more than the sums that it guards.
-  class SpinLock {
-   public:
-    void lock() {
-      while (taken_.exchange(true, std::memory_order_acquire))
-        [[unlikely]] std::this_thread::yield();
-    }
-    void unlock() { taken_.store(false, std::memory_order_release); }
-
-   private:
-    std::atomic<bool> taken_ = false;
-  };
-
   struct Recent {
     ExpressionId expression = kNowhere;
     Row* row = nullptr;
