@@ -2,8 +2,6 @@
 
 #include "bindings/asserts/call_arguments.h"
 #include "bindings/asserts/uploads.h"
-#include "bindings/guard/containment.h"
-#include "bindings/repair/operators.h"
 
 namespace devguard {
 namespace {
@@ -66,7 +64,10 @@ void NoteGivenInterval(const CallArguments& arguments, const IndexMaker& maker, 
   if (begin && end) NoteInterval(result, *begin, *end);
 }
 
-[[gnu::hot]] void NoteMadeIndices(const Call& call, const IndexMaker& maker, PyObject* result) {
+}  // namespace
+
+[[gnu::hot]] void NoteMadeIndices(const Call& call, PyObject* result) {
+  const IndexMaker& maker = kIndexMakers[call.hook().row];
   const CallArguments arguments(call);
   if (maker.kind == IndexMaker::kInterval) return NoteGivenInterval(arguments, maker, result);
   PyObject* input = arguments.Get(0, "input");
@@ -90,20 +91,10 @@ void NoteGivenInterval(const CallArguments& arguments, const IndexMaker& maker, 
                has_dim ? facts.sizes[(*dim + facts.dims) % facts.dims] : facts.elements());
 }
 
-[[gnu::hot]] PyObject* GuardIndexMaker(const Call& call) {
-  PyObject* result = GuardOperator(call);
-  if (result != nullptr && ChecksValues())
-    ContainAll(Part::kAsserts,
-               [&] { NoteMadeIndices(call, kIndexMakers[call.hook().row], result); });
-  return result;
-}
-
-}  // namespace
-
-void HookIndexMakers() {
+void HookIndexMakers(Interceptor interceptor) {
   for (const py::object& owner : OperatorNamespaces()) {
     for (const IndexMaker& maker : kIndexMakers) {
-      if (Hook* hook = HookIfPresent(owner.ptr(), maker.name, GuardIndexMaker))
+      if (Hook* hook = HookIfPresent(owner.ptr(), maker.name, interceptor))
         hook->row = static_cast<uint8_t>(&maker - kIndexMakers);
     }
   }

@@ -3,9 +3,12 @@
 #ifndef DEVGUARD_BINDINGS_ASSERTS_MADE_INDICES_H_
 #define DEVGUARD_BINDINGS_ASSERTS_MADE_INDICES_H_
 
+#include "bindings/cpython/trampolines.h"
+
 namespace devguard {
 
-void HookIndexMakers();
+void HookIndexMakers(Interceptor interceptor);
+void NoteMadeIndices(const Call& call, PyObject* result);  // For a call of one of those.
 
 }  // namespace devguard
 

@@ -93,6 +93,13 @@ bool MayNotLaunch(const Call& call, const BadValue& bad) {
   });
 }
 
+[[gnu::hot]] PyObject* GuardIndexMaker(const Call& call) {
+  PyObject* result = GuardOperator(call);
+  if (result != nullptr && ChecksValues())
+    ContainAll(Part::kAsserts, [&] { NoteMadeIndices(call, result); });
+  return result;
+}
+
 void NoteObservedValue(const Call& call) {
   if (note_for_this_call == nullptr || call.hook().before != CheckCall) return;
   const std::unique_ptr<std::string> note(std::exchange(note_for_this_call, nullptr));
@@ -204,7 +211,7 @@ void HookCheckedCalls() {
       }
     }
   }
-  HookIndexMakers();
+  HookIndexMakers(GuardIndexMaker);
   WatchOpaqueLaunches();
   // Without this class, the error is explained once it has ended the program.
   if (PyTypeObject* type = CudaErrorType())
