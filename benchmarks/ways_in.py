@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import functools
+import importlib
 import json
 import os
 import statistics
@@ -9,7 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from spread import time_turn
 
 RECORDED = Path(__file__).parents[1] / "tests/python/data/report.json"
 DEVGUARD = [sys.executable, "-m", "_devguard"]
@@ -97,29 +102,38 @@ def merging(ranks):
     return f"{seconds_of(*DEVGUARD, 'report', *(f'{n}.json' for n in range(ranks))):.2f} s"
 
 
-def simulator(width):
-    """A step of four layers on a batch as long as they are wide, against the CPU under devguard."""
+@functools.cache
+def training_step(device, width):
+    """Four layers, on a batch as long as they are wide. Only the simulated one has devguard."""
     import torch
     from torch import nn
 
-    import devguard
-
-    def training_step(device):
-        layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
-        model, batch = nn.Sequential(*layers).to(device), torch.randn(width, width, device=device)
-        optimizer = torch.optim.SGD(model.parameters())
-
-        def step():
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
-
-        return step
-
-    devguard.configure(simulate=1, summary="never")
+    if device == "cuda":
+        importlib.import_module("devguard").configure(simulate=1, summary="never")
     torch.set_num_threads(1)
-    plain, simulated = training_step("cpu"), training_step("cuda")
-    low, middle, high = statistics.quantiles(timed(simulated) / timed(plain) for _ in range(60))
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
+    model, batch = nn.Sequential(*layers).to(device), torch.randn(width, width, device=device)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def training_turn(device, width):
+    return time_turn(training_step(device, width), max(512 // width, 1))
+
+
+def simulator(width):
+    with ProcessPoolExecutor(1) as simulated, ProcessPoolExecutor(1) as plain:
+        low, middle, high = statistics.quantiles(
+            simulated.submit(training_turn, "cuda", width).result()
+            / plain.submit(training_turn, "cpu", width).result()
+            for _ in range(100)
+        )
     return f"{middle:.2f}x (quartiles {low:.2f} and {high:.2f})"
 
 

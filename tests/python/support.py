@@ -5,6 +5,7 @@ import linecache
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import warnings
 from pathlib import Path
@@ -150,3 +151,11 @@ def fill(program, source, megabytes=300):
 
 def notes(error):
     return "\n".join(getattr(error, "__notes__", []))
+
+
+def short_temp_folder(folder):
+    """For TMPDIR, where a socket's path may only have 107 bytes. `folder`/tmp links to it."""
+    link = folder / "tmp"
+    if not link.exists():
+        link.symlink_to(tempfile.mkdtemp(prefix="", dir=folder.parent))
+    return link.resolve()

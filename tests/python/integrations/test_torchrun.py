@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import trace_processor
-from support import COMMAND, REAL_GPU, launch, read_report
+from support import COMMAND, REAL_GPU, launch, read_report, short_temp_folder
 
 START = """
 import os, torch.distributed as dist
@@ -36,10 +36,12 @@ def torchrun(written, *options, ranks=2, flags=(), **variables):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     launcher += ["--standalone", "--local-addr=127.0.0.1", *flags, written.path.name]
     folder = written.path.parent
-    (folder / "tmp").mkdir(exist_ok=True)
     variables |= {"DEVGUARD_SIMULATE": 0 if REAL_GPU else 2, "GLOO_SOCKET_IFNAME": "lo"}
     return launch(
-        [*COMMAND, "run", *options, "--", *launcher], folder, TMPDIR=folder / "tmp", **variables
+        [*COMMAND, "run", *options, "--", *launcher],
+        folder,
+        TMPDIR=short_temp_folder(folder),
+        **variables,
     )
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import launch
+from support import launch, short_temp_folder
 
 # A real GPU cannot be shared with a forked child.
 pytestmark = pytest.mark.simulated
@@ -28,9 +28,8 @@ if __name__ == "__main__":
 @pytest.fixture
 def run(program, tmp_path):
     def launch_main(*lines, **variables):
-        (tmp_path / "tmp").mkdir()
         written = program(WORK + "".join(f"    {line}\n" for line in lines))
-        return written.launch(preload=False, TMPDIR=tmp_path / "tmp", **variables)
+        return written.launch(preload=False, TMPDIR=short_temp_folder(tmp_path), **variables)
 
     return launch_main
 
