@@ -41,6 +41,7 @@ bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/memory_peaks.py
 	python benchmarks/savings.py
 	python benchmarks/long_trace.py
+	python benchmarks/ways_in.py
 
 bench-without-gpu: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/ways_in.py

@@ -38,7 +38,7 @@ VARIED = {
 }
 TWO_STREAMS = ["prefetched_step", "copies_in_flight"]
 TURN_SECONDS = 0.004
-MIN_ROUNDS = 20  # Fewer for long steps, whose pace is steadier.
+MIN_ROUNDS = 20
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -126,8 +126,9 @@ def measure(workers, name, seconds):
     tell(workers, "pin")
     once = min(stock[0].ask("turn", name, 1) for _ in range(2))
     calls = max(round(TURN_SECONDS / once), 1)
+    fewest_rounds = min(MIN_ROUNDS, 3 + 0.1 / once)  # Twenty of a long step would take minutes.
     rounds, deadline = [], time.monotonic() + seconds
-    while time.monotonic() < deadline or len(rounds) < min(MIN_ROUNDS, 3 + 0.1 / once):
+    while time.monotonic() < deadline or len(rounds) < fewest_rounds:
         times = {w: w.ask("turn", name, calls) for w in random.sample(workers, len(workers))}
         rounds.append((statistics.geometric_mean(map(times.get, stock)), times))
     tell(workers, "unpin")
