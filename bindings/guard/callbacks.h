@@ -110,6 +110,9 @@ struct Callbacks {
   Callback<py::object(std::string function, py::handle self, py::handle arguments,
                       py::handle keywords)>
       call_on_cpu{"adapters.no_gpu.call_on_cpu"};
+  Callback<void()> follow_meant_devices{"torch_hooks.meant_devices.follow"};
+  Callback<py::object(py::handle tensor)> tensor_inside{"torch_hooks.meant_devices.tensor_inside"};
+  Callback<void(py::handle script)> check_script{"torch_hooks.meant_devices.check_script"};
   Callback<bool(py::handle frames, size_t site)> is_gpu_probe{"source.probes.is_gpu_probe"};
   Callback<std::vector<std::string>()> visible_gpus{"torch_hooks.gpus.visible_uuids"};
   Callback<void()> explain_refused_leaves{"torch_hooks.moved_leaf.watch_optimizers"};

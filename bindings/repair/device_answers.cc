@@ -4,35 +4,32 @@
 #include "bindings/cpython/frames.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/tensors.h"
-#include "bindings/repair/stand_ins.h"
+#include "bindings/repair/meant_devices.h"
 
 namespace devguard {
 namespace {
 
-thread_local bool is_lending = false;  // stand_ins.cc compares devices beneath the program's frame.
-
-bool ProgramAsks() {
-  if (is_lending || InsideGuard::Active()) return false;
-  const Frame caller = Frame::Innermost();
-  bool asks = false;
-  ContainAll(Part::kOrigins,
-             [&] { asks = caller.address() != nullptr && caller.kind() == CodeKind::kUser; });
-  return asks;
-}
-
-// A stand-in's .device stays the CPU to whatever it is passed to. Only a look at it shows cuda:0.
-PyObject* lent_device = nullptr;
 PyObject* first_gpu = nullptr;
 
+// Only a look at a lent device shows cuda:0.
 PyObject* AsSeen(PyObject* device) {
-  return device == lent_device && ProgramAsks() ? first_gpu : device;
+  return MeaningOfDevice(device) && SeemsOnGpu(device) ? first_gpu : device;
 }
 
 // Each use has a lambda of its own, and so its own `stock`.
 template <typename Answer, typename... Arguments>
 void Divert(PyObject* (*&slot)(Arguments...), Answer /*answer*/) {
   static const auto stock = slot;
-  slot = [](Arguments... arguments) { return Answer{}(stock, arguments...); };
+  slot = [](Arguments... arguments) -> PyObject* {
+    try {
+      return Answer{}(stock, arguments...);
+    } catch (py::error_already_set& error) {
+      error.restore();
+      return nullptr;
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    }
+  };
 }
 
 // torch's table of these is read-only, so the property gets a copy of its row.
@@ -45,34 +42,10 @@ getter& DeviceProperty(const char* name) {
   return row->get;
 }
 
-// isinstance(x, torch.cuda.FloatTensor) goes by x.type().
-PyObject* CheckLegacyType(const Call& call) {
-  PyObject* tensor = call.positional().front();
-  if (!SeemsOnGpu(tensor)) return call.Run();
-  const py::handle type = call.self();
-  const py::str name = py::str("{0.__module__}.{0.__name__}").format(type);
-  return PyBool_FromLong(name.equal(py::handle(tensor).attr("type")()));
-}
-
-}  // namespace
-
-bool SeemsOnGpu(PyObject* object) {
-  return IsTensor(object) && IsStandIn(PlaceOf(object)) && ProgramAsks();
-}
-
-PyObject* LentDevice() { return lent_device; }
-
-void HookDeviceQuestions() {
-  if (first_gpu != nullptr) return;
-  const InsideGuard inside;
-  first_gpu = TorchModule().attr("device")("cuda:0").release().ptr();
+void HookTensorProperties() {
   Divert(TensorProperty("device")->get, [](getter stock, PyObject* tensor, void* closure) {
-    const bool was_lending = std::exchange(is_lending, true);
-    PyObject* device = stock(tensor, closure);
-    is_lending = was_lending;
-    if (device != nullptr && device != lent_device && IsStandIn(PlaceOf(tensor)))
-      Py_XSETREF(lent_device, Py_NewRef(device));
-    return device;
+    const Meant meant = MeantDevice(tensor);
+    return meant == Meant::kCpu ? stock(tensor, closure) : Py_NewRef(LentDevice(meant));
   });
   Divert(TensorProperty("is_cuda")->get, [](getter stock, PyObject* tensor, void* closure) {
     return SeemsOnGpu(tensor) ? Py_NewRef(Py_True) : stock(tensor, closure);
@@ -80,6 +53,14 @@ void HookDeviceQuestions() {
   Divert(TensorProperty("is_cpu")->get, [](getter stock, PyObject* tensor, void* closure) {
     return SeemsOnGpu(tensor) ? Py_NewRef(Py_False) : stock(tensor, closure);
   });
+  Divert(TensorProperty("grad")->get, [](getter stock, PyObject* tensor, void* closure) {
+    py::object gradient = Checked(stock(tensor, closure));
+    if (IsTensor(gradient.ptr())) NoteDevice(MemoryOf(gradient.ptr()), MeantDevice(tensor));
+    return gradient.release().ptr();
+  });
+}
+
+void HookDeviceObjects() {
   Divert(DeviceProperty("type"),
          [](getter stock, PyObject* self, void* closure) { return stock(AsSeen(self), closure); });
   Divert(DeviceProperty("index"),
@@ -89,19 +70,55 @@ void HookDeviceQuestions() {
   Divert(torch.device->tp_richcompare, [](richcmpfunc stock, PyObject* a, PyObject* b, int op) {
     return stock(AsSeen(a), AsSeen(b), op);
   });
-  Divert(torch.device->tp_new,
-         [](newfunc stock, PyTypeObject* type, PyObject* arguments, PyObject* keywords) {
-           const bool is_lent = keywords == nullptr && PyTuple_GET_SIZE(arguments) == 1 &&
-                                PyTuple_GET_ITEM(arguments, 0) == lent_device;
-           return is_lent ? Py_NewRef(lent_device) : stock(type, arguments, keywords);
-         });
+  Divert(torch.device->tp_new, [](newfunc stock, PyTypeObject* type, PyObject* arguments,
+                                  PyObject* keywords) {
+    const bool is_lent = keywords == nullptr && PyTuple_GET_SIZE(arguments) == 1 &&
+                         MeaningOfDevice(PyTuple_GET_ITEM(arguments, 0));
+    return is_lent ? Py_NewRef(PyTuple_GET_ITEM(arguments, 0)) : stock(type, arguments, keywords);
+  });
+}
+
+}  // namespace
+
+bool ProgramIsCalling() {
+  if (InsideGuard::Active()) return false;
+  const Frame caller = Frame::Innermost();
+  bool is_own = false;
+  ContainAll(Part::kOrigins,
+             [&] { is_own = caller.address() != nullptr && caller.kind() == CodeKind::kUser; });
+  return is_own;
+}
+
+bool SeemsOnGpu(PyObject* tensor_or_device) {
+  const Meant meant = IsTensor(tensor_or_device)
+                          ? MeantDevice(tensor_or_device)
+                          : MeaningOfDevice(tensor_or_device).value_or(Meant::kCpu);
+  if (meant == Meant::kCpu || !ProgramIsCalling()) return false;
+  if (meant == Meant::kUnknown) RefuseUnknownDevice("asks for the device of a tensor");
+  return true;
+}
+
+void RefuseUnknownDevice(const char* what) {
+  py::set_error(python.device_error(),
+                Text(absl::StrCat(
+                    "devguard has refused a line that ", what,
+                    ". The CPU stands in for a missing GPU, and devguard has not seen which of "
+                    "the two this tensor was meant for. Give torch.load() a map_location, or run "
+                    "the program with `devguard run --simulate 1`.")));
+  throw py::error_already_set();
+}
+
+void HookDeviceQuestions() {
+  const InsideGuard inside;
+  first_gpu = TorchModule().attr("device")("cuda:0").release().ptr();
+  HookTensorProperties();
+  HookDeviceObjects();
   // bindings/rules/no_gpu.cc answers these.
   const Interceptor run = [](const Call& call) { return call.Run(); };
   HookRequired(TensorBaseType(), "get_device", run);
   HookRequired(TorchModule(), "get_device", run);
   HookRequired(TorchModule().attr("_C").attr("_nn"), "_parse_to", run);
-  HookRequired(py::type::handle_of(TorchModule().attr("FloatTensor")), "__instancecheck__",
-               CheckLegacyType);
+  HookRequired(py::type::handle_of(TorchModule().attr("FloatTensor")), "__instancecheck__", run);
 }
 
 }  // namespace devguard

@@ -1,20 +1,23 @@
 // Without a GPU, the program's own code is told that a stand-in is on cuda:0, so that it takes the
-// branches that it would take there. Libraries choose their kernels by the answer, and get the
-// truth. Needs the GIL.
+// branches that it would take there. If a tensor's device is unknown, the question is refused.
+// Libraries choose their kernels by the answer, and get the truth. Needs the GIL.
 #ifndef DEVGUARD_BINDINGS_REPAIR_DEVICE_ANSWERS_H_
 #define DEVGUARD_BINDINGS_REPAIR_DEVICE_ANSWERS_H_
 
-#include <Python.h>
+#include "bindings/cpython/python_error.h"
 
 namespace devguard {
 
 void HookDeviceQuestions();  // Once. Throws.
 
-// Whether it is a stand-in, and the program's own code is asking.
-bool SeemsOnGpu(PyObject* object);
+// Whether the running frame is the program's own.
+bool ProgramIsCalling();
 
-// The .device of all stand-ins, or null if none has been asked for it yet.
-PyObject* LentDevice();
+// Whether the program is to be told that this is on the GPU. Throws Python's error for a refusal.
+bool SeemsOnGpu(PyObject* tensor_or_device);
+
+// Throws a DeviceError, for a line that does `what` with such a tensor.
+[[noreturn]] void RefuseUnknownDevice(const char* what);
 
 }  // namespace devguard
 

@@ -98,23 +98,6 @@ bool NamesOtherGpu(PyObject* argument, int absent) {
   return index >= 0 ? index != absent : !absent_gpu_was_selected;
 }
 
-// Tracking passes the mark on from plain operands. This adds lists, and factories with their
-// device.
-void InheritFromDevice(const Call& call, PyObject* result) {
-  // Several results are only sure to be on the operands' device if an operator has made them.
-  if (call.hook().copies || !(IsTensor(result) || call.hook().plain)) return;
-  ForEachTensor<1>(result, [&](PyObject* made) {
-    if (IsStandIn(PlaceOf(made))) return;
-    bool inherits = AsksForStandInsDevice(call, nullptr);
-    bool is_new = true;
-    ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-      inherits |= MeaningOf(tensor) == kAnyGpu;
-      is_new &= PlaceOf(tensor).storage != PlaceOf(made).storage;
-    });
-    if (inherits && is_new) MarkAsStandIn(PlaceOf(made), StandIn::kLikely);
-  });
-}
-
 void InheritAbsentGpu(const Call& call, PyObject* result) {
   int absent = kItself;
   PyObject* source = nullptr;
@@ -148,7 +131,6 @@ void MarkAsStandIn(const Place& place, StandIn certainty) {
   StandIn& known = OriginFor(place).aliasing.stand_in;
   known = std::max(known, certainty);
   HookProperties();
-  if (cpu_stands_in_for_gpu) SetInterest(kStandIns, Interest::kEveryCall);
 }
 
 void MarkAsStandIn(const Place& place, Device absent) {
@@ -197,18 +179,8 @@ bool AsksForRealDevice(const Call& call, PyObject* source) {
   return asks;
 }
 
-bool AsksForStandInsDevice(const Call& call, PyObject* source) {
-  bool asks = false;
-  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
-    asks |= argument != source && MeaningOf(argument) == kAnyGpu;
-  });
-  return asks;
-}
-
 constexpr Observer kStandIns = {.after_call = [](const Call& call, PyObject* result) {
-  return ContainOrRaise(Part::kOrigins, [&] {
-    cpu_stands_in_for_gpu ? InheritFromDevice(call, result) : InheritAbsentGpu(call, result);
-  });
+  return ContainOrRaise(Part::kOrigins, [&] { InheritAbsentGpu(call, result); });
 }};
 
 }  // namespace devguard

@@ -10,9 +10,6 @@
 
 namespace devguard {
 
-// The machine has no GPU, so that all memory that the program takes for a GPU's is a stand-in.
-inline bool cpu_stands_in_for_gpu = false;
-
 // Both throw. What is computed from a stand-in is one too, and so is its gradient.
 void MarkAsStandIn(const Place& place, StandIn certainty);
 void MarkAsStandIn(const Place& place, Device absent);
@@ -27,9 +24,6 @@ void SelectRealGpu();
 // Whether this call of .to() or its kin names the device that `source` really is on. The device of
 // a fellow stand-in, as in `x.to(y.device)`, is not that.
 bool AsksForRealDevice(const Call& call, PyObject* source);
-
-// Whether the call names the device of a stand-in on the CPU, as `x.to(y.device)` may.
-bool AsksForStandInsDevice(const Call& call, PyObject* source);
 
 // Follows the results of stand-ins for an absent GPU.
 extern const Observer kStandIns;

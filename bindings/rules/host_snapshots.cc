@@ -9,6 +9,7 @@
 #include "bindings/guard/containment.h"
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_tracking.h"
+#include "bindings/repair/meant_devices.h"
 #include "bindings/repair/operators.h"
 #include "bindings/repair/references.h"
 #include "bindings/repair/stand_ins.h"
@@ -58,14 +59,10 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
 
 [[gnu::noinline]] PyObject* KeepApart(const Call& call, PyObject* source, PyObject* result) {
   bool copies = false;
-  bool is_upload = false;
   const bool judged = ContainOrRaise(Part::kOrigins, [&] {
     const Place place = PlaceOf(result);
     const bool stands_in = IsStandIn(place);
     if (!stands_in && !place.device.is_cpu()) return;
-    is_upload = cpu_stands_in_for_gpu && !stands_in && AsksForStandInsDevice(call, source);
-    copies = is_upload || (cpu_stands_in_for_gpu && stands_in && AsksForRealDevice(call, source));
-    if (copies) return;
     // torch's own moves are of the state itself. After Module.cpu(), a state_dict is a snapshot.
     if (IsCalledByTorch() && !IsOutsideCallOfOps(call)) {
       if (!stands_in && absl::string_view(call.hook().name) == "cpu")
@@ -80,9 +77,7 @@ void NoteHostCopy(const Call& call, PyObject* source, PyObject* result) {
   PyObject* copy = judged ? PyObject_CallMethod(result, "clone", nullptr) : nullptr;
   Py_DECREF(result);
   if (copy == nullptr) return nullptr;
-  ContainAll(Part::kOrigins, [&] {
-    is_upload ? MarkAsStandIn(PlaceOf(copy), StandIn::kCertain) : ClearStandIn(PlaceOf(copy));
-  });
+  ContainAll(Part::kOrigins, [&] { ClearStandIn(PlaceOf(copy)); });
   return copy;
 }
 
@@ -171,7 +166,8 @@ void HookAliases() {
 [[gnu::hot]] PyObject* GuardMove(const Call& call) {
   PyObject* result = GuardOperator(call);
   PyObject* source = SourceOfAlias(call, result);
-  return source == nullptr ? result : KeepApart(call, source, result);
+  // Without a GPU, bindings/rules/no_gpu.cc has made the copy already.
+  return source == nullptr || DevicesAreFollowed() ? result : KeepApart(call, source, result);
 }
 
 extern constexpr Observer kHostSnapshots = {.install = HookAliases};

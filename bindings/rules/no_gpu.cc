@@ -6,7 +6,8 @@
 #include "bindings/guard/observers.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/repair/device_answers.h"
-#include "bindings/repair/stand_ins.h"
+#include "bindings/repair/meant_devices.h"
+#include "bindings/repair/meant_moves.h"
 
 namespace devguard {
 
@@ -17,12 +18,15 @@ namespace {
 // All lines share it, so there is one warning. _devguard/fix/plans.py knows it too.
 constexpr char kNoGpuCause[] = "no GPU";
 
+bool cpu_stands_in_for_gpu = false;
+
 // Not before the first stand-in, so that a correct program does not pay for the hooks.
-void StandInFor(const Place& place, StandIn certainty) {
+void FollowDevices() {
   cpu_stands_in_for_gpu = true;
-  MarkAsStandIn(place, certainty);
-  if (!IsStandIn(place)) return;
+  if (DevicesAreFollowed()) return;
+  StartFollowingDevices();
   HookDeviceQuestions();
+  (InsideGuard(), python.follow_meant_devices());
   SetInterest(kNoGpu, Interest::kEveryCall);
 }
 
@@ -57,53 +61,14 @@ bool MayBeAboutGpu(const Error& error) {
       [&](absl::string_view word) { return absl::StrContains(text, word); });
 }
 
-// A move to a GPU makes new memory, unless the tensor is there already. So does pinning.
-py::object AsIfMoved(const Call& call, py::object result, bool is_pinned) {
-  if (!IsTensor(result.ptr())) return result;
-  const Place place = PlaceOf(result.ptr());
-  bool is_shared = torch.api.sharing(Unwrap(result.ptr())).is_foreign;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position position) {
-    is_shared |= (tensor == result.ptr() ||
-                  (place.storage != nullptr && PlaceOf(tensor).storage == place.storage)) &&
-                 position.keyword == nullptr;
-  });
-  if (is_shared && !IsStandIn(place)) result = (InsideGuard(), result.attr("clone")());
-  Track(call, result.ptr());
-  if (!is_pinned) StandInFor(PlaceOf(result.ptr()), StandIn::kCertain);
-  return result;
-}
-
-bool default_type_is_gpus = false;
-
-// kUsual is where the operands are, which tracking has noted already.
-enum class Destination : uint8_t { kUsual, kCpu, kGpu };
-
-// For a call that has needed no repair.
-Destination DestinationOf(const Call& call) {
-  PyObject* source = nullptr;
+// A script cannot be told anything but the truth, and its moves make no copy.
+void CheckScript(const Call& call) {
+  PyObject* script = call.positional().front();
+  bool is_for_cpu = !py::hasattr(script, "owner");  // A method has the module's parameters too.
   ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    if (source == nullptr) source = tensor;
+    is_for_cpu &= MeantDevice(tensor) == Meant::kCpu;
   });
-  bool names_gpu = call.hook().copies && AsksForStandInsDevice(call, source);
-  bool names_device = call.hook().copies && source != nullptr && AsksForRealDevice(call, source);
-  call.ForEachArgument([&](PyObject* argument, Call::Position position) {
-    names_gpu |= argument == LentDevice();
-    names_device |=
-        position.keyword != nullptr && argument != Py_None && Utf8(position.keyword) == "device";
-  });
-  if (names_gpu || names_device) return names_gpu ? Destination::kGpu : Destination::kCpu;
-  // To these, a tensor is only a size or data.
-  const absl::string_view name = call.hook().name;
-  if (name == "legacy constructor") return Destination::kCpu;
-  if (absl::StartsWith(name, "new") && source != nullptr)
-    return IsStandIn(PlaceOf(source)) ? Destination::kGpu : Destination::kCpu;
-  const bool is_factory = (call.hook().is_constant_factory || absl::StartsWith(name, "rand") ||
-                           absl::EqualsIgnoreCase(name, "tensor") || name == "as_tensor") &&
-                          !absl::EndsWith(name, "_like") &&
-                          !(call.hook().copies && source != nullptr);
-  if (is_factory && default_type_is_gpus) return Destination::kGpu;
-  // Without operands, a mark comes from `with torch.device()`.
-  return is_factory && source != nullptr ? Destination::kCpu : Destination::kUsual;
+  if (!is_for_cpu) (InsideGuard(), python.check_script(script));
 }
 
 // The call's result if torch's own would be wrong for a stand-in, or else null.
@@ -113,31 +78,44 @@ py::object Replacement(const Call& call) {
   PyObject* subject = call.positional().empty() ? Py_None : call.positional().front();
   if (is_method) subject = call.self();
   if (name == "get_device" && SeemsOnGpu(subject)) return py::int_(0);
-  if (name == "type" && SeemsOnGpu(subject)) {
+  if (name == "type") {
     int arguments = 0;
     call.ForEachArgument([&](PyObject* /*argument*/, Call::Position /*position*/) { ++arguments; });
-    if (arguments == 1) return Checked(call.Run()).attr("replace")("torch.", "torch.cuda.");
+    if (arguments == 1 && SeemsOnGpu(subject))
+      return Checked(call.Run()).attr("replace")("torch.", "torch.cuda.");
+  }
+  // isinstance(x, torch.cuda.FloatTensor) goes by x.type().
+  if (name == "__instancecheck__" && IsTensor(subject) && SeemsOnGpu(subject)) {
+    const py::str legacy = py::str("{0.__module__}.{0.__name__}").format(py::handle(call.self()));
+    return py::bool_(legacy.equal(py::handle(subject).attr("type")()));
   }
   // Module.to() would otherwise go on with a new object for the device.
-  if (name == "_parse_to" && AsksForStandInsDevice(call, nullptr)) {
+  if (name == "_parse_to") {
+    const Meant meant =
+        IsTensor(subject) ? MeantDevice(subject) : NamedDevice(call).value_or(Meant::kCpu);
     const py::list parsed(Checked(call.Run()));
-    parsed[0] = py::getattr(subject, "device", LentDevice() != nullptr ? LentDevice() : Py_None);
+    if (meant != Meant::kCpu) parsed[0] = py::handle(LentDevice(meant));
     return py::tuple(parsed);
   }
-  // deepcopy() gives new memory to an empty tensor.
-  if (name == "set_" && is_method && IsStandIn(PlaceOf(subject))) {
+  // deepcopy() and loading give new memory to an empty tensor, which has to be on its device.
+  if (name == "set_" && is_method) {
+    const Meant meant = MeantDevice(subject);
     py::object result = Checked(call.Run());
-    MarkAsStandIn(PlaceOf(subject), StandIn::kLikely);
+    if (!NotedDevice(MemoryOf(subject))) NoteDevice(MemoryOf(subject), meant);
     return result;
   }
-  if (call.hook().copies && IsArrayOrMap(subject) && DestinationOf(call) == Destination::kGpu)
-    return AsIfMoved(call, Checked(call.Run()), false);
+  if (name == "__call__" && subject != Py_None) CheckScript(call);
+  const std::optional<Meant> named = call.hook().copies ? NamedDevice(call) : std::nullopt;
+  if (named) return AsIfMoved(call, Checked(call.Run()), *named);
+  if (call.hook().copies && IsArrayOrMap(subject))
+    return AsIfMoved(call, Checked(call.Run()), default_device);
   return {};
 }
 
 bool BeforeCall(Call& call) {
   if (InsideGuard::Active() || call.finished()) return true;
   try {
+    CheckWritesToUnsureCopies(call);
     if (py::object result = Replacement(call)) call.Finished(result.release().ptr());
   } catch (py::error_already_set& failure) {
     failure.restore();
@@ -146,36 +124,9 @@ bool BeforeCall(Call& call) {
   return true;
 }
 
-// The answers are only as right as the marks, which tracking takes from the operands alone.
-void CorrectMarks(const Call& call, PyObject* result) {
-  // autograd.grad() returns one gradient for each of its inputs.
-  constexpr size_t kInputs = 4;
-  if (absl::string_view(call.hook().name) == "run_backward" && PyTuple_Check(result) &&
-      call.positional().size() > kInputs) {
-    const auto gradients = py::reinterpret_borrow<py::tuple>(result);
-    size_t at = 0;
-    for (const py::handle input : py::handle(call.positional()[kInputs])) {
-      PyObject* gradient = gradients[at++].ptr();
-      if (IsTensor(input.ptr()) && IsTensor(gradient) && IsStandIn(PlaceOf(input.ptr())))
-        MarkAsStandIn(PlaceOf(gradient), StandIn::kLikely);
-    }
-  }
-  if (!IsTensor(result)) return;
-  const Place place = PlaceOf(result);
-  bool is_new = true;
-  ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
-    is_new &= PlaceOf(tensor).storage != place.storage;
-  });
-  const Origin* origin = FindOrigin(place);
-  if (!is_new || (origin != nullptr && origin->aliasing.stand_in == StandIn::kCertain)) return;
-  const Destination destination = DestinationOf(call);
-  if (destination == Destination::kGpu) MarkAsStandIn(place, StandIn::kLikely);
-  if (destination == Destination::kCpu) ClearStandIn(place);
-}
-
 bool AfterCall(const Call& call, PyObject* result) {
   return InsideGuard::Active() ||
-         ContainOrRaise(Part::kOrigins, [&] { CorrectMarks(call, result); });
+         ContainOrRaise(Part::kOrigins, [&] { FollowResults(call, result); });
 }
 
 PyObject* RespondToGpuCall(const Call& call, const Error& error) {
@@ -199,13 +150,17 @@ PyObject* RespondToGpuCall(const Call& call, const Error& error) {
       [&] {
         const py::object function = plan.attr("function"), given = plan.attr("arguments"),
                          named = plan.attr("keywords");
+        const bool only_pins = plan.attr("only_pins").cast<bool>();
+        if (!only_pins) FollowDevices();
         // Python has no name for the very function that was called, as with torch.ops.
         Call again(call.hook(), call.self(), given.ptr(), named.ptr(), nullptr);
         py::object result =
             (Unguarded(),
              Checked(function.is_none() ? again.Run()
                                         : PyObject_Call(function.ptr(), given.ptr(), named.ptr())));
-        return AsIfMoved(call, std::move(result), plan.attr("only_pins").cast<bool>());
+        if (!only_pins) return AsIfMoved(call, std::move(result), Meant::kGpu);
+        Track(call, result.ptr());
+        return result;
       });
 }
 
@@ -226,10 +181,24 @@ void BindNoGpu(py::module_& module) {
                    },
                    refusal));
              });
-  module.def("stand_in_for_gpu", [](py::handle storage) {
-    StandInFor({.storage = StorageImplOf(storage), .device = Device{}}, StandIn::kCertain);
+  py::enum_<Meant>(module, "Meant")
+      .value("UNKNOWN", Meant::kUnknown)
+      .value("CPU", Meant::kCpu)
+      .value("GPU", Meant::kGpu);
+  module.def("meant_device", [](py::handle storage) {
+    return NotedDevice({.storage = StorageImplOf(storage)}).value_or(Meant::kUnknown);
   });
-  module.def("note_default_type", [](bool is_gpus) { default_type_is_gpus = is_gpus; });
+  module.def("meaning_of_device", [](py::handle device) { return MeaningOfDevice(device.ptr()); });
+  module.def("note_meant_device", [](py::handle storage, Meant meant) {
+    // It may have been sent to a process that devguard does not guard.
+    if (!torch.loaded()) return;
+    FollowDevices();
+    NoteDevice({.storage = StorageImplOf(storage)}, meant, StandIn::kCertain);
+  });
+  module.def("note_default_device", [](Meant meant) {
+    default_device = meant;
+    if (meant == Meant::kGpu) FollowDevices();
+  });
 }
 
 void HookGenerators() {

@@ -4,6 +4,7 @@
 #define DEVGUARD_GUARD_HISTORY_ALIASING_H_
 
 #include <cstdint>
+#include <optional>
 
 #include "guard/base/sites.h"
 #include "guard/policy/policy.h"
@@ -17,8 +18,12 @@ enum class StandIn : uint8_t {
   kCertain,  // A repair has written to it, or it is the state of a module.
 };
 
+// On a machine without a GPU: where this memory would be on one that has a GPU.
+enum class Meant : uint8_t { kUnknown, kCpu, kGpu };
+
 struct Aliasing {
   StandIn stand_in = StandIn::kNo;
+  std::optional<Meant> meant;  // Empty if nothing has seen it being made.
 
   bool made_by_library = false;     // As the buffers of torch's own layers are.
   bool made_for_parameter = false;  // The expression that made it also made it a parameter.

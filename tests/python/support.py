@@ -25,6 +25,7 @@ IS_PREBUILT = prebuilt.path_of(
 ).exists()
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "_devguard"]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "DEVGUARD_SIMULATE": "0"}
 PRELUDE = "import numpy as np, torch; from torch import nn; import torch.nn.functional as F\n"
 # Leaves trace.json, and totals.json with the count and bytes of each kind of copy.
 PROFILE = """

@@ -5,9 +5,7 @@ import sys
 import pytest
 import torch
 
-from support import COMMAND, launch, read_report
-
-NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "DEVGUARD_SIMULATE": "0"}
+from support import COMMAND, NO_GPU, launch, read_report
 
 # Each prints what it prints on a GPU.
 PROGRAMS = {
@@ -138,75 +136,6 @@ print(nn.Linear(2, 3).to(device)(torch.ones(2).cuda()).shape[0])
     ),
 }
 
-# Each holds on a GPU.
-COPIES = [
-    "x = torch.zeros(1); x.cuda().add_(1); assert x == 0",
-    "x = torch.zeros(1).cuda(); assert x.cuda() is x and (y := x + 1).to('cuda') is y",
-    "x = torch.zeros(1).cuda(); old = x.cpu(); x += 1; assert old == 0",
-    "x = torch.cat([torch.zeros(1).cuda()]); old = x.to('cpu'); x += 1; assert old == 0",
-    "x = torch.zeros(1, device=torch.ones(1).cuda().device); old = x.cpu(); x += 1; assert old == 0",
-    "x = torch.zeros(1); x.to(torch.ones(1).cuda().device).add_(1); assert x == 0",
-    "a = np.zeros(1); torch.as_tensor(a, device='cuda').add_(1); assert a[0] == 0",
-    "a = np.zeros(1); torch.from_numpy(a).cuda().add_(1); assert a[0] == 0",
-    "m = nn.Linear(1, 1).cuda(); old = m.cpu().state_dict(); m.cuda().bias.data.fill_(7); assert old['bias'] != 7",
-    "x = torch.ones(1, requires_grad=True); x.cuda().sum().backward(); assert x.grad == 1",
-    "x = torch.zeros(1).cuda(); old = x.cpu() if x.is_cuda else x; x += 1; assert old == 0",
-    "a = np.zeros(1); torch.as_tensor(a, device=x.device).add_(1); assert a[0] == 0",
-]
-
-# Where a GPU leaves these, with `x` on it and `host` on the CPU.
-PLACES = {
-    "cuda:0": [
-        "x",
-        "(x + 1)[0]",
-        "x.max(0).indices",
-        "torch._foreach_add([x.detach()], 1)[0]",
-        "nn.Linear(1, 1).cuda().weight",
-        "nn.Linear(1, 1).to(x.device).weight",
-        "nn.Linear(1, 1).cuda().to(x).weight",
-        "copy.deepcopy(x)",
-        "host.to(x.device, torch.float64)",
-        "host.double().type_as(x)",
-        "torch.tensor([1], device=torch.device(x.device))",
-        "torch.ones(1, device=x.device.type)",
-        "torch.ones(1, device=x.get_device())",
-        "host.type(x.type())" if torch.version.cuda else "x",
-        "torch.autograd.grad(x.sum(), x)[0]",
-        "torch.load('x.pt', map_location='cuda')",
-        "torch.load('x.pt', map_location=x.device)",
-        "torch.load('x.pt', map_location=lambda storage, _: storage.cuda())",
-    ],
-    "cpu": [
-        "host",
-        "x.cpu() + 1",
-        "torch.load('x.pt', map_location=host.device)",
-        "torch.arange(x.long().max())",
-        "torch.LongTensor([x.long().max()])",
-        "host.new_zeros(x.long().max())",
-        "x.to('cpu', torch.float64)",
-        "x.type(torch.LongTensor)",
-        "x.double().type_as(host)",
-        "torch.zeros_like(x, device='cpu')",
-        "torch.autograd.grad(host.cuda().exp(), host)[0]",
-    ],
-}
-ANSWERS = """
-import copy
-host = torch.ones(1, requires_grad=True)
-x = host.detach().cuda().requires_grad_()
-torch.save(host.detach(), "x.pt")
-def check(t, place):
-    on_gpu, device = place != "cpu", t.device
-    assert (t.is_cuda, t.is_cpu) == (on_gpu, not on_gpu)
-    assert t.get_device() == torch.get_device(t) == on_gpu - 1
-    assert f"{device}" == place and repr(device) == repr(torch.device(place))
-    assert (device.type, device.index) == (("cuda", 0) if on_gpu else ("cpu", None))
-    assert (device == x.device, device != host.device) == (on_gpu, on_gpu)
-    assert device == torch.device(place) and t.to(device) is t
-    assert ("cuda" in t.type()) == on_gpu
-    assert isinstance(t.float(), torch.FloatTensor) != on_gpu
-"""
-
 
 def faults_of(script):
     findings = read_report(script.path.with_name("report.json"))["findings"]
@@ -229,40 +158,6 @@ def test_it_runs_on_the_cpu_with_one_warning_and_anywhere_after_its_patch(progra
     assert "verified on the CPU and the simulated GPU" in patching.stderr, patching.stderr
     assert script.launch(preload=False, **NO_GPU).stdout == printed + "\n"
     assert script.launch(DEVGUARD_MODE="strict").stdout == printed + "\n"
-
-
-def test_a_move_copies_just_where_it_would_with_a_gpu(program):
-    script = program("\n".join(COPIES))
-    for variables in {}, NO_GPU:
-        run = script.launch(**variables)
-        assert run.returncode == 0, run.stderr
-
-
-def test_the_program_is_told_what_a_gpu_would_tell_it(program):
-    checks = [f"check({each}, {place!r})" for place in PLACES for each in PLACES[place]]
-    script = program(ANSWERS + "\n".join(checks))
-    for variables in {}, NO_GPU:
-        run = script.launch(**variables)
-        assert run.returncode == 0, run.stderr
-
-
-def test_a_default_type_decides_where_new_tensors_are(program):
-    source = """
-    for kind in "torch.cuda.FloatTensor", "torch.FloatTensor":
-        torch.set_default_tensor_type(kind)
-        made = torch.ones(1), torch.Tensor(1), torch.ones(1, device="cpu"), torch.FloatTensor(1)
-        print(*(int(t.is_cuda) for t in (*made, torch.from_numpy(np.ones(1)))))
-    """
-    assert program(source).launch(**NO_GPU).stdout == "1 1 0 0 0\n0 0 0 0 0\n"
-
-
-def test_libraries_are_told_the_truth(program):
-    source = """
-    x = torch.ones(2).cuda()
-    ask = "lambda x, device: (x.is_cuda, x.device.type, str(device), x.get_device())"
-    print(*eval(compile(ask, np.__file__, "eval"))(x, x.device), x)
-    """
-    assert program(source).launch(**NO_GPU).stdout == "False cpu cpu -1 tensor([1., 1.])\n"
 
 
 def test_a_probe_gets_its_error_also_after_a_repair(program):

@@ -117,7 +117,7 @@ def _or_else(owner: Any, name: str, instead: Callable[..., object]) -> None:
 
 def _stand_in(storage: Any) -> Any:
     """The program takes this memory for a GPU's."""
-    _native.stand_in_for_gpu(storage)
+    _native.note_meant_device(storage, _native.Meant.GPU)
     return storage
 
 
@@ -129,9 +129,7 @@ def _watch_default_type() -> None:
     def guarded(t: object, /) -> Any:
         def choose(kind: object) -> None:
             original(kind)
-            _native.note_default_type(kind is not t)
-            if kind is not t:  # Tensors are only followed once there is a stand-in.
-                _stand_in(_torch.UntypedStorage())
+            _native.note_default_device(_native.Meant.CPU if kind is t else _native.Meant.GPU)
 
         if not ((twin := _cpu_twin(t)) and has_no_gpu()):
             return choose(t)
@@ -140,24 +138,10 @@ def _watch_default_type() -> None:
     _torch.set_default_tensor_type = guarded
 
 
-def _watch_checkpoints() -> None:
-    from _devguard.torch_hooks import loading
-
-    loading.adopt = lambda storage: _stand_in(storage) if has_no_gpu() else storage
-    original = _torch.serialization._get_restore_location
-
-    def guarded(map_location: Any) -> Any:
-        restore = original(map_location)
-        # torch has turned it into the text "cpu". Only a stand-in's device is its own copy.
-        if isinstance(map_location, _torch.device) and _torch.device(map_location) is map_location:
-            return lambda storage, location: _stand_in(restore(storage, location))
-        return restore
-
-    _torch.serialization._get_restore_location = guarded
-
-
 def watch() -> None:
     """Beside a driver, torch's functions stay as they are."""
+    from _devguard.torch_hooks import loading
+
     if any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))) and not is_hidden_on_purpose():
         return
     for name in "set_device", "synchronize", "reset_peak_memory_stats":
@@ -166,4 +150,4 @@ def watch() -> None:
     _or_else(_torch.cuda.device, "__enter__", lambda self: None)
     _or_else(_torch.UntypedStorage, "cuda", lambda self, *args, **kwargs: _stand_in(self.clone()))
     _watch_default_type()
-    _watch_checkpoints()
+    loading.adopt = lambda storage: _stand_in(storage) if has_no_gpu() else storage
