@@ -21,6 +21,17 @@ uint32_t HashOfCallers() {
 
 int64_t BytesOf(PyObject* tensor) { return torch.api.describe(Unwrap(tensor)).bytes; }
 
+// Returns the bytes of the GPU operands that need a gradient.
+int64_t MarkWrites(const Call& call, KnownOperands& operands) {
+  int64_t gradient_bytes = 0;
+  for (KnownOperand& operand : operands) {
+    operand.is_written = IsWritten(call, operand.position);
+    if (!operand.place.device.is_cpu() && torch.api.describe(Unwrap(operand.tensor)).needs_gradient)
+      gradient_bytes += BytesOf(operand.tensor);
+  }
+  return gradient_bytes;
+}
+
 [[gnu::cold]] void TellListener(StepId id, const py::dict& operands) {
   TryExplaining([&] {
     const InsideGuard inside;
@@ -63,13 +74,7 @@ StepGraph& Steps() {
 [[gnu::hot]] void RecordStep(Step::Kind kind, const Call& call, KnownOperands&& operands,
                              PyObject* result, const Caller& caller) {
   if (InsideGuard::Active()) return;
-  int64_t gradient_bytes = 0;
-  for (KnownOperand& operand :
-       kind == Step::kWrite ? absl::MakeSpan(operands) : absl::Span<KnownOperand>()) {
-    operand.is_written = IsWritten(call, operand.position);
-    if (!operand.place.device.is_cpu() && torch.api.describe(Unwrap(operand.tensor)).needs_gradient)
-      gradient_bytes += BytesOf(operand.tensor);
-  }
+  const int64_t gradient_bytes = kind == Step::kWrite ? MarkWrites(call, operands) : 0;
   operands.erase(
       std::remove_if(operands.begin(), operands.end(),
                      [](const KnownOperand& operand) { return !operand.place.device.is_cpu(); }),

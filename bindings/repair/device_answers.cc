@@ -11,6 +11,24 @@ namespace {
 
 PyObject* first_gpu = nullptr;
 
+// A container of tensors, such as PackedSequence, asks in these on behalf of its caller.
+bool PassesQuestionOn(const Frame& frame) {
+  const std::string name = Utf8(reinterpret_cast<PyCodeObject*>(frame.code())->co_name);
+  return name == "is_cuda" || name == "is_cpu" || name == "cpu";
+}
+
+bool ProgramAsks() {
+  if (InsideGuard::Active()) return false;
+  bool asks = false;
+  ContainAll(Part::kOrigins, [&] {
+    for (Frame frame = Frame::Innermost(); frame.address() != nullptr; frame = frame.caller()) {
+      asks = frame.kind() == CodeKind::kUser;
+      if (asks || !PassesQuestionOn(frame)) return;
+    }
+  });
+  return asks;
+}
+
 // Only a look at a lent device shows cuda:0.
 PyObject* AsSeen(PyObject* device) {
   return MeaningOfDevice(device) && SeemsOnGpu(device) ? first_gpu : device;
@@ -80,31 +98,22 @@ void HookDeviceObjects() {
 
 }  // namespace
 
-bool ProgramIsCalling() {
-  if (InsideGuard::Active()) return false;
-  const Frame caller = Frame::Innermost();
-  bool is_own = false;
-  ContainAll(Part::kOrigins,
-             [&] { is_own = caller.address() != nullptr && caller.kind() == CodeKind::kUser; });
-  return is_own;
-}
-
 bool SeemsOnGpu(PyObject* tensor_or_device) {
   const Meant meant = IsTensor(tensor_or_device)
                           ? MeantDevice(tensor_or_device)
                           : MeaningOfDevice(tensor_or_device).value_or(Meant::kCpu);
-  if (meant == Meant::kCpu || !ProgramIsCalling()) return false;
+  if (meant == Meant::kCpu || !ProgramAsks()) return false;
   if (meant == Meant::kUnknown) RefuseUnknownDevice("asks for the device of a tensor");
   return true;
 }
 
-void RefuseUnknownDevice(const char* what) {
+void RefuseUnknownDevice(absl::string_view what) {
+  constexpr absl::string_view kWhy =
+      ". The CPU stands in for a missing GPU, and devguard has not seen which of the two this "
+      "tensor was meant for. Write x = x.cuda() or x = x.cpu() where it is made or loaded, or use "
+      "`devguard run --simulate 1`.";
   py::set_error(python.device_error(),
-                Text(absl::StrCat(
-                    "devguard has refused a line that ", what,
-                    ". The CPU stands in for a missing GPU, and devguard has not seen which of "
-                    "the two this tensor was meant for. Give torch.load() a map_location, or run "
-                    "the program with `devguard run --simulate 1`.")));
+                Text(absl::StrCat("devguard has refused a line that ", what, kWhy)));
   throw py::error_already_set();
 }
 

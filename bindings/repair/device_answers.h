@@ -4,20 +4,18 @@
 #ifndef DEVGUARD_BINDINGS_REPAIR_DEVICE_ANSWERS_H_
 #define DEVGUARD_BINDINGS_REPAIR_DEVICE_ANSWERS_H_
 
+#include "absl/strings/string_view.h"
 #include "bindings/cpython/python_error.h"
 
 namespace devguard {
 
 void HookDeviceQuestions();  // Once. Throws.
 
-// Whether the running frame is the program's own.
-bool ProgramIsCalling();
-
 // Whether the program is to be told that this is on the GPU. Throws Python's error for a refusal.
 bool SeemsOnGpu(PyObject* tensor_or_device);
 
 // Throws a DeviceError, for a line that does `what` with such a tensor.
-[[noreturn]] void RefuseUnknownDevice(const char* what);
+[[noreturn]] void RefuseUnknownDevice(absl::string_view what);
 
 }  // namespace devguard
 

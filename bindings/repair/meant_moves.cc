@@ -2,11 +2,13 @@
 
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "bindings/guard/containment.h"
 #include "bindings/guard/operator_names.h"
 #include "bindings/guard/origin_tracking.h"
 #include "bindings/repair/device_answers.h"
 #include "bindings/repair/meant_devices.h"
+#include "guard/base/paths.h"
 
 namespace devguard {
 namespace {
@@ -15,6 +17,7 @@ namespace {
 struct UnsureCopy {
   void* original;
   void* copy;
+  ExpressionId move;
 };
 
 std::vector<UnsureCopy>& UnsureCopies() {
@@ -45,10 +48,9 @@ py::object AsIfMoved(const Call& call, py::object result, Meant destination) {
   Track(call, result.ptr());
   const Place memory = MemoryOf(result.ptr());
   NoteDevice(memory, destination, StandIn::kCertain);
-  // A library's moves are written to work from either device.
   if (is_alias && storage != nullptr &&
-      (from == Meant::kUnknown || destination == Meant::kUnknown) && ProgramIsCalling()) {
-    UnsureCopies().push_back({storage, memory.storage});
+      (from == Meant::kUnknown || destination == Meant::kUnknown)) {
+    UnsureCopies().push_back({storage, memory.storage, CurrentCallerWithGil().expression});
     torch.api.watch(storage);
     torch.api.watch(memory.storage);
   }
@@ -60,8 +62,11 @@ void CheckWritesToUnsureCopies(const Call& call) {
     if (!IsWritten(call, position)) return;
     void* const storage = MemoryOf(tensor).storage;
     for (const UnsureCopy& pair : UnsureCopies()) {
-      if (storage == pair.original || storage == pair.copy)
-        RefuseUnknownDevice("writes to a tensor which an earlier move may or may not have copied");
+      if (storage != pair.original && storage != pair.copy) continue;
+      const Site& site = Runtime::Get().sites().SiteOf(pair.move);
+      RefuseUnknownDevice(absl::StrCat("writes to a tensor which the move at ",
+                                       FileAndLine(site.file, site.line),
+                                       " might not copy on a GPU"));
     }
   });
 }

@@ -19,6 +19,8 @@ COPIES = [
     "x = torch.ones(1, requires_grad=True); x.cuda().sum().backward(); assert x.grad == 1",
     "x = torch.zeros(1).cuda(); old = x.cpu() if x.is_cuda else x; x += 1; assert old == 0",
     "s = torch.eye(1).to_sparse().cuda(); old = s.cpu(); s._values().zero_(); assert old.sum() == 1 and s.is_cuda",
+    "p = nn.utils.rnn.pack_sequence([torch.ones(1)]).cuda(); p.cpu().data.zero_(); assert p.is_cuda and p.data == 1",
+    "h = -torch.ones(1, 1); nn.DataParallel(nn.Sequential(nn.ReLU(True), m))(h); assert h == -1",
     "a = np.zeros(1); torch.as_tensor(a, device=x.device).add_(1); assert a[0] == 0",
 ]
 
@@ -44,6 +46,8 @@ PLACES = {
         "torch.zeros(1, device=copy.deepcopy(x.device))",
         "torch.vmap(lambda row: check(row, 'cuda:0') or row * 2)(x)",
         "torch.func.grad(lambda t: check(t, 'cuda:0') or t.sum())(x)",
+        "torch.save(x, 'y.pt') or os.rename('y.pt', 'z.pt') or torch.load('z.pt')",
+        "torch.save(x, open('y.pt', 'wb')) or torch.load(open('y.pt', 'rb'))",
         "x[torch.tensor([0])]",
         "host.sum() + x.sum()",
         "torch.load('x.pt', map_location=x.device)",
@@ -60,7 +64,9 @@ PLACES = {
         "torch.tensor([x.detach().sum()])",
         "nn.utils.rnn.pack_sequence([x]).batch_sizes",
         "torch.vmap(lambda row: check(row, 'cpu') or row * 2)(host)",
-        "torch.load('x.pt')",
+        "torch.save(host, 'y.pt') or torch.load('y.pt')",
+        "torch.load('z.pt', map_location={'cuda:0': 'cpu'})",
+        "torch.load('z.pt', map_location=lambda storage, _: storage)",
         "loaded",
         "x.to('cpu', torch.float64)",
         "x.type(torch.LongTensor)",
@@ -70,7 +76,7 @@ PLACES = {
     ],
 }
 ANSWERS = """
-import copy
+import copy, os
 host = torch.ones(1, requires_grad=True)
 torch.save(host.detach(), "x.pt")
 loaded = torch.load("x.pt")
@@ -140,6 +146,21 @@ def test_a_gradient_is_where_its_forward_pass_was(program):
     assert_holds_with_and_without_gpu(script)
 
 
+def test_a_resumed_optimizer_shares_its_state_with_the_checkpoint(program):
+    script = program("""
+        w = torch.zeros(2).cuda().requires_grad_()
+        w.grad = torch.ones(2).cuda()
+        optimizer = torch.optim.SGD([w], momentum=0.5)
+        optimizer.step()
+        torch.save(optimizer.state_dict(), "optimizer.pt")
+        saved = torch.load("optimizer.pt")
+        optimizer.load_state_dict(saved)
+        optimizer.step()
+        assert saved["state"][0]["momentum_buffer"][0] == 1.5
+        """)
+    assert_holds_with_and_without_gpu(script)
+
+
 def test_compiled_code_is_told_the_same(program):
     script = program("""
         @torch.compile(backend="eager", fullgraph=True)
@@ -170,7 +191,7 @@ def test_a_tensor_keeps_its_device_on_the_way_to_another_process(program):
 
 UNSEEN = {
     "a pickle": "t = pickle.loads(pickle.dumps(x))",
-    "a checkpoint": "torch.save(x, 'x.pt'); t = torch.load('x.pt')",
+    "a file of look-alikes": "torch.save([x, x.cpu()], 'x.pt'); t = torch.load('x.pt')[0]",
     "an extension": "t = torch.from_dlpack(x * 2)",
     "a result of such a tensor": "t = torch.zeros(2, device=torch.from_dlpack(x).device) + 1",
     "a pass over both devices": "w = torch.ones(2, requires_grad=True); seen = []\n"

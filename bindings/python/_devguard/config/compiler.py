@@ -96,7 +96,8 @@ def _torch_folder() -> Path:
 def _fingerprint(part: str) -> str:
     # Builds of one release, such as pip's and conda's, differ in nothing but their binaries.
     sizes = [(_torch_folder() / f"lib/lib{n}.so").stat().st_size for n in ("c10", "torch_cpu")]
-    identity = (sys.modules["torch"].version.git_version, sizes, platform.machine(), _FLAGS)
+    flags = [*_FLAGS, _OPTIMIZE[part]]
+    identity = (sys.modules["torch"].version.git_version, sizes, platform.machine(), flags)
     digest = hashlib.sha256(repr(identity).encode())
     for folder in ("abi", "compat", part):
         for file in sorted((_SOURCES / "guard" / folder).iterdir()):

@@ -14,7 +14,8 @@ from _devguard import _native
 from _devguard.objects import handlers
 
 # The standard library's ways to take a job's error without an `except` clause.
-_TAKERS = {"exception", "return_exceptions", "error_callback", "successful", "suppress"}
+_TAKING_NAMES = {"exception", "successful", "suppress"}
+_TAKING_KEYWORDS = {"return_exceptions", "error_callback"}
 
 
 def _is_child_process() -> bool:
@@ -49,8 +50,11 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 
 def _may_take(code: CodeType, names: dict[str, Any], raised: type) -> bool:
     keywords = (word for item in code.co_consts if type(item) is tuple for word in item)
-    words = {*code.co_names, *(word for word in keywords if type(word) is str)}
-    return not _TAKERS.isdisjoint(words) or handlers.carries_on_anywhere(code, names, raised)
+    return (
+        not _TAKING_NAMES.isdisjoint(code.co_names)
+        or any(type(word) is str and word in _TAKING_KEYWORDS for word in keywords)
+        or handlers.carries_on_anywhere(code, names, raised)
+    )
 
 
 @functools.cache
@@ -70,15 +74,14 @@ def may_handle(raised: type) -> bool:
     Any handler in that function counts, since it may not have reached its `try` yet.
     """
     threads = sys._current_frames()
-    # The handlers on this stack have been asked already, and only those around the call matter.
-    own = {
-        id(frame.f_code) for frame, _ in traceback.walk_stack(threads.pop(threading.get_ident()))
-    }
+    del threads[threading.get_ident()]
     running = [frame for top in threads.values() for frame, _ in traceback.walk_stack(top)]
     others = {id(frame.f_code): frame for frame in [*running, *_frames_of_tasks(running)]}
+    # The handlers on this stack have been asked already, and only those around the call matter.
+    for frame, _ in traceback.walk_stack(sys._getframe(1)) if others else ():
+        others.pop(id(frame.f_code), None)
     return any(
         _native.is_users_file(os.fsencode(frame.f_code.co_filename))
         and _may_take(frame.f_code, frame.f_globals, raised)
-        for key, frame in others.items()
-        if key not in own
+        for frame in others.values()
     ) or (_is_child_process() and _parent_may_take(raised))

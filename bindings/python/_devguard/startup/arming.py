@@ -206,5 +206,6 @@ def _code_layout() -> tuple[list[bytes], list[bytes]]:
     framework = [*torch, paths.PACKAGE, paths.PUBLIC_PACKAGE]
     installed = [os.path.dirname(os.__file__), *site.getsitepackages()]  # sysconfig loads slowly.
     # The user's own site, and an environment that lies beneath this one.
-    installed += [folder for folder in map(str, sys.path) if folder.endswith("/site-packages")]
+    endings = ("/site-packages", "/dist-packages")
+    installed += [folder for folder in map(str, sys.path) if folder.endswith(endings)]
     return list(map(os.fsencode, framework)), list(map(os.fsencode, installed))

@@ -4,6 +4,8 @@ See bindings/repair/meant_devices.h. None of this runs before the CPU stands in 
 """
 
 import copy
+import functools
+import itertools
 import linecache
 import re
 from collections.abc import Callable
@@ -12,11 +14,13 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from _devguard import _native, import_watch
 from _devguard._native import Meant
 from _devguard.errors import DeviceError
 from _devguard.source.index import is_editable
+from _devguard.torch_hooks import saved_devices
 
 _torch: Any = torch
 
@@ -27,9 +31,6 @@ _DEVICE_NODE = re.compile(
     re.MULTILINE,
 )
 _checked_scripts: WeakSet[object] = WeakSet()
-
-# Files say "cpu", so that they open without devguard. These sizes may have been a GPU's.
-_saved_sizes: set[int] = set()
 
 
 def tensor_inside(tensor: Any) -> Any:
@@ -55,42 +56,8 @@ def check_script(script: Any) -> None:
     _checked_scripts.add(script)
 
 
-def _noted(storage: Any, meant: Meant) -> Any:
-    _native.note_meant_device(storage, meant)
-    return storage
-
-
-def _follow_files() -> None:
-    serialization = _torch.serialization
-    location_tag, get_restorer = serialization.location_tag, serialization._get_restore_location
-
-    def tag(storage: Any) -> Any:
-        if _native.meant_device(storage) != Meant.CPU:
-            _saved_sizes.add(storage.nbytes())
-        return location_tag(storage)
-
-    def restorer(map_location: Any) -> Any:
-        if (meant := _native.meaning_of_device(map_location)) is not None:
-            return lambda storage, location: _noted(storage, meant)
-        if isinstance(map_location, str | bytes | torch.device):
-            return get_restorer(map_location)
-        choose = map_location if callable(map_location) else lambda storage, location: None
-        by_location = get_restorer(None if callable(map_location) else map_location)
-
-        def restore(storage: Any, location: str) -> Any:
-            if (chosen := choose(storage, location)) is not None:
-                return chosen
-            if location == "cpu" and storage.nbytes() in _saved_sizes:
-                _noted(storage, Meant.UNKNOWN)
-            return by_location(storage, location)
-
-        return restore
-
-    serialization.location_tag, serialization._get_restore_location = tag, restorer
-
-
 def _receive(rebuild: Callable[..., object], arguments: tuple[object, ...], meant: Meant) -> Any:
-    return _noted(rebuild(*arguments), meant)
+    return saved_devices.noted(rebuild(*arguments), meant)
 
 
 def _send(storage: Any) -> Any:
@@ -99,8 +66,23 @@ def _send(storage: Any) -> Any:
     return reduced if meant == Meant.CPU else (_receive, (*reduced, meant))
 
 
+def _follow_data_parallel() -> None:
+    """With a GPU it moves its inputs there. Without one, it passes them on as they are."""
+    forward = _torch.nn.DataParallel.forward
+
+    @functools.wraps(forward)
+    def move_and_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = next(itertools.chain(self.parameters(), self.buffers()), None)
+        if state is not None and _native.meaning_of_device(state.device) is not None:
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(state.device), (args, kwargs))
+        return forward(self, *args, **kwargs)
+
+    _torch.nn.DataParallel.forward = move_and_forward
+
+
 def follow() -> None:
-    _follow_files()
+    saved_devices.follow()
+    _follow_data_parallel()
     ForkingPickler.register(torch.UntypedStorage, _send)
     # A lent device is known by its identity.
     copy._deepcopy_dispatch[torch.device] = lambda device, memo: device  # type: ignore[attr-defined]
