@@ -52,7 +52,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   // torch 2.6 lets neither this nor exchangeStream throw, so they cannot check the device.
   c10::Stream getStream(c10::Device device) const noexcept override {
     const c10::DeviceIndex index = device.has_index() ? device.index() : current_index;
-    return c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, index}, current_streams[index]);
+    return c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, index}, CurrentStreamId(index));
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return MakeStream(device, 0); }
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
@@ -68,7 +68,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
     return c10::Stream(c10::Stream::UNSAFE, stream.device(),
-                       std::exchange(current_streams[stream.device_index()], stream.id()));
+                       std::exchange(CurrentStreamId(stream.device_index()), stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {
     CheckStreamCall(stream, CaptureRefusal::kQuery);

@@ -49,8 +49,8 @@ bool LaunchesKernel(const c10::OperatorHandle& op) {
 }
 
 bool TakesGenerator(const c10::Argument& argument) {
-  const auto optional = argument.type()->cast<c10::OptionalType>();
-  return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
+  const auto* optional = argument.type()->castRaw<c10::OptionalType>();
+  return optional != nullptr && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
 }
 
 bool IsAttentionScores(const at::Tensor& tensor) {

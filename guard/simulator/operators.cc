@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "guard/compat/private_members.h"
 #include "guard/simulator/host_call.h"
 #include "guard/simulator/kernels.h"
 
@@ -12,10 +13,10 @@ namespace {
 
 using Key = c10::DispatchKey;
 
-// For kernels that never touch data: views, and composites of other operators.
-template <Key kKernel>
-void RunAsItIs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(kKernel), stack);
+// For kernels that never touch data: views, and composites of other operators. They run as they
+// are, which spares boxing their arguments.
+c10::KernelFunction KernelOf(const c10::OperatorHandle& op, Key key) {
+  return compat::EntryOf(op).lookup(c10::DispatchKeySet(key));
 }
 
 template <Key kKernel>
@@ -46,11 +47,14 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
-void Register(const c10::OperatorName& name, Key key, c10::BoxedKernel::BoxedKernelFunction* run) {
+void Register(const c10::OperatorName& name, Key key, c10::KernelFunction kernel) {
   static auto* const registrations = new std::vector<c10::RegistrationHandleRAII>;
   registrations->push_back(c10::Dispatcher::singleton().registerImpl(
-      name, key, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Function>(run)),
-      std::nullopt, nullptr, "devguard's simulated GPU"));
+      name, key, std::move(kernel), std::nullopt, nullptr, "devguard's simulated GPU"));
+}
+
+c10::KernelFunction Boxed(c10::BoxedKernel::BoxedKernelFunction* run) {
+  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Function>(run));
 }
 
 template <Key kGpu, Key kHost>
@@ -61,9 +65,9 @@ void AdoptSparse(const c10::OperatorHandle& op) {
   if (op.hasKernelForDispatchKey(kHost)) {
     // These copy part by part, between any devices.
     const bool copies = name.name == "aten::copy_" || name.name == "aten::copy_sparse_to_sparse_";
-    Register(name, kGpu, copies ? RunAsItIs<kHost> : RunSparseOnHost<kHost>);
+    Register(name, kGpu, copies ? KernelOf(op, kHost) : Boxed(RunSparseOnHost<kHost>));
   } else if (op.hasKernelForDispatchKey(kGpu)) {
-    Register(name, kGpu, Refuse);
+    Register(name, kGpu, Boxed(Refuse));
   }
 }
 
@@ -72,25 +76,25 @@ void Adopt(const c10::OperatorHandle& op) {
   AdoptSparse<Key::SparseCUDA, Key::SparseCPU>(op);
   AdoptSparse<Key::SparseCsrCUDA, Key::SparseCsrCPU>(op);
   for (const Key key : {Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
-    if (op.hasKernelForDispatchKey(key)) Register(name, key, Refuse);
+    if (op.hasKernelForDispatchKey(key)) Register(name, key, Boxed(Refuse));
   }
   for (const OwnKernel& kernel : OwnKernels()) {
     if (name.name != kernel.name || name.overload_name != kernel.overload) continue;
-    Register(name, Key::CUDA, kernel.run);
-    if (kernel.composite) Register(name, Key::AutogradCUDA, kernel.run);
+    Register(name, Key::CUDA, Boxed(kernel.run));
+    if (kernel.composite) Register(name, Key::AutogradCUDA, Boxed(kernel.run));
     return;
   }
   if (op.hasKernelForDispatchKey(Key::CPU)) {
     const auto& arguments = op.schema().arguments();
     const c10::AliasInfo* alias = arguments.empty() ? nullptr : arguments.front().alias_info();
     Register(name, Key::CUDA,
-             alias != nullptr && !alias->isWrite() ? RunAsItIs<Key::CPU> : RunOnHost);
+             alias != nullptr && !alias->isWrite() ? KernelOf(op, Key::CPU) : Boxed(RunOnHost));
   } else if (op.hasKernelForDispatchKey(Key::CUDA)) {
     const bool implicit = op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd);
     const bool composite = implicit || op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
                            op.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional);
-    Register(name, Key::CUDA, composite ? RunAsItIs<Key::CPU> : Refuse);
-    if (implicit) Register(name, Key::AutogradCUDA, RunAsItIs<Key::CPU>);
+    Register(name, Key::CUDA, composite ? KernelOf(op, Key::CPU) : Boxed(Refuse));
+    if (implicit) Register(name, Key::AutogradCUDA, KernelOf(op, Key::CPU));
   }
 }
 

@@ -11,20 +11,47 @@
 
 namespace devguard::simulator {
 
-struct Pool {
-  void Add(uintptr_t address, size_t bytes) {
-    by_address[address] = bytes;
-    by_size.emplace(bytes, address);
-  }
-  size_t Remove(uintptr_t address) {
-    const size_t bytes = by_address.extract(address).mapped();
-    by_size.erase({bytes, address});
-    return bytes;
+// The free blocks of one stream.
+class Pool {
+ public:
+  explicit Pool(const Fence& stream) : stream_(stream) {}
+
+  const Fence& stream() const { return stream_; }
+  bool Fits(size_t bytes) const { return !by_size_.empty() && by_size_.rbegin()->first >= bytes; }
+
+  uintptr_t Take(size_t bytes) {
+    const auto [size, end] = *by_size_.lower_bound({bytes, 0});
+    Resize(by_end_.find(end), size - bytes);
+    return end - size;
   }
 
-  Fence stream;
-  std::map<uintptr_t, size_t> by_address;
-  std::set<std::pair<size_t, uintptr_t>> by_size;
+  void Give(uintptr_t address, size_t bytes) {
+    const uintptr_t end = address + bytes;
+    const auto next = by_end_.upper_bound(address);
+    if (next != by_end_.begin() && std::prev(next)->first == address) {
+      bytes += std::prev(next)->second;
+      Resize(std::prev(next), 0);
+    }
+    if (next != by_end_.end() && next->first - next->second == end)
+      return Resize(next, next->second + bytes);
+    by_end_.emplace_hint(next, end, bytes);
+    by_size_.emplace(bytes, end);
+  }
+
+ private:
+  using Blocks = std::map<uintptr_t, size_t>;
+
+  // A block shrinks and grows at its start, so its entries can stay.
+  void Resize(Blocks::iterator block, size_t bytes) {
+    auto entry = by_size_.extract({block->second, block->first});
+    if (bytes == 0) return static_cast<void>(by_end_.erase(block));
+    entry.value().first = block->second = bytes;
+    by_size_.insert(std::move(entry));
+  }
+
+  Fence stream_;
+  Blocks by_end_;
+  std::set<std::pair<size_t, uintptr_t>> by_size_;
 };
 
 namespace {
@@ -62,18 +89,17 @@ Lease::Lease(c10::Device device, c10::Storage twin)
   {
     Pools& pools = Pools::Get();
     std::unique_lock lock(pools.mutex);
-    Pool* pool = &pools.all.try_emplace(key, Pool{stream}).first->second;
-    if (pool->by_size.empty() || pool->by_size.rbegin()->first < bytes_) {
+    Pool* pool = &pools.all.try_emplace(key, stream).first->second;
+    if (!pool->Fits(bytes_)) {
       lock.unlock();
       CheckNewMemory();
       lock.lock();
       const size_t segment = is_small ? kSmallSegment : std::max(bytes_, kLargeSegment);
-      pool->Add(pools.next_segment, segment);
+      pool->Give(pools.next_segment, segment);
       pools.next_segment += segment + kBlockStep;  // The gap keeps segments from merging.
     }
     pool_ = pool;
-    address_ = pool_->by_size.lower_bound({bytes_, 0})->second;
-    if (const size_t rest = pool_->Remove(address_) - bytes_) pool_->Add(address_ + bytes_, rest);
+    address_ = pool_->Take(bytes_);
     serial_ = pools.next_serial++;
     if (pools.lists_all) pools.listed[address_] = this;
   }
@@ -85,21 +111,14 @@ Lease::~Lease() {
   for (const Fence& stream : recorded_) event_sink.released(address_, stream);
   const std::lock_guard lock(Pools::Get().mutex);
   Pools::Get().listed.erase(address_);
-  if (pool_->by_address.contains(address_ + bytes_)) bytes_ += pool_->Remove(address_ + bytes_);
-  auto before = pool_->by_address.lower_bound(address_);
-  if (before != pool_->by_address.begin() &&
-      (--before, before->first + before->second == address_)) {
-    address_ = before->first;
-    bytes_ += pool_->Remove(address_);
-  }
-  pool_->Add(address_, bytes_);
+  pool_->Give(address_, bytes_);
 }
 
 void Lease::Record(const c10::Stream& stream) {
   const Fence fence = FenceOf(stream);
   const std::lock_guard lock(Pools::Get().mutex);
   // torch ignores the block's own stream.
-  if (pool_ != nullptr && fence != pool_->stream && std::ranges::count(recorded_, fence) == 0)
+  if (pool_ != nullptr && fence != pool_->stream() && std::ranges::count(recorded_, fence) == 0)
     recorded_.push_back(fence);
 }
 

@@ -13,7 +13,7 @@
 
 namespace devguard::simulator {
 
-struct Pool;
+class Pool;
 
 // A block from the pool of the current stream, which gets it back at the end. Thread-safe.
 class Lease {

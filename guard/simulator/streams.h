@@ -4,7 +4,7 @@
 
 #include <c10/core/Stream.h>
 
-#include <map>
+#include <array>
 
 #include "guard/abi/events.h"
 #include "guard/simulator/ordinals.h"
@@ -12,7 +12,12 @@
 namespace devguard::simulator {
 
 inline SimulatorSink event_sink;
-inline thread_local std::map<c10::DeviceIndex, c10::StreamId> current_streams;
+
+// The id of this thread's current stream. torch asks for any ordinal, without a check.
+inline c10::StreamId& CurrentStreamId(c10::DeviceIndex gpu) {
+  constinit thread_local std::array<c10::StreamId, UINT8_MAX + 1> ids{};
+  return ids[static_cast<uint8_t>(gpu)];
+}
 
 inline c10::Stream MakeStream(c10::Device device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, Resolve(device), id);
@@ -25,7 +30,7 @@ inline Fence FenceOf(const c10::Stream& stream) {
 }
 
 inline c10::Stream CurrentStream(c10::Device device) {
-  return MakeStream(device, current_streams[Resolve(device).index()]);
+  return MakeStream(device, CurrentStreamId(Resolve(device).index()));
 }
 
 inline Fence CurrentFence(c10::Device device) { return FenceOf(CurrentStream(device)); }

@@ -6,25 +6,10 @@
 #include <vector>
 
 #include "guard/abi/locks.h"
+#include "guard/compat/private_members.h"
 
 namespace devguard {
 namespace {
-
-// An explicit instantiation may name a private member, which its friend then hands out.
-template <int kNumber>
-struct PrivateMember {
-  friend auto PointerTo(PrivateMember);
-};
-template <int kNumber, auto kPointer>
-struct Reveal {
-  friend auto PointerTo(PrivateMember<kNumber> /*member*/) { return kPointer; }
-};
-using Callbacks = PrivateMember<0>;
-using Definition = PrivateMember<1>;
-using IsObserved = PrivateMember<2>;
-template struct Reveal<0, &at::RecordFunction::step_callbacks_>;
-template struct Reveal<1, &c10::OperatorHandle::operatorDef_>;
-template struct Reveal<2, &c10::impl::OperatorEntry::is_observed_>;
 
 struct Muted {
   static Muted& Get() {
@@ -41,12 +26,12 @@ std::atomic<bool> has_other_observer = false;
 
 void MuteIfIdle(const at::RecordFunction& call, const DataUse* use) {
   if (has_other_observer.load(std::memory_order_relaxed)) return;
-  if ((call.*PointerTo(Callbacks{})).callbacks_.size() > 1) return ShowAllOperators();
+  if (compat::CountCallbacks(call) > 1) return ShowAllOperators();
   if (use == nullptr || use->has_kernel || use->is_collective) return;
   const auto name = call.operator_name();
   const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
   if (!op) return;
-  auto& flag = const_cast<bool&>(((*op).*PointerTo(Definition{}))->op.*PointerTo(IsObserved{}));
+  bool& flag = compat::IsObserved(*op);
   const std::lock_guard lock(Muted::Get().mutex);
   if (!has_other_observer && std::atomic_ref(flag).exchange(false))
     Muted::Get().flags.push_back(&flag);
