@@ -20,7 +20,7 @@ namespace {
 template <typename Convert>
 void MapTensors(c10::IValue& value, const Convert& convert) {
   if (value.isTensor()) {
-    if (value.toTensor().defined()) value = convert(value.toTensor());
+    if (value.toTensor().defined()) value = convert(std::move(value).toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList() ||
              (value.isList() && !value.toListRef().empty() &&
               value.toListRef().front().isTensorList())) {
@@ -81,7 +81,7 @@ class HostCall {
       value = HostGenerator(DefaultGenerator(device_));
     }
     const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    MapTensors(value, [&](const at::Tensor& tensor) {
+    MapTensors(value, [&](at::Tensor tensor) {
       if (!tensor.is_cuda()) return tensor;
       // Kernels compare tensors by identity to recognise in-place calls.
       for (Pair& pair : tensors_) {
@@ -89,8 +89,9 @@ class HostCall {
         pair.written |= written;
         return pair.host;
       }
-      tensors_.push_back({tensor, HostAlias(tensor), written});
-      return tensors_.back().host;
+      at::Tensor host = HostAlias(tensor);
+      tensors_.push_back({std::move(tensor), host, written});
+      return host;
     });
   }
 

@@ -20,8 +20,16 @@ from _devguard.errors import print_line
 PARTS = ("torch", "simulator")  # Folders of guard/.
 
 _SOURCES = Path(paths.SOURCES)
-_FLAGS = ["-std=c++20", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"]
-_OPTIMIZE = {"torch": "-O2", "simulator": "-O1"}  # Only the first is on the success path.
+_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-DNDEBUG",
+    "-w",
+    "-shared",
+    "-fPIC",
+    "-fno-plt",
+    "-fvisibility=hidden",
+]
 
 
 class BuildError(Exception):
@@ -96,8 +104,7 @@ def _torch_folder() -> Path:
 def _fingerprint(part: str) -> str:
     # Builds of one release, such as pip's and conda's, differ in nothing but their binaries.
     sizes = [(_torch_folder() / f"lib/lib{n}.so").stat().st_size for n in ("c10", "torch_cpu")]
-    flags = [*_FLAGS, _OPTIMIZE[part]]
-    identity = (sys.modules["torch"].version.git_version, sizes, platform.machine(), flags)
+    identity = (sys.modules["torch"].version.git_version, sizes, platform.machine(), _FLAGS)
     digest = hashlib.sha256(repr(identity).encode())
     for folder in ("abi", "compat", part):
         for file in sorted((_SOURCES / "guard" / folder).iterdir()):
@@ -123,7 +130,6 @@ def arguments(part: str, sources: Path, torch: Path, has_cxx11_abi: bool) -> lis
     first, *others = sorted((sources / "guard" / part).glob("*.cc"))
     return [
         *_FLAGS,
-        _OPTIMIZE[part],
         f"-D_GLIBCXX_USE_CXX11_ABI={int(has_cxx11_abi)}",
         f"-I{sources}",
         f"-I{torch / 'include'}",
