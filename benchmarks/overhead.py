@@ -36,7 +36,7 @@ VARIED = {
     for module in (varied_workloads, unseen_workloads)
     for work in module.STEPS + module.CALLS
 }
-TWO_STREAMS = ["prefetched_step", "copies_in_flight"]
+TWO_STREAMS = ["prefetched_step", "prefetched_resnet50", "copies_in_flight"]
 TURN_SECONDS = 0.004
 MIN_ROUNDS = 20
 CORES = sorted(os.sched_getaffinity(0))
@@ -157,6 +157,9 @@ def parse_arguments():
     parser.add_argument("--varied", action="store_true", help="all varied and unseen workloads")
     parser.add_argument("--workers", type=int, default=5, help=f"for each of {COMPARED}")
     parser.add_argument("--seconds", type=float, default=10, help="for each workload")
+    parser.add_argument(
+        "--after", type=int, default=0, metavar="STEPS", help="to run first, as in a long run"
+    )
     others = [*PARTS, *ALTERNATIVES]
     parser.add_argument(
         "--beside", nargs="*", choices=others, default=others, help="further variants to time"
@@ -175,7 +178,7 @@ def show(name, stock_seconds, quotients):
         show_ratios(variant, [q / stock for w, q in quotients.items() if w.variant == variant])
 
 
-def compare(workers, names, seconds, folder):
+def compare(workers, names, seconds, steps_first, folder):
     before = {}
     for name in names:
         chosen = chosen_for(name, workers)
@@ -186,6 +189,8 @@ def compare(workers, names, seconds, folder):
     for name in names:
         if name in workloads.BROKEN:
             tell([w for w in before[name] if w.variant == "devguard"], "prepare", name, True)
+        if steps_first:
+            tell([w for w in before[name] if w.variant != "stock"], "turn", name, steps_first)
         stock, after = measure(list(before[name]), name, seconds / 2)
         show(name, stock, {worker: after[worker] / before[name][worker] for worker in after})
 
@@ -211,7 +216,7 @@ def main():
     for names in filter(None, [together, *([name] for name in alone)]):
         workers = [Worker(variant) for variant in COMPARED * arguments.workers + others]
         with tempfile.TemporaryDirectory() as folder:
-            compare(workers, names, arguments.seconds, folder)
+            compare(workers, names, arguments.seconds, arguments.after, folder)
             for worker in workers:
                 worker.connection.send(None)
             for child in multiprocessing.active_children():

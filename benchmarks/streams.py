@@ -21,6 +21,8 @@ import devguard
 
 RULES = "stream-race,async-race"
 TURN_SECONDS = 0.02
+# With the steps after which the watch rests.
+WORKLOADS = {"prefetched_step": 3000, "prefetched_resnet50": 120, "prefetched_resnet50_large": 120}
 
 
 def turn(step, calls, suppress=None):
@@ -60,7 +62,7 @@ def follow_memory(steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["prefetched_step", "prefetched_resnet50"])
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--memory", type=int, metavar="STEPS", help="follow the memory instead")
     arguments = parser.parse_args()
@@ -73,10 +75,10 @@ def main():
         plain, ratios = compare(step, arguments.seconds, wakes=True)
         print(f"{name}: {plain * 1e3:.2f} ms without the watch. Median (quartiles) of the turns:")
         show_quartiles("watched", ratios)
+        turn(step, WORKLOADS[name])
+        show_quartiles("resting", compare(step, arguments.seconds, wakes=False)[1])
         if name != "prefetched_step":
             continue
-        turn(step, 3000)
-        show_quartiles("resting", compare(step, arguments.seconds, wakes=False)[1])
         environment = os.environ | {"TORCH_CUDA_SANITIZER": "1", "DEVGUARD_MODE": "off"}
         other = subprocess.check_output([sys.executable, __file__, name], env=environment)
         print(f"  {'sanitizer':16} {float(other) / plain:.1f}x", flush=True)

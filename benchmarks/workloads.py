@@ -62,13 +62,18 @@ def prefetched_step():
     return _training(_small_model().cuda(), lambda model: model(next(batches)).square().mean())
 
 
-def prefetched_resnet50():
+def prefetched_resnet50(batch=64):
     from torchvision.models import resnet50
 
-    batches, labels = prefetch(torch.randn(64, 3, 224, 224)), torch.randint(1000, (64,)).cuda()
+    batches = prefetch(torch.randn(batch, 3, 224, 224))
+    labels = torch.randint(1000, (batch,)).cuda()
     return _training(
         resnet50().cuda(), lambda model: nn.functional.cross_entropy(model(next(batches)), labels)
     )
+
+
+def prefetched_resnet50_large():
+    return prefetched_resnet50(256)
 
 
 def tokens(made_on_gpu=False):
@@ -179,6 +184,7 @@ IMPORTS = {
     "resnet50": "torchvision",
     "resnet50_small": "torchvision",
     "ddp_resnet50": "torchvision",
+    "prefetched_resnet50": "torchvision",
     "gpt2": "transformers.models.gpt2.modeling_gpt2",
     "gpt2_generate": "transformers.models.gpt2.modeling_gpt2",
     "cupy_add": "cupy",

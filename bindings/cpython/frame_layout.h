@@ -23,8 +23,10 @@ namespace devguard::cpython {
 
 using RawFrame = _PyInterpreterFrame;
 
+inline bool IsComplete(RawFrame* frame) { return !_PyFrame_IsIncomplete(frame); }
+
 inline RawFrame* Complete(RawFrame* frame) {
-  while (frame != nullptr && _PyFrame_IsIncomplete(frame)) frame = frame->previous;
+  while (frame != nullptr && !IsComplete(frame)) frame = frame->previous;
   return frame;
 }
 

@@ -116,11 +116,11 @@ struct Found : Caller {
     Position position;
     // Only complete frames are cached, so after a hit there is no need to check the frame.
     if (!positions.Find(cpython::Address(frame), position)) {
-      if (cpython::Complete(frame) != frame) continue;
+      if (!cpython::IsComplete(frame)) continue;
       position = Register(frame);
     }
     if (position.kind == CodeKind::kUser)
-      return {{position.expression, frame == innermost, best_kind == CodeKind::kLibrary}, frame};
+      return {{position.expression, best.frame == nullptr, best_kind == CodeKind::kLibrary}, frame};
     if (best.frame != nullptr && position.kind <= best_kind) continue;
     best = {{position.expression, false, true}, frame};
     best_kind = position.kind;
@@ -136,7 +136,7 @@ struct Found : Caller {
   ExpressionId library = kNowhere;
   for (RawFrame* frame = innermost; frame != site.frame && library == kNowhere;
        frame = frame->previous) {
-    if (cpython::Complete(frame) != frame) continue;
+    if (!cpython::IsComplete(frame)) continue;
     const Position position = PositionOf(frame);
     if (first == kNowhere) first = position.expression;
     if (position.kind == CodeKind::kLibrary) library = position.expression;
@@ -214,7 +214,7 @@ void ReclassifyCode() {
 
 [[gnu::hot]] Caller CurrentCaller() {
   PyThreadState* thread = ThisThread();
-  return FindSite(thread == nullptr ? nullptr : cpython::Innermost(thread));
+  return FindSite(thread == nullptr ? nullptr : cpython::Running(thread));
 }
 
 [[gnu::hot]] Caller CallerOfTransfer() {
@@ -226,7 +226,7 @@ void ReclassifyCode() {
 
 [[gnu::hot]] Caller CurrentCallerWithGil() noexcept {
   try {
-    return FindSite(cpython::Innermost(PyThreadState_Get()));
+    return FindSite(cpython::Running(PyThreadState_Get()));
   } catch (const std::exception&) {
     return {};
   }

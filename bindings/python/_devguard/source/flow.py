@@ -240,7 +240,8 @@ def spelling_of(file: Source, module: str, near: ast.AST) -> str:
 
 def modules_named(name: str) -> Iterator[object]:
     """A relative import gives only the end of the module's name."""
-    return (module for key, module in list(sys.modules.items()) if f".{key}".endswith(f".{name}"))
+    modules, ending = sys.modules.copy(), f".{name}"
+    return (module for key, module in modules.items() if key.endswith(ending) or key == name)
 
 
 def _definition(file: Source, node: ast.AST) -> tuple[Source, ast.AST] | None:
