@@ -37,6 +37,9 @@ VARIED = {
     for work in module.STEPS + module.CALLS
 }
 TWO_STREAMS = ["prefetched_step", "prefetched_resnet50", "copies_in_flight"]
+# Launch-bound, but so long that the host's speed changes from one turn to the next. Their workers
+# run all at once, so that the kernel deals out the turns, and each counts its own time on the core.
+AT_ONCE = ["gpt2_generate"]
 TURN_SECONDS = 0.004
 MIN_ROUNDS = 20
 CORES = sorted(os.sched_getaffinity(0))
@@ -78,16 +81,17 @@ class Bench:
     def turn(self, name, calls):
         work = self.works[name]
         wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+        clock = time.thread_time if name in AT_ONCE else time.perf_counter
         with self.surroundings():
             # The first calls after another worker's turn pay for cold caches and a context switch.
             for _ in range(1 + calls // 2):
                 work()
             wait()
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 work()
             wait()
-            seconds = time.perf_counter() - start
+            seconds = clock() - start
         if name in workloads.LARGE:  # The GPU cannot hold every worker's activations.
             torch.cuda.empty_cache()
         return seconds / calls
@@ -116,8 +120,7 @@ class Worker:
 def tell(workers, *request):
     for worker in workers:
         worker.connection.send(request)
-    for worker in workers:
-        worker.connection.recv()
+    return {worker: worker.connection.recv() for worker in workers}
 
 
 def measure(workers, name, seconds):
@@ -129,7 +132,11 @@ def measure(workers, name, seconds):
     fewest_rounds = min(MIN_ROUNDS, 3 + 0.1 / once)  # Twenty of a long step would take minutes.
     rounds, deadline = [], time.monotonic() + seconds
     while time.monotonic() < deadline or len(rounds) < fewest_rounds:
-        times = {w: w.ask("turn", name, calls) for w in random.sample(workers, len(workers))}
+        order = random.sample(workers, len(workers))
+        if name in AT_ONCE:
+            times = tell(order, "turn", name, calls)
+        else:
+            times = {worker: worker.ask("turn", name, calls) for worker in order}
         rounds.append((statistics.geometric_mean(map(times.get, stock)), times))
     tell(workers, "unpin")
     ratios = {w: statistics.median(times[w] / usual for usual, times in rounds) for w in workers}

@@ -21,8 +21,8 @@ import devguard
 
 RULES = "stream-race,async-race"
 TURN_SECONDS = 0.02
-# With the steps after which the watch rests.
-WORKLOADS = {"prefetched_step": 3000, "prefetched_resnet50": 120, "prefetched_resnet50_large": 120}
+WORKLOADS = ["prefetched_step", "prefetched_resnet50", "prefetched_resnet50_large"]
+STEPS_BEFORE_REST = {"prefetched_step": 5000, "prefetched_resnet50": 350}
 
 
 def turn(step, calls, suppress=None):
@@ -62,7 +62,7 @@ def follow_memory(steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--memory", type=int, metavar="STEPS", help="follow the memory instead")
     arguments = parser.parse_args()
@@ -75,8 +75,9 @@ def main():
         plain, ratios = compare(step, arguments.seconds, wakes=True)
         print(f"{name}: {plain * 1e3:.2f} ms without the watch. Median (quartiles) of the turns:")
         show_quartiles("watched", ratios)
-        turn(step, WORKLOADS[name])
-        show_quartiles("resting", compare(step, arguments.seconds, wakes=False)[1])
+        if name in STEPS_BEFORE_REST:
+            turn(step, STEPS_BEFORE_REST[name])
+            show_quartiles("resting", compare(step, arguments.seconds, wakes=False)[1])
         if name != "prefetched_step":
             continue
         environment = os.environ | {"TORCH_CUDA_SANITIZER": "1", "DEVGUARD_MODE": "off"}
