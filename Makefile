@@ -36,8 +36,8 @@ bench: $(if $(VENV),$(VENV)/.bench-needs)
 	python benchmarks/overhead.py add item --workers 3 --seconds 8
 	python benchmarks/diagnostics.py --seconds 6
 	python benchmarks/streams.py
-	python benchmarks/overhead.py prefetched_step --workers 3 --after 5000 --beside
-	python benchmarks/overhead.py prefetched_resnet50 --workers 2 --after 300 --beside
+	python benchmarks/overhead.py prefetched_step --workers 3 --after 3000 --beside
+	python benchmarks/overhead.py prefetched_resnet50 --workers 2 --after 220 --beside
 	python benchmarks/streams.py --memory 1000000
 	python benchmarks/graphs.py
 	python benchmarks/memory_peaks.py

@@ -196,8 +196,9 @@ def compare(workers, names, seconds, steps_first, folder):
     for name in names:
         if name in workloads.BROKEN:
             tell([w for w in before[name] if w.variant == "devguard"], "prepare", name, True)
-        if steps_first:
-            tell([w for w in before[name] if w.variant != "stock"], "turn", name, steps_first)
+        # The short turn runs each line once, since a new one would wake the watch for races again.
+        for calls in (1, steps_first) if steps_first else ():
+            tell([w for w in before[name] if w.variant != "stock"], "turn", name, calls)
         stock, after = measure(list(before[name]), name, seconds / 2)
         show(name, stock, {worker: after[worker] / before[name][worker] for worker in after})
 
