@@ -78,6 +78,11 @@ py::object Replacement(const Call& call) {
   PyObject* subject = call.positional().empty() ? Py_None : call.positional().front();
   if (is_method) subject = call.self();
   if (name == "get_device" && SeemsOnGpu(subject)) return py::int_(0);
+  if (is_method && (name == "is_pinned" || name == "pin_memory")) {
+    const Origin* origin = FindOrigin(MemoryOf(subject));
+    if (origin != nullptr && origin->aliasing.is_meant_pinned)
+      return py::reinterpret_borrow<py::object>(name == "is_pinned" ? Py_True : subject);
+  }
   if (name == "type") {
     int arguments = 0;
     call.ForEachArgument([&](PyObject* /*argument*/, Call::Position /*position*/) { ++arguments; });
@@ -107,8 +112,8 @@ py::object Replacement(const Call& call) {
   if (name == "__call__" && subject != Py_None) CheckScript(call);
   const std::optional<Meant> named = call.hook().copies ? NamedDevice(call) : std::nullopt;
   if (named) return AsIfMoved(call, Checked(call.Run()), *named);
-  if (call.hook().copies && IsArrayOrMap(subject))
-    return AsIfMoved(call, Checked(call.Run()), default_device);
+  if (call.hook().copies && IsArrayOrMap(subject) && default_device == Meant::kGpu)
+    return AsIfMoved(call, Checked(call.Run()), Meant::kGpu);
   return {};
 }
 
@@ -150,16 +155,18 @@ PyObject* RespondToGpuCall(const Call& call, const Error& error) {
       [&] {
         const py::object function = plan.attr("function"), given = plan.attr("arguments"),
                          named = plan.attr("keywords");
-        const bool only_pins = plan.attr("only_pins").cast<bool>();
-        if (!only_pins) FollowDevices();
+        FollowDevices();
         // Python has no name for the very function that was called, as with torch.ops.
         Call again(call.hook(), call.self(), given.ptr(), named.ptr(), nullptr);
         py::object result =
             (Unguarded(),
              Checked(function.is_none() ? again.Run()
                                         : PyObject_Call(function.ptr(), given.ptr(), named.ptr())));
-        if (!only_pins) return AsIfMoved(call, std::move(result), Meant::kGpu);
+        if (!plan.attr("only_pins").cast<bool>())
+          return AsIfMoved(call, std::move(result), Meant::kGpu);
         Track(call, result.ptr());
+        if (const Place memory = MemoryOf(result.ptr()); memory.storage != nullptr)
+          OriginFor(memory).aliasing.is_meant_pinned = true;
         return result;
       });
 }

@@ -24,6 +24,7 @@ enum class Meant : uint8_t { kUnknown, kCpu, kGpu };
 struct Aliasing {
   StandIn stand_in = StandIn::kNo;
   std::optional<Meant> meant;  // Empty if nothing has seen it being made.
+  bool is_meant_pinned = false;
 
   bool made_by_library = false;     // As the buffers of torch's own layers are.
   bool made_for_parameter = false;  // The expression that made it also made it a parameter.

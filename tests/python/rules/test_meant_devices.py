@@ -21,6 +21,8 @@ COPIES = [
     "s = torch.eye(1).to_sparse().cuda(); old = s.cpu(); s._values().zero_(); assert old.sum() == 1 and s.is_cuda",
     "p = nn.utils.rnn.pack_sequence([torch.ones(1)]).cuda(); p.cpu().data.zero_(); assert p.is_cuda and p.data == 1",
     "h = -torch.ones(1, 1); nn.DataParallel(nn.Sequential(nn.ReLU(True), m))(h); assert h == -1",
+    "p = h.pin_memory(); assert p.is_pinned() and p.pin_memory() is p and not (p + 1).is_pinned()",
+    "with torch.device('cuda'): assert torch.as_tensor(a).add_(1).is_cuda and a[0] == 0",
     "a = np.zeros(1); torch.as_tensor(a, device=x.device).add_(1); assert a[0] == 0",
 ]
 
