@@ -131,6 +131,18 @@ def test_a_handler_in_the_parent_of_a_worker_process_runs(program, caught, resul
     assert run.stdout.strip() == result, run.stderr
 
 
+def test_a_stray_gradient_of_a_pass_that_a_worker_has_started_is_repaired(program):
+    names = program("""
+        from concurrent.futures import ThreadPoolExecutor
+        class Host(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x.clone())
+            backward = staticmethod(lambda context, gradient: gradient.cpu())
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        ThreadPoolExecutor().submit(lambda: Host.apply(x).sum().backward()).result()
+        """).run()
+    assert names["x"].grad.tolist() == [1, 1]
+
+
 def test_autograds_thread_is_no_worker(program):
     names = program("""
         from torch.utils.checkpoint import checkpoint

@@ -78,10 +78,10 @@ def may_handle(raised: type) -> bool:
     running = [frame for top in threads.values() for frame, _ in traceback.walk_stack(top)]
     others = {id(frame.f_code): frame for frame in [*running, *_frames_of_tasks(running)]}
     # The handlers on this stack have been asked already, and only those around the call matter.
-    for frame, _ in traceback.walk_stack(sys._getframe(1)) if others else ():
-        others.pop(id(frame.f_code), None)
+    own = {id(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe())} if others else ()
     return any(
         _native.is_users_file(os.fsencode(frame.f_code.co_filename))
         and _may_take(frame.f_code, frame.f_globals, raised)
-        for frame in others.values()
+        for key, frame in others.items()
+        if key not in own
     ) or (_is_child_process() and _parent_may_take(raised))
