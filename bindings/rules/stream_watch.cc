@@ -25,6 +25,7 @@ struct StreamWatch {
   pid_t process = 0;  // That has made a second stream. Its forked children cannot use CUDA.
   uint32_t phase = 0;
   uint64_t operators_at_phase = 0;
+  bool is_resting = false;
 };
 constinit StreamWatch stream_watch;
 
@@ -35,10 +36,10 @@ void FollowStreams() {
   const bool is_strict = options.mode == Mode::kStrict || strict_blocks > 0;
   if (std::exchange(stream_watch.phase, step_counter.phase()) != step_counter.phase() || is_strict)
     stream_watch.operators_at_phase = observed_operators;
-  const bool may_rest =
+  stream_watch.is_resting =
       !has_met_race && observed_operators - stream_watch.operators_at_phase > kOperatorsBeforeRest;
   const bool watches =
-      !may_rest && stream_watch.process == getpid() && SyncsAreWatched() &&
+      !stream_watch.is_resting && stream_watch.process == getpid() && SyncsAreWatched() &&
       (is_strict || options.mode != Mode::kOff) &&
       !(options.Suppresses(Rule::kStreamRace, "") && options.Suppresses(Rule::kAsyncRace, ""));
   // Only strict mode has to raise in the very call.
@@ -85,7 +86,7 @@ void BeginWatch(bool was_default) {
 // Finding the caller shows whether its line is new.
 void WakeIfNew() {
   CurrentCallerWithGil();
-  FollowStreams();
+  if (!stream_watch.is_resting || stream_watch.phase != step_counter.phase()) FollowStreams();
 }
 
 PyObject* AfterNewStream(const Call& call) {
