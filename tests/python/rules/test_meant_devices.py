@@ -70,6 +70,7 @@ PLACES = {
         "torch.load('z.pt', map_location={'cuda:0': 'cpu'})",
         "torch.load('z.pt', map_location=lambda storage, _: storage)",
         "loaded",
+        "torch.load('x.pt')",
         "x.to('cpu', torch.float64)",
         "x.type(torch.LongTensor)",
         "x.double().type_as(host)",

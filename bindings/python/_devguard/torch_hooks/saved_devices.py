@@ -6,6 +6,7 @@ The files themselves say "cpu", so that they open without devguard. A storage is
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -18,6 +19,7 @@ from _devguard._native import Meant
 _torch: Any = torch
 
 Devices = dict[int, Meant]
+_BEGAN = time.time_ns()
 _by_file: dict[object, Devices] = {}
 _of_open_file: ContextVar[Devices] = ContextVar("devices")
 # For pickles and buffers, which cannot be told apart.
@@ -29,7 +31,7 @@ def noted(storage: Any, meant: Meant) -> Any:
     return storage
 
 
-def _identity(file: Any) -> object:
+def _identity(file: Any) -> tuple[int, int, int, int] | None:
     """It lasts through a rename, and changes with a write. None if this is no file on a disk."""
     try:
         status = os.stat(file if isinstance(file, str | os.PathLike) else file.fileno())
@@ -91,7 +93,10 @@ def _follow_loading(load: Callable[..., object], get_restorer: Callable[[Any], A
 
     @functools.wraps(load)
     def load_and_note(f: Any, *args: Any, **kwargs: Any) -> object:
-        with _using(_by_file.get(_identity(f), {})):
+        identity = _identity(f)
+        is_older = identity is not None and identity[-1] < _BEGAN
+        unlisted = dict.fromkeys(_doubtful_sizes, Meant.CPU) if is_older else {}
+        with _using(_by_file.get(identity, unlisted)):
             return load(f, *args, **kwargs)
 
     _torch.serialization._get_restore_location = restorer
