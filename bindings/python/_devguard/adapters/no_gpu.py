@@ -101,8 +101,8 @@ def _or_else(owner: Any, name: str, instead: Callable[..., object]) -> None:
             return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)
-        # A build for the CPU lacks the functions underneath.
-        except (AssertionError, AttributeError, RuntimeError) as error:
+        # A build for the CPU lacks the functions underneath, and its current GPU is None.
+        except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
             if not has_no_gpu():
                 raise
             failure = error
