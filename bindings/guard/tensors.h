@@ -82,6 +82,15 @@ void ForEachOperand(const Call& call, const Visit& visit) {
   });
 }
 
+// Null if there is none. Tensors inside a list do not count.
+inline PyObject* FirstTensorArgument(const Call& call) {
+  PyObject* first = nullptr;
+  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
+    if (first == nullptr && IsTensor(argument)) first = argument;
+  });
+  return first;
+}
+
 }  // namespace devguard
 
 #endif  // DEVGUARD_BINDINGS_GUARD_TENSORS_H_

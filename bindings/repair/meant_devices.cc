@@ -26,24 +26,16 @@ bool IsInGraph(PyObject* tensor) {
   return facts.needs_gradient && !facts.trainable_leaf;
 }
 
-PyObject* FirstTensorArgument(const Call& call) {
-  PyObject* first = nullptr;
-  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
-    if (first == nullptr && IsTensor(argument)) first = argument;
-  });
-  return first;
-}
-
-Meant DeviceOfOperands(const Call& call, Meant without_any) {
+Meant DeviceOfOperands(const Call& call) {
   std::optional<Meant> arrays, scalars;
   ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
     // The GPU takes CPU indices and scalars, so one tensor of its own settles the matter.
-    std::optional<Meant>& sum = PlaceOf(tensor).scalar ? scalars : arrays;
+    std::optional<Meant>& so_far = PlaceOf(tensor).scalar ? scalars : arrays;
     const Meant meant = MeantDevice(tensor);
-    if (sum.value_or(Meant::kCpu) == Meant::kCpu || meant == Meant::kGpu) sum = meant;
+    if (so_far.value_or(Meant::kCpu) == Meant::kCpu || meant == Meant::kGpu) so_far = meant;
   });
   // Beside a CPU array, a GPU scalar can only be a number, as in host.repeat(count).
-  return arrays.value_or(scalars.value_or(without_any));
+  return arrays.value_or(scalars.value_or(Meant::kCpu));
 }
 
 // For a call that names no device. `index` counts its results.
@@ -52,7 +44,7 @@ Meant UsualDevice(const Call& call, int index) {
   if (absl::EndsWith(name, "_sequence") && index == 1) return Meant::kCpu;  // The lengths.
   // A script may work on the parameters of its module alone.
   if (name == "__call__")
-    return DeviceOfOperands(call, Meant::kCpu) == Meant::kGpu ? Meant::kGpu : Meant::kUnknown;
+    return DeviceOfOperands(call) == Meant::kGpu ? Meant::kGpu : Meant::kUnknown;
   PyObject* first = FirstTensorArgument(call);
   const bool follows_first =
       call.hook().copies || absl::StartsWith(name, "new") || absl::EndsWith(name, "_like");
@@ -61,7 +53,7 @@ Meant UsualDevice(const Call& call, int index) {
   if (name == "legacy constructor") return Meant::kCpu;
   const bool is_factory = call.hook().is_constant_factory || call.hook().copies ||
                           absl::StartsWith(name, "rand") || name == "Tensor";
-  return is_factory ? default_device : DeviceOfOperands(call, Meant::kCpu);
+  return is_factory ? default_device : DeviceOfOperands(call);
 }
 
 // autograd.grad() returns one gradient for each of its inputs.

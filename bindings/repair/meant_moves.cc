@@ -20,6 +20,7 @@ struct UnsureCopy {
   ExpressionId move;
 };
 
+// Those of which both sides are still alive.
 std::vector<UnsureCopy>& UnsureCopies() {
   static auto* const copies = new std::vector<UnsureCopy>;
   std::erase_if(*copies, [](const UnsureCopy& pair) {

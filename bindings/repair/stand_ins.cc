@@ -100,10 +100,8 @@ bool NamesOtherGpu(PyObject* argument, int absent) {
 
 void InheritAbsentGpu(const Call& call, PyObject* result) {
   int absent = kItself;
-  PyObject* source = nullptr;
   call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
     absent = std::max(absent, MeaningOf(argument));
-    if (source == nullptr && IsTensor(argument)) source = argument;
   });
   ForEachOperand(call, [&](PyObject* tensor, Call::Position /*position*/) {
     absent = std::max(absent, MeaningOf(tensor));
@@ -111,6 +109,7 @@ void InheritAbsentGpu(const Call& call, PyObject* result) {
   if (absent == kItself && selected_absent_gpu != kItself && UsesCurrentGpu(call))
     absent = selected_absent_gpu;
   if (absent == kItself) return;
+  PyObject* source = FirstTensorArgument(call);
   if (call.hook().copies && source != nullptr && MeaningOf(source) == absent &&
       AsksForRealDevice(call, source))
     return;

@@ -36,10 +36,7 @@ bool IsOutsideCallOfOps(const Call& call) {
 // The call's first tensor, if the result has its memory.
 PyObject* SourceOfAlias(const Call& call, PyObject* result) {
   if (result == nullptr || !IsTensor(result) || InsideGuard::Active()) return nullptr;
-  PyObject* source = nullptr;
-  call.ForEachArgument([&](PyObject* argument, Call::Position /*position*/) {
-    if (source == nullptr && IsTensor(argument)) source = argument;
-  });
+  PyObject* source = FirstTensorArgument(call);
   void* storage = source != nullptr ? PlaceOf(source).storage : nullptr;
   return storage != nullptr && storage == PlaceOf(result).storage ? source : nullptr;
 }
